@@ -1,0 +1,32 @@
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+
+from bench import report
+from bench.race import Race, Result
+
+_results: list[Result] = []
+
+
+@pytest.fixture
+def race(benchmark: Any) -> Race:
+    return Race(benchmark, _results)
+
+
+@pytest.fixture(autouse=True)
+def hub_folder(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    tmpfs = "/dev/shm" if os.path.isdir("/dev/shm") else None
+    with tempfile.TemporaryDirectory(prefix="pyobserver-bench-", dir=tmpfs) as folder:
+        monkeypatch.setenv("PYOBSERVER_DIR", folder)
+        yield
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    if _results:
+        terminalreporter.section("ratios to peers")
+        terminalreporter.write(report.table(_results))

@@ -1,0 +1,46 @@
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import python_command
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def hub_folder(monkeypatch):
+    """Give each test, and the processes that it starts, a folder of hubs of its own."""
+    tmpfs = "/dev/shm" if os.path.isdir("/dev/shm") else None
+    with tempfile.TemporaryDirectory(prefix="pyobserver-test-", dir=tmpfs) as folder:
+        monkeypatch.setenv("PYOBSERVER_DIR", folder)
+        yield Path(folder)
+
+
+@pytest.fixture
+def start_process():
+    """Start a command, or a string of Python, with text pipes. It is killed after the test."""
+    started = []
+
+    def start(command, *args, **options):
+        if isinstance(command, str):
+            command = python_command(command, *args)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen(command, **(pipes | options)))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()

@@ -1,0 +1,54 @@
+"""Helpers that tests of every area share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = ROOT.parent / "shared"
+
+
+def unavailable(reason):
+    """Skip the test, or fail it in CI, where nothing may be missing."""
+    if os.environ.get("PYOBSERVER_REQUIRE_ALL"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason, allow_module_level=True)
+
+
+def shared(*parts):
+    """A path under ../shared, which is test input kept outside the repository."""
+    path = SHARED.joinpath(*parts)
+    if not path.exists():
+        unavailable(f"needs the test data in ../shared/{'/'.join(parts)}")
+    return path
+
+
+def python_command(code, *args):
+    return [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+
+
+def run_python(code, *args, timeout=60, **options):
+    """Run `code` in a new interpreter, which must exit with 0."""
+    done = subprocess.run(
+        python_command(code, *args), capture_output=True, text=True, timeout=timeout, **options
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def cli_command(*args):
+    return [sys.executable, "-m", "pyobserver", *map(str, args)]
+
+
+def wait_until(condition, timeout=20.0):
+    """Poll `condition` and return its first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s"
+        time.sleep(0.005)
+    return value
