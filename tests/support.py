@@ -1,6 +1,8 @@
 """Helpers that tests of every area share."""
 
+import importlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -26,6 +28,20 @@ def shared(*parts):
     if not path.exists():
         unavailable(f"needs the test data in ../shared/{'/'.join(parts)}")
     return path
+
+
+def require(module):
+    """Import an optional package that the test needs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        unavailable(f"needs the package {error.name}")
+
+
+def doc_examples(page, language="python"):
+    """The fenced blocks of one language in a Markdown page of the repository."""
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```$", text, flags=re.DOTALL | re.MULTILINE)
 
 
 def python_command(code, *args):
