@@ -1,0 +1,32 @@
+"""Describes `pyobserver._core` to cffi. setup.py names this script."""
+
+from pathlib import Path
+
+from cffi import FFI
+
+# setuptools wants paths relative to the project, and runs from there.
+SOURCES = Path("csrc")
+
+PREAMBLE = """
+#include "channel.h"
+#include "platform.h"
+#include "ring.h"
+
+/* py_module.c has the real entry point, which calls cffi's and then adds the CPython types. */
+#define PyInit__core init_cffi_module
+"""
+
+ffi = FFI()
+ffi.cdef(Path("core/declarations.h").read_text(encoding="utf-8"))
+ffi.set_source(
+    "pyobserver._core",
+    PREAMBLE,
+    sources=sorted(map(str, SOURCES.glob("*.c"))),
+    depends=sorted(map(str, SOURCES.glob("*.h"))),
+    include_dirs=[str(SOURCES)],
+    define_macros=[("_CFFI_NO_LIMITED_API", None)],
+    py_limited_api=False,
+    # Hidden symbols and link-time optimisation let calls between our files be direct or inlined.
+    extra_compile_args=["-std=c11", "-O3", "-fvisibility=hidden", "-flto", "-fno-plt"],
+    extra_link_args=["-O3", "-flto"],
+)

@@ -1,0 +1,40 @@
+/* Unix time for the price of reading the cycle counter.
+ *
+ * The counter only bridges the 100 µs after a reading of the system clock, so a step of that
+ * clock, a suspend or a migration shows within that time. Callers must exclude each other. */
+#ifndef PYOBSERVER_CLOCK_H
+#define PYOBSERVER_CLOCK_H
+
+#include <stdint.h>
+
+struct clock_anchor {
+    uint64_t ticks;
+    uint64_t window_ticks; /* 0 while the counter is uncalibrated or unfit */
+    uint64_t ns_per_tick;  /* in units of 2^-32 */
+    int64_t time_ns;
+};
+
+extern struct clock_anchor clock_anchor;
+
+int64_t clock_reanchor(void);
+
+static inline uint64_t clock_ticks(void) {
+#if defined(__x86_64__)
+    return __builtin_ia32_rdtsc();
+#elif defined(__aarch64__)
+    uint64_t ticks;
+    __asm__ volatile("mrs %0, cntvct_el0" : "=r"(ticks));
+    return ticks;
+#else
+    return 0;
+#endif
+}
+
+static inline int64_t clock_now_ns(void) {
+    uint64_t elapsed = clock_ticks() - clock_anchor.ticks;
+    if (__builtin_expect(elapsed >= clock_anchor.window_ticks, 0))
+        return clock_reanchor();
+    return clock_anchor.time_ns + (int64_t)(elapsed * clock_anchor.ns_per_tick >> 32);
+}
+
+#endif

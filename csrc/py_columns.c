@@ -1,0 +1,178 @@
+/* Hands a reader's items on as columns, with no object for an event. */
+#include "py_reader.h"
+
+#include "utf8.h"
+
+/* Keeps the offsets within the 32 bits of an Arrow string array, whatever the last record holds. */
+#define MAX_TEXT_BYTES (256 << 20)
+
+/* In the order that hub/columns.py unpacks them. Offsets have one more row than the rest. */
+enum { SEQ, TIME, MISSED, TURN, KIND, RUN, PRODUCER, TRUNCATED, OFFSETS, DATA_OFFSETS, ARRAYS };
+static const size_t row_bytes[ARRAYS] = {8, 8, 8, 4, 4, 4, 4, 1, 4, 4};
+
+/* Gives names small codes in order of appearance. */
+struct table {
+    PyObject *codes;
+    PyObject *last; /* owned, so that its address stays its own */
+    int32_t last_code;
+};
+
+struct text_column {
+    PyObject *bytes;
+    size_t used;
+};
+
+struct columns {
+    Py_ssize_t rows, capacity;
+    PyObject *arrays[ARRAYS]; /* bytes */
+    struct table kinds, runs, producers;
+    struct text_column deltas, data;
+};
+
+#define COLUMN(type, columns, array) ((type *)PyBytes_AS_STRING((columns)->arrays[array]))
+
+static int resize(PyObject **bytes, size_t size) {
+    /* The empty bytes object is shared, and so cannot grow. */
+    if (!*bytes)
+        return (*bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size)) ? 0 : -1;
+    return _PyBytes_Resize(bytes, (Py_ssize_t)size);
+}
+
+static int resize_arrays(struct columns *columns, Py_ssize_t rows) {
+    for (int i = 0; i < ARRAYS; i++)
+        if (resize(&columns->arrays[i], (size_t)(rows + (i >= OFFSETS)) * row_bytes[i]) < 0)
+            return -1;
+    columns->capacity = rows;
+    return 0;
+}
+
+static inline int32_t code_of(struct table *table, PyObject *name) {
+    if (likely(name == table->last))
+        return table->last_code;
+    PyObject *code = PyDict_GetItemWithError(table->codes, name);
+    if (code) {
+        table->last_code = (int32_t)PyLong_AsLong(code);
+    } else {
+        table->last_code = (int32_t)PyDict_GET_SIZE(table->codes);
+        code = PyLong_FromLong(table->last_code);
+        int status = code ? PyDict_SetItem(table->codes, name, code) : -1;
+        Py_XDECREF(code);
+        if (status < 0)
+            return -1;
+    }
+    Py_XSETREF(table->last, Py_NewRef(name));
+    return table->last_code;
+}
+
+/* Room for `length` more bytes, and for the padding of a record after them. */
+static inline char *room_for(struct text_column *column, size_t length) {
+    size_t needed = column->used + length + 8;
+    if (unlikely(!column->bytes || (size_t)PyBytes_GET_SIZE(column->bytes) < needed) &&
+        resize(&column->bytes, needed * 2 + 4096) < 0)
+        return NULL;
+    return PyBytes_AS_STRING(column->bytes) + column->used;
+}
+
+static inline int append_payload(struct columns *columns, const struct item *item) {
+    struct text text = item->payload;
+    struct text_column *column = item->form == RECORD_JSON ? &columns->data : &columns->deltas;
+    char *copy = room_for(column, text.length);
+    if (!copy)
+        return -1;
+    if (item->form == RECORD_JSON) {
+        memcpy(copy, text.bytes, text.length);
+    } else {
+        for (size_t at = 0; at < text.length; at += 8)
+            memcpy(copy + at, text.bytes + at, 8);
+        if (!is_ascii(text) && !utf8_mend((unsigned char *)copy, text.length)) {
+            PyErr_SetString(PyExc_ValueError, "a delta is not UTF-8");
+            return -1;
+        }
+    }
+    column->used += text.length;
+    return 0;
+}
+
+static inline int append_row(struct columns *columns, const struct item *item) {
+    Py_ssize_t row = columns->rows;
+    if (unlikely(row == columns->capacity) && resize_arrays(columns, row * 4) < 0)
+        return -1;
+    if ((COLUMN(int32_t, columns, KIND)[row] = code_of(&columns->kinds, item->kind)) < 0 ||
+        (COLUMN(int32_t, columns, RUN)[row] = code_of(&columns->runs, item->run_id)) < 0 ||
+        (COLUMN(int32_t, columns, PRODUCER)[row] = code_of(&columns->producers, item->producer)) < 0 ||
+        append_payload(columns, item) < 0)
+        return -1;
+    COLUMN(int64_t, columns, SEQ)[row] = item->stamp.seq;
+    COLUMN(int64_t, columns, TIME)[row] = item->stamp.time_ns;
+    COLUMN(int64_t, columns, MISSED)[row] = item->stamp.missed;
+    COLUMN(int32_t, columns, TURN)[row] = item->turn;
+    COLUMN(bool, columns, TRUNCATED)[row] = item->stamp.truncated;
+    COLUMN(int32_t, columns, OFFSETS)[row + 1] = (int32_t)columns->deltas.used;
+    COLUMN(int32_t, columns, DATA_OFFSETS)[row + 1] = (int32_t)columns->data.used;
+    columns->rows++;
+    return 0;
+}
+
+static int start(struct columns *columns) {
+    if (resize_arrays(columns, 1024) < 0 || !(columns->kinds.codes = PyDict_New()) ||
+        !(columns->runs.codes = PyDict_New()) || !(columns->producers.codes = PyDict_New()))
+        return -1;
+    COLUMN(int32_t, columns, OFFSETS)[0] = COLUMN(int32_t, columns, DATA_OFFSETS)[0] = 0;
+    return 0;
+}
+
+static void fill(Reader *self, struct columns *columns, Py_ssize_t max_events) {
+    struct item item;
+    while (columns->rows < max_events && columns->deltas.used + columns->data.used < MAX_TEXT_BYTES &&
+           reader_next_item(self, &item) > 0) {
+        if (unlikely(append_row(columns, &item) < 0)) {
+            reader_lose_item(self, &item);
+            return;
+        }
+    }
+}
+
+static PyObject *finish(struct columns *columns) {
+    if (resize_arrays(columns, columns->rows) < 0 ||
+        resize(&columns->deltas.bytes, columns->deltas.used) < 0 ||
+        resize(&columns->data.bytes, columns->data.used) < 0)
+        return NULL;
+    PyObject *arrays = PyTuple_New(ARRAYS);
+    for (int i = 0; arrays && i < ARRAYS; i++)
+        PyTuple_SET_ITEM(arrays, i, Py_NewRef(columns->arrays[i]));
+    return Py_BuildValue("NOOOOO", arrays, columns->kinds.codes, columns->runs.codes,
+                         columns->producers.codes, columns->deltas.bytes, columns->data.bytes);
+}
+
+static void release(struct columns *columns) {
+    struct table *tables[] = {&columns->kinds, &columns->runs, &columns->producers};
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(tables); i++) {
+        Py_XDECREF(tables[i]->codes);
+        Py_XDECREF(tables[i]->last);
+    }
+    for (int i = 0; i < ARRAYS; i++)
+        Py_XDECREF(columns->arrays[i]);
+    Py_XDECREF(columns->deltas.bytes);
+    Py_XDECREF(columns->data.bytes);
+}
+
+/* None if there are no events now. */
+PyObject *reader_take_columns(Reader *self, PyObject *limit) {
+    Py_ssize_t max_events = PyNumber_AsSsize_t(limit, NULL);
+    struct columns columns = {0};
+    PyObject *result = NULL;
+    if (!PyErr_Occurred() && start(&columns) == 0)
+        fill(self, &columns, max_events);
+    if (columns.rows && !PyErr_ExceptionMatches(PyExc_MemoryError)) {
+        if (PyErr_Occurred())
+            reader_postpone_error(self);
+        result = finish(&columns);
+    }
+    if (!result) {
+        self->missed += (uint64_t)columns.rows;
+        self->carried += (uint64_t)columns.rows;
+        result = PyErr_Occurred() ? reader_explain(self) : Py_NewRef(Py_None);
+    }
+    release(&columns);
+    return result;
+}

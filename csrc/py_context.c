@@ -1,0 +1,323 @@
+/* Builds the context types, and their instances. */
+#include "py_context.h"
+
+struct shape shapes[MAX_KINDS];
+int shape_count;
+struct shape *delta_shapes[2];
+
+/* Room for a batch of the reader. */
+#define SPARE_DELTAS 8192
+static Context *spare_deltas[SPARE_DELTAS];
+static int spare_delta_count;
+
+int check_context(PyObject *object) {
+    if (is_context(object))
+        return 0;
+    PyErr_Format(PyExc_TypeError, "expected a context, such as TextDeltaContext, not %s",
+                 Py_TYPE(object)->tp_name);
+    return -1;
+}
+
+static int check_str(const char *field, PyObject *value) {
+    if (PyUnicode_Check(value))
+        return 0;
+    PyErr_Format(PyExc_TypeError, "%s must be a str, not %s", field, Py_TYPE(value)->tp_name);
+    return -1;
+}
+
+int check_delta(PyObject *delta) {
+    return check_str("delta", delta);
+}
+
+int check_run_id(PyObject *run_id) {
+    if (check_str("run_id", run_id) < 0)
+        return -1;
+    if (PyUnicode_GET_LENGTH(run_id) <= MAX_RUN_ID_CHARS)
+        return 0;
+    PyErr_Format(PyExc_ValueError, "run_id must have at most %d characters, not %zd",
+                 MAX_RUN_ID_CHARS, PyUnicode_GET_LENGTH(run_id));
+    return -1;
+}
+
+PyObject *checked_turn(PyObject *turn) {
+    if (turn == Py_None)
+        return Py_NewRef(turn);
+    if (!PyIndex_Check(turn) || PyBool_Check(turn))
+        return PyErr_Format(PyExc_TypeError, "turn must be an int, such as turn.index, not %s",
+                            Py_TYPE(turn)->tp_name);
+    PyObject *number = PyNumber_Index(turn);
+    if (!number)
+        return NULL;
+    int overflow;
+    long value = PyLong_AsLongAndOverflow(number, &overflow);
+    if (value >= 0 && value <= INT32_MAX)
+        return number;
+    Py_DECREF(number);
+    return PyErr_Format(PyExc_ValueError, "turn must be from 0 to %d, not %R", INT32_MAX, turn);
+}
+
+static bool is_delta(const struct shape *shape) {
+    return shape->role <= THINKING_DELTA;
+}
+
+PyObject *new_delta(enum role role, PyObject *run_id, PyObject *turn, PyObject *delta) {
+    PyTypeObject *type = delta_shapes[role]->type;
+    Context *self = spare_delta_count ? spare_deltas[--spare_delta_count]
+                                      : PyObject_Malloc((size_t)type->tp_basicsize);
+    if (unlikely(!self)) {
+        Py_DECREF(run_id);
+        Py_DECREF(turn);
+        Py_DECREF(delta);
+        return PyErr_NoMemory();
+    }
+    self->slots[RUN_ID_SLOT] = run_id;
+    self->slots[TURN_SLOT] = turn;
+    self->slots[DELTA_SLOT] = delta;
+    return PyObject_Init((PyObject *)self, type);
+}
+
+static void delta_dealloc(Context *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    for (int slot = 0; slot <= DELTA_SLOT; slot++)
+        Py_DECREF(self->slots[slot]);
+    if (spare_delta_count < SPARE_DELTAS)
+        spare_deltas[spare_delta_count++] = self;
+    else
+        PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static void release(PyObject **values, int count) {
+    for (int slot = 0; slot < count; slot++)
+        Py_XDECREF(values[slot]);
+}
+
+/* Steals the values. */
+static PyObject *new_context(const struct shape *shape, PyObject **values) {
+    if (is_delta(shape))
+        return new_delta(shape->role, values[RUN_ID_SLOT], values[TURN_SLOT], values[DELTA_SLOT]);
+    Context *self = PyObject_GC_New(Context, shape->type);
+    if (!self) {
+        release(values, shape->slot_count);
+        return NULL;
+    }
+    memcpy(self->slots, values, (size_t)shape->slot_count * sizeof *values);
+    PyObject_GC_Track(self);
+    return (PyObject *)self;
+}
+
+/* No tp_clear: like a tuple, a context is in a cycle only through something mutable. */
+static int context_traverse(Context *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE(self));
+    for (int slot = 0; slot < shape_of((PyObject *)self)->slot_count; slot++)
+        Py_VISIT(self->slots[slot]);
+    return 0;
+}
+
+static void context_dealloc(Context *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    PyObject_GC_UnTrack(self);
+    Py_TRASHCAN_BEGIN(self, context_dealloc);
+    release(self->slots, shape_of((PyObject *)self)->slot_count);
+    PyObject_GC_Del(self);
+    Py_DECREF(type);
+    Py_TRASHCAN_END;
+}
+
+PyObject *context_with_run(PyObject *context, PyObject *run_id) {
+    const struct shape *shape = shape_of(context);
+    PyObject *values[MAX_FIELDS + 1] = {Py_NewRef(run_id)};
+    for (int slot = TURN_SLOT; slot < shape->slot_count; slot++)
+        values[slot] = Py_NewRef(context_slot(context, slot));
+    return new_context(shape, values);
+}
+
+PyObject *context_data(PyObject *context) {
+    const struct shape *shape = shape_of(context);
+    PyObject *data = PyDict_New();
+    for (int i = 0; data && i < shape->field_count; i++) {
+        const struct field *field = &shape->fields[i];
+        if (field->slot >= FIRST_DATA_SLOT &&
+            PyDict_SetItem(data, field->name, context_slot(context, field->slot)) < 0)
+            Py_CLEAR(data);
+    }
+    return data;
+}
+
+static int find_field(const struct shape *shape, PyObject *name) {
+    for (int i = 0; i < shape->field_count; i++)
+        if (shape->fields[i].name == name)
+            return i;
+    for (int i = 0; i < shape->field_count; i++)
+        if (PyUnicode_Compare(shape->fields[i].name, name) == 0)
+            return i;
+    return -1;
+}
+
+static const char *short_name(const struct shape *shape) {
+    return strrchr(shape->type->tp_name, '.') + 1;
+}
+
+static PyObject *field_value(const struct shape *shape, const struct field *field,
+                             PyObject *given) {
+    if (!given) {
+        if (field->fallback)
+            return Py_NewRef(field->fallback);
+        if (field->factory)
+            return PyObject_CallNoArgs(field->factory);
+        return PyErr_Format(PyExc_TypeError, "%s() is missing the argument %R", short_name(shape),
+                            field->name);
+    }
+    if (field->slot == TURN_SLOT)
+        return checked_turn(given);
+    if (field->is_tuple)
+        return PySequence_Tuple(given);
+    if (field->slot == RUN_ID_SLOT)
+        return check_run_id(given) < 0 ? NULL : Py_NewRef(given);
+    /* C reads these two as strings. */
+    if (is_delta(shape) && check_delta(given) < 0)
+        return NULL;
+    if (shape->role == UNKNOWN_KIND && field->slot == KIND_SLOT && check_str("kind", given) < 0)
+        return NULL;
+    return Py_NewRef(given);
+}
+
+static PyObject *context_vectorcall(PyObject *type, PyObject *const *args, size_t nargsf,
+                                    PyObject *keywords) {
+    const struct shape *shape = (struct shape *)((PyTypeObject *)type)->tp_getset;
+    Py_ssize_t count = PyVectorcall_NARGS(nargsf);
+    if (count > shape->positional_count)
+        return PyErr_Format(PyExc_TypeError,
+                            "%s() takes %d positional arguments, not %zd: give the rest by keyword",
+                            short_name(shape), shape->positional_count, count);
+    PyObject *given[MAX_FIELDS] = {0};
+    for (Py_ssize_t i = 0; i < count; i++)
+        given[i] = args[i];
+    for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); i++) {
+        PyObject *name = PyTuple_GET_ITEM(keywords, i);
+        int field = find_field(shape, name);
+        if (field < 0 || given[field])
+            return PyErr_Format(PyExc_TypeError,
+                                field < 0 ? "%s() got an unexpected keyword argument %R"
+                                          : "%s() got multiple values for argument %R",
+                                short_name(shape), name);
+        given[field] = args[count + i];
+    }
+    PyObject *values[MAX_FIELDS + 1] = {0};
+    for (int i = 0; i < shape->field_count; i++) {
+        const struct field *field = &shape->fields[i];
+        if (!(values[field->slot] = field_value(shape, field, given[i]))) {
+            release(values, shape->slot_count);
+            return NULL;
+        }
+    }
+    if (!values[TURN_SLOT])
+        values[TURN_SLOT] = Py_NewRef(Py_None);
+    return new_context(shape, values);
+}
+
+static PyObject *context_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    return PyVectorcall_Call((PyObject *)type, args, keywords);
+}
+
+static enum role role_of(PyObject *kind) {
+    static const char *const kinds[] = {"text.delta", "thinking.delta", "run.start", "run.end", ""};
+    enum role role = TEXT_DELTA;
+    while (role < OTHER_KIND && PyUnicode_CompareWithASCIIString(kind, kinds[role]) != 0)
+        role++;
+    return role;
+}
+
+static int read_field(struct shape *shape, PyObject *description, PyMemberDef *member) {
+    struct field *field = &shape->fields[shape->field_count++];
+    PyObject *fallback, *factory;
+    int is_tuple;
+    if (!PyArg_ParseTuple(description, "UO!Op", &field->name, &PyTuple_Type, &fallback, &factory,
+                          &is_tuple))
+        return -1;
+    Py_INCREF(field->name);
+    PyUnicode_InternInPlace(&field->name);
+    field->fallback = PyTuple_GET_SIZE(fallback) ? Py_NewRef(PyTuple_GET_ITEM(fallback, 0)) : NULL;
+    field->factory = factory == Py_None ? NULL : Py_NewRef(factory);
+    field->is_tuple = is_tuple;
+    const char *name = PyUnicode_AsUTF8(field->name);
+    if (!name)
+        return -1;
+    field->slot = strcmp(name, "run_id") == 0 ? RUN_ID_SLOT
+                  : strcmp(name, "turn") == 0 ? TURN_SLOT
+                                              : shape->slot_count++;
+    Py_ssize_t offset = (Py_ssize_t)(sizeof(Context) + (size_t)field->slot * sizeof(PyObject *));
+    *member = (PyMemberDef){name, T_OBJECT_EX, offset, READONLY, NULL};
+    return 0;
+}
+
+/* A shape lives as long as the process, and so does everything that it refers to. */
+static PyObject *context_type(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *name, *base, *kind, *callback, *fields;
+    int positional_count;
+    if (!PyArg_ParseTuple(args, "UO!UUO!i", &name, &PyType_Type, &base, &kind, &callback,
+                          &PyTuple_Type, &fields, &positional_count))
+        return NULL;
+    if (shape_count == MAX_KINDS || PyTuple_GET_SIZE(fields) > MAX_FIELDS)
+        return PyErr_Format(PyExc_ValueError, "too many kinds or fields for py_context.h");
+    struct shape *shape = &shapes[shape_count];
+    *shape = (struct shape){.kind = Py_NewRef(kind),
+                            .callback = Py_NewRef(callback),
+                            .role = role_of(kind),
+                            .index = shape_count,
+                            .slot_count = FIRST_DATA_SLOT,
+                            .positional_count = positional_count};
+    PyMemberDef members[MAX_FIELDS + 1] = {{0}};
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(fields); i++)
+        if (read_field(shape, PyTuple_GET_ITEM(fields, i), &members[i]) < 0)
+            return NULL;
+
+    /* A delta holds only strings and a number, so the collector need not know of it. */
+    bool collected = !is_delta(shape);
+    PyType_Slot slots[] = {
+        {Py_tp_new, context_new},
+        {Py_tp_dealloc, collected ? (void *)context_dealloc : (void *)delta_dealloc},
+        {Py_tp_free, collected ? PyObject_GC_Del : PyObject_Free},
+        {Py_tp_traverse, context_traverse},
+        {Py_tp_members, members},
+        {Py_tp_getset, &shape->no_getset},
+        {0, NULL},
+    };
+    PyType_Spec spec = {
+        .name = PyUnicode_AsUTF8(Py_NewRef(name)),
+        .basicsize = (int)(sizeof(Context) + (size_t)shape->slot_count * sizeof(PyObject *)),
+        .flags = Py_TPFLAGS_DEFAULT | (collected ? Py_TPFLAGS_HAVE_GC : 0),
+        .slots = slots,
+    };
+    if (!spec.name || !(shape->type = (PyTypeObject *)PyType_FromSpecWithBases(&spec, base)))
+        return NULL;
+    shape->type->tp_vectorcall = context_vectorcall;
+    if (is_delta(shape))
+        delta_shapes[shape->role] = shape;
+    shape_count++;
+    return Py_NewRef(shape->type);
+}
+
+static PyObject *with_run(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count != 2)
+        return PyErr_Format(PyExc_TypeError, "with_run() takes a context and a run id");
+    if (check_context(args[0]) < 0 || check_run_id(args[1]) < 0)
+        return NULL;
+    if (PyUnicode_GET_LENGTH(context_slot(args[0], RUN_ID_SLOT)))
+        return Py_NewRef(args[0]);
+    return context_with_run(args[0], args[1]);
+}
+
+static PyObject *data_of(PyObject *Py_UNUSED(module), PyObject *context) {
+    return check_context(context) < 0 ? NULL : context_data(context);
+}
+
+int add_contexts(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"context_type", context_type, METH_VARARGS, NULL},
+        {"with_run", METHOD(with_run), METH_FASTCALL, NULL},
+        {"data_of", data_of, METH_O, NULL},
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions);
+}

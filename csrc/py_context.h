@@ -1,0 +1,81 @@
+/* Contexts: the frozen objects that callbacks get. Python describes each kind; C lays it out. */
+#ifndef PYOBSERVER_PY_CONTEXT_H
+#define PYOBSERVER_PY_CONTEXT_H
+
+#include "py_module.h"
+
+#define MAX_KINDS 40
+#define MAX_FIELDS 16
+#define MAX_RUN_ID_CHARS 1000
+
+/* Every context has the first two. `turn` is None where its kind has no such field. */
+enum { RUN_ID_SLOT, TURN_SLOT, FIRST_DATA_SLOT };
+enum { DELTA_SLOT = FIRST_DATA_SLOT, KIND_SLOT = FIRST_DATA_SLOT /* of Unknown */ };
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *slots[];
+} Context;
+
+/* The kinds that C treats specially. The two deltas have the numbers of their record forms. */
+enum role { TEXT_DELTA, THINKING_DELTA, RUN_START, RUN_END, UNKNOWN_KIND, OTHER_KIND };
+_Static_assert((int)TEXT_DELTA == RECORD_TEXT && (int)THINKING_DELTA == RECORD_THINKING, "");
+
+struct field {
+    PyObject *name;
+    PyObject *fallback; /* its default, or NULL */
+    PyObject *factory;  /* what makes its default, or NULL */
+    int slot;
+    bool is_tuple;
+};
+
+struct shape {
+    /* The type's tp_getset points here, which is how an instance finds its shape. */
+    PyGetSetDef no_getset;
+    PyTypeObject *type;
+    PyObject *kind; /* a plain str */
+    PyObject *callback;
+    enum role role;
+    int index;
+    int slot_count;
+    int field_count;
+    int positional_count;
+    struct field fields[MAX_FIELDS]; /* in the order of the constructor */
+};
+
+extern struct shape shapes[MAX_KINDS];
+extern int shape_count;
+extern struct shape *delta_shapes[2];
+
+static inline struct shape *shape_of(PyObject *context) {
+    return (struct shape *)Py_TYPE(context)->tp_getset;
+}
+
+static inline bool is_context(PyObject *object) {
+    return (uintptr_t)shape_of(object) - (uintptr_t)shapes < sizeof shapes;
+}
+
+static inline PyObject *context_slot(PyObject *context, int slot) {
+    return ((Context *)context)->slots[slot];
+}
+
+/* A turn that has been checked, as records hold it. */
+static inline int32_t turn_number(PyObject *turn) {
+    return turn == Py_None ? RECORD_NO_TURN : (int32_t)PyLong_AsLong(turn);
+}
+
+/* These raise unless the value will do. `checked_turn` returns a new reference. */
+int check_context(PyObject *object);
+int check_run_id(PyObject *run_id);
+int check_delta(PyObject *delta);
+PyObject *checked_turn(PyObject *turn);
+
+/* Steals the three values, also when it fails. */
+PyObject *new_delta(enum role role, PyObject *run_id, PyObject *turn, PyObject *delta);
+
+PyObject *context_with_run(PyObject *context, PyObject *run_id);
+
+/* A dict of the fields other than `run_id` and `turn`. */
+PyObject *context_data(PyObject *context);
+
+#endif

@@ -1,0 +1,118 @@
+/* Hands a reader's items on as ObservedEvents. */
+#include "py_reader.h"
+
+#include "py_context.h"
+
+static inline PyObject *decode_delta(struct text text) {
+    /* For one character the interpreter has a string ready. */
+    if (text.length < 2 || !is_ascii(text))
+        return decode_text(text);
+    PyObject *delta = PyUnicode_New((Py_ssize_t)text.length, 127);
+    if (delta)
+        memcpy((PyASCIIObject *)delta + 1, text.bytes, text.length);
+    return delta;
+}
+
+/* Everything borrowed is copied or owned before any Python can run. */
+static NOINLINE PyObject *decode_json(Reader *self, const struct item *item, PyObject *turn) {
+    static PyObject *method;
+    if (!method && !(method = PyUnicode_InternFromString("_decode")))
+        return NULL;
+    PyObject *payload =
+        PyBytes_FromStringAndSize(item->payload.bytes, (Py_ssize_t)item->payload.length);
+    if (!payload)
+        return NULL;
+    PyObject *kind = Py_NewRef(item->kind), *run_id = Py_NewRef(item->run_id);
+    PyObject *seq = PyLong_FromLongLong(item->stamp.seq);
+    PyObject *time_ns = PyLong_FromLongLong(item->stamp.time_ns);
+    PyObject *event = seq && time_ns
+                          ? PyObject_CallMethodObjArgs((PyObject *)self, method, kind, turn, run_id,
+                                                       payload, item->producer, seq, time_ns, NULL)
+                          : NULL;
+    if (event && check_context(event) < 0)
+        Py_CLEAR(event);
+    Py_DECREF(payload);
+    Py_DECREF(kind);
+    Py_DECREF(run_id);
+    Py_XDECREF(seq);
+    Py_XDECREF(time_ns);
+    return event;
+}
+
+static inline PyObject *decode_event(Reader *self, const struct item *item) {
+    PyObject *turn = item->turn < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(item->turn);
+    if (unlikely(!turn))
+        return NULL;
+    PyObject *event = NULL, *delta;
+    if (unlikely(item->form == RECORD_JSON))
+        event = decode_json(self, item, turn);
+    else if (likely(delta = decode_delta(item->payload)))
+        return new_delta((enum role)item->form, Py_NewRef(item->run_id), turn, delta);
+    Py_DECREF(turn);
+    return event;
+}
+
+/* NULL without an exception if there is none now. */
+static inline PyObject *next_envelope(Reader *self) {
+    struct item item;
+    if (reader_next_item(self, &item) <= 0)
+        return NULL;
+    Py_INCREF(item.producer);
+    PyObject *event = decode_event(self, &item);
+    if (likely(event))
+        return new_envelope(event, item.producer, item.stamp);
+    reader_lose_item(self, &item);
+    Py_DECREF(item.producer);
+    return NULL;
+}
+
+/* A failure becomes one of our own errors in a single place, the subclass. */
+PyObject *reader_explain(Reader *self) {
+    if (!PyErr_ExceptionMatches(segment_error))
+        return NULL;
+    PyObject *cause = take_exception();
+    PyObject *error = PyObject_CallMethod((PyObject *)self, "_explain", "O", cause);
+    Py_DECREF(cause);
+    if (error)
+        restore_exception(error);
+    return NULL;
+}
+
+PyObject *reader_take(Reader *self, PyObject *Py_UNUSED(unused)) {
+    PyObject *seen = next_envelope(self);
+    if (likely(seen))
+        return seen;
+    return PyErr_Occurred() ? reader_explain(self) : Py_NewRef(Py_None);
+}
+
+PyObject *reader_iternext(Reader *self) {
+    PyObject *seen = next_envelope(self);
+    if (likely(seen))
+        return seen;
+    return PyErr_Occurred() ? reader_explain(self)
+                            : PyObject_CallMethod((PyObject *)self, "_wait_for_next", NULL);
+}
+
+PyObject *reader_take_batch(Reader *self, PyObject *limit) {
+    Py_ssize_t max_events = PyNumber_AsSsize_t(limit, NULL);
+    PyObject *events = PyErr_Occurred() ? NULL : PyList_New(0), *seen;
+    if (!events)
+        return NULL;
+    while (PyList_GET_SIZE(events) < max_events && (seen = next_envelope(self))) {
+        int status = PyList_Append(events, seen);
+        Py_DECREF(seen);
+        if (status < 0) {
+            self->missed++;
+            self->carried++;
+            break;
+        }
+    }
+    if (!PyErr_Occurred())
+        return events;
+    if (PyList_GET_SIZE(events)) {
+        reader_postpone_error(self);
+        return events;
+    }
+    Py_DECREF(events);
+    return reader_explain(self);
+}

@@ -1,0 +1,45 @@
+/* The core of ObserverHost: for each kind, the callbacks that want it. */
+#ifndef PYOBSERVER_PY_DISPATCHER_H
+#define PYOBSERVER_PY_DISPATCHER_H
+
+#include "py_context.h"
+#include "py_publisher.h"
+
+struct route {
+    PyObject *callbacks; /* a tuple that is replaced, never changed; NULL for none */
+    Publisher *only_hub; /* borrowed from it, when that is all it holds */
+    bool only_hubs;
+};
+
+/* A thread that is inside a callback. */
+struct activity {
+    uint64_t thread;
+    PyObject *waiting;   /* a list of the events that its callbacks emitted, or NULL */
+    Py_ssize_t echoes;   /* how many came from the callbacks of such events; -1 before those run */
+};
+
+typedef struct {
+    PyObject_HEAD
+    int activity_count;
+    int activity_capacity;
+    struct activity *activities;
+    PyObject *open_runs; /* a dict of run ids */
+    PyObject *only_run;
+    Py_ssize_t errors;
+    bool raise_errors;
+    bool has_scopes;
+    struct route routes[MAX_KINDS];
+} Dispatcher;
+
+extern PyTypeObject *dispatcher_type;
+
+/* Notify every observer of a context. Returns None, or NULL with an exception. */
+PyObject *dispatch(Dispatcher *self, PyObject *context);
+
+/* Whether this thread is inside a callback, where events must wait their turn. */
+bool is_dispatching(Dispatcher *self);
+
+/* Defined in py_turn.c. */
+PyObject *dispatcher_text_batch(Dispatcher *self, PyObject *args, PyObject *keywords);
+
+#endif

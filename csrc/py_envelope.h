@@ -1,0 +1,27 @@
+/* ObservedEvent: a context with its number and time. */
+#ifndef PYOBSERVER_PY_ENVELOPE_H
+#define PYOBSERVER_PY_ENVELOPE_H
+
+#include "py_module.h"
+
+/* The numbers become Python ints only when they are asked for. */
+struct stamp {
+    long long seq;
+    long long time_ns;
+    long long missed;
+    bool truncated;
+};
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *event;
+    PyObject *producer;
+    struct stamp stamp;
+} Envelope;
+
+extern PyTypeObject *envelope_type;
+
+/* Steals `event` and `producer`, also when it fails. */
+PyObject *new_envelope(PyObject *event, PyObject *producer, struct stamp stamp);
+
+#endif

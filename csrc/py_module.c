@@ -1,0 +1,79 @@
+/* Adds the CPython types to the module that cffi makes. */
+#include "py_module.h"
+
+#ifdef Py_GIL_DISABLED
+#error "pyobserver relies on the GIL: build it for a Python that is not free-threaded"
+#endif
+
+PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+    if (!type)
+        return NULL;
+    int status = PyModule_AddType(module, type);
+    Py_DECREF(type);
+    return status < 0 ? NULL : type;
+}
+
+int install_methods(PyObject *type, PyTypeObject *base, PyMethodDef *methods) {
+    if (!PyType_Check(type) || !PyType_IsSubtype((PyTypeObject *)type, base)) {
+        PyErr_Format(PyExc_TypeError, "expected a subclass of %s", base->tp_name);
+        return -1;
+    }
+    for (; methods->ml_name; methods++) {
+        PyObject *descriptor = PyDescr_NewMethod((PyTypeObject *)type, methods);
+        int status = descriptor ? PyObject_SetAttrString(type, methods->ml_name, descriptor) : -1;
+        Py_XDECREF(descriptor);
+        if (status < 0)
+            return -1;
+    }
+    return 0;
+}
+
+void dealloc_by_clearing(PyObject *self, inquiry clear) {
+    PyTypeObject *type = Py_TYPE(self);
+    PyObject_GC_UnTrack(self);
+    clear(self);
+    type->tp_free(self);
+    Py_DECREF(type);
+}
+
+PyObject *take_exception(void) {
+    PyObject *type, *exception, *traceback;
+    PyErr_Fetch(&type, &exception, &traceback);
+    PyErr_NormalizeException(&type, &exception, &traceback);
+    if (traceback)
+        PyException_SetTraceback(exception, traceback);
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    return exception;
+}
+
+void restore_exception(PyObject *exception) {
+    PyErr_Restore(Py_NewRef(Py_TYPE(exception)), exception, PyException_GetTraceback(exception));
+}
+
+PyObject *encode_text(PyObject *string, struct text *text) {
+    if (PyUnicode_IS_COMPACT_ASCII(string)) {
+        *text = (struct text){PyUnicode_DATA(string), (size_t)PyUnicode_GET_LENGTH(string)};
+        return Py_NewRef(string);
+    }
+    PyObject *bytes = PyUnicode_AsEncodedString(string, "utf-8", "surrogatepass");
+    if (bytes)
+        *text = (struct text){PyBytes_AS_STRING(bytes), (size_t)PyBytes_GET_SIZE(bytes)};
+    return bytes;
+}
+
+/* core/build.py gives this name to the function that cffi generates. */
+PyObject *init_cffi_module(void);
+
+PyMODINIT_FUNC PyInit__core(void) {
+    static int (*const parts[])(PyObject *) = {
+        add_contexts, add_envelope, add_numbering, add_json,   add_dispatcher,
+        add_turn,     add_files,    add_publisher, add_source, add_reader,
+    };
+    PyObject *module = init_cffi_module();
+    for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)
+        if (parts[i](module) < 0)
+            Py_CLEAR(module);
+    return module;
+}

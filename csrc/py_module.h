@@ -1,0 +1,56 @@
+/* What the CPython entry points share. All of them run with the GIL held, and rely on it. */
+#ifndef PYOBSERVER_PY_MODULE_H
+#define PYOBSERVER_PY_MODULE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <structmember.h>
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "record.h"
+
+#define likely(condition) __builtin_expect(!!(condition), 1)
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
+#define NOINLINE __attribute__((noinline))
+
+/* CPython's tables take every kind of function as a PyCFunction. */
+#define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+/* Goes up in the child of each fork, so that state can tell that it was inherited. Never 0. */
+extern uint64_t fork_generation;
+
+int add_contexts(PyObject *module);
+int add_envelope(PyObject *module);
+int add_numbering(PyObject *module);
+int add_json(PyObject *module);
+int add_dispatcher(PyObject *module);
+int add_turn(PyObject *module);
+int add_files(PyObject *module);
+int add_publisher(PyObject *module);
+int add_source(PyObject *module);
+int add_reader(PyObject *module);
+
+/* Make a type and put it in the module, which keeps it alive. */
+PyTypeObject *add_type(PyObject *module, PyType_Spec *spec);
+
+/* Give a Python subclass descriptors of its own for methods of its C base. The interpreter has a
+ * short cut for calling one, which it takes only when the instance is of exactly that type. */
+int install_methods(PyObject *type, PyTypeObject *base, PyMethodDef *methods);
+
+/* A tp_dealloc for a collected type whose tp_clear lets go of everything. */
+void dealloc_by_clearing(PyObject *self, inquiry clear);
+
+/* The raised exception, with its traceback; and the reverse, which steals it. */
+PyObject *take_exception(void);
+void restore_exception(PyObject *exception);
+
+/* UTF-8 that lets surrogates pass. Returns the object that owns the bytes of `text`. */
+PyObject *encode_text(PyObject *string, struct text *text);
+
+static inline PyObject *decode_text(struct text text) {
+    return PyUnicode_DecodeUTF8(text.bytes, (Py_ssize_t)text.length, "surrogatepass");
+}
+
+#endif

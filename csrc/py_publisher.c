@@ -1,0 +1,263 @@
+/* Turns contexts into records. What is rare is left to the subclass in hub/publisher.py. */
+#include "py_publisher.h"
+
+#include "channel.h"
+#include "py_files.h"
+#include "py_json.h"
+
+void delta_header_init(struct delta_header *header, PyObject *run_id, int32_t turn) {
+    struct text text;
+    *header = (struct delta_header){.bytes = RING_MAX_ARENA_BYTES};
+    if (!quick_utf8(run_id, &text) || text.length > sizeof header->run_id)
+        return;
+    header->summary = record_summary(turn, text.length, 0, 0);
+    header->bytes = (2 + ring_words(text.length)) * 8;
+    memcpy(header->run_id, text.bytes, text.length);
+}
+
+bool cached_utf8(PyObject *string, struct text *text) {
+    Py_ssize_t count = PyUnicode_GET_LENGTH(string), length;
+    if (count > QUICK_UTF8_CHARS)
+        return false;
+    /* Look for surrogates here, as raising for one could start the collector and so run Python. */
+    int kind = PyUnicode_KIND(string);
+    for (Py_ssize_t i = 0; kind != PyUnicode_1BYTE_KIND && i < count; i++)
+        if (Py_UNICODE_IS_SURROGATE(PyUnicode_READ(kind, PyUnicode_DATA(string), i)))
+            return false;
+    const char *bytes = PyUnicode_AsUTF8AndSize(string, &length);
+    if (!bytes) {
+        PyErr_Clear();
+        return false;
+    }
+    *text = (struct text){bytes, (size_t)length};
+    return true;
+}
+
+static bool is_open(const Publisher *self) {
+    return self->generation == fork_generation;
+}
+
+static void announce_losses(Publisher *self) {
+    if (!self->unannounced || !is_open(self))
+        return;
+    struct record gap = {.time_ns = clock_now_ns(),
+                         .turn = RECORD_NO_TURN,
+                         .form = RECORD_GAP,
+                         .missed = (uint64_t)self->unannounced};
+    self->unannounced = 0;
+    record_write(&self->writer, &gap);
+    wake_readers(self->wake);
+}
+
+/* The objects that own the texts of a record. */
+struct owners {
+    PyObject *run_id, *producer, *kind, *payload;
+};
+
+static int adopt_payload(PyObject *bytes, struct record *record, struct owners *owners) {
+    Py_XSETREF(owners->payload, bytes);
+    char *start;
+    Py_ssize_t length;
+    if (!bytes || PyBytes_AsStringAndSize(bytes, &start, &length) < 0)
+        return -1;
+    record->payload = (struct text){start, (size_t)length};
+    return 0;
+}
+
+static PyObject *encode_data(Publisher *self, PyObject *context) {
+    if (shape_of(context)->role != UNKNOWN_KIND) {
+        PyObject *data = context_data(context);
+        if (!data)
+            return NULL;
+        PyObject *json = is_plain_json(data) ? PyObject_CallOneArg(self->dumps, data) : NULL;
+        Py_DECREF(data);
+        /* orjson raises a TypeError for a lone surrogate. */
+        if (json || (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_TypeError)))
+            return json;
+        PyErr_Clear();
+    }
+    return PyObject_CallMethod((PyObject *)self, "_encode", "O", context);
+}
+
+static int fill_record(Publisher *self, PyObject *context, const Envelope *origin,
+                       struct record *record, struct owners *owners) {
+    const struct shape *shape = shape_of(context);
+    record->turn = turn_number(context_slot(context, TURN_SLOT));
+    if (!(owners->run_id = encode_text(context_slot(context, RUN_ID_SLOT), &record->run_id)))
+        return -1;
+    if (origin) {
+        record->flags = RECORD_RELAYED | (origin->stamp.truncated ? RECORD_TRUNCATED : 0);
+        record->seq = (uint64_t)origin->stamp.seq;
+        record->missed = (uint64_t)origin->stamp.missed;
+        if (!(owners->producer = encode_text(origin->producer, &record->producer)))
+            return -1;
+    }
+    if (shape->role <= THINKING_DELTA) {
+        record->form = (uint8_t)shape->role;
+        owners->payload = encode_text(context_slot(context, DELTA_SLOT), &record->payload);
+        return owners->payload ? 0 : -1;
+    }
+    record->form = RECORD_JSON;
+    PyObject *kind = shape->role == UNKNOWN_KIND ? context_slot(context, KIND_SLOT) : shape->kind;
+    if (!(owners->kind = encode_text(kind, &record->kind)))
+        return -1;
+    return adopt_payload(encode_data(self, context), record, owners);
+}
+
+static int cut_to_fit(Publisher *self, PyObject *context, struct record *record,
+                      struct owners *owners) {
+    size_t limit = self->writer.ring.max_record_bytes, bytes = record_bytes(record);
+    if (likely(bytes <= limit))
+        return 0;
+    Py_ssize_t room = (Py_ssize_t)limit - (Py_ssize_t)(bytes - record->payload.length);
+    record->flags |= RECORD_TRUNCATED;
+    if (adopt_payload(PyObject_CallMethod((PyObject *)self, "_cut", "On", context, room), record,
+                      owners) < 0)
+        return -1;
+    if (record_bytes(record) <= limit)
+        return 0;
+    PyErr_Format(PyExc_ValueError, "its ids alone are over %zu bytes: raise arena_bytes", limit);
+    return -1;
+}
+
+/* 1 if it was published, 0 if the hub has no ring, -1 with an exception. */
+static int try_to_publish(Publisher *self, PyObject *context, const Envelope *origin) {
+    struct record record = {.time_ns = origin ? origin->stamp.time_ns : clock_now_ns()};
+    if (unlikely(!is_open(self))) {
+        PyObject *result = PyObject_CallMethod((PyObject *)self, "_reopen", NULL);
+        if (!result)
+            return -1;
+        Py_DECREF(result);
+        if (!is_open(self))
+            return 0;
+    }
+    struct owners owners = {0};
+    int status = -1;
+    if (fill_record(self, context, origin, &record, &owners) == 0 &&
+        cut_to_fit(self, context, &record, &owners) == 0) {
+        /* Python may have run meanwhile, and another thread may have closed the hub. */
+        if ((status = is_open(self))) {
+            record_write(&self->writer, &record);
+            wake_readers(self->wake);
+        }
+    }
+    Py_XDECREF(owners.run_id);
+    Py_XDECREF(owners.producer);
+    Py_XDECREF(owners.kind);
+    Py_XDECREF(owners.payload);
+    return status;
+}
+
+PyObject *publish_context(Publisher *self, PyObject *context, const Envelope *origin) {
+    int status = try_to_publish(self, context, origin);
+    if (likely(status > 0))
+        Py_RETURN_NONE;
+    self->dropped++;
+    self->unannounced += 1 + (origin ? origin->stamp.missed : 0);
+    announce_losses(self);
+    if (status < 0 && !PyErr_ExceptionMatches(PyExc_Exception))
+        return NULL;
+    PyObject *error = status < 0 ? take_exception() : Py_NewRef(Py_None);
+    PyObject *result = PyObject_CallMethod((PyObject *)self, "_report", "OO", context, error);
+    Py_DECREF(error);
+    return result;
+}
+
+PyObject *publisher_call(PyObject *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *context;
+    if (!PyArg_ParseTuple(args, "O", &context) || check_context(context) < 0)
+        return NULL;
+    return publish_context((Publisher *)self, context, NULL);
+}
+
+static PyObject *publisher_relay(Publisher *self, PyObject *seen) {
+    if (Py_TYPE(seen) != envelope_type)
+        return PyErr_Format(PyExc_TypeError, "expected an ObservedEvent, not %s",
+                            Py_TYPE(seen)->tp_name);
+    return publish_context(self, ((Envelope *)seen)->event, (Envelope *)seen);
+}
+
+static PyObject *publisher_announce(Publisher *self, PyObject *count) {
+    long long lost = PyLong_AsLongLong(count);
+    if (lost == -1 && PyErr_Occurred())
+        return NULL;
+    self->unannounced += Py_MAX(lost, 0);
+    announce_losses(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *publisher_format(Publisher *self, PyObject *args) {
+    Mapping *ring;
+    unsigned long long capacity, arena_bytes;
+    if (!PyArg_ParseTuple(args, "O!KK", mapping_type, &ring, &capacity, &arena_bytes))
+        return NULL;
+    if (!ring->writable || ring->size != ring_bytes(capacity, arena_bytes))
+        return PyErr_Format(PyExc_ValueError, "the mapping does not suit such a ring");
+    self->generation = 0;
+    ring_create(&self->writer, ring->memory, capacity, arena_bytes);
+    Py_XSETREF(self->ring_mapping, Py_NewRef(ring));
+    Py_RETURN_NONE;
+}
+
+static PyObject *publisher_start(Publisher *self, PyObject *args) {
+    Mapping *mapping;
+    if (!PyArg_ParseTuple(args, "O!", mapping_type, &mapping))
+        return NULL;
+    if (!self->ring_mapping || !self->dumps || !mapping->writable || mapping->size < CHANNEL_BYTES)
+        return PyErr_Format(PyExc_ValueError, "there is no ring or no channel to start with");
+    struct channel *channel = mapping->memory;
+    Py_XSETREF(self->channel_mapping, Py_NewRef(mapping));
+    self->wake = &channel->wake;
+    /* Pairs with the load in py_source.c. Stored before any record, so a reader of one has it. */
+    atomic_store(&self->writer.ring.header->serial, channel_announce(channel));
+    self->generation = fork_generation;
+    announce_losses(self);
+    Py_RETURN_NONE;
+}
+
+/* An inherited ring is only let go of: it is the parent's to close. */
+static PyObject *publisher_stop(Publisher *self, PyObject *Py_UNUSED(unused)) {
+    if (is_open(self)) {
+        ring_close(&self->writer);
+        wake_readers(self->wake);
+        ring_release_unused(&self->writer);
+    }
+    self->generation = 0;
+    Py_CLEAR(self->ring_mapping);
+    Py_CLEAR(self->channel_mapping);
+    Py_RETURN_NONE;
+}
+
+static void publisher_dealloc(Publisher *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    Py_XDECREF(self->ring_mapping);
+    Py_XDECREF(self->channel_mapping);
+    Py_XDECREF(self->dumps);
+    type->tp_free(self);
+    Py_DECREF(type);
+}
+
+int add_publisher(PyObject *module) {
+    static PyMethodDef methods[] = {
+        {"relay", METHOD(publisher_relay), METH_O, NULL},
+        {"announce_loss", METHOD(publisher_announce), METH_O, NULL},
+        {"_format", METHOD(publisher_format), METH_VARARGS, NULL},
+        {"_start", METHOD(publisher_start), METH_VARARGS, NULL},
+        {"_stop", METHOD(publisher_stop), METH_NOARGS, NULL},
+        {0},
+    };
+    static PyMemberDef members[] = {
+        {"dropped", T_LONGLONG, offsetof(Publisher, dropped), 0, NULL},
+        {"_unannounced", T_LONGLONG, offsetof(Publisher, unannounced), 0, NULL},
+        {"_dumps", T_OBJECT_EX, offsetof(Publisher, dumps), 0, NULL},
+        {0},
+    };
+    static PyType_Slot slots[] = {
+        {Py_tp_new, PyType_GenericNew}, {Py_tp_dealloc, publisher_dealloc},
+        {Py_tp_call, publisher_call},   {Py_tp_methods, methods},
+        {Py_tp_members, members},       {0, NULL},
+    };
+    static PyType_Spec spec = {"pyobserver._core.Publisher", sizeof(Publisher), 0,
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+    return add_type(module, &spec) ? 0 : -1;
+}

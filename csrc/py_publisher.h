@@ -1,0 +1,95 @@
+/* The writing end of a hub. The host calls it C to C. */
+#ifndef PYOBSERVER_PY_PUBLISHER_H
+#define PYOBSERVER_PY_PUBLISHER_H
+
+#include "clock.h"
+#include "py_context.h"
+#include "py_envelope.h"
+#include "wake.h"
+
+typedef struct {
+    PyObject_HEAD
+    /* The fork generation that owns the ring; 0 without one. One comparison covers both. */
+    uint64_t generation;
+    struct ring_writer writer;
+    _Atomic uint32_t *wake;
+    PyObject *ring_mapping;
+    PyObject *channel_mapping;
+    PyObject *dumps; /* orjson's, for data that it writes exactly */
+    long long dropped;
+    long long unannounced; /* losses that readers have yet to be told of */
+} Publisher;
+
+PyObject *publisher_call(PyObject *self, PyObject *args, PyObject *keywords);
+
+static inline bool is_publisher(PyObject *object) {
+    return Py_TYPE(object)->tp_call == publisher_call;
+}
+
+/* Publish any context, or count it as dropped. `origin` is its envelope if it was numbered
+ * elsewhere. Returns None; NULL only for the likes of KeyboardInterrupt. */
+PyObject *publish_context(Publisher *self, PyObject *context, const Envelope *origin);
+
+/* What all deltas of a turn have in common, ready to be copied into a record. */
+#define DELTA_RUN_ID_WORDS 8
+struct delta_header {
+    uint64_t summary;
+    size_t bytes; /* too many for any ring if the run id does not fit here */
+    uint64_t run_id[DELTA_RUN_ID_WORDS];
+};
+
+void delta_header_init(struct delta_header *header, PyObject *run_id, int32_t turn);
+
+static inline struct text ascii_text(PyObject *compact_ascii) {
+    return (struct text){(const char *)((PyASCIIObject *)compact_ascii + 1),
+                         (size_t)PyUnicode_GET_LENGTH(compact_ascii)};
+}
+
+/* Longer strings would keep a second copy of themselves for nothing. */
+#define QUICK_UTF8_CHARS 1024
+
+/* False, with no exception, for a string that needs encode_text. */
+bool cached_utf8(PyObject *string, struct text *text);
+
+static inline bool quick_utf8(PyObject *string, struct text *text) {
+    if (unlikely(!PyUnicode_IS_COMPACT_ASCII(string)))
+        return cached_utf8(string, text);
+    *text = ascii_text(string);
+    return true;
+}
+
+static inline bool takes_delta(const Publisher *self, const struct delta_header *header,
+                               struct text text) {
+    return self->generation == fork_generation &&
+           header->bytes + text.length <= self->writer.ring.max_record_bytes;
+}
+
+/* Writes what record_write would. `text` is the UTF-8 of `delta`, and `takes_delta` holds. */
+static inline __attribute__((always_inline)) void
+append_delta(Publisher *self, const struct delta_header *header, enum role role, PyObject *delta,
+             struct text text, int64_t time_ns, memory_order order) {
+    size_t header_bytes = header->bytes;
+    bool follows_its_object = PyUnicode_IS_COMPACT_ASCII(delta);
+    struct ring_draft draft = ring_begin(&self->writer, (uint32_t)(header_bytes + text.length));
+    ring_put_word(&draft, (uint64_t)time_ns);
+    ring_put_word(&draft, header->summary | record_summary(0, 0, (uint8_t)role, 0));
+    for (size_t i = 0; i < header_bytes / 8 - 2; i++)
+        ring_put_word(&draft, header->run_id[i]);
+    if (likely(follows_its_object && text.length)) {
+        /* The last word is read backwards from the end, into the object's own header if need be.
+         * That spares a copy whose length no branch predictor can guess. */
+        size_t whole = (text.length - 1) / 8 * 8;
+        uint64_t last;
+        ring_put_bytes(&draft, text.bytes, whole);
+        memcpy(&last, text.bytes + text.length - 8, 8);
+        ring_put_word(&draft, last >> (8 - (text.length - whole)) * 8);
+    } else {
+        ring_put_bytes(&draft, text.bytes, text.length);
+    }
+    if (order == memory_order_seq_cst)
+        ring_commit(&self->writer, memory_order_seq_cst);
+    else
+        ring_commit(&self->writer, memory_order_release);
+}
+
+#endif

@@ -1,0 +1,335 @@
+/* Finds the next record to hand on. Files, liveness and waiting are left to hub/subscription.py. */
+#include "py_reader.h"
+
+#include "clock.h"
+#include "py_context.h"
+#include "py_files.h"
+
+/* How often Python looks for dead producers while events keep coming. */
+#define TEND_INTERVAL_NS 200000000
+
+/* Batches that one call reads without finding an event, so that a filter cannot hold it for ever. */
+#define MAX_FRUITLESS_BATCHES 256
+
+static struct channel *channel_of(Reader *self) {
+    return ((Mapping *)self->channel_mapping)->memory;
+}
+
+/* Run ids, kinds and producers repeat, so each is decoded once. Borrowed. */
+static inline PyObject *name_of(Reader *self, struct text text, int long_name) {
+    uint64_t hash = text.length, word;
+    for (size_t at = 0; at < text.length; at += 8) {
+        memcpy(&word, text.bytes + at, 8);
+        hash = (hash ^ word) * UINT64_C(0x9E3779B97F4A7C15);
+    }
+    /* Each use has places of its own, so that one name of an item cannot evict another. */
+    size_t place = long_name == 0 ? 64 + (hash >> 32) % (CACHED_NAMES - 64)
+                                  : (size_t)(long_name - 1) * 32 + (hash >> 59);
+    PyObject *name = self->names[place];
+    if (likely(name && (size_t)PyUnicode_GET_LENGTH(name) == text.length &&
+               memcmp((PyASCIIObject *)name + 1, text.bytes, text.length) == 0))
+        return name;
+    if (!(name = decode_text(text)))
+        return NULL;
+    if (PyUnicode_IS_COMPACT_ASCII(name) && text.length <= 128)
+        Py_XSETREF(self->names[place], name);
+    else
+        Py_XSETREF(self->long_names[long_name], name);
+    return name;
+}
+
+static void count_loss(Reader *self, Source *source, uint64_t lost) {
+    self->missed += lost;
+    source->pending += lost;
+}
+
+static int fail_source(Reader *self, Source *source) {
+    source->damaged = self->tend_now = true;
+    self->batch.index = self->batch.count;
+    PyErr_Clear();
+    PyErr_SetObject(segment_error, source->producer);
+    return -1;
+}
+
+void reader_lose_item(Reader *self, const struct item *item) {
+    self->missed++;
+    self->carried += 1 + (uint64_t)item->stamp.missed;
+    if (PyErr_ExceptionMatches(PyExc_ValueError)) {
+        PyErr_Clear();
+        PyErr_SetObject(segment_error, item->producer);
+    }
+}
+
+void reader_postpone_error(Reader *self) {
+    Py_XSETREF(self->error, take_exception());
+}
+
+static bool has_run_id(Reader *self, struct text run_id) {
+    return (size_t)PyBytes_GET_SIZE(self->run_id) == run_id.length &&
+           memcmp(PyBytes_AS_STRING(self->run_id), run_id.bytes, run_id.length) == 0;
+}
+
+/* As reader_next_item, but 0 means that this one record is not wanted. */
+static inline int take_record(Reader *self, struct item *item) {
+    struct ring_batch *batch = &self->batch;
+    Source *source = self->current;
+    const uint64_t *words = batch->words + batch->offset;
+    uint32_t length = batch->lengths[batch->index++];
+    batch->offset += ring_words(length);
+    struct record record;
+    if (unlikely(!record_parse(words, length, &record)))
+        return fail_source(self, source);
+    source->position++;
+    if (unlikely(record.missed))
+        count_loss(self, source, record.missed);
+
+    bool passes_filters = false;
+    if (likely(record.form <= RECORD_THINKING)) {
+        if (!self->wants_delta[record.form])
+            return 0;
+        item->kind = delta_shapes[record.form]->kind;
+    } else if (record.form == RECORD_GAP) {
+        return 0;
+    } else {
+        if (!(item->kind = name_of(self, record.kind, 1)))
+            return fail_source(self, source);
+        passes_filters = PyUnicode_CompareWithASCIIString(item->kind, "producer.lost") == 0;
+        if (!passes_filters && self->kinds && PySet_Contains(self->kinds, item->kind) <= 0)
+            return 0;
+    }
+    if (self->run_id && !passes_filters && !has_run_id(self, record.run_id))
+        return 0;
+
+    bool relayed = record.flags & RECORD_RELAYED;
+    item->run_id = name_of(self, record.run_id, 0);
+    item->producer = relayed && item->run_id ? name_of(self, record.producer, 2) : source->producer;
+    if (unlikely(!item->run_id || !item->producer))
+        return fail_source(self, source);
+    item->turn = record.turn;
+    item->form = record.form;
+    item->payload = record.payload;
+    item->stamp = (struct stamp){.seq = (long long)(relayed ? record.seq : source->position),
+                                 .time_ns = record.time_ns,
+                                 .missed = (long long)((source->pending + self->carried) & INT64_MAX),
+                                 .truncated = record.flags & RECORD_TRUNCATED};
+    source->pending = self->carried = 0;
+    return 1;
+}
+
+static int take_notice(Reader *self, struct item *item) {
+    Py_XSETREF(self->notice, Py_NewRef(PyList_GET_ITEM(self->notices, 0)));
+    *item = (struct item){.turn = RECORD_NO_TURN, .form = RECORD_JSON};
+    Py_ssize_t length;
+    if (PyList_SetSlice(self->notices, 0, 1, NULL) < 0 ||
+        !PyArg_ParseTuple(self->notice, "UUy#L", &item->producer, &item->kind, &item->payload.bytes,
+                          &length, &item->stamp.missed) ||
+        !(item->run_id = name_of(self, (struct text){"", 0}, 0)))
+        return -1;
+    item->payload.length = (size_t)length;
+    item->stamp.time_ns = clock_now_ns();
+    return 1;
+}
+
+static bool is_spent(Source *source) {
+    if (source->end == SOURCE_OPEN)
+        return ring_closed(&source->reader.ring);
+    return source->position >= source->end;
+}
+
+/* Copy a batch from the next source that has one: taking turns, a busy ring starves no other.
+ * 1 if there may be more to read, 0 if not, -1 with an exception. */
+static int refill(Reader *self) {
+    Py_ssize_t count = PyTuple_GET_SIZE(self->sources);
+    int more = 0;
+    for (Py_ssize_t tried = 0; tried < count; tried++) {
+        self->next_source = (self->next_source + 1) % count;
+        Source *source = (Source *)PyTuple_GET_ITEM(self->sources, self->next_source);
+        if (source->damaged)
+            continue;
+        enum ring_read_status status = ring_read(&source->reader, source->end, &self->batch);
+        source->position += self->batch.lost;
+        count_loss(self, source, self->batch.lost);
+        switch (status) {
+        case RING_RECORDS:
+            Py_XSETREF(self->current, (Source *)Py_NewRef(source));
+            return 1;
+        case RING_LAPPED:
+            more = 1;
+            break;
+        case RING_EMPTY:
+            if (is_spent(source))
+                more = self->tend_now = true;
+            break;
+        case RING_DAMAGED:
+            return fail_source(self, source);
+        case RING_NO_MEMORY:
+            PyErr_NoMemory();
+            return -1;
+        }
+    }
+    return more;
+}
+
+static bool needs_tending(Reader *self) {
+    return self->tend_now || channel_rings(channel_of(self)) != self->rings_seen ||
+           (uint64_t)(clock_now_ns() - self->tended_ns) > TEND_INTERVAL_NS;
+}
+
+static int tend(Reader *self) {
+    self->tend_now = false;
+    self->tended_ns = clock_now_ns();
+    self->rings_seen = channel_rings(channel_of(self));
+    Py_CLEAR(self->current);
+    PyObject *result = PyObject_CallMethod((PyObject *)self, "_tend", NULL);
+    self->tend_now |= !result;
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+static NOINLINE int next_item_slowly(Reader *self, struct item *item) {
+    if (self->error) {
+        PyObject *error = self->error;
+        self->error = NULL;
+        restore_exception(error);
+        return -1;
+    }
+    /* Tending runs Python, and so other threads: every turn of the loop starts afresh. */
+    for (int batches = 0, status; self->channel_mapping;) {
+        if (reader_has_batch(self)) {
+            if ((status = take_record(self, item)))
+                return status;
+        } else if (PyList_GET_SIZE(self->notices)) {
+            return take_notice(self, item);
+        } else if (batches++ == MAX_FRUITLESS_BATCHES) {
+            break;
+        } else if (needs_tending(self)) {
+            if (tend(self) < 0)
+                return -1;
+        } else if ((status = refill(self)) <= 0) {
+            return status;
+        }
+    }
+    return 0;
+}
+
+int reader_next_item(Reader *self, struct item *item) {
+    int status;
+    if (likely(reader_has_batch(self) && !self->error) && (status = take_record(self, item)))
+        return status;
+    return next_item_slowly(self, item);
+}
+
+/* Its loads are seq_cst, as it is the last look between wake_arm and wake_wait. */
+static PyObject *reader_has_news(Reader *self, PyObject *Py_UNUSED(unused)) {
+    if (!self->channel_mapping || reader_has_batch(self) || PyList_GET_SIZE(self->notices) ||
+        self->error || needs_tending(self))
+        Py_RETURN_TRUE;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->sources); i++) {
+        Source *source = (Source *)PyTuple_GET_ITEM(self->sources, i);
+        if (is_spent(source) || ring_head(&source->reader.ring) != source->reader.next)
+            Py_RETURN_TRUE;
+    }
+    Py_RETURN_FALSE;
+}
+
+static PyObject *reader_set_sources(Reader *self, PyObject *sources) {
+    bool valid = PyTuple_CheckExact(sources);
+    for (Py_ssize_t i = 0; valid && i < PyTuple_GET_SIZE(sources); i++)
+        valid = PyObject_TypeCheck(PyTuple_GET_ITEM(sources, i), source_type);
+    if (!valid)
+        return PyErr_Format(PyExc_TypeError, "expected a tuple of sources");
+    Py_XSETREF(self->sources, Py_NewRef(sources));
+    Py_RETURN_NONE;
+}
+
+static int reader_clear(PyObject *object) {
+    Reader *self = (Reader *)object;
+    self->batch.index = self->batch.count = 0;
+    ring_batch_free(&self->batch);
+    Py_CLEAR(self->channel_mapping);
+    Py_CLEAR(self->current);
+    Py_CLEAR(self->sources);
+    Py_CLEAR(self->notices);
+    Py_CLEAR(self->notice);
+    Py_CLEAR(self->kinds);
+    Py_CLEAR(self->run_id);
+    Py_CLEAR(self->error);
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(self->long_names); i++)
+        Py_CLEAR(self->long_names[i]);
+    for (size_t i = 0; i < CACHED_NAMES; i++)
+        Py_CLEAR(self->names[i]);
+    return 0;
+}
+
+static PyObject *reader_stop(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    reader_clear(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *reader_start(Reader *self, PyObject *args) {
+    Mapping *channel;
+    PyObject *notices, *kinds, *run_id, *no_sources;
+    if (!PyArg_ParseTuple(args, "O!O!OO", mapping_type, &channel, &PyList_Type, &notices, &kinds,
+                          &run_id))
+        return NULL;
+    if (channel->size < CHANNEL_BYTES || (kinds != Py_None && !PyFrozenSet_CheckExact(kinds)) ||
+        (run_id != Py_None && !PyBytes_CheckExact(run_id)))
+        return PyErr_Format(PyExc_TypeError, "expected a channel, a frozenset and bytes");
+    if (!(no_sources = PyTuple_New(0)))
+        return NULL;
+    reader_clear((PyObject *)self);
+    self->sources = no_sources;
+    self->notices = Py_NewRef(notices);
+    self->kinds = kinds == Py_None ? NULL : Py_NewRef(kinds);
+    self->run_id = run_id == Py_None ? NULL : Py_NewRef(run_id);
+    for (int form = RECORD_TEXT; form <= RECORD_THINKING; form++)
+        self->wants_delta[form] = !self->kinds || PySet_Contains(kinds, delta_shapes[form]->kind) > 0;
+    self->channel_mapping = Py_NewRef(channel);
+    self->tend_now = true;
+    Py_RETURN_NONE;
+}
+
+static int reader_traverse(Reader *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE(self));
+    Py_VISIT(self->sources);
+    Py_VISIT(self->notices);
+    Py_VISIT(self->error);
+    return 0;
+}
+
+static void reader_dealloc(PyObject *self) {
+    dealloc_by_clearing(self, reader_clear);
+}
+
+int add_reader(PyObject *module) {
+    static PyMethodDef methods[] = {
+        {"_start", METHOD(reader_start), METH_VARARGS, NULL},
+        {"_stop", reader_stop, METH_NOARGS, NULL},
+        {"_set_sources", METHOD(reader_set_sources), METH_O, NULL},
+        {"_has_news", METHOD(reader_has_news), METH_NOARGS, NULL},
+        {"_take", METHOD(reader_take), METH_NOARGS, NULL},
+        {"_take_batch", METHOD(reader_take_batch), METH_O, NULL},
+        {"_take_columns", METHOD(reader_take_columns), METH_O, NULL},
+        {0},
+    };
+    static PyMemberDef members[] = {
+        {"_missed", T_ULONGLONG, offsetof(Reader, missed), 0, NULL},
+        {"_carried", T_ULONGLONG, offsetof(Reader, carried), 0, NULL},
+        {"_tend_now", T_BOOL, offsetof(Reader, tend_now), 0, NULL},
+        {0},
+    };
+    static PyType_Slot slots[] = {
+        {Py_tp_new, PyType_GenericNew},
+        {Py_tp_dealloc, reader_dealloc},
+        {Py_tp_traverse, reader_traverse},
+        {Py_tp_clear, reader_clear},
+        {Py_tp_iter, PyObject_SelfIter},
+        {Py_tp_iternext, reader_iternext},
+        {Py_tp_methods, methods},
+        {Py_tp_members, members},
+        {0, NULL},
+    };
+    static PyType_Spec spec = {"pyobserver._core.Reader", sizeof(Reader), 0,
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
+    return add_type(module, &spec) ? 0 : -1;
+}

@@ -1,0 +1,73 @@
+/* How one event lies in a record of the ring. docs/ring.md has the picture. */
+#ifndef PYOBSERVER_RECORD_H
+#define PYOBSERVER_RECORD_H
+
+#include "ring.h"
+
+#define RECORD_NO_TURN (-1)
+
+enum record_form {
+    RECORD_TEXT,     /* the payload is a text delta, as UTF-8 that may hold surrogates */
+    RECORD_THINKING, /* likewise */
+    RECORD_JSON,     /* the record names its kind, and the payload is the fields as JSON */
+    RECORD_GAP,      /* no event: `missed` of them could not be published */
+};
+
+enum record_flags {
+    RECORD_TRUNCATED = 1,
+    RECORD_RELAYED = 2, /* numbered elsewhere: it carries `seq`, `missed` and `producer` */
+};
+
+struct text {
+    const char *bytes;
+    size_t length;
+};
+
+struct record {
+    int64_t time_ns;
+    int32_t turn;
+    uint8_t form;
+    uint8_t flags;
+    uint64_t seq;
+    uint64_t missed;
+    struct text run_id;
+    struct text producer;
+    struct text kind;
+    struct text payload;
+};
+
+/* The second word of a record. */
+static inline uint64_t record_summary(int32_t turn, size_t run_id_bytes, uint8_t form,
+                                      uint8_t flags) {
+    return (uint32_t)turn | (uint64_t)run_id_bytes << 32 | (uint64_t)form << 48 |
+           (uint64_t)flags << 56;
+}
+
+size_t record_bytes(const struct record *record);
+
+/* Write and commit it. It must fit `max_record_bytes`, and its run id 65,535 bytes. */
+void record_write(struct ring_writer *writer, const struct record *record);
+
+bool record_parse_rest(const uint64_t *words, size_t length, size_t used, struct record *record);
+
+/* Read untrusted words. The texts of `record` then point into them. */
+static inline bool record_parse(const uint64_t *words, size_t length, struct record *record) {
+    if (length < 16)
+        return false;
+    uint64_t summary = words[1];
+    record->time_ns = (int64_t)words[0];
+    record->turn = (int32_t)(uint32_t)summary;
+    record->form = (uint8_t)(summary >> 48);
+    record->flags = (uint8_t)(summary >> 56);
+    record->missed = 0;
+    record->run_id = (struct text){(const char *)(words + 2), (uint16_t)(summary >> 32)};
+    size_t used = 2 + ring_words(record->run_id.length);
+    if (used * 8 > length || record->turn < RECORD_NO_TURN)
+        return false;
+    if (summary >> 48 > RECORD_THINKING)
+        return record_parse_rest(words, length, used, record);
+    record->payload = (struct text){(const char *)(words + used), length - used * 8};
+    return true;
+}
+
+#endif

@@ -1,0 +1,38 @@
+/* What every shared segment has in common: its words, and the label that it starts with. */
+#ifndef PYOBSERVER_SEGMENT_H
+#define PYOBSERVER_SEGMENT_H
+
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Covers the ring, its records and the channel. Raise it when any of them changes. */
+#define SEGMENT_LAYOUT 1
+
+/* Two cache lines of x86-64, which fetches them in pairs; one of Apple silicon. */
+#define LINE_BYTES 128
+
+typedef _Atomic uint64_t shared_word;
+_Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "a lock inside an atomic would be private to a process");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "text is packed into words low byte first");
+
+struct segment_label {
+    shared_word magic;
+    shared_word layout;
+};
+
+enum segment_status { SEGMENT_OK, SEGMENT_NOT_OURS, SEGMENT_OTHER_LAYOUT, SEGMENT_DAMAGED };
+
+static inline void segment_label(struct segment_label *label, uint64_t magic) {
+    atomic_store(&label->layout, SEGMENT_LAYOUT);
+    atomic_store(&label->magic, magic);
+}
+
+static inline enum segment_status segment_check(void *memory, size_t size, uint64_t magic) {
+    struct segment_label *label = memory;
+    if (size < sizeof *label || atomic_load(&label->magic) != magic)
+        return SEGMENT_NOT_OURS;
+    return atomic_load(&label->layout) == SEGMENT_LAYOUT ? SEGMENT_OK : SEGMENT_OTHER_LAYOUT;
+}
+
+#endif
