@@ -26,7 +26,6 @@ ffi.set_source(
     include_dirs=[str(SOURCES)],
     define_macros=[("_CFFI_NO_LIMITED_API", None)],
     py_limited_api=False,
-    # Hidden symbols and link-time optimisation let calls between our files be direct or inlined.
-    extra_compile_args=["-std=c11", "-O3", "-fvisibility=hidden", "-flto", "-fno-plt"],
-    extra_link_args=["-O3", "-flto"],
+    # The last two make calls between our files, and into CPython, direct.
+    extra_compile_args=["-std=c11", "-O3", "-fvisibility=hidden", "-fno-plt"],
 )

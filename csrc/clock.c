@@ -41,7 +41,8 @@ static void calibrate(uint64_t ticks, int64_t time_ns) {
     if (time_ns >= since_ns && time_ns - since_ns < CALIBRATION_NS)
         return;
     double rate = (double)(time_ns - since_ns) / (double)(ticks - since_ticks);
-    bool steady = rate > 0.01 && rate < 100 && rate > last_rate * 0.9998 && rate < last_rate * 1.0002;
+    bool steady =
+        rate > 0.01 && rate < 100 && rate > last_rate * 0.9998 && rate < last_rate * 1.0002;
     /* A little slow on purpose, so that the next anchor never steps back. */
     clock_anchor.ns_per_tick = steady ? (uint64_t)(rate * 0.9995 * 4294967296.0) : 0;
     since_ticks = ticks;

@@ -99,7 +99,8 @@ static inline int append_row(struct columns *columns, const struct item *item) {
         return -1;
     if ((COLUMN(int32_t, columns, KIND)[row] = code_of(&columns->kinds, item->kind)) < 0 ||
         (COLUMN(int32_t, columns, RUN)[row] = code_of(&columns->runs, item->run_id)) < 0 ||
-        (COLUMN(int32_t, columns, PRODUCER)[row] = code_of(&columns->producers, item->producer)) < 0 ||
+        (COLUMN(int32_t, columns, PRODUCER)[row] = code_of(&columns->producers, item->producer)) <
+            0 ||
         append_payload(columns, item) < 0)
         return -1;
     COLUMN(int64_t, columns, SEQ)[row] = item->stamp.seq;
@@ -123,7 +124,8 @@ static int start(struct columns *columns) {
 
 static void fill(Reader *self, struct columns *columns, Py_ssize_t max_events) {
     struct item item;
-    while (columns->rows < max_events && columns->deltas.used + columns->data.used < MAX_TEXT_BYTES &&
+    while (columns->rows < max_events &&
+           columns->deltas.used + columns->data.used < MAX_TEXT_BYTES &&
            reader_next_item(self, &item) > 0) {
         if (unlikely(append_row(columns, &item) < 0)) {
             reader_lose_item(self, &item);

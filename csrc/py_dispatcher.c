@@ -1,4 +1,5 @@
-/* Dispatch: fills in the run, calls each observer in order, and keeps their errors from the loop. */
+/* Dispatch: fills in the run, calls each observer in order, and keeps their errors from the loop.
+ */
 #include "py_dispatcher.h"
 
 /* Stops observers that answer each other's events for ever. */
@@ -240,7 +241,8 @@ static PyObject *dispatcher_set_route(Dispatcher *self, PyObject *args) {
 
 static PyMethodDef hot_methods[] = {
     {"emit", METHOD(dispatcher_emit), METH_O,
-     "emit($self, ctx, /)\n--\n\nNotify the observers of any context, by the callback of its kind."},
+     "emit($self, ctx, /)\n--\n\nNotify the observers of any context, by the callback of its "
+     "kind."},
     {"text_batch", METHOD(dispatcher_text_batch), METH_VARARGS | METH_KEYWORDS,
      "text_batch($self, /, turns, deltas)\n--\n\n"
      "Report one text delta for each turn, with one clock read and one wake-up of a hub."},
@@ -302,7 +304,8 @@ int add_dispatcher(PyObject *module) {
         {0, NULL},
     };
     static PyType_Spec spec = {"pyobserver._core.Dispatcher", sizeof(Dispatcher), 0,
-                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+                               slots};
     static PyMethodDef functions[] = {{"install_callbacks", install_callbacks, METH_O, NULL}, {0}};
     if (!(dispatcher_type = add_type(module, &spec)) ||
         !(current_scope = PyContextVar_New("pyobserver.scope", NULL)) ||

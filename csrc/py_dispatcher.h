@@ -14,8 +14,8 @@ struct route {
 /* A thread that is inside a callback. */
 struct activity {
     uint64_t thread;
-    PyObject *waiting;   /* a list of the events that its callbacks emitted, or NULL */
-    Py_ssize_t echoes;   /* how many came from the callbacks of such events; -1 before those run */
+    PyObject *waiting; /* a list of the events that its callbacks emitted, or NULL */
+    Py_ssize_t echoes; /* how many came from the callbacks of such events; -1 before those run */
 };
 
 typedef struct {

@@ -88,9 +88,12 @@ static PyObject *make_envelope_type(PyObject *Py_UNUSED(module), PyObject *base)
         {0},
     };
     static PyType_Slot slots[] = {
-        {Py_tp_new, envelope_new},           {Py_tp_dealloc, envelope_dealloc},
-        {Py_tp_traverse, envelope_traverse}, {Py_tp_members, members},
-        {Py_tp_getset, getset},              {0, NULL},
+        {Py_tp_new, envelope_new},
+        {Py_tp_dealloc, envelope_dealloc},
+        {Py_tp_traverse, envelope_traverse},
+        {Py_tp_members, members},
+        {Py_tp_getset, getset},
+        {0, NULL},
     };
     static PyType_Spec spec = {"pyobserver.ObservedEvent", sizeof(Envelope), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};

@@ -17,7 +17,8 @@ static PyObject *mapping_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     Py_ssize_t size;
     if (!PyArg_ParseTuple(args, "inp", &fd, &size, &writable))
         return NULL;
-    void *memory = mmap(NULL, (size_t)size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, fd, 0);
+    void *memory =
+        mmap(NULL, (size_t)size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, fd, 0);
     if (memory == MAP_FAILED)
         return PyErr_SetFromErrno(PyExc_OSError);
     Mapping *self = (Mapping *)type->tp_alloc(type, 0);
@@ -114,8 +115,11 @@ int add_files(PyObject *module) {
     static PyMethodDef methods[] = {{"close", METHOD(file_close), METH_NOARGS, NULL}, {0}};
     static PyMemberDef members[] = {{"fd", T_INT, offsetof(PrivateFile, fd), READONLY, NULL}, {0}};
     static PyType_Slot file_slots[] = {
-        {Py_tp_new, file_new},    {Py_tp_dealloc, file_dealloc}, {Py_tp_methods, methods},
-        {Py_tp_members, members}, {0, NULL},
+        {Py_tp_new, file_new},
+        {Py_tp_dealloc, file_dealloc},
+        {Py_tp_methods, methods},
+        {Py_tp_members, members},
+        {0, NULL},
     };
     static PyType_Spec file_spec = {"pyobserver._core.PrivateFile", sizeof(PrivateFile), 0,
                                     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, file_slots};
@@ -123,5 +127,6 @@ int add_files(PyObject *module) {
         PyErr_SetFromErrno(PyExc_OSError);
         return -1;
     }
-    return (mapping_type = add_type(module, &mapping_spec)) && add_type(module, &file_spec) ? 0 : -1;
+    return (mapping_type = add_type(module, &mapping_spec)) && add_type(module, &file_spec) ? 0
+                                                                                            : -1;
 }

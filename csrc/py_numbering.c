@@ -40,7 +40,8 @@ static PyObject *numbering_stamp(Numbering *self, PyObject *context) {
 }
 
 static PyObject *stamp_and_call(PyObject *numbering_and_target, PyObject *context) {
-    PyObject *seen = numbering_stamp((Numbering *)PyTuple_GET_ITEM(numbering_and_target, 0), context);
+    PyObject *seen =
+        numbering_stamp((Numbering *)PyTuple_GET_ITEM(numbering_and_target, 0), context);
     if (!seen)
         return NULL;
     PyObject *result = PyObject_CallOneArg(PyTuple_GET_ITEM(numbering_and_target, 1), seen);

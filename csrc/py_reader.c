@@ -8,7 +8,8 @@
 /* How often Python looks for dead producers while events keep coming. */
 #define TEND_INTERVAL_NS 200000000
 
-/* Batches that one call reads without finding an event, so that a filter cannot hold it for ever. */
+/* Batches that one call reads without finding an event, so that a filter cannot hold it for ever.
+ */
 #define MAX_FRUITLESS_BATCHES 256
 
 static struct channel *channel_of(Reader *self) {
@@ -108,10 +109,11 @@ static inline int take_record(Reader *self, struct item *item) {
     item->turn = record.turn;
     item->form = record.form;
     item->payload = record.payload;
-    item->stamp = (struct stamp){.seq = (long long)(relayed ? record.seq : source->position),
-                                 .time_ns = record.time_ns,
-                                 .missed = (long long)((source->pending + self->carried) & INT64_MAX),
-                                 .truncated = record.flags & RECORD_TRUNCATED};
+    item->stamp =
+        (struct stamp){.seq = (long long)(relayed ? record.seq : source->position),
+                       .time_ns = record.time_ns,
+                       .missed = (long long)((source->pending + self->carried) & INT64_MAX),
+                       .truncated = record.flags & RECORD_TRUNCATED};
     source->pending = self->carried = 0;
     return 1;
 }
@@ -283,7 +285,8 @@ static PyObject *reader_start(Reader *self, PyObject *args) {
     self->kinds = kinds == Py_None ? NULL : Py_NewRef(kinds);
     self->run_id = run_id == Py_None ? NULL : Py_NewRef(run_id);
     for (int form = RECORD_TEXT; form <= RECORD_THINKING; form++)
-        self->wants_delta[form] = !self->kinds || PySet_Contains(kinds, delta_shapes[form]->kind) > 0;
+        self->wants_delta[form] =
+            !self->kinds || PySet_Contains(kinds, delta_shapes[form]->kind) > 0;
     self->channel_mapping = Py_NewRef(channel);
     self->tend_now = true;
     Py_RETURN_NONE;
@@ -330,6 +333,7 @@ int add_reader(PyObject *module) {
         {0, NULL},
     };
     static PyType_Spec spec = {"pyobserver._core.Reader", sizeof(Reader), 0,
-                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+                               slots};
     return add_type(module, &spec) ? 0 : -1;
 }

@@ -52,13 +52,14 @@ static PyObject *get_shared(Source *self, void *offset) {
     return PyLong_FromUnsignedLongLong(atomic_load(word));
 }
 
-#define SHARED(name) {#name, (getter)get_shared, NULL, NULL, (void *)offsetof(struct ring_header, name)}
+#define SHARED(name)                                                                               \
+    { #name, (getter)get_shared, NULL, NULL, (void *)offsetof(struct ring_header, name) }
 
 int add_source(PyObject *module) {
     static PyMethodDef methods[] = {{"seek", METHOD(source_seek), METH_O, NULL}, {0}};
     static PyGetSetDef getset[] = {
-        SHARED(head),     SHARED(tail),        SHARED(closed), SHARED(serial),
-        SHARED(capacity), SHARED(arena_bytes), {0},
+        SHARED(head),        SHARED(tail), SHARED(closed), SHARED(serial), SHARED(capacity),
+        SHARED(arena_bytes), {0},
     };
     static PyMemberDef members[] = {
         {"producer", T_OBJECT_EX, offsetof(Source, producer), READONLY, NULL},

@@ -225,11 +225,15 @@ int add_turn(PyObject *module) {
         {0},
     };
     static PyType_Slot slots[] = {
-        {Py_tp_new, turn_new},    {Py_tp_dealloc, turn_dealloc}, {Py_tp_traverse, turn_traverse},
-        {Py_tp_members, members}, {0, NULL},
+        {Py_tp_new, turn_new},
+        {Py_tp_dealloc, turn_dealloc},
+        {Py_tp_traverse, turn_traverse},
+        {Py_tp_members, members},
+        {0, NULL},
     };
     static PyType_Spec spec = {"pyobserver._core.TurnCore", sizeof(Turn), 0,
-                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+                               slots};
     static PyMethodDef functions[] = {{"install_deltas", install_deltas, METH_O, NULL}, {0}};
     return (turn_type = add_type(module, &spec)) ? PyModule_AddFunctions(module, functions) : -1;
 }

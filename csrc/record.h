@@ -59,7 +59,8 @@ static inline bool record_parse(const uint64_t *words, size_t length, struct rec
     record->turn = (int32_t)(uint32_t)summary;
     record->form = (uint8_t)(summary >> 48);
     record->flags = (uint8_t)(summary >> 56);
-    record->missed = 0;
+    record->seq = record->missed = 0;
+    record->producer = record->kind = (struct text){0};
     record->run_id = (struct text){(const char *)(words + 2), (uint16_t)(summary >> 32)};
     size_t used = 2 + ring_words(record->run_id.length);
     if (used * 8 > length || record->turn < RECORD_NO_TURN)

@@ -13,8 +13,10 @@
 #define LINE_BYTES 128
 
 typedef _Atomic uint64_t shared_word;
-_Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "a lock inside an atomic would be private to a process");
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "text is packed into words low byte first");
+_Static_assert(ATOMIC_LLONG_LOCK_FREE == 2,
+               "a lock inside an atomic would be private to a process");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+               "text is packed into words low byte first");
 
 struct segment_label {
     shared_word magic;

@@ -1,0 +1,77 @@
+"""Closes what is still open when the process ends normally, a multiprocessing child included."""
+
+from __future__ import annotations
+
+import atexit
+import enum
+import os
+import sys
+import threading
+import weakref
+from typing import Protocol
+
+from pyobserver._log import logger
+
+
+class Closable(Protocol):
+    def close(self) -> object: ...
+
+
+class Stage(enum.IntEnum):
+    """Queues go first, since they drain into the sinks."""
+
+    QUEUES = 0
+    SINKS = 1
+
+
+_registered: weakref.WeakKeyDictionary[Closable, Stage] = weakref.WeakKeyDictionary()
+
+
+def close_at_exit(closable: Closable, stage: Stage) -> None:
+    """Call `closable.close()` at exit if it still exists. Closing twice must be harmless."""
+    _registered[closable] = stage
+    _child_exit.watch()
+
+
+def _close_all() -> None:
+    for stage in Stage:
+        # Looked up afresh, as draining a queue may open a sink. keyrefs() copies in one step.
+        for reference in reversed(_registered.keyrefs()):
+            if (closable := reference()) is not None and _registered.get(closable) is stage:
+                try:
+                    closable.close()
+                except Exception:
+                    logger.exception("could not close %r at exit", closable)
+
+
+class _ChildExit:
+    """A child of multiprocessing may leave by os._exit, and then only its finalizers run."""
+
+    def __init__(self) -> None:
+        self._watching = False
+
+    def watch(self) -> None:
+        # Whoever has not loaded it has no such children, and is spared the import.
+        if self._watching or (util := sys.modules.get("multiprocessing.util")) is None:
+            return
+        self._watching = True
+        # A starting child drops the finalizers that it has, and then runs these hooks.
+        util.register_after_fork(self, _ChildExit._add_finalizer)
+        self._add_finalizer()
+
+    def _add_finalizer(self) -> None:
+        sys.modules["multiprocessing.util"].Finalize(None, self._finalize, exitpriority=-1000)
+
+    @staticmethod
+    def _finalize() -> None:
+        if sys.modules["multiprocessing.process"].parent_process() is None:
+            return
+        # Finalizers run before the child waits for its threads, which may still be emitting.
+        # This is the call that it makes next; it also stops the idle threads of executors.
+        threading._shutdown()  # type: ignore[attr-defined]
+        _close_all()
+
+
+_child_exit = _ChildExit()
+atexit.register(_close_all)
+os.register_at_fork(before=_child_exit.watch)

@@ -1,0 +1,1 @@
+"""The events: their kinds, their contexts and their JSON form."""

@@ -1,0 +1,163 @@
+"""The one rule by which any Python value becomes a JSON value. docs/events.md states it."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import datetime
+import enum
+import math
+import os
+import sys
+from collections import deque
+from collections.abc import Iterable, Mapping, Set, ValuesView
+from typing import Any
+
+from pyobserver._core import MAX_JSON_DEPTH, MAX_JSON_VALUES
+from pyobserver.events.values import describe_error
+
+# Python itself refuses to read or write more than 4,300 digits.
+_MAX_INT_BITS = 13_288
+_PRINTED_TYPES = {("decimal", "Decimal"), ("fractions", "Fraction"), ("uuid", "UUID")}
+
+
+def to_json_value(value: object) -> Any:
+    """A copy of `value` made of dicts, lists, strings, numbers, bools and None. Never raises."""
+    return _Conversion().convert(value)
+
+
+class _Conversion:
+    def __init__(self) -> None:
+        self._path: set[int] = set()
+        self._budget = MAX_JSON_VALUES
+
+    def convert(self, value: Any) -> Any:
+        self._budget -= 1
+        if value is None or type(value) is str or type(value) is bool:
+            return value
+        if type(value) is int:
+            return value if value.bit_length() <= _MAX_INT_BITS else hex(value)
+        if type(value) is float:
+            return value if math.isfinite(value) else _non_finite(value)
+        if id(value) in self._path:
+            return "<cycle>"
+        if len(self._path) >= MAX_JSON_DEPTH:
+            return "<too deep>"
+        self._path.add(id(value))
+        try:
+            simpler = _simplify(value)
+            if isinstance(simpler, dict):
+                return self._object(simpler)
+            return self._array(simpler) if isinstance(simpler, list) else self.convert(simpler)
+        except RecursionError:
+            return "<too deep>"
+        except Exception:
+            return _printed(value)
+        finally:
+            self._path.discard(id(value))
+
+    def _array(self, items: list[Any]) -> list[Any]:
+        converted = []
+        for item in items:
+            if self._budget <= 0:
+                converted.append("<too large>")
+                break
+            converted.append(self.convert(item))
+        return converted
+
+    def _object(self, items: dict[Any, Any]) -> dict[str, Any]:
+        converted: dict[str, Any] = {}
+        for key, item in items.items():
+            if self._budget <= 0:
+                converted["<too large>"] = None
+                break
+            name = key if type(key) is str else self._key(key)
+            # Keys such as 1 and "1" print alike. The real string keeps its name, and both stay.
+            if type(key) is not str and (name in converted or (name in items and key != name)):
+                name = f"{name} <{type(key).__name__} {len(converted)}>"
+            converted[name] = self.convert(item)
+        return converted
+
+    def _key(self, key: object) -> str:
+        name = self.convert(key)
+        if isinstance(name, str):
+            return name
+        import json
+
+        return json.dumps(name, ensure_ascii=False, separators=(",", ":"))
+
+
+def _non_finite(value: float) -> str:
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+
+
+def _simplify(value: Any) -> Any:
+    """One step towards JSON. Containers are copied, as another thread may be changing them."""
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if isinstance(value, list | tuple | deque | ValuesView):
+        return list(value)
+    if isinstance(value, Set):
+        return _in_stable_order(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int):
+        return int.__int__(value)
+    if isinstance(value, float):
+        return float.__float__(value)
+    if isinstance(value, bytes | bytearray | memoryview):
+        return "base64:" + base64.b64encode(bytes(value)).decode()
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    if isinstance(value, BaseException):
+        return describe_error(value)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if (type(value).__module__, type(value).__name__) in _PRINTED_TYPES:
+        return str(value)
+    return _simplify_record(value)
+
+
+def _simplify_record(value: Any) -> Any:
+    kind = type(value)
+    if dataclasses.is_dataclass(kind):
+        return _attributes(value, (field.name for field in dataclasses.fields(kind)))
+    if getattr(kind, "__pydantic_root_model__", False):
+        return value.root
+    if hasattr(kind, "__pydantic_fields_set__") or hasattr(kind, "__fields_set__"):
+        # Not model_dump(): it warns of, or fails on, values that our rule can convert.
+        fields = getattr(kind, "model_fields", {})
+        return {name: item for name, item in value if not getattr(fields.get(name), "exclude", 0)}
+    if hasattr(kind, "__attrs_attrs__"):
+        return _attributes(value, (field.name for field in kind.__attrs_attrs__))
+    if hasattr(kind, "__struct_fields__"):
+        return _attributes(value, kind.__struct_fields__)
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
+        if value.dtype.kind == "M":
+            value = value.astype(str)
+        if type(listed := value.tolist()) is not kind:
+            return listed
+    return _printed(value)
+
+
+def _attributes(value: object, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(value, name, None) for name in names}
+
+
+def _in_stable_order(items: Set[Any]) -> list[Any]:
+    try:
+        return sorted(items)
+    except Exception:
+        return sorted(items, key=_printed)
+
+
+def _printed(value: object) -> str:
+    try:
+        return str.__str__(repr(value))
+    except Exception:
+        return f"<{type(value).__name__}>"
