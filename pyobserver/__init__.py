@@ -47,6 +47,7 @@ _NAMES_BY_MODULE = {
         "UserEvent",
         "describe_error",
     ],
+    "host.background": ["BackgroundObserver"],
     "host.delivery": ["deliver"],
     "host.handles": ["Call", "Run", "Turn", "current_run"],
     "host.host": ["ObserverHost"],

@@ -40,6 +40,7 @@ from pyobserver.events.values import SubAgent as SubAgent
 from pyobserver.events.values import ToolCall as ToolCall
 from pyobserver.events.values import UserEvent as UserEvent
 from pyobserver.events.values import describe_error as describe_error
+from pyobserver.host.background import BackgroundObserver as BackgroundObserver
 from pyobserver.host.delivery import deliver as deliver
 from pyobserver.host.handles import Call as Call
 from pyobserver.host.handles import Run as Run

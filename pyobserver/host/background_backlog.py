@@ -1,0 +1,81 @@
+"""What waits for one observer: a bounded line of events that accounts for each one it loses."""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter, deque
+from typing import TypeAlias
+
+from pyobserver.events.observed import ObservedEvent
+
+
+class Order(enum.Enum):
+    """A method without arguments that has to be called at its place among the events."""
+
+    RESET = "reset"
+    CLOSE = "close"
+
+
+# An int is a count of lost events that no event will carry.
+Item: TypeAlias = ObservedEvent | Order | int
+
+
+class Backlog:
+    """When it is full the oldest item gives way. Not thread-safe: its mailbox has the lock."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.entered = 0
+        self.dropped = 0
+        self._items: deque[Item] = deque()
+        self._lost: Counter[str] = Counter()
+        self._orphaned = 0
+        self._reset_due = False
+
+    @property
+    def left(self) -> int:
+        """How many items were taken or dropped. They are the first so many that entered."""
+        return self.entered - len(self._items)
+
+    def add(self, item: Item) -> bool:
+        """Returns whether an event was dropped to make room."""
+        self._items.append(item)
+        self.entered += 1
+        is_event = type(item) is ObservedEvent
+        # An order or a count may stand in line beyond the capacity, up to as much again.
+        return len(self._items) > self.capacity * (1 if is_event else 2) and self._drop_oldest()
+
+    def drop_all(self) -> int:
+        """Returns the number of events dropped."""
+        return sum(self._drop_oldest() for _ in range(len(self._items)))
+
+    def _drop_oldest(self) -> bool:
+        item = self._items.popleft()
+        if isinstance(item, ObservedEvent):
+            self._lost[item.producer] += 1 + item.missed
+            self.dropped += 1
+            return True
+        if isinstance(item, int):
+            self._orphaned += item
+        elif item is Order.RESET:
+            self._reset_due = True
+        return False
+
+    def take(self) -> list[Item]:
+        """The oldest item, if there is one, with what has to be said before and after it."""
+        taken: list[Item] = []
+        if not self._items:
+            return taken
+        if self._reset_due:
+            self._reset_due = False
+            taken.append(Order.RESET)
+        item = self._items.popleft()
+        if self._lost and isinstance(item, ObservedEvent) and item.producer in self._lost:
+            item = item.__replace__(missed=item.missed + self._lost.pop(item.producer))
+        taken.append(item)
+        if (self._lost or self._orphaned) and not self._items:
+            # No later event of these producers is here to carry their losses.
+            taken.insert(len(taken) - (item is Order.CLOSE), self._lost.total() + self._orphaned)
+            self._lost.clear()
+            self._orphaned = 0
+        return taken

@@ -1,0 +1,65 @@
+"""The event loop on which a mailbox awaits the calls of an async observer."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+_POLL_S = 0.1
+
+
+class CallLoop:
+    """The application's loop, or else one on a thread of its own."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop | None, name: str) -> None:
+        self._is_own = loop is None
+        self._loop = loop or asyncio.new_event_loop()
+        if self._is_own:
+            threading.Thread(target=self._run_own, name=name, daemon=True).start()
+
+    def _run_own(self) -> None:
+        try:
+            self._loop.run_forever()
+            for task in (left_over := asyncio.all_tasks(self._loop)):
+                task.cancel()
+            if left_over:
+                self._loop.run_until_complete(asyncio.wait(left_over, timeout=1.0))
+        finally:
+            self._loop.close()
+
+    def is_current(self) -> bool:
+        return asyncio._get_running_loop() is self._loop
+
+    def run(self, work: Coroutine[Any, Any, None]) -> None:
+        """Wait, on another thread, until `work` has ended or the loop has closed."""
+        ended = threading.Event()
+        tasks = []  # a loop refers to its tasks only weakly
+
+        def start() -> None:
+            tasks.append(self._loop.create_task(work))
+            tasks[0].add_done_callback(lambda _: ended.set())
+
+        if self._call_soon(start):
+            while not ended.wait(_POLL_S) and not self._loop.is_closed():
+                pass
+        if not tasks:
+            work.close()
+
+    def canceller(self) -> Callable[[], object]:
+        """A function by which any thread can cancel the task that is running now."""
+        task = asyncio.current_task()
+        assert task is not None
+        return lambda: self._call_soon(task.cancel)
+
+    def _call_soon(self, callback: Callable[[], object]) -> bool:
+        try:
+            self._loop.call_soon_threadsafe(callback)
+        except RuntimeError:  # it is closed
+            return False
+        return True
+
+    def close(self) -> None:
+        if self._is_own:
+            self._call_soon(self._loop.stop)

@@ -1,0 +1,313 @@
+"""The one queue between a run and an observer that must not hold it up."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from pyobserver._exit import Stage, close_at_exit
+from pyobserver._log import Throttle
+from pyobserver.events.observed import ObservedEvent
+from pyobserver.host.background_backlog import Backlog, Item, Order
+from pyobserver.host.background_worker import Job, Worker
+from pyobserver.host.recipient import report_failure
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+    from pyobserver.host.background_loop import CallLoop
+
+MAX_STUCK_CALLS = 16
+_EXIT_DRAIN_S = 1.8
+_EXIT_CLOSE_S = 0.15
+
+
+class Mailbox:
+    """Turns items into calls, in order, on a worker. Putting never waits for a call.
+
+    A watchdog replaces a worker whose call outlasts `call_timeout`. The old one ends when its
+    call returns; while MAX_STUCK_CALLS have not, there is no new one and the backlog grows.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        jobs_for: Callable[[Item], Iterable[Job]],
+        *,
+        max_queue: int,
+        call_timeout: float | None,
+        loop: AbstractEventLoop | None = None,
+        has_async: bool = False,
+    ) -> None:
+        if not isinstance(max_queue, int) or max_queue < 1:
+            raise ValueError(f"max_queue must be a whole number from 1 up, not {max_queue!r}")
+        if call_timeout is not None and not call_timeout > 0:
+            raise ValueError(f"the timeout must be above 0 seconds, or None, not {call_timeout!r}")
+        self.name = name
+        self._jobs_for = jobs_for
+        self._call_timeout = call_timeout
+        self._closing = self._ended = self._given_up = False
+        self._begin(max_queue, loop)
+        # Threads start now, since none can be started once the interpreter is exiting.
+        if has_async:
+            self.call_loop()
+        with self.lock:
+            self._start_threads()
+        _everyone.add(self)
+
+    def _begin(self, max_queue: int, loop: AbstractEventLoop | None) -> None:
+        # Re-entrant, since a signal handler or a finalizer may emit at any point.
+        self.lock = threading.RLock()
+        self._arrived = threading.Condition(self.lock)
+        self._advanced = threading.Condition(self.lock)
+        self._job_began = threading.Condition(self.lock)
+        self._backlog = Backlog(max_queue)
+        self._jobs: deque[Job] = deque()
+        self._jobs_position = 0
+        self._worker: Worker | None = None
+        self._watchdog: threading.Thread | None = None
+        self._stuck: list[Worker] = []
+        self._worker_sleeps = self._watchdog_sleeps = False
+        self._flushers = 0
+        self._app_loop = loop
+        self._call_loop: CallLoop | None = None
+        self._throttle = Throttle()
+
+    def start_afresh(self) -> None:
+        """In the child of a fork: the threads are gone, and the backlog is the parent's."""
+        self._ended = self._closing
+        self._begin(self._backlog.capacity, None)
+
+    @property
+    def dropped(self) -> int:
+        return self._backlog.dropped
+
+    def put(self, item: Item) -> bool:
+        """Returns whether an event was dropped: then call `report_drop`, holding no lock."""
+        with self.lock:
+            if self._closing:
+                self._backlog.dropped += (is_event := isinstance(item, ObservedEvent))
+                return is_event
+            has_dropped = self._backlog.add(item)
+            if self._worker_sleeps or self._worker is None:
+                self._wake()
+            return has_dropped
+
+    def _wake(self) -> None:
+        self._worker_sleeps = False
+        self._arrived.notify()
+        self._start_threads()
+
+    def _start_threads(self) -> None:
+        if self._worker is not None or self._ended or len(self._stuck) >= MAX_STUCK_CALLS:
+            return
+        try:
+            if self._call_timeout is not None and self._watchdog is None:
+                name = f"pyobserver {self.name} watchdog"
+                self._watchdog = threading.Thread(target=self._watch, name=name, daemon=True)
+                self._watchdog.start()
+            self._worker = Worker(self)
+            self._worker.start()
+        except RuntimeError as error:
+            # The next item tries again.
+            self._worker = None
+            if self._watchdog is not None and self._watchdog.ident is None:
+                self._watchdog = None
+            self._throttle.error("thread", "no thread for observer %s: %s", self.name, error)
+
+    def next_job(self, worker: Worker, *, wait: bool) -> Job | None:
+        """End the worker's job and give it the next. Without `wait`, only a ready async one."""
+        with self.lock:
+            worker.job = None
+            if self._flushers:
+                self._advanced.notify_all()
+            while worker is self._worker:
+                if self._jobs:
+                    return self._assign(worker) if wait or self._jobs[0].is_async else None
+                if items := self._backlog.take():
+                    self._jobs_position = self._backlog.left
+                    for item in items:
+                        self._jobs.extend(self._jobs_for(item))
+                    if self._flushers:
+                        self._advanced.notify_all()
+                elif not wait:
+                    return None
+                elif self._closing:
+                    self._end()
+                    return None
+                else:
+                    self._worker_sleeps = True
+                    self._arrived.wait()
+            if wait:
+                self._stuck.remove(worker)
+                self._start_threads()
+            return None
+
+    def _assign(self, worker: Worker) -> Job:
+        job = worker.job = self._jobs.popleft()
+        job.began = time.monotonic()
+        if self._watchdog_sleeps:
+            self._watchdog_sleeps = False
+            self._job_began.notify()
+        return job
+
+    def _end(self) -> None:
+        self._ended = True
+        self._worker = None
+        self._advanced.notify_all()
+        self._job_began.notify()
+        if self._call_loop is not None:
+            self._call_loop.close()
+
+    def call_loop(self) -> CallLoop:
+        from pyobserver.host.background_loop import CallLoop
+
+        with self.lock:
+            if self._call_loop is None:
+                self._call_loop = CallLoop(self._app_loop, f"pyobserver {self.name} loop")
+            return self._call_loop
+
+    def _watch(self) -> None:
+        while (job := self._next_overdue()) is not None:
+            message = "observer %s is still in %s after %g s, and is no longer awaited"
+            self._throttle.warning("overdue", message, self.name, job.name, self._call_timeout)
+            _stop(job)
+            with self.lock:
+                self._advanced.notify_all()
+                self._start_threads()
+                if self._worker is not None:
+                    continue
+                waiting = [worker.job for worker in self._stuck]
+            # A thread cannot be made to end, but a task can.
+            if cancel := next((job.cancel for job in waiting if job and job.cancel), None):
+                cancel()
+            message = "observer %s has %d calls stuck, and gets no more until one returns"
+            self._throttle.error("stuck", message, self.name, len(waiting))
+
+    def _next_overdue(self) -> Job | None:
+        """Wait for a call to outlast its time, and take its worker off duty."""
+        assert self._call_timeout is not None
+        with self.lock:
+            while not self._ended:
+                if (worker := self._worker) is None or (job := worker.job) is None:
+                    self._watchdog_sleeps = True
+                    self._job_began.wait()
+                elif (left_s := job.began + self._call_timeout - time.monotonic()) > 0:
+                    self._job_began.wait(min(left_s, threading.TIMEOUT_MAX))
+                else:
+                    self._stuck.append(worker)
+                    self._worker = None
+                    return job
+            return None
+
+    def flush(self, timeout: float | None) -> bool:
+        """Wait until what was put so far has been handled, dropped or given up on."""
+        with self.lock:
+            position = self._backlog.entered
+            return self._wait_for(lambda: self._has_passed(position), timeout)
+
+    def _has_passed(self, position: int) -> bool:
+        is_busy = self._jobs or (self._worker is not None and self._worker.job is not None)
+        return self._backlog.left >= position and not (is_busy and self._jobs_position <= position)
+
+    def _wait_for(self, condition: Callable[[], bool], timeout: float | None) -> bool:
+        if self._would_wait_for_itself():
+            return condition()
+        self._flushers += 1
+        try:
+            limit = None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
+            return self._advanced.wait_for(condition, limit)
+        finally:
+            self._flushers -= 1
+
+    def _would_wait_for_itself(self) -> bool:
+        on_loop = self._call_loop is not None and self._call_loop.is_current()
+        return on_loop or threading.current_thread() is self._worker
+
+    def finish(self, *, close_observer: bool) -> None:
+        """Take no more. The threads end once the backlog is handled."""
+        with self.lock:
+            if not self._closing:
+                self._closing = True
+                if close_observer:
+                    self._backlog.add(Order.CLOSE)
+                self._wake()
+
+    def close(self, timeout: float | None) -> None:
+        """Finish, and drop what is not handled in time. The observer is closed last."""
+        with self.lock:
+            if self._given_up:
+                return
+            self.finish(close_observer=True)
+            if self._wait_for(lambda: self._ended, timeout) or self._would_wait_for_itself():
+                return
+            self._given_up = True
+            has_close_waiting = self._backlog.left < self._backlog.entered
+            count = self._backlog.drop_all()
+            if has_close_waiting:
+                self._backlog.add(Order.CLOSE)
+            running = self._worker and self._worker.job
+        message = "observer %s did not finish in time for closing: %d events dropped"
+        self._throttle.warning("close", message, self.name, count)
+        if running and running.is_event:
+            _stop(running)
+
+    def report(self, job: Job, error: BaseException) -> None:
+        report_failure(self._throttle, self.name, job.name, error)
+
+    def report_drop(self) -> None:
+        cause = "is closed" if self._closing else "is too slow and its queue is full"
+        message = "observer %s %s: %d events dropped so far"
+        self._throttle.warning(cause, message, self.name, cause, self.dropped)
+
+    def report_unstarted(self, job: Job) -> None:
+        with self.lock:
+            self._backlog.dropped += job.is_event
+        message = "observer %s has lost its event loop: %d events dropped so far"
+        self._throttle.warning("loop", message, self.name, self.dropped)
+
+    def report_cancelled(self, job: Job) -> None:
+        self._throttle.warning("cancelled", "observer %s was cancelled in %s", self.name, job.name)
+
+
+def _stop(job: Job) -> None:
+    if stop := job.ask_to_stop or job.cancel:
+        stop()
+
+
+class _Everyone:
+    """All mailboxes of the process. At exit they share one deadline."""
+
+    def __init__(self) -> None:
+        self._mailboxes: weakref.WeakKeyDictionary[Mailbox, None] = weakref.WeakKeyDictionary()
+        os.register_at_fork(after_in_child=self._start_afresh)
+
+    def add(self, mailbox: Mailbox) -> None:
+        self._mailboxes[mailbox] = None
+        close_at_exit(self, Stage.QUEUES)
+
+    def _newest_first(self) -> list[Mailbox]:
+        return [box for ref in reversed(self._mailboxes.keyrefs()) if (box := ref()) is not None]
+
+    def _start_afresh(self) -> None:
+        for mailbox in self._newest_first():
+            mailbox.start_afresh()
+
+    def close(self) -> None:
+        # All drain before any closes, since one observer may feed another's queue.
+        mailboxes = [mailbox for mailbox in self._newest_first() if not mailbox._given_up]
+        deadline = time.monotonic() + _EXIT_DRAIN_S
+        for mailbox in mailboxes * 2:
+            mailbox.flush(deadline - time.monotonic())
+        for mailbox in mailboxes:
+            mailbox.finish(close_observer=True)
+        for mailbox in mailboxes:
+            mailbox.close(deadline + _EXIT_CLOSE_S - time.monotonic())
+
+
+_everyone = _Everyone()
