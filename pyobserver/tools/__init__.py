@@ -1,0 +1,43 @@
+"""Runs tools behind a gate that reports every step, and gives each call its context."""
+
+from pyobserver.events.kinds import Verdict
+from pyobserver.events.values import (
+    PartialResult,
+    Progress,
+    Structured,
+    SubAgent,
+    ToolCall,
+    UserEvent,
+)
+from pyobserver.tools.actions import ActionHandle, ActionObserver, add_action_observer
+from pyobserver.tools.cancellation import CancellationToken, ToolCancelled
+from pyobserver.tools.context import LLMClient, SessionStore, ToolContext, is_self_echo
+from pyobserver.tools.gate import ToolGate
+from pyobserver.tools.policy import Allow, Ask, Deny, PatternPolicy, Ruling
+from pyobserver.tools.texts import Language
+
+__all__ = [
+    "ActionHandle",
+    "ActionObserver",
+    "Allow",
+    "Ask",
+    "CancellationToken",
+    "Deny",
+    "LLMClient",
+    "Language",
+    "PartialResult",
+    "PatternPolicy",
+    "Progress",
+    "Ruling",
+    "SessionStore",
+    "Structured",
+    "SubAgent",
+    "ToolCall",
+    "ToolCancelled",
+    "ToolContext",
+    "ToolGate",
+    "UserEvent",
+    "Verdict",
+    "add_action_observer",
+    "is_self_echo",
+]

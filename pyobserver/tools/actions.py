@@ -1,0 +1,134 @@
+"""Observers of every gate decision in the process."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Awaitable, Iterator
+from typing import Any
+
+from pyobserver.events.contexts import GateDecisionContext
+from pyobserver.events.observed import ObservedEvent
+from pyobserver.host.background_backlog import Item, Order
+from pyobserver.host.background_mailbox import Mailbox
+from pyobserver.host.background_worker import Job
+from pyobserver.host.recipient import is_async
+from pyobserver.tools.cancellation import CancellationToken
+
+
+class ActionObserver:
+    """Override what you need, sync or async. Any object with `on_decision` will do."""
+
+    def on_decision(
+        self, decision: GateDecisionContext, cancel_token: CancellationToken, /
+    ) -> Awaitable[None] | None:
+        """Called for each decision. The token is cancelled when the call's time is up."""
+        return None
+
+    def on_missed(self, count: int, /) -> Awaitable[None] | None:
+        """`count` decisions were dropped before the next, since the queue was full."""
+        return None
+
+    def close(self) -> Awaitable[None] | None:
+        """No more will come: the observer was removed, or the process is ending."""
+        return None
+
+
+class ActionHandle:
+    """One registration, from `add_action_observer`. Leaving its `with` removes it."""
+
+    def __init__(self, obs: Any, timeout: float | None, max_queue: int) -> None:
+        names = ("on_decision", "on_missed", "close")
+        methods = {name: getattr(obs, name, None) for name in names}
+        self._methods = {
+            name: (one, is_async(one)) for name, one in methods.items() if callable(one)
+        }
+        if isinstance(obs, type) or "on_decision" not in self._methods:
+            raise TypeError(
+                "an action observer is an object with a method on_decision(decision, "
+                f"cancel_token), not {obs!r}"
+            )
+        self._mailbox = Mailbox(
+            type(obs).__qualname__,
+            self._jobs_for,
+            max_queue=max_queue,
+            call_timeout=timeout,
+            has_async=any(is_awaited for _, is_awaited in self._methods.values()),
+        )
+
+    def _jobs_for(self, item: Item) -> Iterator[Job]:
+        if isinstance(item, ObservedEvent):
+            if item.missed:
+                yield from self._jobs_for(item.missed)
+            method, is_awaited = self._methods["on_decision"]
+            token = CancellationToken()
+            args = item.event, token
+            yield Job(method, args, is_async=is_awaited, is_event=True, ask_to_stop=token.cancel)
+        elif (name := item.value if isinstance(item, Order) else "on_missed") in self._methods:
+            method, is_awaited = self._methods[name]
+            yield Job(method, () if isinstance(item, Order) else (item,), is_async=is_awaited)
+
+    @property
+    def dropped(self) -> int:
+        """Decisions that the observer will never get."""
+        return self._mailbox.dropped
+
+    def flush(self, timeout: float | None = None) -> bool:
+        """Wait until the decisions so far are handled or given up on. False if time ran out."""
+        return self._mailbox.flush(timeout)
+
+    def remove(self, timeout: float | None = 2.0) -> None:
+        """Stop observing, drain for at most `timeout` seconds, and close the observer."""
+        global _handles
+        with _lock:
+            _handles = tuple(handle for handle in _handles if handle is not self)
+        self._mailbox.close(timeout)
+
+    def __enter__(self) -> ActionHandle:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.remove()
+
+    def __repr__(self) -> str:
+        return f"<ActionHandle of {self._mailbox.name}>"
+
+
+_handles: tuple[ActionHandle, ...] = ()
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def add_action_observer(
+    obs: object, *, timeout: float | None = 5.0, max_queue: int = 10_000
+) -> ActionHandle:
+    """Have `obs` told of every decision of every gate, in order and off the action's path.
+
+    A call that takes over `timeout` seconds has its token cancelled and is no longer awaited.
+    Beyond `max_queue` waiting decisions the oldest are dropped, counted and logged.
+    """
+    global _handles
+    handle = ActionHandle(obs, timeout, max_queue)
+    with _lock:
+        _handles += (handle,)
+    return handle
+
+
+def announce(decision: GateDecisionContext) -> None:
+    """Queue a decision for each observer, in registration order."""
+    if not _handles:
+        return
+    # The envelope only carries `missed` through the queue; no observer sees it.
+    seen = ObservedEvent(decision, "", 0, 0)
+    # One lock for all queues, so that all observers see the same order.
+    with _lock:
+        overflowing = [handle for handle in _handles if handle._mailbox.put(seen)]
+    for handle in overflowing:
+        handle._mailbox.report_drop()

@@ -1,0 +1,46 @@
+"""Makes sure that a decision is in a ledger's file."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from pyobserver._log import Throttle
+from pyobserver.events.contexts import GateDecisionContext
+from pyobserver.events.values import describe_error
+from pyobserver.host.host import ObserverHost
+
+
+class AuditLedger(Protocol):
+    """What the gate needs of an `EventLedgerObserver`."""
+
+    def on_gate_decision(self, ctx: GateDecisionContext, /) -> None: ...
+
+    def flush(self) -> object: ...
+
+
+class Audit:
+    """Writes each decision once, whether or not the ledger is also registered on the host."""
+
+    def __init__(self, ledger: AuditLedger) -> None:
+        if not all(callable(getattr(ledger, name, None)) for name in ("on_gate_decision", "flush")):
+            raise TypeError(f"audit must be an EventLedgerObserver, not {type(ledger).__name__}")
+        self._ledger = ledger
+        self._throttle = Throttle()
+
+    def record(self, decision: GateDecisionContext, host: ObserverHost) -> str | None:
+        """Tell the host and the ledger. Returns why the file lacks the decision, if it does."""
+        ledger = self._ledger
+        dropped = getattr(ledger, "dropped", 0)
+        is_registered = any(entry.recipient.observer is ledger for entry in host._entries)
+        host.on_gate_decision(decision)
+        try:
+            if not is_registered:
+                ledger.on_gate_decision(decision)
+            ledger.flush()
+            if getattr(ledger, "dropped", 0) != dropped:
+                raise OSError("the ledger dropped a row")
+        except Exception as error:
+            cause = describe_error(error)
+            self._throttle.error("audit", "a gate decision is not in the audit: %s", cause)
+            return cause
+        return None

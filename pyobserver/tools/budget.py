@@ -1,0 +1,31 @@
+"""Measures a tool's output, and cuts a long text into pages."""
+
+from __future__ import annotations
+
+from pyobserver.events import jsontext
+
+# For a budget that has no room for words.
+_BARE_MARK = "[{offset}]"
+
+
+def size_of(output: object) -> int:
+    """In characters: those of a string, or of the compact JSON of anything else."""
+    if output is None:
+        return 0
+    return len(output if isinstance(output, str) else jsontext.dumps(output).decode())
+
+
+def page_of(text: str, offset: int, budget: int | None, mark: str) -> str:
+    """At most `budget` characters from `offset`. If more remain, it ends in `mark`."""
+    if not isinstance(text, str):
+        raise TypeError(f"only a str can be truncated, not {type(text).__name__}")
+    if not isinstance(offset, int) or offset < 0:
+        raise ValueError(f"offset must be a whole number from 0 up, not {offset!r}")
+    if budget is None or len(text) - offset <= budget:
+        return text[offset:]
+    for form in mark, _BARE_MARK:
+        # The true offset is smaller than this one, so its mark is no longer.
+        end = offset + budget - len(form.format(offset=offset + budget))
+        if end > offset:
+            return text[offset:end] + form.format(offset=end)
+    raise ValueError(f"max_output_chars={budget} leaves no room for text beside the next offset")

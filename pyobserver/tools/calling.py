@@ -1,0 +1,33 @@
+"""How the gate calls a policy, a confirmation and a tool when nothing may be awaited."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from pyobserver.tools.cancellation import CancellationToken
+
+# What a function returned, or else what it raised.
+Outcome: TypeAlias = tuple[Any, BaseException | None]
+
+
+def outcome_of(function: Callable[[], Any]) -> Outcome:
+    try:
+        return function(), None
+    except BaseException as error:
+        return None, error
+
+
+class Calling:
+    """The methods are async so that the gate's steps are written once. These never suspend."""
+
+    async def policy(self, function: Callable[[], Any], token: CancellationToken) -> Outcome:
+        value, error = outcome = outcome_of(function)
+        if error is None and hasattr(value, "__await__"):
+            if inspect.iscoroutine(value):
+                value.close()
+            return None, TypeError("an async function needs `await gate.arun(...)`, not `run`")
+        return outcome
+
+    confirm = tool = policy

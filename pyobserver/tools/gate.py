@@ -1,0 +1,237 @@
+"""The gate: judges a tool call, runs it, and has every step reported."""
+
+from __future__ import annotations
+
+import copy
+import types
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Any, cast
+
+from pyobserver._log import Throttle
+from pyobserver.events.contexts import ToolPostContext
+from pyobserver.events.kinds import Verdict
+from pyobserver.events.values import ToolCall, describe_error
+from pyobserver.host.handles import Turn
+from pyobserver.tools.audit import Audit, AuditLedger
+from pyobserver.tools.budget import size_of
+from pyobserver.tools.calling import Calling
+from pyobserver.tools.cancellation import ToolCancelled
+from pyobserver.tools.context import ToolContext
+from pyobserver.tools.policy import Allow, Ask, Deny, Ruling
+from pyobserver.tools.trail import Trail
+
+_BLOCKING = Calling()
+_ATOMS = frozenset({str, int, float, bool, type(None)})
+# However small the budget, this much of an exception's text is kept.
+_MIN_ERROR_CHARS = 200
+
+
+class ToolGate:
+    """Runs a tool only if `policy` allows the call, or asks and `confirm` returns True.
+
+    Whatever else happens, the tool does not run. With `audit`, it also runs only once that
+    decision is in the ledger's file. `surface` names the way in, such as "cli". Threads and tasks
+    may share a gate.
+    """
+
+    def __init__(
+        self,
+        policy: Callable[[ToolCall], Ruling | Awaitable[Ruling]],
+        *,
+        confirm: Callable[[ToolCall, str], bool | Awaitable[bool]] | None = None,
+        surface: str = "",
+        audit: AuditLedger | None = None,
+    ) -> None:
+        if not callable(policy):
+            raise TypeError(f"policy must be a function of the call, not {policy!r}")
+        if confirm is not None and not callable(confirm):
+            raise TypeError(f"confirm must be a function of call and reason, not {confirm!r}")
+        self.policy = policy
+        self.confirm = confirm
+        self.surface = surface
+        self._audit = None if audit is None else Audit(audit)
+        self._throttle = Throttle()
+
+    def run(
+        self,
+        tool: Callable[..., Any],
+        call: ToolCall,
+        ctx: ToolContext,
+        *,
+        turn: Turn | None = None,
+        actor: str = "",
+    ) -> ToolPostContext:
+        """Call `tool(bound_ctx, **call.input)` if the policy permits, and return the result.
+
+        A refusal, a cancelled token or an `Exception` gives a result with `is_error` and a text for
+        the model. Any other exception, such as Ctrl-C, is reported as `stopped` and passes on.
+        """
+        steps = self._run(_BLOCKING, tool, call, ctx, turn, actor)
+        try:
+            steps.send(None)
+        except StopIteration as done:
+            return cast(ToolPostContext, done.value)
+        raise AssertionError("a blocking call was suspended")
+
+    async def arun(
+        self,
+        tool: Callable[..., Any],
+        call: ToolCall,
+        ctx: ToolContext,
+        *,
+        turn: Turn | None = None,
+        actor: str = "",
+    ) -> ToolPostContext:
+        """`run` for asyncio. The tool, the policy and `confirm` may each be async.
+
+        A sync tool or `confirm` runs on a thread. The token cancels an async tool's task.
+        Cancelling this task cancels the call's token, reports `stopped`, and passes on.
+        """
+        from pyobserver.tools.calling_async import AsyncCalling
+
+        return await self._run(AsyncCalling(), tool, call, ctx, turn, actor)
+
+    async def _run(
+        self,
+        calling: Calling,
+        tool: Callable[..., Any],
+        call: ToolCall,
+        ctx: ToolContext,
+        turn: Turn | None,
+        actor: str,
+    ) -> ToolPostContext:
+        _check_arguments(tool, call, ctx, turn)
+        ctx._channel.note_loop()
+        try:
+            # From here on the caller, the observers, the policy and `confirm` each have their own.
+            call = _copy_call(call)
+            is_object = type(call.input) is dict and all(isinstance(k, str) for k in call.input)
+            fault = None if is_object else f"the input is {type(call.input).__name__}, no object"
+        except RecursionError:
+            fault = "the input is nested too deeply"
+        trail = Trail(call, ctx, turn, actor, self.surface, self._audit)
+        try:
+            if trail.token.cancelled:
+                return trail.stop()
+            if fault:
+                return trail.refuse(Verdict.FAILED, fault, trail.texts.not_an_object)
+            refusal = await self._judge(calling, call, trail)
+            return refusal or await _execute(calling, tool, call, trail)
+        except BaseException as error:
+            trail.end(error)
+            raise
+
+    async def _judge(
+        self, calling: Calling, call: ToolCall, trail: Trail
+    ) -> ToolPostContext | None:
+        """The result of a call that must not run, or else None."""
+        ruling, error = await calling.policy(partial(self.policy, _copy_call(call)), trail.token)
+        if _is_stopped(trail, error):
+            return trail.stop()
+        if error is None and not _is_ruling(ruling):
+            error = TypeError(f"the policy must return Allow, Deny or Ask, not {ruling!r:.80}")
+        if error is not None:
+            self._throttle.error("policy", "a gate's policy failed", exc_info=error)
+            reason = describe_error(error)
+            return trail.refuse(Verdict.POLICY_FAILED, reason, trail.texts.policy_failed)
+        trail.rule = ruling.rule
+        if isinstance(ruling, Deny):
+            return trail.refuse(Verdict.DENIED, ruling.reason, trail.texts.denied)
+        if isinstance(ruling, Allow):
+            unaudited = trail.step(Verdict.ALLOWED)
+        elif not (unaudited := trail.step(Verdict.CONFIRMATION_REQUESTED, ruling.reason)):
+            if refusal := await self._ask(calling, call, ruling.reason, trail):
+                return refusal
+            unaudited = trail.step(Verdict.CONFIRMED, ruling.reason)
+        if unaudited:
+            reason = f"the audit record could not be written: {unaudited}"
+            return trail.refuse(Verdict.STOPPED, reason, trail.texts.not_audited)
+        return None
+
+    async def _ask(
+        self, calling: Calling, call: ToolCall, reason: str, trail: Trail
+    ) -> ToolPostContext | None:
+        if self.confirm is None:
+            return trail.refuse(Verdict.REJECTED, "nobody to ask", trail.texts.nobody_to_ask)
+        question = partial(self.confirm, _copy_call(call), reason)
+        answer, error = await calling.confirm(question, trail.token)
+        if _is_stopped(trail, error):
+            return trail.stop()
+        # Only True will do: the answer "no" is truthy as well.
+        if error is None and not isinstance(answer, bool):
+            error = TypeError(f"confirm must return True or False, not {answer!r:.80}")
+        if error is not None:
+            self._throttle.error("confirm", "a gate's confirm failed", exc_info=error)
+            return trail.refuse(Verdict.REJECTED, describe_error(error), trail.texts.nobody_to_ask)
+        return None if answer else trail.refuse(Verdict.REJECTED, reason, trail.texts.rejected)
+
+
+async def _execute(
+    calling: Calling, tool: Callable[..., Any], call: ToolCall, trail: Trail
+) -> ToolPostContext:
+    if trail.token.cancelled:
+        return trail.stop()
+    budget = trail.ctx.max_output_chars
+    trail.has_started = True
+    output, error = await calling.tool(partial(tool, trail.ctx, **call.input), trail.token)
+    if _is_stopped(trail, error):
+        return trail.stop()
+    if isinstance(output, (types.GeneratorType, types.AsyncGeneratorType)):
+        # Its body would run later, outside the gate.
+        error = TypeError("a tool must return its output; it streams by ctx.emit_partial_result")
+    if error is not None:
+        text = describe_error(error)
+        if budget is not None and len(text) > (limit := max(budget, _MIN_ERROR_CHARS)):
+            text = text[: limit - 1] + "…"
+        return trail.finish(Verdict.FAILED, text, text)
+    if budget is not None and (size := size_of(output)) > budget:
+        reason = f"the output of {size} characters exceeds the budget of {budget}"
+        text = trail.texts.over_budget
+        return trail.refuse(Verdict.FAILED, reason, text, size=size, budget=budget)
+    return trail.finish(Verdict.EXECUTED, "", output)
+
+
+def _is_stopped(trail: Trail, error: BaseException | None) -> bool:
+    """Whether the call was cancelled. Raises an error that is not the gate's to keep."""
+    if error is not None and not isinstance(error, Exception):
+        raise error
+    return isinstance(error, ToolCancelled) or trail.token.cancelled
+
+
+def _is_ruling(ruling: object) -> bool:
+    if isinstance(ruling, (Deny, Ask)):
+        return isinstance(ruling.reason, str) and isinstance(ruling.rule, str)
+    return isinstance(ruling, Allow) and isinstance(ruling.rule, str)
+
+
+def _check_arguments(tool: object, call: object, ctx: object, turn: object) -> None:
+    if not callable(tool):
+        raise TypeError(f"tool must be a function, not {type(tool).__name__}")
+    if not isinstance(call, ToolCall):
+        raise TypeError(f"call must be a ToolCall(call_id, name, input), not {type(call).__name__}")
+    if not isinstance(ctx, ToolContext):
+        raise TypeError(f"ctx must be a ToolContext, not {type(ctx).__name__}")
+    if turn is not None and not isinstance(turn, Turn):
+        raise TypeError(f"turn must be the handle from run.turn(), not {type(turn).__name__}")
+
+
+def _copy_call(call: ToolCall) -> ToolCall:
+    given = call.input
+    if type(given) is not dict and isinstance(given, Mapping):
+        given = dict(given)
+    return ToolCall(call.call_id, call.name, _copy(given))
+
+
+def _copy(value: Any) -> Any:
+    """A deep copy in which what cannot be copied, such as a connection, is still itself."""
+    if type(value) is dict:
+        return {key: one if type(one) in _ATOMS else _copy(one) for key, one in value.items()}
+    if type(value) is list:
+        return [one if type(one) in _ATOMS else _copy(one) for one in value]
+    try:
+        return copy.deepcopy(value)
+    except RecursionError:
+        raise
+    except Exception:
+        return value
