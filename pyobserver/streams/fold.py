@@ -1,0 +1,109 @@
+"""What the four wire formats have in common: the reply as far as it has come."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+from pyobserver.streams.calls import PendingCall
+from pyobserver.streams.shapes import Fields, count, fields, string
+
+Emit = Callable[[str], object]
+
+
+class Usage(NamedTuple):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_input_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class Fold:
+    """Takes the events of one reply, passes its deltas on at once, and keeps the rest."""
+
+    format: ClassVar[str]
+
+    def __init__(self, emit_text: Emit, emit_thinking: Emit) -> None:
+        self._emit_text = emit_text
+        self._emit_thinking = emit_thinking
+        self.text: list[str] = []
+        self.thinking: list[str] = []
+        self.calls: list[PendingCall] = []
+        self.model = ""
+        self.stop_reason = ""
+        self.error = ""
+        self.saw_last_event = False
+        self.first_token_at: float | None = None
+
+    @staticmethod
+    def recognizes(event: Fields) -> bool:
+        """Whether only this format has such an event, or such a whole reply."""
+        raise NotImplementedError
+
+    def take(self, event: Fields) -> None:
+        raise NotImplementedError
+
+    def take_whole(self, reply: Fields) -> None:
+        """Take a reply that was not streamed."""
+        self.take(reply)
+
+    def usage(self) -> Usage:
+        raise NotImplementedError
+
+    def tool_calls(self) -> list[PendingCall]:
+        return self.calls
+
+    def add_text(self, delta: object) -> None:
+        if delta and (type(delta) is str or (delta := string(delta))):
+            if not self.text:
+                self._note_token()
+            self.text.append(delta)
+            self._emit_text(delta)
+
+    def add_thinking(self, delta: object) -> None:
+        if delta and (type(delta) is str or (delta := string(delta))):
+            if not self.thinking:
+                self._note_token()
+            self.thinking.append(delta)
+            self._emit_thinking(delta)
+
+    def add_call(self, call_id: str, name: str) -> PendingCall:
+        self._note_token()
+        self.calls.append(PendingCall(call_id, name))
+        return self.calls[-1]
+
+    def _note_token(self) -> None:
+        if self.first_token_at is None:
+            self.first_token_at = time.perf_counter()
+
+
+def openai_usage(sent: Fields) -> Usage:
+    """The counts of either OpenAI format, under the names that its providers use."""
+    get = sent.get
+    of_input = fields(get("prompt_tokens_details") or get("input_tokens_details"))
+    of_output = fields(get("completion_tokens_details") or get("output_tokens_details"))
+    input_tokens = count(get("prompt_tokens"), get("input_tokens"))
+    output_tokens = count(get("completion_tokens"), get("output_tokens"))
+    reasoning = count(of_output.get("reasoning_tokens"), get("reasoning_tokens"))
+    if (
+        reasoning
+        and input_tokens is not None
+        and output_tokens is not None
+        and get("total_tokens") == input_tokens + output_tokens + reasoning
+    ):
+        output_tokens += reasoning
+    cached = count(
+        of_input.get("cached_tokens"),
+        get("prompt_cache_hit_tokens"),  # DeepSeek
+        get("cached_tokens"),  # Moonshot, Together
+        get("num_cached_tokens"),  # Mistral
+        get("cache_read_input_tokens"),  # gateways to Anthropic
+    )
+    written = count(
+        of_input.get("cache_write_tokens"),
+        of_input.get("cache_creation_tokens"),  # LiteLLM
+        get("cache_creation_input_tokens"),
+    )
+    return Usage(input_tokens, output_tokens, cached, written, reasoning)

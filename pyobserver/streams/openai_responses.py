@@ -1,0 +1,188 @@
+"""OpenAI's Responses. It says everything up to four times, and some servers only once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+
+from pyobserver.streams.calls import PendingCall
+from pyobserver.streams.fold import Emit, Fold, Usage, openai_usage
+from pyobserver.streams.shapes import Fields, count, error_message, fields, items, string
+
+_TEXT, _REASONING, _SUMMARY = "text", "reasoning", "summary"
+_CHANNELS = {
+    "response.output_text": _TEXT,
+    "response.refusal": _TEXT,
+    "response.reasoning_text": _REASONING,
+    "response.reasoning": _REASONING,
+    "response.reasoning_summary_text": _SUMMARY,
+}
+_DELTAS = {f"{prefix}.delta": channel for prefix, channel in _CHANNELS.items()}
+_WHOLE_PARTS = {f"{prefix}.done": channel for prefix, channel in _CHANNELS.items()}
+_CALL_EVENTS = ("response.function_call_arguments.", "response.custom_tool_call_input.")
+_LAST_EVENTS = ("completed", "incomplete", "failed", "cancelled", "done")
+# The items that the client must run, and where each keeps its input.
+_INPUT_FIELDS = {
+    "function_call": "arguments",
+    "custom_tool_call": "input",
+    "computer_call": "action",
+    "local_shell_call": "action",
+    "shell_call": "action",
+    "apply_patch_call": "operation",
+    "tool_search_call": "arguments",
+}
+
+_Part = tuple[str, int, int]  # channel, index of the item, index in the item
+
+
+class ResponsesFold(Fold):
+    format = "openai-responses"
+
+    def __init__(self, emit_text: Emit, emit_thinking: Emit) -> None:
+        super().__init__(emit_text, emit_thinking)
+        self._usage = Usage()
+        self._parts: dict[_Part, list[str]] = {}
+        self._last_streamed: dict[bool, list[str]] = {}
+        self._calls: dict[Hashable, PendingCall] = {}
+
+    @staticmethod
+    def recognizes(event: Fields) -> bool:
+        return string(event.get("type")).startswith("response.") or (
+            event.get("object") == "response"
+        )
+
+    def take(self, event: Fields) -> None:
+        kind = string(event.get("type"))
+        if channel := _DELTAS.get(kind):
+            pieces = self._parts.setdefault(_part_of(event, channel), [])
+            self._last_streamed[channel is _TEXT] = pieces
+            self._add(channel, pieces, string(event.get("delta")))
+        elif channel := _WHOLE_PARTS.get(kind):
+            self._settle(_part_of(event, channel), _text_of(event))
+        elif kind.startswith(_CALL_EVENTS):
+            self._take_arguments(event)
+        elif kind in ("response.output_item.added", "response.output_item.done"):
+            item, index = fields(event.get("item")), count(event.get("output_index"))
+            self._take_call(item, index, is_done=kind.endswith("done"))
+            if kind.endswith("done"):
+                for part, text in _parts_of(item, index or 0):
+                    self._settle(part, text)
+        elif (status := kind.removeprefix("response.")) in _LAST_EVENTS:
+            self.take_whole({"status": status, **_known(event.get("response"))})
+            self.saw_last_event = True
+        elif "response" in event:
+            self.model = string(fields(event["response"]).get("model")) or self.model
+
+    def take_whole(self, reply: Fields) -> None:
+        self.model = string(reply.get("model")) or self.model
+        self._usage = openai_usage(fields(reply.get("usage")))
+        status = string(reply.get("status"))
+        self.stop_reason = string(fields(reply.get("incomplete_details")).get("reason")) or status
+        if reply.get("error"):
+            self.error = error_message(reply["error"])
+        elif status in ("failed", "cancelled"):
+            self.error = f"the response has the status {status!r}"
+        output = [fields(item) for item in items(reply.get("output"))]
+        # The closing list may leave items out, so its positions do not match the stream's.
+        parts = [(part[0], text) for item in output for part, text in _parts_of(item, 0)]
+        thinking = "".join(dict.fromkeys(text for channel, text in parts if channel is not _TEXT))
+        self.add_thinking(_rest(thinking, self.thinking))
+        self.add_text(_rest("".join(t for channel, t in parts if channel is _TEXT), self.text))
+        streamed = iter(self.calls[:])
+        for item in filter(_is_for_client, output):
+            self._take_call(item, None, is_done=True, call=self._find(item) or next(streamed, None))
+
+    def _add(self, channel: str, pieces: list[str], delta: str) -> None:
+        pieces.append(delta)
+        if channel is _TEXT:
+            self.add_text(delta)
+        else:
+            self.add_thinking(delta)
+
+    def _settle(self, part: _Part, whole: str) -> None:
+        """Pass on whatever of a finished part did not come as deltas."""
+        channel = part[0]
+        if part not in self._parts:
+            # Its deltas may have come under another index, or as the other kind of reasoning.
+            streamed = self._last_streamed.get(channel is _TEXT, [])
+            self._parts[part] = [whole] if whole == "".join(streamed) else []
+        pieces = self._parts[part]
+        self._add(channel, pieces, _rest(whole, pieces))
+
+    def _find(self, item: Fields) -> PendingCall | None:
+        return self._calls.get(string(item.get("call_id"))) or self._calls.get(
+            string(item.get("id"))
+        )
+
+    def _take_call(
+        self, item: Fields, index: int | None, *, is_done: bool, call: PendingCall | None = None
+    ) -> None:
+        if not _is_for_client(item):
+            return
+        kind, call_id = item["type"], string(item.get("call_id"))
+        call = call or self._find(item)
+        at_index = self._calls.get(index)
+        if call is None and at_index and is_done and not (call_id and at_index.call_id):
+            call = at_index
+        call = call or self.add_call(call_id, "")
+        call.call_id = call.call_id or call_id
+        call.name = string(item.get("name")) or call.name or kind.removesuffix("_call")
+        call.is_free_text = kind == "custom_tool_call"
+        arguments = item.get(_INPUT_FIELDS[kind]) or item.get("actions")
+        if is_done or arguments != "{}":
+            call.replace(arguments)
+        for key in (index, call_id, string(item.get("id"))):
+            if key not in (None, ""):
+                self._calls[key] = call
+
+    def _take_arguments(self, event: Fields) -> None:
+        item_id, index = string(event.get("item_id")), count(event.get("output_index"))
+        call = self._calls.get(item_id) or self._calls.get(index)
+        if call is None:
+            call = self.add_call("", string(event.get("name")))
+            self._calls[item_id or index] = call
+            if index is not None:
+                self._calls[index] = call
+        call.add(event.get("delta"))
+        call.replace(event.get("arguments") or event.get("input"))
+
+    def usage(self) -> Usage:
+        return self._usage
+
+
+def _known(value: object) -> Fields:
+    return {name: field for name, field in fields(value).items() if field is not None}
+
+
+def _is_for_client(item: Fields) -> bool:
+    return (
+        string(item.get("type")) in _INPUT_FIELDS
+        and item.get("execution") != "server"
+        and fields(item.get("environment")).get("type") != "container_reference"
+    )
+
+
+def _part_of(event: Fields, channel: str) -> _Part:
+    item = event.get("output_index")
+    part = event.get("summary_index" if channel is _SUMMARY else "content_index")
+    return channel, item if type(item) is int else 0, part if type(part) is int else 0
+
+
+def _text_of(part: Fields) -> str:
+    return string(part.get("text") or part.get("refusal"))
+
+
+def _parts_of(item: Fields, index: int) -> Iterator[tuple[_Part, str]]:
+    if item.get("type") == "message":
+        lists = {_TEXT: item.get("content")}
+    elif item.get("type") == "reasoning":
+        lists = {_REASONING: item.get("content"), _SUMMARY: item.get("summary")}
+    else:
+        return
+    for channel, parts in lists.items():
+        for position, part in enumerate(items(parts)):
+            yield (channel, index, position), _text_of(fields(part))
+
+
+def _rest(whole: str, pieces: list[str]) -> str:
+    so_far = "".join(pieces)
+    return whole[len(so_far) :] if whole.startswith(so_far) else ""

@@ -1,0 +1,83 @@
+"""Read a reply to its end: from the bytes of a stream, or whole."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeAlias
+
+from pyobserver.events.contexts import ResponseContext
+from pyobserver.events.jsontext import loads
+from pyobserver.host.handles import Turn
+from pyobserver.streams.diagnosis import looks_like
+from pyobserver.streams.reply import Reply
+from pyobserver.streams.sse import SseParser
+
+Chunk: TypeAlias = bytes | bytearray | memoryview | str
+
+
+def read_sse(
+    chunks: Iterable[Chunk] | Chunk, turn: Turn, format: str | None = None
+) -> ResponseContext:
+    """Emit the events of a streamed reply as its bytes come, cut anywhere, and return it.
+
+    `format` is `openai-chat`, `openai-responses`, `anthropic` or `gemini`, and detected when None.
+    Reading stops at the reply's last event; the source is the caller's to close. If the reply
+    reports an error or breaks off, what came is emitted and `StreamError` is raised. An exception
+    of the source passes, after the same events.
+    """
+    reply = Reply(turn, format)
+    source = iter((chunks,) if isinstance(chunks, Chunk) else chunks)
+    with _parsing(reply) as parser:
+        for chunk in source:
+            if parser.feed(chunk):
+                break
+        else:
+            parser.flush()
+    return reply.result()
+
+
+async def aread_sse(
+    chunks: AsyncIterable[Chunk], turn: Turn, format: str | None = None
+) -> ResponseContext:
+    """`read_sse` for an async source. If the task is cancelled, the response says `cancelled`."""
+    reply = Reply(turn, format)
+    source = aiter(chunks)
+    with _parsing(reply) as parser:
+        async for chunk in source:
+            if parser.feed(chunk):
+                break
+        else:
+            parser.flush()
+    return reply.result()
+
+
+@contextmanager
+def _parsing(reply: Reply) -> Iterator[SseParser]:
+    parser = SseParser(reply)
+    try:
+        yield parser
+    except BaseException as error:
+        reply.interrupt(error)
+        raise
+    parser.explain()
+    reply.end()
+
+
+def read_reply(reply: object, turn: Turn) -> ResponseContext:
+    """Emit the events of a reply that was not streamed: an SDK's object, a dict, or JSON text.
+
+    They are those of `read_sse` without deltas and times. A reply that reports an error, or is
+    none, raises `StreamError` after its events.
+    """
+    whole = Reply(turn, streamed=False)
+    if isinstance(reply, bytes | str):
+        data = reply.encode("utf-8", "surrogatepass") if isinstance(reply, str) else reply
+        try:
+            reply = loads(data)
+        except ValueError:
+            whole.fail(f"not a model reply: {looks_like(data)}")
+    whole.take(reply)
+    whole.fold.saw_last_event = whole.is_detected
+    whole.end()
+    return whole.result()

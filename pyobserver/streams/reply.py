@@ -1,0 +1,200 @@
+"""One reply of a model: its format is found, its events are folded, and its end is told once."""
+
+from __future__ import annotations
+
+import time
+
+from pyobserver.events import contexts
+from pyobserver.events.contexts import ResponseContext
+from pyobserver.events.values import ToolCall, describe_error
+from pyobserver.host.handles import CANCELLED, Turn, is_cancellation
+from pyobserver.streams.anthropic import AnthropicFold
+from pyobserver.streams.fold import Fold, Usage
+from pyobserver.streams.gemini import GeminiFold
+from pyobserver.streams.openai_chat import ChatFold
+from pyobserver.streams.openai_responses import ResponsesFold
+from pyobserver.streams.shapes import Fields, error_message, fields, joined
+
+FOLDS = {fold.format: fold for fold in (ChatFold, ResponsesFold, AnthropicFold, GeminiFold)}
+BROKE_OFF = "the reply broke off before its finish reason"
+_ERROR_TYPES = ("error", "response.error")
+
+
+class StreamError(Exception):
+    """A reply reported an error, broke off, or was no model's. `response` holds what came."""
+
+    def __init__(self, message: str, response: ResponseContext | None = None) -> None:
+        super().__init__(message)
+        self.response = ResponseContext(0, "") if response is None else response
+
+
+class _Undetected(Fold):
+    """Stands in until an event shows the format."""
+
+    def usage(self) -> Usage:
+        return Usage()
+
+
+class Reply:
+    def __init__(self, turn: Turn, format: str | None = None, *, streamed: bool = True) -> None:
+        if not isinstance(turn, Turn):
+            raise TypeError(f"turn must be a handle from run.turn(), not {type(turn).__name__}")
+        if format is not None and format not in FOLDS:
+            raise ValueError(f"format must be None or one of {', '.join(FOLDS)}, not {format!r}")
+        self.turn = turn
+        self._wanted_format = format
+        self._streamed = streamed
+        self._began = time.perf_counter()
+        self._open = [True]  # popping is atomic, so of two threads that end it only one does
+        self._first_stranger = ""
+        self.fold: Fold = _Undetected(_ignore, _ignore)
+        self.is_detected = False
+        self.failure: str | None = None
+        self.response = ResponseContext(turn.index, "")
+        set_default_outcome(turn, None, None)
+
+    @property
+    def ended(self) -> bool:
+        return not self._open
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.fold.stop_reason) or self.fold.saw_last_event
+
+    def take(self, item: object) -> bool:
+        """Fold one event, parsed or an SDK's. Returns whether nothing more can follow it."""
+        event = item if type(item) is dict else fields(item)
+        if self.is_detected or self._detect(event, item):
+            if self._streamed:
+                self.fold.take(event)
+            else:
+                self.fold.take_whole(event)
+        fold = self.fold
+        if error := event.get("error"):
+            fold.error = error_message(error)
+        elif event.get("type") in _ERROR_TYPES or event.get("object") == "error":
+            fold.error = error_message(event)
+        return fold.saw_last_event or fold.error != ""
+
+    def _detect(self, event: Fields, item: object) -> bool:
+        found = next((fold for fold in FOLDS.values() if fold.recognizes(event)), None)
+        if found is None:
+            self._first_stranger = self._first_stranger or _describe(event, item)
+        elif self._wanted_format not in (None, found.format):
+            self.fail(
+                f"expected the format {self._wanted_format}, but it looks like {found.format}"
+            )
+        else:
+            turn = self.turn
+            emitters = (turn.text, turn.thinking) if self._streamed else (_ignore, _ignore)
+            self.fold = found(*emitters)
+            self.is_detected = True
+        return self.is_detected
+
+    def fail(self, message: str) -> None:
+        self.fold.error = self.fold.error or message
+
+    def end(self) -> None:
+        """The source has nothing more."""
+        if self.is_complete:
+            self._end(None, "error")
+        elif self.is_detected or not self._first_stranger:
+            self._end(f"StreamError: {BROKE_OFF}", "error")
+        else:
+            what = "stream: it has events" if self._streamed else "reply: it is"
+            self._end(
+                f"StreamError: not a model {what} of no known format, {self._first_stranger}",
+                "error",
+            )
+
+    def interrupt(self, error: BaseException) -> None:
+        """The source raised."""
+        if is_cancellation(error) or isinstance(error, KeyboardInterrupt):
+            self.cancel(describe_error(error).rstrip() + " the reader was cancelled")
+        else:
+            self._end(None if self.is_complete else describe_error(error), "error")
+
+    def cancel(self, why: str = "Cancelled: the reader left before the reply ended") -> None:
+        self._end(None if self.is_complete else why, CANCELLED)
+
+    def result(self) -> ResponseContext:
+        """The response of a reply that has ended well."""
+        if self.failure is not None:
+            raise StreamError(self.failure.removeprefix("StreamError: "), self.response)
+        return self.response
+
+    def _end(self, failure: str | None, reason_if_failed: str) -> None:
+        try:
+            self._open.pop()
+        except IndexError:
+            return
+        fold, turn = self.fold, self.turn
+        if fold.error:
+            failure = f"StreamError: {fold.error}"
+            reason_if_failed = CANCELLED if fold.stop_reason == CANCELLED else "error"
+        self.failure = failure
+        self.response = ResponseContext(
+            turn.index,
+            joined(fold.text),
+            thinking=joined(fold.thinking),
+            tool_calls=self._tool_calls(),
+            stop_reason=reason_if_failed if failure else fold.stop_reason or None,
+            model=fold.model,
+            run_id=turn.run.id,
+        )
+        self._emit_end()
+
+    def _tool_calls(self) -> tuple[ToolCall, ...]:
+        calls: list[ToolCall] = []
+        last_with_id: dict[str, ToolCall] = {}
+        for pending in self.fold.tool_calls():
+            call = pending.finish()
+            # Some servers send a call a second time, under another index.
+            if last_with_id.get(call.call_id) != call:
+                calls.append(call)
+            last_with_id[call.call_id] = call
+        return tuple(calls)
+
+    def _emit_end(self) -> None:
+        turn, model = self.turn, self.fold.model
+        if self.failure is None:
+            turn.emit(
+                contexts.StreamContext(
+                    turn.index,
+                    model=model,
+                    duration_ms=self._ms_until(time.perf_counter()),
+                    first_token_ms=self._ms_until(self.fold.first_token_at),
+                )
+            )
+        else:
+            turn.emit(contexts.StreamFailureContext(turn.index, self.failure, model=model))
+        turn.emit(self.response)
+        for call in self.response.tool_calls if self.failure is None else ():
+            turn.emit(
+                contexts.ToolCallReceivedContext(
+                    turn.index, call.call_id, call.name, input=call.input
+                )
+            )
+        if (usage := self.fold.usage()) != Usage():
+            turn.usage(**usage._asdict(), model=model)
+
+    def _ms_until(self, moment: float | None) -> float | None:
+        if moment is None or not self._streamed:
+            return None
+        return round((moment - self._began) * 1000, 3)
+
+
+def set_default_outcome(turn: Turn, error: str | None, stop_reason: str | None) -> None:
+    """How the turn ends if whoever ends it gives neither an error nor a reason."""
+    if hasattr(turn, "_default_outcome"):
+        turn._default_outcome = error, stop_reason
+
+
+def _ignore(delta: str) -> None:
+    pass
+
+
+def _describe(event: Fields, item: object) -> str:
+    if event:
+        return "with the fields " + ", ".join(repr(name)[:40] for name in list(event)[:8])
+    return f"of the type {type(item).__name__}"

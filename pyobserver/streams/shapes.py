@@ -1,0 +1,67 @@
+"""Read parsed JSON and an SDK's objects alike. A value of the wrong type reads as absent."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+Fields: TypeAlias = Mapping[str, Any]
+_NO_FIELDS: Fields = {}
+
+
+def fields(value: Any) -> Fields:
+    """One level of an object. Dumping a whole pydantic model would cost more than its folding."""
+    if type(value) is dict:
+        return value
+    if value is None:
+        return _NO_FIELDS
+    declared: Fields | None = getattr(value, "__dict__", None)
+    if not declared or isinstance(value, dict):
+        return value if isinstance(value, Mapping) else _NO_FIELDS
+    # What a provider adds to OpenAI's format, such as reasoning, is kept apart by pydantic.
+    extra = getattr(value, "__pydantic_extra__", None)
+    return {**declared, **extra} if extra else declared
+
+
+def items(value: object) -> Sequence[Any]:
+    return value if isinstance(value, (list, tuple)) else ()
+
+
+def string(value: object) -> str:
+    if type(value) is str:
+        return value
+    # An SDK's enum is a str that prints as its name.
+    return str.__str__(value) if isinstance(value, str) else ""
+
+
+def count(*candidates: object) -> int | None:
+    """The first candidate that is a whole number, as a count or an index must be."""
+    for value in candidates:
+        if type(value) is float and value.is_integer():
+            value = int(value)
+        if type(value) is int and 0 <= value < 2**63:
+            return value
+    return None
+
+
+def total(*counts: int | None) -> int | None:
+    """The sum of those that are known, if any is."""
+    known = [value for value in counts if value is not None]
+    return sum(known) if known else None
+
+
+def joined(pieces: list[str]) -> str:
+    """Servers that count in UTF-16 can end a piece between the two halves of a character."""
+    text = "".join(pieces)
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
+def error_message(error: object) -> str:
+    """What a provider's error object says, after its type or code."""
+    details = fields(error)
+    message = string(details.get("message")) or (str(dict(details)) if details else str(error))
+    labels = (details.get(key) for key in ("type", "status", "code"))
+    label = next((label for label in labels if label and label != "error"), None)
+    return f"{message} ({label})" if label else message

@@ -1,0 +1,190 @@
+"""Split the bytes of server-sent events, cut anywhere, and hand each event to a reply."""
+
+from __future__ import annotations
+
+import codecs
+from typing import Any
+
+from pyobserver.events.jsontext import loads
+from pyobserver.streams.diagnosis import excerpt, looks_like, reported_error
+from pyobserver.streams.openai_chat import ChatFold
+from pyobserver.streams.reply import Reply
+
+MAX_EVENT_BYTES = 64 << 20
+MAX_PREAMBLE_BYTES = 1 << 20
+_KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
+_LINE_ENDS = (b"\n", b"\r")
+_NOT_JSON: Any = object()
+
+
+class SseParser:
+    """An event is taken as soon as its data is whole JSON, with or without the blank line."""
+
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+        self._head: bytes | None = b""
+        self._utf16: codecs.IncrementalDecoder | None = None
+        self._unended = bytearray()
+        self._after_cr = False
+        self._name = b""
+        self._data = bytearray()
+        self._stray = bytearray()
+        self._saw_data = False
+        self._preamble_bytes = 0
+
+    def feed(self, chunk: bytes | bytearray | memoryview | str) -> bool:
+        """Returns whether the reply is over."""
+        if type(chunk) is not bytes:
+            chunk = _as_bytes(chunk)
+        if self._head is not None or self._utf16:
+            chunk = self._without_byte_order_mark(chunk)
+        if not chunk:
+            return False
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        lines = chunk.splitlines()
+        rest = lines.pop() if lines and not chunk.endswith(_LINE_ENDS) else b""
+        if lines and self._unended:
+            lines[0] = bytes(self._unended) + lines[0]
+            self._unended.clear()
+        if self._take_lines(lines):
+            return True
+        self._unended += rest
+        return len(self._unended) > MAX_EVENT_BYTES and self._refuse_size()
+
+    def _without_byte_order_mark(self, chunk: bytes) -> bytes:
+        if self._head is not None:
+            chunk = self._head + chunk
+            if len(chunk) < len(codecs.BOM_UTF8):
+                self._head = chunk
+                return b""
+            self._head = None
+            # Windows PowerShell saves redirected output so.
+            if chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                self._utf16 = codecs.getincrementaldecoder("utf-16")("replace")
+        if self._utf16:
+            return self._utf16.decode(chunk).encode()
+        return chunk.removeprefix(codecs.BOM_UTF8)
+
+    def _take_lines(self, lines: list[bytes]) -> bool:
+        reply = self._reply
+        for line in lines:
+            if not line:
+                if self._data and self._take_gathered_data():
+                    return True
+                self._name = b""
+            elif not reply.is_detected and self._is_past_preamble(line):
+                return True
+            elif line.startswith(b"data:"):
+                if self._take_data(line[5:]):
+                    return True
+            elif line.startswith(b"event:"):
+                self._name = line[6:].strip()
+            elif line.startswith(b"error:") and reply.is_detected:  # llama.cpp
+                return self._take_error(line[6:])
+            elif not line.startswith((b":", b"id:", b"retry:")):
+                self._keep_stray(line)
+        return False
+
+    def _take_data(self, data: bytes) -> bool:
+        self._saw_data = True
+        if len(self._data) + len(data) > MAX_EVENT_BYTES:
+            return self._refuse_size()
+        if not self._data:
+            if self._name == b"error":
+                if _parse(data) is not _NOT_JSON:
+                    return self._take_error(data)
+            elif (event := _parse(data)) is not _NOT_JSON:
+                return self._take_event(event)
+            elif data.strip() == b"[DONE]":
+                fold = self._reply.fold
+                fold.saw_last_event |= isinstance(fold, ChatFold)
+                return True
+        self._data += data + b"\n"
+        return False
+
+    def _take_event(self, event: Any) -> bool:
+        if self._name and type(event) is dict and "type" not in event:
+            event["type"] = self._name.decode(errors="replace")
+        return self._reply.take(event)
+
+    def _take_gathered_data(self, *, is_cut: bool = False) -> bool:
+        """The data of several lines, or data that is not JSON."""
+        data = bytes(self._data).strip()
+        self._data.clear()
+        if self._name == b"error":
+            return self._take_error(data)
+        if (event := _parse(data)) is not _NOT_JSON:
+            return self._take_event(event)
+        if not data or self._name in _KEEP_ALIVES or data.lower() in _KEEP_ALIVES:
+            return False
+        if self._reply.is_complete:
+            return False
+        if not (self._reply.is_detected or data.startswith(b"{")):
+            self._reply.fail(f"not a model stream: its events are not JSON: {excerpt(data)}")
+        elif not is_cut:
+            self._reply.fail(f"an event of the reply is not JSON: {excerpt(data)}")
+        return True
+
+    def _take_error(self, data: bytes) -> bool:
+        event = _parse(data)
+        if type(event) is dict:
+            self._reply.take({**event, "type": event.get("type", "error")})
+        self._reply.fail(reported_error(data) or f"the provider sent an error: {excerpt(data)}")
+        return True
+
+    def _keep_stray(self, line: bytes) -> None:
+        if len(self._stray) < MAX_PREAMBLE_BYTES:
+            self._stray += line[:MAX_PREAMBLE_BYTES] + b"\n"
+
+    def _is_past_preamble(self, line: bytes) -> bool:
+        """Whether so much has come that is no model's that we stop waiting."""
+        if self._preamble_bytes > MAX_PREAMBLE_BYTES:
+            return True
+        if not line.startswith(b":"):
+            self._preamble_bytes += len(line) + 1
+        return False
+
+    def _refuse_size(self) -> bool:
+        if self._saw_data or self._unended.startswith(b"data:"):
+            self._reply.fail(f"an event is larger than the limit of {MAX_EVENT_BYTES >> 20} MiB")
+        else:
+            self._keep_stray(bytes(self._unended[:MAX_PREAMBLE_BYTES]))
+        return True
+
+    def flush(self) -> bool:
+        """The bytes have ended: take the line and the event that were left open."""
+        last_line = self._head or bytes(self._unended)
+        return self._take_lines([last_line] if last_line else []) or (
+            bool(self._data) and self._take_gathered_data(is_cut=True)
+        )
+
+    def explain(self) -> None:
+        """If the reply is not complete, see whether the lines that were no events say why."""
+        reply, stray = self._reply, bytes(self._stray)
+        if reply.is_complete:
+            return
+        if not self._saw_data:
+            reply.fail(f"not a model stream: {looks_like(stray)}")
+        elif error := reported_error(stray):  # Gemini breaks off with a bare JSON body
+            reply.fail(error)
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        return loads(data)
+    except UnicodeDecodeError:
+        return _parse(data.decode(errors="replace").encode())
+    except ValueError:
+        return _NOT_JSON
+
+
+def _as_bytes(chunk: object) -> bytes:
+    if isinstance(chunk, str):
+        return chunk.encode("utf-8", "surrogatepass")
+    if isinstance(chunk, bytes | bytearray | memoryview):
+        return bytes(chunk)
+    raise TypeError(
+        f"a chunk must be bytes or str, not {type(chunk).__name__}; for an SDK's stream use tap()"
+    )

@@ -1,0 +1,266 @@
+"""Stand between an SDK's stream and its reader, so that neither can tell."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, TypeVar, cast
+
+from pyobserver.host.handles import Turn
+from pyobserver.streams.watch import Watch
+
+Stream = TypeVar("Stream")
+
+
+def tap(stream: Stream, turn: Turn, format: str | None = None) -> Stream:
+    """Emit the events of an SDK's sync or async stream while its items pass on unchanged.
+
+    It takes the streams of `openai`, `anthropic`, `google-genai` and LiteLLM, what their
+    `.stream()` helpers return, entered or not, and any iterable of dicts. The result has the
+    stream's methods and works in `with`. It raises only what the stream raises: a reply that fails
+    quietly gives `stream.failure` and no exception. If the reply fails or is left early, the turn
+    says so when it ends, unless a later reply in it goes well.
+    """
+    if not (_is_iterable(stream) or _is_manager(stream)) or isinstance(stream, _NO_STREAMS):
+        hint = "await it first" if inspect.isawaitable(stream) else _HINT
+        raise TypeError(f"tap() needs a stream, not {type(stream).__name__}: {hint}")
+    return cast(Stream, _wrap(stream, Watch(turn, format)))
+
+
+_NO_STREAMS = (str, bytes, bytearray, dict)
+_HINT = "use read_reply() for a whole reply, and read_sse() for bytes"
+
+
+def _is_iterable(stream: object) -> bool:
+    # A pydantic model iterates over its fields, but it is a whole reply.
+    return hasattr(stream, "__aiter__") or (
+        hasattr(stream, "__iter__")
+        and (hasattr(stream, "__next__") or not hasattr(stream, "model_dump"))
+    )
+
+
+def _is_manager(stream: object) -> bool:
+    return hasattr(stream, "__enter__") or hasattr(stream, "__aenter__")
+
+
+def _wrap(stream: Any, watch: Watch) -> _Proxy:
+    if not _is_iterable(stream):
+        return _Proxy(stream, watch, folds=False)
+    is_helper = hasattr(stream, "_raw_stream") and hasattr(stream, "_iterator")
+    if is_helper:
+        # `text_stream`, `get_final_message` and the like read from within, past any proxy. The
+        # helper's generator looks up the raw stream at its first step, and never again.
+        name = "_iterator" if _has_begun(stream._iterator) else "_raw_stream"
+        setattr(stream, name, _proxy(getattr(stream, name), watch, folds=True))
+    watch.source = stream
+    watch.is_async = not hasattr(stream, "__iter__")
+    return _proxy(stream, watch, folds=not is_helper)
+
+
+def _has_begun(generator: object) -> bool:
+    frame = getattr(generator, "gi_frame", None) or getattr(generator, "ag_frame", None)
+    return frame is None or frame.f_lineno > frame.f_code.co_firstlineno
+
+
+def _proxy(stream: Any, watch: Watch, *, folds: bool) -> _Proxy:
+    # Web frameworks choose how to read a stream by the methods that it has.
+    if not hasattr(stream, "__aiter__"):
+        return _SyncTap(stream, watch, folds)
+    return (_DualTap if hasattr(stream, "__iter__") else _AsyncTap)(stream, watch, folds)
+
+
+class _Proxy:
+    """Forwards attributes, `with` and closing. Alone, it stands for a helper not yet entered."""
+
+    __slots__ = ("__weakref__", "_tap_folds", "_tap_items", "_tap_source", "_tap_watch")
+
+    def __init__(self, source: Any, watch: Watch, folds: bool) -> None:
+        self._tap_source = source
+        self._tap_watch = watch
+        self._tap_folds = folds
+        self._tap_items: Any = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Code that is handed an SDK's stream often checks its class."""
+        kind = type(self._tap_source)
+        return type(self) if kind.__module__ == "builtins" else kind
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _Proxy.__slots__:
+            raise AttributeError(name)
+        return getattr(self._tap_source, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _Proxy.__slots__:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._tap_source, name, value)
+
+    def __repr__(self) -> str:
+        return f"<tap of {self._tap_source!r}>"
+
+    def _tap_entered(self, entered: Any) -> Any:
+        if entered is self._tap_source or not _is_iterable(entered):
+            return self
+        self._tap_folds = False
+        return _wrap(entered, self._tap_watch)
+
+    def __enter__(self) -> Any:
+        source = self._tap_source
+        if not hasattr(source, "__enter__"):
+            if not hasattr(source, "__iter__"):
+                raise TypeError(f"{type(source).__name__} is async: use `async with`")
+            return self
+        try:
+            return self._tap_entered(source.__enter__())
+        except BaseException as error:
+            self._tap_watch.stop(error)
+            raise
+
+    def __exit__(self, *exc_info: object) -> Any:
+        if not hasattr(self._tap_source, "__exit__"):
+            return self.close()
+        try:
+            self._tap_watch.cancel()
+        finally:
+            suppress = self._tap_source.__exit__(*exc_info)
+        return suppress
+
+    async def __aenter__(self) -> Any:
+        source = self._tap_source
+        if not hasattr(source, "__aenter__"):
+            return self
+        try:
+            return self._tap_entered(await source.__aenter__())
+        except BaseException as error:
+            self._tap_watch.stop(error)
+            raise
+
+    async def __aexit__(self, *exc_info: object) -> Any:
+        if not hasattr(self._tap_source, "__aexit__"):
+            return await _AsyncTap.aclose(cast(_AsyncTap, self))
+        try:
+            self._tap_watch.cancel()
+        finally:
+            suppress = await self._tap_source.__aexit__(*exc_info)
+        return suppress
+
+    def close(self) -> Any:
+        try:
+            self._tap_watch.cancel()
+        finally:
+            close = getattr(self._tap_source, "close", None)
+            result = close() if close else None
+        return result
+
+    def __del__(self) -> None:
+        # As after `for chunk in tap(...): break`. One that was never read may yet be read untapped.
+        if self._tap_folds and self._tap_items is not None and not sys.is_finalizing():
+            watch = self._tap_watch
+            if not watch.is_over or watch.loop_was_left:
+                watch.cancel()
+                watch.close_soon()
+
+
+class _SyncTap(_Proxy):
+    __slots__ = ()
+
+    def __next__(self) -> Any:
+        watch = self._tap_watch
+        try:
+            if self._tap_items is None:
+                self._tap_items = iter(self._tap_source)
+            item = next(self._tap_items)
+            if self._tap_folds:
+                watch.see(item)
+        except StopIteration:
+            watch.stop(None)
+            raise
+        except BaseException as error:
+            watch.stop(error)
+            watch.close_soon()
+            raise
+        return item
+
+    def __iter__(self) -> Iterator[Any]:
+        # A loop that is left closes nothing yet, since another may take up where it stopped.
+        step = self.__next__
+        try:
+            while True:
+                yield step()
+        except StopIteration:
+            return
+        except GeneratorExit:
+            self._tap_watch.loop_was_left = True
+            raise
+
+
+class _AsyncTap(_Proxy):
+    __slots__ = ()
+
+    async def __anext__(self) -> Any:
+        watch = self._tap_watch
+        try:
+            if self._tap_items is None:
+                watch.is_async = True
+                source = self._tap_source
+                self._tap_items = source if hasattr(source, "__anext__") else aiter(source)
+            item = await self._tap_items.__anext__()
+            if self._tap_folds:
+                watch.see(item)
+        except StopAsyncIteration:
+            watch.stop(None)
+            raise
+        except GeneratorExit as error:
+            watch.stop(error)
+            raise
+        except BaseException as error:
+            watch.stop(error)
+            await watch.aclose_quietly()
+            raise
+        return item
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return _AsyncLoop(self)
+
+    async def aclose(self) -> None:
+        try:
+            self._tap_watch.cancel()
+        finally:
+            source = self._tap_source
+            close = getattr(source, "aclose", None) or getattr(source, "close", None)
+            if close and inspect.isawaitable(result := close()):
+                await result
+
+    async def close(self) -> None:
+        await self.aclose()
+
+
+class _DualTap(_SyncTap, _AsyncTap):
+    """LiteLLM has one class for both ways of reading."""
+
+    __slots__ = ()
+    close = _Proxy.close
+
+
+class _AsyncLoop:
+    """One `async for`. An async generator would learn only later that its loop was left."""
+
+    __slots__ = ("_tap",)
+
+    def __init__(self, tapped: _AsyncTap) -> None:
+        self._tap = tapped
+
+    def __aiter__(self) -> _AsyncLoop:
+        return self
+
+    def __anext__(self) -> Any:
+        return self._tap.__anext__()
+
+    async def aclose(self) -> None:
+        await self._tap.aclose()
+
+    def __del__(self) -> None:
+        self._tap._tap_watch.loop_was_left = True

@@ -1,0 +1,90 @@
+"""The life of one tapped stream: however it stops, its reply ends once, and before its turn."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Awaitable
+from typing import Any
+
+from pyobserver.host.handles import CANCELLED, Turn
+from pyobserver.streams.reply import Reply, set_default_outcome
+
+# The loop holds its tasks only weakly.
+_closing_tasks: set[object] = set()
+
+
+class Watch:
+    def __init__(self, turn: Turn, format: str | None) -> None:
+        self._reply = Reply(turn, format)
+        self._siblings: dict[Any, None] = turn._children
+        self._siblings[self] = None
+        self.is_over = False
+        self.source: Any = None
+        self.is_async = False
+        self.loop_was_left = False
+
+    def see(self, item: object) -> None:
+        self.loop_was_left = False
+        if not self.is_over and self._reply.take(item):
+            self.stop(None)
+
+    def stop(self, error: BaseException | None) -> None:
+        """The source has ended, or has raised."""
+        try:
+            if error is None:
+                self._reply.end()
+            else:
+                self._reply.interrupt(error)
+        finally:
+            self._leave_turn()
+
+    def cancel(self) -> None:
+        """The caller wants no more."""
+        try:
+            self._reply.cancel()
+        finally:
+            self._leave_turn()
+
+    def _leave_turn(self) -> None:
+        if self.is_over:
+            return
+        self.is_over = True
+        self._siblings.pop(self, None)
+        reply = self._reply
+        if reply.response.stop_reason == CANCELLED:
+            set_default_outcome(reply.turn, None, CANCELLED)
+        elif reply.failure is not None:
+            set_default_outcome(reply.turn, reply.failure, None)
+
+    def _end_with_parent(self, error: str | None, stop_reason: str | None) -> None:
+        self.cancel()
+        # Otherwise its owner may still be reading, and closing it would change their run.
+        if self.loop_was_left:
+            self.close_soon()
+
+    def close(self) -> Awaitable[object] | None:
+        """Close the source. An async one returns what is left to await."""
+        names = ("aclose", "close") if self.is_async else ("close", "aclose")
+        method = next(filter(None, (getattr(self.source, name, None) for name in names)), None)
+        result = method() if method else None
+        return result if inspect.isawaitable(result) else None
+
+    async def aclose(self) -> None:
+        if pending := self.close():
+            await pending
+
+    async def aclose_quietly(self) -> None:
+        with contextlib.suppress(Exception):
+            await self.aclose()
+
+    def close_soon(self) -> None:
+        """Close the source from where nothing can be awaited and no error is of use."""
+        with contextlib.suppress(Exception):
+            if self.is_async:
+                task = sys.modules["asyncio"].get_running_loop().create_task(self.aclose_quietly())
+                _closing_tasks.add(task)
+                task.add_done_callback(_closing_tasks.discard)
+            else:
+                self.close()
