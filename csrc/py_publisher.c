@@ -7,11 +7,12 @@
 
 void delta_header_init(struct delta_header *header, PyObject *run_id, int32_t turn) {
     struct text text;
-    *header = (struct delta_header){.bytes = RING_MAX_ARENA_BYTES};
+    *header = (struct delta_header){.unfit = RING_MAX_ARENA_BYTES};
     if (!quick_utf8(run_id, &text) || text.length > sizeof header->run_id)
         return;
     header->summary = record_summary(turn, text.length, 0, 0);
-    header->bytes = (2 + ring_words(text.length)) * 8;
+    header->bytes = (uint32_t)(2 + ring_words(text.length)) * 8;
+    header->unfit = 0;
     memcpy(header->run_id, text.bytes, text.length);
 }
 
@@ -107,9 +108,10 @@ static int fill_record(Publisher *self, PyObject *context, const Envelope *origi
 static int cut_to_fit(Publisher *self, PyObject *context, struct record *record,
                       struct owners *owners) {
     size_t limit = self->writer.ring.max_record_bytes, bytes = record_bytes(record);
-    if (likely(bytes <= limit))
+    if (likely(bytes <= limit && record->payload.length <= self->max_payload_bytes))
         return 0;
     Py_ssize_t room = (Py_ssize_t)limit - (Py_ssize_t)(bytes - record->payload.length);
+    room = Py_MIN(room, (Py_ssize_t)self->max_payload_bytes);
     record->flags |= RECORD_TRUNCATED;
     if (adopt_payload(PyObject_CallMethod((PyObject *)self, "_cut", "On", context, room), record,
                       owners) < 0)
@@ -195,6 +197,8 @@ static PyObject *publisher_format(Publisher *self, PyObject *args) {
         return PyErr_Format(PyExc_ValueError, "the mapping does not suit such a ring");
     self->generation = 0;
     ring_create(&self->writer, ring->memory, capacity, arena_bytes);
+    /* The rest of a record is for its time and ids. */
+    self->max_payload_bytes = self->writer.ring.max_record_bytes - Py_MIN(arena_bytes / 8, 8192);
     Py_XSETREF(self->ring_mapping, Py_NewRef(ring));
     Py_RETURN_NONE;
 }
@@ -248,6 +252,7 @@ int add_publisher(PyObject *module) {
     };
     static PyMemberDef members[] = {
         {"dropped", T_LONGLONG, offsetof(Publisher, dropped), 0, NULL},
+        {"max_payload_bytes", T_PYSSIZET, offsetof(Publisher, max_payload_bytes), READONLY, NULL},
         {"_unannounced", T_LONGLONG, offsetof(Publisher, unannounced), 0, NULL},
         {"_dumps", T_OBJECT_EX, offsetof(Publisher, dumps), 0, NULL},
         {0},

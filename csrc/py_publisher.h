@@ -12,6 +12,7 @@ typedef struct {
     /* The fork generation that owns the ring; 0 without one. One comparison covers both. */
     uint64_t generation;
     struct ring_writer writer;
+    size_t max_payload_bytes; /* leaves room in a record for any delta_header */
     _Atomic uint32_t *wake;
     PyObject *ring_mapping;
     PyObject *channel_mapping;
@@ -34,7 +35,8 @@ PyObject *publish_context(Publisher *self, PyObject *context, const Envelope *or
 #define DELTA_RUN_ID_WORDS 8
 struct delta_header {
     uint64_t summary;
-    size_t bytes; /* too many for any ring if the run id does not fit here */
+    uint32_t bytes;
+    uint32_t unfit; /* 0, or too many bytes for any ring if the run id does not fit here */
     uint64_t run_id[DELTA_RUN_ID_WORDS];
 };
 
@@ -61,7 +63,7 @@ static inline bool quick_utf8(PyObject *string, struct text *text) {
 static inline bool takes_delta(const Publisher *self, const struct delta_header *header,
                                struct text text) {
     return self->generation == fork_generation &&
-           header->bytes + text.length <= self->writer.ring.max_record_bytes;
+           header->unfit + text.length <= self->max_payload_bytes;
 }
 
 /* Writes what record_write would. `text` is the UTF-8 of `delta`, and `takes_delta` holds. */

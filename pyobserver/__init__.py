@@ -52,6 +52,12 @@ _NAMES_BY_MODULE = {
     "host.handles": ["Call", "Run", "Turn", "current_run"],
     "host.host": ["ObserverHost"],
     "host.observers": ["EventObserver", "LoopObserver"],
+    "hub.columns": ["Columns"],
+    "hub.discovery": ["HubInfo", "ProducerInfo", "aattach", "attach", "list_hubs"],
+    "hub.errors": ["HubClosed", "HubError", "HubNotFound"],
+    "hub.hub": ["EventHub"],
+    "hub.subscriber": ["SubscriberProcess"],
+    "hub.subscription": ["Subscription"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 _SUBMODULES = ("effects", "integrations", "streams", "testing", "tools")

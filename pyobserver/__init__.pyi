@@ -49,5 +49,17 @@ from pyobserver.host.handles import current_run as current_run
 from pyobserver.host.host import ObserverHost as ObserverHost
 from pyobserver.host.observers import EventObserver as EventObserver
 from pyobserver.host.observers import LoopObserver as LoopObserver
+from pyobserver.hub.columns import Columns as Columns
+from pyobserver.hub.discovery import HubInfo as HubInfo
+from pyobserver.hub.discovery import ProducerInfo as ProducerInfo
+from pyobserver.hub.discovery import aattach as aattach
+from pyobserver.hub.discovery import attach as attach
+from pyobserver.hub.discovery import list_hubs as list_hubs
+from pyobserver.hub.errors import HubClosed as HubClosed
+from pyobserver.hub.errors import HubError as HubError
+from pyobserver.hub.errors import HubNotFound as HubNotFound
+from pyobserver.hub.hub import EventHub as EventHub
+from pyobserver.hub.subscriber import SubscriberProcess as SubscriberProcess
+from pyobserver.hub.subscription import Subscription as Subscription
 
 __version__: str

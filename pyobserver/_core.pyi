@@ -74,6 +74,7 @@ class PrivateFile:
 
 class Publisher:
     dropped: int
+    max_payload_bytes: int
     _unannounced: int
     _dumps: Callable[[Any], bytes]
     def __call__(self, ctx: LoopEvent, /) -> None: ...

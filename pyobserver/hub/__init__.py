@@ -1,0 +1,1 @@
+"""The hub: a ring in shared memory for each producer, and subscriptions that merge them."""

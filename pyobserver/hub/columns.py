@@ -1,0 +1,71 @@
+"""A batch of events as numpy arrays."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from pyobserver.events.contexts import LoopEvent
+from pyobserver.events.observed import ObservedEvent
+from pyobserver.events.table import KINDS
+from pyobserver.hub import payloads
+from pyobserver.hub.errors import HubError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+_NO_OFFSET = bytes(4)
+_EMPTY: tuple[Any, ...] = ((b"",) * 8 + (_NO_OFFSET,) * 2, (), (), (), b"", b"")
+
+
+class Columns:
+    """What `Subscription.recv_columns` returns: one read-only array for each field.
+
+    `kind`, `run` and `producer` are codes into `kinds`, `runs` and `producers`, which belong to
+    this batch. `turn` is -1 for none. The delta of row `i` is `deltas[offsets[i]:offsets[i + 1]]`,
+    empty for other kinds: the two buffers of an Arrow string array.
+    """
+
+    def __init__(self, taken: tuple[Any, ...] | None) -> None:
+        import numpy as np
+
+        arrays, kinds, runs, producers, deltas, data = taken or _EMPTY
+        seq, time_ns, missed, turn, kind, run, producer, truncated, offsets, data_offsets = arrays
+        self.seq: NDArray[np.int64] = np.frombuffer(seq, np.int64)
+        self.time_ns: NDArray[np.int64] = np.frombuffer(time_ns, np.int64)
+        self.missed: NDArray[np.int64] = np.frombuffer(missed, np.int64)
+        self.turn: NDArray[np.int32] = np.frombuffer(turn, np.int32)
+        self.kind: NDArray[np.int32] = np.frombuffer(kind, np.int32)
+        self.run: NDArray[np.int32] = np.frombuffer(run, np.int32)
+        self.producer: NDArray[np.int32] = np.frombuffer(producer, np.int32)
+        self.truncated: NDArray[np.bool_] = np.frombuffer(truncated, np.bool_)
+        self.offsets: NDArray[np.int32] = np.frombuffer(offsets, np.int32)
+        self.deltas: bytes = deltas
+        self.kinds: tuple[str, ...] = tuple(KINDS[k].kind if k in KINDS else k for k in kinds)
+        self.runs: tuple[str, ...] = tuple(runs)
+        self.producers: tuple[str, ...] = tuple(producers)
+        self._data: bytes = data
+        self._data_offsets = np.frombuffer(data_offsets, np.int32)
+
+    def __len__(self) -> int:
+        return len(self.seq)
+
+    def event(self, row: int) -> ObservedEvent:
+        """Decode one row, for the few whose fields are wanted."""
+        row = range(len(self))[row]
+        kind, run_id = self.kinds[self.kind[row]], self.runs[self.run[row]]
+        turn = None if self.turn[row] < 0 else int(self.turn[row])
+        stamp = self.producers[self.producer[row]], int(self.seq[row]), int(self.time_ns[row])
+        event: LoopEvent
+        try:
+            if data := self._data[self._data_offsets[row] : self._data_offsets[row + 1]]:
+                event = payloads.decode(str(kind), turn, run_id, data, *stamp)
+            else:
+                delta = self.deltas[self.offsets[row] : self.offsets[row + 1]].decode()
+                event = KINDS[kind].context(turn, delta, run_id=run_id)
+        except (ValueError, TypeError, KeyError) as error:
+            raise HubError(f"a record of the producer {stamp[0]} is damaged: {error}") from None
+        return ObservedEvent(event, *stamp, int(self.missed[row]), bool(self.truncated[row]))
+
+    def __repr__(self) -> str:
+        return f"<Columns of {len(self)} events>"

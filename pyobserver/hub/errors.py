@@ -1,0 +1,13 @@
+"""What can go wrong with a hub. None of these ever reaches the code that emits."""
+
+
+class HubError(OSError):
+    """A hub cannot be made, trusted or read."""
+
+
+class HubNotFound(HubError):
+    """No producer opened a hub of that name in time."""
+
+
+class HubClosed(HubError):
+    """No more events will come: the subscription is closed, or its hub has ended and is drained."""

@@ -1,0 +1,113 @@
+"""The private folder that holds the segments, and the names of the files in it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import stat
+from dataclasses import dataclass, field
+
+from pyobserver.hub.errors import HubError
+
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}"
+_FILE = re.compile(rf"({_NAME})@([0-9a-f]{{12}})(?:\.(\d{{1,10}}-[0-9a-f]{{12}}))?\.([a-z]+)")
+
+CONTROL, RING, READER, DRAFT = "hub", "ring", "reader", "new"
+
+
+def check_name(name: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"a hub's name must be a str, not {type(name).__name__}")
+    if not re.fullmatch(_NAME, name):
+        raise ValueError(
+            f"{name!r:.120} cannot name a hub: use 1 to 100 of the letters A-Z and a-z, digits, "
+            "'_', '.' and '-', and start with neither of the last two"
+        )
+    return name
+
+
+def hub_folder() -> str:
+    """The folder, made if need be. Raises HubError unless it is this user's alone."""
+    folder = os.path.abspath(os.environ.get("PYOBSERVER_DIR") or _default_folder())
+    try:
+        with contextlib.suppress(FileExistsError):
+            os.makedirs(folder, 0o700)
+        status = os.lstat(folder)
+    except OSError as error:
+        message = f"cannot use {folder} for hubs ({error.strerror}): set PYOBSERVER_DIR"
+        raise HubError(error.errno, message) from None
+    check_private(folder, status, is_folder=True)
+    return folder
+
+
+def _default_folder() -> str:
+    if os.path.isdir("/dev/shm"):
+        return f"/dev/shm/pyobserver-{os.geteuid()}"
+    import tempfile
+
+    return os.path.join(tempfile.gettempdir(), f"pyobserver-{os.geteuid()}")
+
+
+def check_private(path: str, status: os.stat_result, *, is_folder: bool = False) -> None:
+    if stat.S_ISLNK(status.st_mode):
+        fault = "is a symlink"
+    elif not (stat.S_ISDIR if is_folder else stat.S_ISREG)(status.st_mode):
+        fault = "is not a folder" if is_folder else "is not a regular file"
+    elif status.st_uid != os.geteuid():
+        fault = f"belongs to another user (uid {status.st_uid}, and we are {os.geteuid()})"
+    elif status.st_mode & 0o077:
+        mode, wanted = stat.S_IMODE(status.st_mode), "700" if is_folder else "600"
+        fault = f"is open to other users (mode {mode:o}; it must be {wanted})"
+    else:
+        return
+    cure = "mend it, or set PYOBSERVER_DIR to a folder of your own"
+    raise HubError(f"refusing {path}, which {fault}: {cure}")
+
+
+@dataclass(frozen=True)
+class Address:
+    """One life of a hub's name. `id` is random, so no file name is ever used twice."""
+
+    folder: str
+    name: str
+    id: str
+
+    def path(self, role: str, member: str = "") -> str:
+        return f"{self.folder}/{self.name}@{self.id}.{member}{'.' if member else ''}{role}"
+
+
+@dataclass
+class Files:
+    """The members of an address, by the role of their files. The channel's own is ""."""
+
+    by_role: dict[str, list[str]] = field(default_factory=dict)
+
+    def __getitem__(self, role: str) -> list[str]:
+        return self.by_role.get(role, [])
+
+
+def list_files(folder: str, name: str | None = None) -> dict[Address, Files]:
+    prefix = "" if name is None else f"{name}@"
+    found: dict[tuple[str, str], Files] = {}
+    with contextlib.suppress(FileNotFoundError):
+        for file_name in os.listdir(folder):
+            if file_name.startswith(prefix) and (match := _FILE.fullmatch(file_name)):
+                hub, channel, member, role = match.groups("")
+                files = found.get((hub, channel)) or found.setdefault((hub, channel), Files())
+                files.by_role.setdefault(role, []).append(member)
+    return {Address(folder, *key): found[key] for key in sorted(found)}
+
+
+def files_of(address: Address) -> Files:
+    return list_files(address.folder, address.name).get(address, Files())
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def pid_of(member: str) -> int:
+    """For display only: liveness is a lock, since pids are reused."""
+    return int(member.partition("-")[0])

@@ -1,0 +1,130 @@
+"""EventHub: the observer that publishes to other processes."""
+
+from __future__ import annotations
+
+import operator
+import os
+import time
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from pyobserver._core import lib
+from pyobserver.events.observed import ObservedEvent
+from pyobserver.host.observers import EventObserver
+from pyobserver.hub.folder import check_name, files_of, hub_folder
+from pyobserver.hub.members import count_subscribers
+from pyobserver.hub.publisher import Publisher
+from pyobserver.hub.subscription import Subscription
+from pyobserver.hub.waiting import Deadline
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+def _size(argument: str, value: Any, least: int, most: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{argument} must be an int from {least:,} to {most:,}, not {value!r:.40}")
+    if not least <= (size := operator.index(value)) <= most:
+        raise ValueError(f"{argument} must be from {least:,} to {most:,}, not {size}")
+    return size
+
+
+class EventHub(EventObserver):
+    """Publishes each event into a ring in shared memory, for any number of readers.
+
+    It holds the newest `capacity` events, or as many as fit `arena_bytes` (rounded up to a power
+    of two). Publishing never waits and never raises; a reader that falls behind is told how many
+    events it missed. Several processes may open one `name`, or inherit the hub by `fork`.
+    """
+
+    def __init__(
+        self, capacity: int = 65_536, *, name: str | None = None, arena_bytes: int = 4 << 20
+    ) -> None:
+        capacity = _size("capacity", capacity, 1, lib.RING_MAX_CAPACITY)
+        arena_bytes = _size(
+            "arena_bytes", arena_bytes, lib.RING_MIN_ARENA_BYTES, lib.RING_MAX_ARENA_BYTES
+        )
+        name = f"hub-{os.urandom(6).hex()}" if name is None else check_name(name)
+        self._publisher = Publisher(
+            hub_folder(), name, capacity, 1 << (arena_bytes - 1).bit_length()
+        )
+        self._missed_upstream = 0
+
+    @property
+    def name(self) -> str:
+        return self._publisher.name
+
+    @property
+    def capacity(self) -> int:
+        return self._publisher.capacity
+
+    @property
+    def max_event_bytes(self) -> int:
+        """The largest payload that crosses whole: a delta's UTF-8, or the other fields as JSON."""
+        return self._publisher.max_payload_bytes
+
+    @property
+    def dropped(self) -> int:
+        """Events that could not be published, such as those after `close`."""
+        return self._publisher.dropped
+
+    def _inline(self) -> Callable[[Any], object]:
+        return self._publisher
+
+    def on_event(self, seen: ObservedEvent, /) -> None:
+        """Publish an event that was numbered elsewhere, in its own envelope."""
+        # What `on_missed` was told comes again in the envelope, unless no event could carry it.
+        unclaimed, self._missed_upstream = self._missed_upstream - seen.missed, 0
+        if unclaimed > 0:
+            self._publisher.announce_loss(unclaimed)
+        self._publisher.relay(seen)
+
+    def on_missed(self, count: int, /) -> None:
+        self._missed_upstream += count
+
+    def subscribe(
+        self,
+        *,
+        start: str = "now",
+        kinds: Iterable[str] | None = None,
+        run_id: str | None = None,
+        poll_interval: float | None = None,
+    ) -> Subscription:
+        """Read this hub's name, as `attach` does from any process."""
+        address = self._publisher.open()
+        return Subscription(address.folder, self.name, start, kinds, run_id, False, poll_interval)
+
+    def wait_for_subscribers(self, n: int = 1, timeout: float | None = None) -> bool:
+        """Block until `n` subscriptions are attached. False if `timeout` seconds pass first."""
+        deadline, pause_s = Deadline(timeout), 0.001
+        while True:
+            address = self._publisher.open()
+            if count_subscribers(address, files_of(address)) >= n:
+                return True
+            if deadline.has_passed():
+                return False
+            time.sleep(deadline.at_most(pause_s))
+            pause_s = min(pause_s * 1.5, 0.05)
+
+    def close(self) -> None:
+        """End this process's ring. Readers drain it first. Closing twice is harmless."""
+        unclaimed, self._missed_upstream = self._missed_upstream, 0
+        self._publisher.announce_loss(unclaimed)
+        self._publisher.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned child opens the same name, as a forked one would."""
+        return _reopen, (self.capacity, self.name, self._publisher.arena_bytes)
+
+    def __repr__(self) -> str:
+        return f"<EventHub {self.name!r}{' (closed)' if self._publisher.closed else ''}>"
+
+
+def _reopen(capacity: int, name: str, arena_bytes: int) -> EventHub:
+    return EventHub(capacity, name=name, arena_bytes=arena_bytes)

@@ -1,0 +1,99 @@
+"""What runs in the child of a SubscriberProcess."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+from pyobserver._log import logger
+from pyobserver.events.values import describe_error
+from pyobserver.host.delivery import deliver
+from pyobserver.host.recipient import Recipient
+from pyobserver.hub.discovery import attach
+from pyobserver.hub.subscription import Subscription
+
+READY = "ready"
+ORPHAN_DRAIN_S = 2.0
+# After the time to drain: this long for the callback that is running, and as long for `close`.
+GRACE_S = 0.5
+_PARENT_CHECK_S = 0.1
+
+
+def main(parent: Connection, parent_pid: int, attach_to: dict[str, Any], recipe: bytes) -> None:
+    """Sends the parent READY or the reason why not, and later the reason for a failure."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+    try:
+        with attach(**attach_to) as sub:
+            factory, args = pickle.loads(recipe)
+            _Child(parent, parent_pid, sub, Recipient(factory(*args))).run()
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            parent.send(f"{describe_error(error)}\n{traceback.format_exc()}")
+        sys.exit(1)
+
+
+class _Child:
+    def __init__(
+        self, parent: Connection, parent_pid: int, sub: Subscription, recipient: Recipient
+    ) -> None:
+        recipient.refuse_async()
+        self._parent, self._parent_pid = parent, parent_pid
+        self._sub, self._recipient = sub, recipient
+        self._closing = threading.Lock()
+        self._finished = threading.Event()
+
+    def run(self) -> None:
+        threading.Thread(target=self._watch, name="pyobserver-parent", daemon=True).start()
+        try:
+            self._parent.send(READY)
+            deliver(self._sub, self._recipient.observer)
+        finally:
+            self._close_observer()
+            self._finished.set()
+
+    def _close_observer(self) -> None:
+        if self._recipient.close is None or not self._closing.acquire(blocking=False):
+            return
+        if hasattr(result := self._recipient.close(), "__await__"):
+            import asyncio
+
+            asyncio.run(result)
+
+    def _watch(self) -> None:
+        drain_s = self._wait_for_the_end()
+        with contextlib.suppress(OSError):
+            self._sub._seal()
+        if self._finished.wait(drain_s):
+            return
+        missed_before = self._sub.missed
+        self._sub._abandon()
+        if unread := self._sub.missed - missed_before:
+            message = "the subscriber %s ran out of time with %d events unread"
+            logger.warning(message, self._recipient.name, unread)
+        if self._finished.wait(GRACE_S):
+            return
+        # A callback hangs. Closing beside it is the observer's last chance to save its work.
+        threading.Thread(target=self._close_observer, daemon=True).start()
+        time.sleep(GRACE_S)
+        os._exit(1)
+
+    def _wait_for_the_end(self) -> float | None:
+        """Returns the seconds that are left for draining."""
+        # The end of the pipe would not do: the parent's other children may hold it open.
+        while os.getppid() == self._parent_pid:
+            try:
+                if self._parent.poll(_PARENT_CHECK_S):
+                    timeout: float | None = self._parent.recv()
+                    return timeout
+            except (EOFError, OSError):
+                time.sleep(_PARENT_CHECK_S / 10)
+        return ORPHAN_DRAIN_S

@@ -1,0 +1,270 @@
+"""Subscription: every way of reading a hub. The merging and decoding are in csrc/py_reader.c."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, TypeVar
+
+from pyobserver import _core
+from pyobserver._exit import Stage, close_at_exit
+from pyobserver.events.filters import kind_filter, run_filter
+from pyobserver.events.observed import ObservedEvent
+from pyobserver.hub import payloads
+from pyobserver.hub.columns import Columns
+from pyobserver.hub.cursor import Cursor, parse_start
+from pyobserver.hub.errors import HubClosed, HubError
+from pyobserver.hub.roster import Roster
+from pyobserver.hub.waiting import AsyncPauser, Deadline, pause
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Taken = TypeVar("Taken")
+
+# How long `async for` may keep the event loop while events keep coming.
+_TIME_SLICE_S = 0.001
+
+
+def _at_least_one(max_events: int) -> int:
+    if max_events < 1:
+        raise ValueError(f"max_events must be at least 1, not {max_events}")
+    return max_events
+
+
+class Subscription(_core.Reader):
+    """One reader of a hub, from `attach` or `EventHub.subscribe`.
+
+    It merges the rings of all producers, in order for each. Iteration ends once they have all
+    closed or died and are drained; the `recv` family then raises `HubClosed`. Waiting releases the
+    GIL and answers Ctrl-C, and `close` from another thread ends it.
+    """
+
+    _decode = staticmethod(payloads.decode)
+
+    def __init__(
+        self,
+        folder: str,
+        name: str,
+        start: str,
+        kinds: Iterable[str] | None,
+        run_id: str | None,
+        follow: bool,
+        poll_interval: float | None,
+    ) -> None:
+        if poll_interval is not None and not 0 < poll_interval < math.inf:
+            raise ValueError(f"poll_interval must be a time in seconds, not {poll_interval!r}")
+        self._folder, self._name = folder, name
+        self._kinds, self._run_id = kind_filter(kinds), run_filter(run_id)
+        self._follow, self._poll_interval = follow, poll_interval
+        self._orphaned = 0
+        self._yield_at = 0.0
+        self._last_cursor = ""
+        self._join(parse_start(start, name))
+        close_at_exit(self, Stage.SINKS)
+
+    def _join(self, start: str | Cursor) -> None:
+        self._lock, self._pauser, self._pid = threading.RLock(), AsyncPauser(), os.getpid()
+        roster = Roster(self._folder, self._name, start)
+        self._roster: Roster | None = roster
+        run_id = None if self._run_id is None else self._run_id.encode("utf-8", "surrogatepass")
+        self._start(roster.channel.mapping, roster.notices, self._kinds, run_id)
+        self._collect(roster)
+
+    @property
+    def missed(self) -> int:
+        """Events lost so far, of every kind. Unfiltered, received + missed = published."""
+        return self._missed
+
+    @property
+    def orphaned(self) -> int:
+        """The part of `missed` that no event will carry, because none came after the loss."""
+        return self._orphaned
+
+    @property
+    def cursor(self) -> str:
+        """The place after the last event received. Any reader of this hub can start from it."""
+        with self._own_lock():
+            return str(self._roster.cursor()) if self._roster else self._last_cursor
+
+    def try_recv(self) -> ObservedEvent | None:
+        """The next event, or None if there is none now."""
+        return self._take() or self._wait_for(self._take, 0)
+
+    def recv(self, timeout: float | None = None) -> ObservedEvent:
+        """The next event. Raises TimeoutError after `timeout` seconds."""
+        return self._take() or self._wait_for(self._take, timeout) or self._time_out(timeout)
+
+    def recv_batch(
+        self, max_events: int = 4096, timeout: float | None = None
+    ) -> list[ObservedEvent]:
+        """What is there, once there is anything. Empty after `timeout` seconds."""
+        take = functools.partial(self._take_batch, _at_least_one(max_events))
+        return self._wait_for(take, timeout)
+
+    def recv_columns(self, max_events: int = 65_536, timeout: float | None = None) -> Columns:
+        """As `recv_batch`, but as arrays, with no object for an event."""
+        take = functools.partial(self._take_columns, _at_least_one(max_events))
+        return Columns(self._wait_for(take, timeout))
+
+    async def arecv(self, timeout: float | None = None) -> ObservedEvent:
+        """As `recv`. Cancelling it loses nothing."""
+        return await self._await_for(self._take, timeout) or self._time_out(timeout)
+
+    async def arecv_batch(
+        self, max_events: int = 4096, timeout: float | None = None
+    ) -> list[ObservedEvent]:
+        take = functools.partial(self._take_batch, _at_least_one(max_events))
+        return await self._await_for(take, timeout)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> ObservedEvent:
+        if time.monotonic() < self._yield_at and (seen := self._take()):
+            return seen
+        try:
+            return await self.arecv()
+        except HubClosed:
+            raise StopAsyncIteration from None
+
+    def _wait_for_next(self) -> ObservedEvent:
+        """`__next__`, which is in C, has found nothing."""
+        try:
+            return self.recv()
+        except HubClosed:
+            raise StopIteration from None
+
+    def _wait_for(self, take: Callable[[], Taken], timeout: float | None) -> Taken:
+        deadline = Deadline(timeout)
+        while not (taken := take()):
+            roster = self._unless_over()
+            if deadline.has_passed():
+                break
+            self._pause(roster, deadline)
+        return taken
+
+    async def _await_for(self, take: Callable[[], Taken], timeout: float | None) -> Taken:
+        import asyncio
+
+        deadline = Deadline(timeout)
+        while True:
+            # Before taking, never after: a cancellation here must not drop an event.
+            if time.monotonic() >= self._yield_at:
+                await asyncio.sleep(0)
+                self._yield_at = time.monotonic() + _TIME_SLICE_S
+            if taken := take():
+                return taken
+            roster = self._unless_over()
+            if deadline.has_passed():
+                return taken
+            if self._poll_interval is not None:
+                await asyncio.sleep(deadline.at_most(self._poll_interval))
+            elif not self._has_news():
+                await self._pauser.pause(functools.partial(self._pause, roster, deadline), deadline)
+
+    def _pause(self, roster: Roster, deadline: Deadline) -> None:
+        if self._poll_interval is not None:
+            time.sleep(deadline.at_most(self._poll_interval))
+        elif not self._has_news():
+            pause(roster.channel, self._has_news, deadline)
+
+    def _time_out(self, timeout: float | None) -> ObservedEvent:
+        raise TimeoutError(f"no event came from the hub {self._name!r} within {timeout} s")
+
+    def _unless_over(self) -> Roster:
+        with self._own_lock():
+            roster = self._roster
+            may_end = roster and (roster.sealed or (roster.has_had_producer and not self._follow))
+            if roster and may_end and roster.is_drained():
+                self.close()
+            if self._roster is None:
+                raise HubClosed(f"no more events will come from the hub {self._name!r}")
+            return self._roster
+
+    def _own_lock(self) -> threading.RLock:
+        """The child of a fork holds none of our files, so it attaches anew at the same place."""
+        if self._pid != os.getpid():
+            self._lock, self._pid = threading.RLock(), os.getpid()
+            if self._roster is not None:
+                self._carried += sum(ring.pending for ring in self._roster.rings.values())
+                self._join(self._roster.cursor())
+        return self._lock
+
+    def _tend(self) -> None:
+        """The C reader calls this when a ring has come or ended, and five times a second."""
+        with self._own_lock():
+            if roster := self._roster:
+                try:
+                    roster.update()
+                finally:
+                    self._collect(roster)
+
+    def _collect(self, roster: Roster) -> None:
+        self._set_sources(tuple(roster.rings.values()))
+        self._missed += roster.newly_missed
+        if self._kinds is None and self._run_id is None:
+            self._orphaned += roster.newly_orphaned
+        else:
+            self._carried += roster.newly_orphaned
+        roster.newly_missed = roster.newly_orphaned = 0
+
+    def _explain(self, cause: _core.SegmentError) -> HubError:
+        return HubError(
+            f"the ring of the producer {cause.args[0]} in the hub {self._name!r} is damaged; "
+            "reading goes on with what is left"
+        )
+
+    def _has_producer(self) -> bool:
+        self._tend()
+        return self._roster is not None and self._roster.has_had_producer
+
+    def _seal(self) -> None:
+        """End iteration after what has been published so far."""
+        with self._own_lock():
+            if roster := self._roster:
+                roster.seal()
+                self._collect(roster)
+                self._tend_now = True
+                roster.channel.wake()
+
+    def _abandon(self) -> None:
+        """Close, and count what a sealed subscription has not read as missed."""
+        with self._own_lock():
+            if roster := self._roster:
+                unread = sum(max(ring.end - ring.position, 0) for ring in roster.rings.values())
+                self._missed += unread
+                self._orphaned += unread
+                self.close()
+
+    def close(self) -> None:
+        """Let go of the hub. `missed` and `cursor` stay readable. Closing twice is harmless."""
+        if self._pid != os.getpid():
+            self._lock, self._pauser, self._pid = threading.RLock(), AsyncPauser(), os.getpid()
+        with self._lock:
+            roster, self._roster = self._roster, None
+            if roster is None:
+                return
+            self._stop()
+            self._last_cursor = str(roster.cursor())
+            self._orphaned += self._carried + sum(ring.pending for ring in roster.rings.values())
+            self._pauser.close()
+            roster.channel.wake()
+            roster.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if getattr(self, "_roster", None) is not None:
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"<Subscription to {self._name!r}{'' if self._roster else ' (closed)'}>"

@@ -1,0 +1,93 @@
+"""Cuts the largest values of an event until it fits a record."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pyobserver.events.jsontext import dumps
+
+# What joins an event to others, at the depths where our own fields stand.
+_IDS = frozenset(
+    {"call_id", "tool_call_id", "effect_id", "agent_id", "session_id", "parent_run_id"}
+    | {"tool", "name", "model", "type", "verdict", "args_digest"}
+    | {"v", "seq", "ts", "producer", "run_id", "kind"}
+)
+# These hold our own structures, whose keys must all stay. Every other value is the user's.
+_OURS = frozenset({"event", "tool_calls"})
+# Below this it is better to keep the first items of a container than scraps of them all.
+_LEAST_ITEM_BYTES = 64
+
+
+def cut_text(text: str, max_bytes: int) -> bytes:
+    """The UTF-8 of the longest start of `text` that fits."""
+    encoded = text[: max(max_bytes, 0) + 1].encode("utf-8", "surrogatepass")
+    end = max(max_bytes, 0)
+    while 0 < end < len(encoded) and encoded[end] & 0xC0 == 0x80:
+        end -= 1
+    return encoded[:end]
+
+
+def cut_fields(fields: dict[str, Any], max_bytes: int) -> dict[str, Any]:
+    """Takes JSON values. Every field stays; the result is too large only if its ids are."""
+    names = [name for name in fields if name not in _IDS or not isinstance(fields[name], str | int)]
+    sizes = [len(dumps(fields[name])) for name in names]
+    share = _fair_share(sizes, max_bytes - (len(dumps(fields)) - sum(sizes)))
+    cut = {
+        name: _cut_ours(fields[name], share) if name in _OURS else _cut(fields[name], share)
+        for name, size in zip(names, sizes, strict=True)
+        if size > share
+    }
+    return fields | cut
+
+
+def _fair_share(sizes: list[int], budget: int) -> int:
+    """The largest size at which to cap them all, so that their sum is within the budget."""
+    for index, size in enumerate(sorted(sizes)):
+        share = budget // (len(sizes) - index)
+        if size > share:
+            return max(share, 0)
+        budget -= size
+    return max(sizes, default=0)
+
+
+def _cut_ours(value: Any, max_bytes: int) -> Any:
+    if isinstance(value, dict):
+        return cut_fields(value, max_bytes)
+    if not isinstance(value, list):
+        return _cut(value, max_bytes)
+    share = _fair_share([len(dumps(item)) for item in value], max_bytes - len(value) - 1)
+    return [_cut_ours(item, share) for item in value]
+
+
+def _cut(value: Any, max_bytes: int) -> Any:
+    if isinstance(value, str):
+        return _cut_string(value, max_bytes)
+    if isinstance(value, list):
+        return [item for _, item in _cut_items([(None, item) for item in value], max_bytes)]
+    if isinstance(value, dict):
+        return dict(_cut_items(list(value.items()), max_bytes))
+    return value if len(dumps(value)) <= max(max_bytes, 24) else None
+
+
+def _cut_string(text: str, max_bytes: int) -> str:
+    text = text[: max(max_bytes - 2, 0)]
+    while text and (size := len(dumps(text))) > max_bytes:
+        text = text[: min(len(text) - 1, len(text) * max_bytes // size)]
+    return text
+
+
+def _cut_items(items: list[tuple[Any, Any]], max_bytes: int) -> list[tuple[Any, Any]]:
+    room, sizes, least = max_bytes - 1, [], 0
+    for key, item in items:
+        punctuation = 1 if key is None else len(dumps(key)) + 2
+        size = len(dumps(item))
+        least += min(size, _LEAST_ITEM_BYTES)
+        if least > room - punctuation:
+            break
+        room -= punctuation
+        sizes.append(size)
+    share = _fair_share(sizes, room)
+    return [
+        (key, item if size <= share else _cut(item, share))
+        for (key, item), size in zip(items, sizes, strict=False)
+    ]

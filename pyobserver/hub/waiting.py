@@ -1,0 +1,107 @@
+"""How a reader waits for news, in a thread or in an event loop."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from pyobserver.hub.channel import Channel
+
+if TYPE_CHECKING:
+    import asyncio
+
+# Waking a sleeper costs the producer a system call, and a napper costs it nothing.
+_NAPS = 2
+_NAP_S = 50e-6
+# A producer can die between publishing and waking, and its death wakes nobody.
+_LONGEST_SLEEP_S = 0.25
+_HELPER_IDLE_S = 2.0
+
+
+class Deadline:
+    __slots__ = ("_at",)
+
+    def __init__(self, timeout: float | None) -> None:
+        if timeout is not None and math.isnan(timeout):
+            raise ValueError("timeout must be a number of seconds, or None")
+        self._at = math.inf if timeout is None else time.monotonic() + timeout
+
+    def has_passed(self) -> bool:
+        return time.monotonic() >= self._at
+
+    def at_most(self, seconds: float) -> float:
+        return max(min(seconds, self._at - time.monotonic()), 0.0)
+
+
+def pause(channel: Channel, has_news: Callable[[], bool], deadline: Deadline) -> None:
+    """Return when there may be news, and in a quarter of a second at the latest."""
+    for _ in range(_NAPS):
+        time.sleep(_NAP_S)
+        if has_news():
+            return
+    ticket = channel.arm()
+    if not has_news():
+        channel.wait(ticket, deadline.at_most(_LONGEST_SLEEP_S))
+
+
+class AsyncPauser:
+    """An event loop cannot watch a futex, so a thread pauses for it.
+
+    The thread takes no event, so a cancelled wait loses none. It ends when it is not needed.
+    """
+
+    def __init__(self) -> None:
+        self._requests: queue.SimpleQueue[tuple[asyncio.Future[None], Callable[[], None]] | None]
+        self._requests = queue.SimpleQueue()
+        self._lock = threading.RLock()
+        self._has_thread = False
+
+    async def pause(self, blocking_pause: Callable[[], None], deadline: Deadline) -> None:
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        done = loop.create_future()
+        with self._lock:
+            self._requests.put((done, blocking_pause))
+            if not self._has_thread:
+                threading.Thread(target=self._serve, name="pyobserver-wait", daemon=True).start()
+                self._has_thread = True
+        # The thread may still be in the pause of a call that was cancelled.
+        timer = loop.call_later(deadline.at_most(2 * _LONGEST_SLEEP_S), _finish, done)
+        try:
+            await done
+        finally:
+            timer.cancel()
+
+    def close(self) -> None:
+        self._requests.put(None)
+
+    def _serve(self) -> None:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                while self._serve_one():
+                    pass
+            with self._lock:
+                if self._requests.empty():
+                    self._has_thread = False
+                    return
+
+    def _serve_one(self) -> bool:
+        if (request := self._requests.get(timeout=_HELPER_IDLE_S)) is None:
+            return False
+        done, blocking_pause = request
+        if not done.done():
+            blocking_pause()
+            with contextlib.suppress(RuntimeError):  # its loop has closed
+                done.get_loop().call_soon_threadsafe(_finish, done)
+        return True
+
+
+def _finish(done: asyncio.Future[None]) -> None:
+    if not done.done():
+        done.set_result(None)
