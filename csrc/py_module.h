@@ -31,6 +31,8 @@ int add_files(PyObject *module);
 int add_publisher(PyObject *module);
 int add_source(PyObject *module);
 int add_reader(PyObject *module);
+int add_row_writer(PyObject *module);
+int add_row_parser(PyObject *module);
 
 /* Make a type and put it in the module, which keeps it alive. */
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec);

@@ -58,6 +58,8 @@ _NAMES_BY_MODULE = {
     "hub.hub": ["EventHub"],
     "hub.subscriber": ["SubscriberProcess"],
     "hub.subscription": ["Subscription"],
+    "ledger.reader": ["LedgerError", "LedgerReader", "read_ledger"],
+    "ledger.writer": ["EventLedgerObserver"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 _SUBMODULES = ("effects", "integrations", "streams", "testing", "tools")

@@ -61,5 +61,9 @@ from pyobserver.hub.errors import HubNotFound as HubNotFound
 from pyobserver.hub.hub import EventHub as EventHub
 from pyobserver.hub.subscriber import SubscriberProcess as SubscriberProcess
 from pyobserver.hub.subscription import Subscription as Subscription
+from pyobserver.ledger.reader import LedgerError as LedgerError
+from pyobserver.ledger.reader import LedgerReader as LedgerReader
+from pyobserver.ledger.reader import read_ledger as read_ledger
+from pyobserver.ledger.writer import EventLedgerObserver as EventLedgerObserver
 
 __version__: str

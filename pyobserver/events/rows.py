@@ -1,0 +1,52 @@
+"""The fast ways to and from ledger rows. Each gives what `to_row` and `from_row` would."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from pyobserver import _core
+from pyobserver.events import jsontext
+from pyobserver.events.contexts import LoopEvent
+from pyobserver.events.observed import ObservedEvent
+from pyobserver.events.payload import event_from
+from pyobserver.events.table import KINDS, UNKNOWN
+from pyobserver.events.timestamps import parse_time
+
+# Their data holds values that become objects of ours, so it cannot go straight to the constructor.
+_NESTED_KINDS = ("response", "user.event", "gate.decision")
+
+
+def delta_rows(
+    stamp: Callable[[LoopEvent], ObservedEvent], fallback: Callable[[LoopEvent], object]
+) -> _core.DeltaRows:
+    """A buffer of delta rows, which takes none while it holds `limit` bytes or more.
+
+    `add(ctx)` numbers and holds a delta, and passes anything else to `fallback`. `relay(seen)` says
+    whether it held the event. `move(target)` empties it into a bytearray, and `move(target, ctx)`
+    also numbers `ctx` before another thread can add a row.
+    """
+    return _core.DeltaRows(stamp, jsontext.dumps, fallback)
+
+
+def _nested(kind: str, /, *, turn: int | None, run_id: str, **data: Any) -> LoopEvent:
+    return event_from(kind, turn, run_id, data)
+
+
+_BUILDERS: dict[str, tuple[Callable[..., LoopEvent], bool]] = {
+    kind: (
+        functools.partial(_nested, kind) if kind in _NESTED_KINDS else row.context,
+        any(one.name == "turn" for one in row.fields),
+    )
+    for kind, row in KINDS.items()
+    if kind != UNKNOWN
+}
+
+
+def parse_rows(block: bytes) -> tuple[list[Any], int]:
+    """One item for each line, and how many of them are still bytes.
+
+    An item is an `ObservedEvent` if the line is a row in the usual form, without `missed`.
+    """
+    return _core.parse_rows(block, jsontext.loads, _BUILDERS, parse_time)

@@ -1,0 +1,1 @@
+"""Events on disk: the two observers that write them, and the reader."""

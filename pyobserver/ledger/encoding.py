@@ -1,0 +1,95 @@
+"""Makes the line for a row: redacted, and no longer than a reader accepts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from pyobserver.events import jsontext
+from pyobserver.events.contexts import Unknown
+from pyobserver.events.kinds import Verdict
+from pyobserver.events.observed import ObservedEvent, to_row
+from pyobserver.events.table import KIND_OF_TYPE
+from pyobserver.ledger.names import MAX_ROW_BYTES
+
+Row = dict[str, Any]
+Redact = Callable[[Any], Any]
+WITHHELD = "[withheld]"
+
+_ENVELOPE = ("v", "seq", "ts", "producer", "run_id", "turn", "kind", "missed")
+_KEPT_CHARS = 1 << 20
+
+
+def check_redact(redact: Redact | None) -> Redact | None:
+    if redact is not None and not callable(redact):
+        raise TypeError(f"redact must be a function of a row, like redact_secrets, not {redact!r}")
+    return redact
+
+
+def redacted(row: Row, redact: Redact, warn: Callable[[str], None]) -> Row | None:
+    """None if `redact` failed. It gets a copy in JSON values, so it sees all that is written."""
+    try:
+        result = redact(jsontext.loads(jsontext.dumps(row)))
+    except Exception as error:
+        # Its message may quote the secret.
+        warn(f"redact raised {type(error).__name__}, so the data of a row is withheld")
+        return None
+    if isinstance(result, dict):
+        return result
+    warn(f"redact returned {type(result).__name__} for a row, so the data of that row is withheld")
+    return None
+
+
+def encode_event(
+    seen: ObservedEvent, missed: int, redact: Redact | None, warn: Callable[[str], None]
+) -> bytes:
+    row: Any = to_row(seen)
+    if missed:
+        row["missed"] = missed
+    elif seen.missed:
+        del row["missed"]
+    if redact is not None and (row := redacted(whole := row, redact, warn)) is None:
+        row = _withheld(seen, whole)
+    line = jsontext.dumps(row)
+    if len(line) >= MAX_ROW_BYTES:
+        warn(f"a {seen.kind} row is over {MAX_ROW_BYTES >> 20} MiB, so its largest values are cut")
+        line = jsontext.dumps(_shortened(jsontext.loads(line)) | {"truncated": True})
+        if len(line) >= MAX_ROW_BYTES:
+            line = jsontext.dumps(_withheld(seen, row))
+    return line + b"\n"
+
+
+def _withheld(seen: ObservedEvent, row: Row) -> Row:
+    """A row that still reads as its kind. Of its data, only counts, flags and a verdict stay."""
+    data = {}
+    if type(seen.event) is not Unknown:
+        for field in KIND_OF_TYPE[type(seen.event)].fields:
+            if field.name not in ("turn", "run_id"):
+                data[field.name] = _stand_in(str(field.type), getattr(seen.event, field.name))
+    return {key: row[key] for key in _ENVELOPE if key in row} | {"data": data, "truncated": True}
+
+
+def _stand_in(annotation: str, value: object) -> Any:
+    if value is None or type(value) is Verdict:
+        return value
+    if annotation.startswith(("int", "float", "bool")):
+        return value if isinstance(value, int | float) else None
+    if annotation.startswith("Sequence"):
+        return []
+    return {"type": "progress", "text": WITHHELD} if annotation == "UserEvent" else WITHHELD
+
+
+def _shortened(value: Any) -> Any:
+    """Each string, and each array, is cut to about a million characters."""
+    if isinstance(value, str):
+        return value[:_KEPT_CHARS]
+    if isinstance(value, dict):
+        return {key: _shortened(item) for key, item in value.items()}
+    if not isinstance(value, list):
+        return value
+    kept, size = [], 0
+    for item in value:
+        kept.append(_shortened(item))
+        if (size := size + len(jsontext.dumps(kept[-1]))) > _KEPT_CHARS:
+            break
+    return kept
