@@ -1,0 +1,172 @@
+"""One way to open any SOURCE: a hub's name, a ledger's path or a `nats://host/name` URL.
+
+`add_source(parser)` makes `args.source` a `Source`, and `args.source.open(...)` gives `Events`:
+use it in `with`, and read it by `for`, `async for`, `deliver` or `batches`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import glob
+import importlib
+import os
+import re
+from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import pyobserver
+from pyobserver import HubClosed, HubNotFound, ObservedEvent
+from pyobserver.cli.errors import UserError
+from pyobserver.cli.pump import Pump
+from pyobserver.cli.terminal import say
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(?:(.*)@)?([^/]*)/?(.*?)/?", re.DOTALL)
+_NATS_SCHEMES = ("nats", "tls")
+_HUB_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
+_LEDGER_SUFFIXES = (".jsonl", ".ndjson", ".json", ".gz")
+_BATCH = 4096
+
+
+def add_source(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        type=Source.parse,
+        help="a hub's name, a ledger's file or folder, or nats://host/name",
+    )
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where events come from. `name` is the hub's name or the ledger's path.
+
+    `str(source)` is fit to show: it leaves out the credentials that `url`, the server's, may hold.
+    """
+
+    kind: Literal["hub", "ledger", "nats"]
+    name: str
+    url: str = field(default="", repr=False)
+
+    @staticmethod
+    def parse(text: str) -> Source:
+        """A bare word is an open hub, else a ledger that exists, else a hub yet to open."""
+        if not text:
+            raise UserError("SOURCE is empty: give a hub's name, a ledger's path or a NATS URL")
+        if url := _URL.fullmatch(text):
+            return _nats_source(*url.groups(""))
+        if not _HUB_NAME.fullmatch(text):
+            return Source("ledger", "/dev/stdin" if text == "-" else text)
+        is_ledger = _looks_like_ledger(text) and not _is_open_hub(text)
+        return Source("ledger" if is_ledger else "hub", text)
+
+    def __str__(self) -> str:
+        if self.kind == "nats":
+            return f"{re.sub('://.*@', '://', self.url)}/{self.name}"
+        return self.name
+
+    def open(
+        self,
+        *,
+        start: str = "oldest",
+        follow: bool = False,
+        timeout: float | None = None,
+        kinds: Iterable[str] | None = None,
+        run_id: str | None = None,
+    ) -> Events:
+        """Start reading. Without `follow` the events end with the hub, or with the ledger's file.
+
+        A hub that is not open is waited for, with a notice, for `timeout` seconds or for ever.
+        A ledger is read from its first row whatever `start` says.
+        """
+        filters: dict[str, Any] = {"kinds": kinds, "run_id": run_id}
+        try:
+            if self.kind == "hub":
+                return Events(self._attach(timeout, start=start, follow=follow, **filters))
+            if self.kind == "nats":
+                nats = importlib.import_module("pyobserver.integrations.nats")
+                chosen = {key: value for key, value in filters.items() if value is not None}
+                return Events(nats.subscribe(self.url, self.name, start=start, **chosen))
+            return Events(pyobserver.read_ledger(self.name, follow=follow, **filters))
+        except ValueError as error:
+            raise UserError(str(error)) from None
+
+    def _attach(self, timeout: float | None, **options: Any) -> pyobserver.Subscription:
+        if not _is_open_hub(self.name):
+            hint = f" (the folder is ./{self.name})" if os.path.isdir(self.name) else ""
+            say(f"waiting for the hub {self.name!r}{hint}")
+        try:
+            return pyobserver.attach(self.name, timeout=timeout, **options)
+        except HubNotFound as error:
+            raise UserError(f"{error}; nor is there a ledger at ./{self.name}") from None
+
+
+def _nats_source(scheme: str, credentials: str, server: str, name: str) -> Source:
+    if scheme.lower() not in _NATS_SCHEMES:
+        raise UserError(f"cannot read {scheme}:// URLs: a SOURCE's URL is nats://host/name")
+    if not server or not name:
+        raise UserError("a NATS URL needs a server and a hub's name, as in nats://host:4222/chat")
+    login = f"{credentials}@" if credentials else ""
+    return Source("nats", name, f"{scheme.lower()}://{login}{server}")
+
+
+def _is_open_hub(name: str) -> bool:
+    return any(hub.name == name for hub in pyobserver.list_hubs())
+
+
+def _looks_like_ledger(word: str) -> bool:
+    if os.path.isdir(word):
+        # A project's package is often named as its hub is, and holds no ledger.
+        return not os.listdir(word) or bool(glob.glob(f"{word}/events*"))
+    return os.path.exists(word) or word.endswith(_LEDGER_SUFFIXES)
+
+
+class Events:
+    """An open source. `reader` is the subscription, or the ledger's iterator, behind it."""
+
+    def __init__(self, reader: Any) -> None:
+        self.reader = reader
+        self._pump: Pump | None = None
+
+    @property
+    def orphaned(self) -> int:
+        """Lost events that no event's `missed` tells of, because none came after them."""
+        return int(getattr(self.reader, "orphaned", 0))
+
+    def __iter__(self) -> Iterator[ObservedEvent]:
+        try:
+            yield from self.reader
+        except ValueError as error:
+            raise UserError(str(error)) from None
+
+    def batches(self, idle_s: float = 0.25) -> Iterator[list[ObservedEvent]]:
+        """The events as they come, and an empty list whenever none came for `idle_s`."""
+        if self._pump is None and not hasattr(self.reader, "recv_batch"):
+            self._pump = Pump(self)
+        with contextlib.suppress(HubClosed):
+            while True:
+                yield (self._pump or self.reader).recv_batch(_BATCH, idle_s)
+
+    def __aiter__(self) -> AsyncIterator[ObservedEvent]:
+        return aiter(self.reader) if hasattr(self.reader, "__aiter__") else self._off_the_loop()
+
+    async def _off_the_loop(self) -> AsyncIterator[ObservedEvent]:
+        import asyncio
+
+        batches = self.batches()
+        while (batch := await asyncio.to_thread(next, batches, None)) is not None:
+            for seen in batch:
+                yield seen
+
+    def close(self) -> None:
+        if self._pump is not None:
+            self._pump.close()
+        elif hasattr(self.reader, "close"):
+            self.reader.close()
+
+    def __enter__(self) -> Events:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
