@@ -158,10 +158,12 @@ class Turn(_core.TurnCore, _Span):
     `text` and `thinking` are single C calls, which build a context only for a Python observer.
     """
 
-    __slots__ = (*_Span._SLOTS, "run")
+    __slots__ = (*_Span._SLOTS, "_default_outcome", "run")
 
     def _start(self, run: Run, query: str) -> Turn:
         self.run = run
+        # The error and stop reason of a tapped stream that did not finish, until a retry.
+        self._default_outcome: tuple[str | None, str | None] = None, None
         self._begin(
             run, contexts.TurnStartContext(self.index, query=query, run_id=run.id), run.host
         )
@@ -196,9 +198,13 @@ class Turn(_core.TurnCore, _Span):
 
     def emit(self, ctx: LoopEvent) -> None:
         """Emit a context, under this turn's run unless it names another."""
+        if type(ctx) is contexts.AttemptResetContext:
+            self._default_outcome = None, None
         self.run.emit(ctx)
 
     def _emit_end(self, error: str | None, stop_reason: str | None) -> None:
+        if error is None and stop_reason is None:
+            error, stop_reason = self._default_outcome
         self.emit(
             contexts.TurnEndContext(
                 self.index,
