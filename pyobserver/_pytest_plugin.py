@@ -1,0 +1,97 @@
+"""The `cassette` fixture. Every pytest run loads this, so it imports nothing until it is used."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from pyobserver.effects import Cassette
+
+_FLAG = "--pyobserver-record"
+_MAX_NAME_CHARS = 120
+_MAX_SHOWN = 3
+
+
+class _Use:
+    """A cassette, and what is known of the test that has it."""
+
+    def __init__(self, cassette: Cassette) -> None:
+        self.cassette = cassette
+        self.passed = False
+
+    def take_complaint(self) -> str:
+        """The mismatches since the last time. An SDK's retries repeat one, which is told once."""
+        cassette = self.cassette
+        messages = list(dict.fromkeys(map(str, cassette.mismatches)))
+        cassette.mismatches.clear()
+        if not messages:
+            return ""
+        lines = [f"ReplayMismatch: {message}" for message in messages[:_MAX_SHOWN]]
+        if len(messages) > _MAX_SHOWN:
+            lines.append(f"and {len(messages) - _MAX_SHOWN} more")
+        state = "lacks the call" if cassette.path.exists() else "does not exist"
+        return "\n".join([*lines, f"{cassette.path} {state}: run pytest with {_FLAG} to record it"])
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("pyobserver").addoption(
+        _FLAG, action="store_true", help="make real calls, and save them in each test's cassette"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "cassette(path=None, *, match, ignore, pace, keep_events): options of the cassette fixture",
+    )
+
+
+@pytest.fixture
+def cassette(request: pytest.FixtureRequest) -> Iterator[Cassette]:
+    """This test's `Cassette`: it replays, or records under --pyobserver-record."""
+    from pyobserver.effects import Cassette
+
+    options: dict[str, Any] = {}
+    for marker in reversed(list(request.node.iter_markers("cassette"))):
+        options |= dict(zip(["path"], marker.args, strict=False)) | marker.kwargs
+    path = request.path.parent / (options.pop("path", None) or _default_path(request))
+    use = _Use(Cassette(path, record=request.config.getoption(_FLAG), **options))
+    request.node._pyobserver_use = use
+    yield use.cassette.__enter__()
+    use.cassette._eject(failed=not use.passed)
+
+
+def _default_path(request: pytest.FixtureRequest) -> Path:
+    import hashlib
+
+    classes = [node.name for node in request.node.listchain() if isinstance(node, pytest.Class)]
+    name = ".".join([*classes, request.node.name])
+    safe = re.sub(r"[^\w.\[\]-]", "_", name, flags=re.ASCII)[:_MAX_NAME_CHARS]
+    if safe != name:  # or two parameters could share a file
+        safe += "-" + hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:8]
+    return Path("cassettes", request.path.stem, f"{safe}.jsonl")
+
+
+# The old style of wrapper, since the new one would stop an older pytest from starting at all.
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    report = (yield).get_result()
+    use: _Use | None = getattr(item, "_pyobserver_use", None)
+    if use is None or (report.when == "setup" and report.passed):
+        return
+    if report.when == "call":
+        use.passed = report.passed or hasattr(report, "wasxfail")
+    if not (complaint := use.take_complaint()):
+        return
+    if report.failed and hasattr(report.longrepr, "addsection"):
+        report.longrepr.addsection("unrecorded calls", complaint)
+    else:
+        # Also a skip or an expected failure, which the missing record may have caused.
+        earlier = f"{report.longrepr}\n" if report.failed else ""
+        report.outcome, report.longrepr = "failed", earlier + complaint
+        vars(report).pop("wasxfail", None)

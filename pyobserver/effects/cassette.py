@@ -1,0 +1,96 @@
+"""A file that is either being recorded or replayed, and dispatchers for any such source."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from pyobserver.effects.dispatcher import Dispatcher, Handler
+from pyobserver.effects.errors import ReplayMismatch
+from pyobserver.effects.recording import Recording
+from pyobserver.effects.replayer import Replayer
+from pyobserver.effects.values import Layer
+from pyobserver.host.host import ObserverHost
+
+# Not a context variable: tools run on threads that the test did not start.
+in_use: list[Cassette] = []
+
+
+class Cassette:
+    """With `record` it records and then saves to `path`; otherwise it replays `path`.
+
+    Inside its `with`, tools under a bare `@recorded` use it. Leaving the `with` raises the first
+    mismatch, even one that was swallowed. A run that fails never replaces an existing file.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        record: bool = False,
+        keep_events: bool = True,
+        match: Literal["request", "order"] = "request",
+        ignore: Iterable[str] = (),
+        pace: bool = False,
+    ) -> None:
+        self.path = Path(path)
+        self.is_recording = record
+        has_records = not record and self.path.exists()
+        self.recording = Recording.load(path) if has_records else Recording(keep_events=keep_events)
+        self._replayer = Replayer(self.recording, match=match, ignore=ignore, pace=pace)
+
+    @property
+    def source(self) -> Recording | Replayer:
+        return self.recording if self.is_recording else self._replayer
+
+    @property
+    def mismatches(self) -> list[ReplayMismatch]:
+        """Clear it if the mismatch was what you meant to test."""
+        return self._replayer.mismatches
+
+    def assert_all_used(self) -> None:
+        """As `Replayer.assert_all_used`. While recording it passes."""
+        self._replayer.assert_all_used()
+
+    def dispatcher(
+        self, handler: Handler, *, layers: Iterable[Layer] = (), witness: ObserverHost | None = None
+    ) -> Dispatcher:
+        """One that records `handler`, or replays in its place."""
+        return dispatcher_for(self, handler, layers, witness)
+
+    def __enter__(self) -> Cassette:
+        in_use.append(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._eject(failed=error is not None)
+        if self.mismatches and (error is None or isinstance(error, Exception)):
+            raise self.mismatches[0]
+
+    def _eject(self, failed: bool) -> None:
+        in_use.remove(self)
+        if self.is_recording and not (failed and self.path.exists()):
+            self.recording.save(self.path)
+
+    def __repr__(self) -> str:
+        return f"<Cassette {'recording' if self.is_recording else 'replaying'} {self.path}>"
+
+
+Source: TypeAlias = Recording | Replayer | Cassette
+
+
+def unwrap(source: Source) -> Recording | Replayer:
+    if not isinstance(source, Source):
+        raise TypeError(f"expected a Recording, a Replayer or a Cassette, not {source!r}")
+    return source.source if isinstance(source, Cassette) else source
+
+
+def dispatcher_for(
+    source: Source, live: Handler, layers: Iterable[Layer], witness: ObserverHost | None
+) -> Dispatcher:
+    source = unwrap(source)
+    if isinstance(source, Replayer):
+        return Dispatcher(source, layers=layers, witness=witness)
+    return Dispatcher(live, layers=layers, recording=source, witness=witness)

@@ -1,0 +1,150 @@
+"""One dispatch in flight: what its handler may say, and the order in which watchers hear it."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from pyobserver._log import Throttle
+from pyobserver.effects.observe import Observe, WorldObserver
+from pyobserver.effects.values import CutShort, Effect, Failure, Origin, Subject, fold
+
+_throttle = Throttle()
+_UNRESOLVED: Any = object()
+
+
+class Dispatch:
+    """The second argument of a handler. Any thread may use it; once it is over, calls do nothing.
+
+    `streamed` and `is_async` tell which method of the `Dispatcher` was called, and `adapter` is
+    the caller's context for the handler.
+    """
+
+    def __init__(
+        self, world: WorldObserver, other: Observe | None, streamed: bool, is_async: bool
+    ) -> None:
+        self.streamed = streamed
+        self.is_async = is_async
+        self._world = world
+        self._watchers = (world,) if other is None else (world, other)
+        # Held while watchers are told, so that none hears anything after its `close`.
+        self._lock = threading.RLock()
+        self._items: list[Any] = []
+        self._resolved = _UNRESOLVED
+        self._answered = False
+        self._over = False
+        self.adapter = world.adapter
+        if self.adapter is None:
+            self.adapter = self._call(self._watchers[-1], "adapter_context")
+
+    @property
+    def id(self) -> str:
+        """The `id` of the record, and the `effect_id` of the witness's events."""
+        return self._world.id
+
+    @property
+    def published(self) -> Any:
+        return self._world.published
+
+    def origin(self, provider: str, model: str) -> None:
+        """Say who answers. After the first item it is too late, and only logged."""
+        with self._lock:
+            if self._over:
+                return
+            if self._items:
+                _throttle.warning("origin", "origin(%r, %r) came after an item", provider, model)
+            else:
+                self._tell("origin", Origin(provider, model))
+
+    def publish(self, output: Any) -> None:
+        """Share a tool's output with the caller, beside the answer. The last one stays."""
+        with self._lock:
+            if not self._over:
+                self._tell("publish", output)
+
+    def resolve(self, outcome: Any) -> None:
+        """Give the outcome yourself, in place of the fold. The first one stays.
+
+        It is recorded in one step with the next item, or else when the dispatch ends.
+        """
+        with self._lock:
+            if self._resolved is _UNRESOLVED and not self._over:
+                self._resolved = Failure(outcome) if isinstance(outcome, Exception) else outcome
+
+    def _begin(self, effect: Effect, subject: Subject) -> None:
+        self._tell("begin", effect, subject, self.streamed)
+
+    def _discard(self, layer: str) -> None:
+        self._over = True
+        self._tell("discard", layer)
+        self._tell("close", None)
+
+    def _item(self, item: Any) -> None:
+        with self._lock:
+            if self._over:
+                return
+            self._items.append(item)
+            if isinstance(item, BaseException):
+                self._tell_item("stream_error", item)
+            elif self._answered or self._resolved is _UNRESOLVED or self._resolved is None:
+                self._tell_item("event", item)
+            else:
+                self._answered = True
+                self._tell("stream_item", item, self._resolved)
+
+    def _returned(self, answer: Any) -> Any:
+        """End a call, and return what its caller gets."""
+        self._end(answer)
+        if answer is not None or self._resolved is _UNRESOLVED:
+            return answer
+        if isinstance(self._resolved, Failure):
+            raise self._resolved.error
+        return self._resolved
+
+    def _exhausted(self) -> None:
+        with self._lock:
+            if not self._over:
+                self._world.observed.is_fold = self._resolved is _UNRESOLVED
+                self._end(fold(self._items))
+
+    def _stopped(self, error: BaseException | None) -> None:
+        """End with the handler's error. With none, or a cancellation, the caller has left."""
+        with self._lock:
+            if self._over:
+                return
+            so_far = fold(self._items) if self.streamed else None
+            if not isinstance(error, Exception):
+                self._end(CutShort(so_far))
+                return
+            if self.streamed:
+                self._tell_item("stream_error", error)
+            self._end(Failure(error, so_far), error)
+
+    def _end(self, outcome: Any, error: Exception | None = None) -> None:
+        with self._lock:
+            if self._over:
+                return
+            self._over, self._items = True, []
+            if not self._answered:
+                self._tell("outcome", outcome if self._resolved is _UNRESOLVED else self._resolved)
+            self._tell("close", error)
+
+    def _tell_item(self, method: str, item: Any) -> None:
+        for watcher in self._watchers:
+            # The world folds its own copies, so it needs the items even if it keeps none.
+            if watcher is self._world or self._call(watcher, "keep_events") is not False:
+                self._call(watcher, method, item)
+
+    def _tell(self, method: str, *args: Any) -> None:
+        for watcher in self._watchers:
+            self._call(watcher, method, *args)
+
+    @staticmethod
+    def _call(watcher: Observe, method: str, *args: Any) -> Any:
+        try:
+            bound = getattr(watcher, method, None)
+            return None if bound is None else bound(*args)
+        except Exception as error:
+            name = type(watcher).__name__
+            _throttle.error((name, method), "%s.%s failed", name, method, exc_info=error)
+            return None

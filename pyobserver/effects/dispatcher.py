@@ -1,0 +1,198 @@
+"""Sends each effect through the layers to the handler, while an observer watches."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import AsyncIterable, Callable, Iterable
+from typing import Any, TypeAlias
+
+from pyobserver.effects.dispatch import Dispatch
+from pyobserver.effects.observe import Observe, WorldObserver, check_family
+from pyobserver.effects.recording import Recording, serving
+from pyobserver.effects.streaming import AsyncEffectStream, EffectStream, raising
+from pyobserver.effects.values import Decide, Effect, Layer, Patch, Subject
+from pyobserver.host.handles import Turn, current_run
+from pyobserver.host.host import ObserverHost
+
+Handler: TypeAlias = Callable[[Effect, Dispatch], Any]
+
+
+class Dispatcher:
+    """Serves effects by `handler(effect, dispatch)`. Threads and tasks may share it.
+
+    Layers see an effect in order, before the handler. `recording` gets a record of what the
+    handler served, and `witness` an `effect` event for each patch, discard and outcome. `turn`
+    (a handle, an index or a whole `Subject`) and `call_id` are the subject of those events.
+    """
+
+    def __init__(
+        self,
+        handler: Handler,
+        *,
+        layers: Iterable[Layer] = (),
+        recording: Recording | None = None,
+        witness: ObserverHost | None = None,
+    ) -> None:
+        if not callable(handler):
+            raise TypeError(f"the handler must be a function or a Replayer, not {handler!r}")
+        if recording is not None and not isinstance(recording, Recording):
+            raise TypeError(f"recording must be a Recording, not {type(recording).__name__}")
+        self.handler = handler
+        self.layers = tuple(layers)
+        self.recording = recording
+        self.witness = witness
+        for layer in self.layers:
+            if not hasattr(layer, "name") or not hasattr(layer, "before"):
+                raise TypeError(f"a layer needs `name` and `before(effect)`: {layer!r}")
+
+    def call(
+        self,
+        effect: Effect,
+        *,
+        turn: Turn | Subject | int | None = None,
+        call_id: str = "",
+        adapter: Any = None,
+        observe: Observe | None = None,
+    ) -> Any:
+        """Return the answer, or raise the handler's error."""
+        dispatch = self._open(adapter, observe, streamed=False, is_async=False)
+        answer = self._serve(effect, _subject(turn, call_id), dispatch)
+        return dispatch._returned(answer)
+
+    async def acall(
+        self,
+        effect: Effect,
+        *,
+        turn: Turn | Subject | int | None = None,
+        call_id: str = "",
+        adapter: Any = None,
+        observe: Observe | None = None,
+    ) -> Any:
+        """As `call`. The handler may be sync or async."""
+        dispatch = self._open(adapter, observe, streamed=False, is_async=True)
+        answer = self._serve(effect, _subject(turn, call_id), dispatch)
+        if inspect.isawaitable(answer):
+            outer = serving.get()
+            serving.set(dispatch._world._draft)
+            try:
+                answer = await answer
+            except BaseException as error:
+                dispatch._stopped(error)
+                raise
+            finally:
+                serving.set(outer)  # not `reset`: a dropped coroutine is closed in any context
+        return dispatch._returned(answer)
+
+    def stream(
+        self,
+        effect: Effect,
+        *,
+        turn: Turn | Subject | int | None = None,
+        call_id: str = "",
+        adapter: Any = None,
+        observe: Observe | None = None,
+    ) -> EffectStream:
+        """Begin now, and pull each item when it is asked for. Errors come with the pull."""
+        dispatch = self._open(adapter, observe, streamed=True, is_async=False)
+        return EffectStream(dispatch, self._source(effect, _subject(turn, call_id), dispatch))
+
+    def astream(
+        self,
+        effect: Effect,
+        *,
+        turn: Turn | Subject | int | None = None,
+        call_id: str = "",
+        adapter: Any = None,
+        observe: Observe | None = None,
+    ) -> AsyncEffectStream:
+        """As `stream`, for `async for`. The handler and its iterator may be sync or async."""
+        dispatch = self._open(adapter, observe, streamed=True, is_async=True)
+        return AsyncEffectStream(dispatch, self._source(effect, _subject(turn, call_id), dispatch))
+
+    def _open(
+        self, adapter: Any, observe: Observe | None, *, streamed: bool, is_async: bool
+    ) -> Dispatch:
+        if isinstance(observe, WorldObserver):
+            world, observe = observe, None
+            if world.observed.effect is not None:
+                raise ValueError("a WorldObserver watches one dispatch: make a new one for each")
+        else:
+            world = WorldObserver()
+        world.recording = world.recording or self.recording
+        world.witness = world.witness or self.witness
+        if adapter is not None:
+            world.adapter = adapter
+        return Dispatch(world, observe, streamed, is_async)
+
+    def _source(self, effect: Effect, subject: Subject, dispatch: Dispatch) -> Any:
+        try:
+            return self._serve(effect, subject, dispatch)
+        except Exception as error:
+            return raising(error)
+
+    def _serve(self, effect: Effect, subject: Subject, dispatch: Dispatch) -> Any:
+        if not isinstance(effect, Effect):
+            raise TypeError(f"expected an Effect(family, request), not {type(effect).__name__}")
+        dispatch._begin(effect, subject)
+        served = self._through_layers(effect, dispatch)
+        if isinstance(served, Decide):
+            if isinstance(served.answer, BaseException):
+                raise served.answer
+            return served.answer
+        token = serving.set(dispatch._world._draft)
+        try:
+            answer = self.handler(served, dispatch)
+            if not dispatch.is_async:
+                _refuse_async(answer, "the handler is async: use acall or astream")
+        except BaseException as error:
+            dispatch._stopped(error)
+            raise
+        finally:
+            serving.reset(token)
+        return answer
+
+    def _through_layers(self, effect: Effect, dispatch: Dispatch) -> Effect | Decide:
+        for layer in self.layers:
+            dispatch._world.observed.layer = layer.name
+            try:
+                word = _ask(layer, effect)
+            except BaseException:
+                dispatch._discard(layer.name)
+                raise
+            if isinstance(word, Decide):
+                dispatch._discard(layer.name)
+                return word
+            if word is not None:
+                effect = word.effect
+                dispatch._tell("patch", effect)
+        return effect
+
+
+def _ask(layer: Layer, effect: Effect) -> Patch | Decide | None:
+    word = layer.before(effect)
+    if isinstance(word, Patch) and isinstance(word.effect, Effect):
+        check_family(effect, word.effect, layer.name)
+    elif word is not None and not isinstance(word, Decide):
+        _refuse_async(word, f"`before` of layer {layer.name!r} must not be async")
+        raise TypeError(
+            f"layer {layer.name!r} must return None, Patch(effect) or Decide(answer), not {word!r}"
+        )
+    return word
+
+
+def _refuse_async(result: Any, message: str) -> None:
+    if inspect.iscoroutine(result):
+        result.close()
+        raise TypeError(message)
+    if isinstance(result, AsyncIterable) and not isinstance(result, Iterable):
+        raise TypeError(message)
+
+
+def _subject(turn: Turn | Subject | int | None, call_id: str) -> Subject:
+    if isinstance(turn, Subject):
+        return turn._replace(call_id=call_id or turn.call_id)
+    if isinstance(turn, Turn):
+        return Subject(turn.run.id, turn.index, call_id)
+    # Taken now, since a stream may end in another task.
+    run = current_run()
+    return Subject(run.id if run else "", turn, call_id)

@@ -1,0 +1,95 @@
+"""An HTTP exchange as a streamed effect: the response's head is the first item, then its bytes."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import AsyncIterator, Iterable, Iterator
+from typing import Any
+
+from pyobserver.effects import credentials
+from pyobserver.effects.dispatch import Dispatch
+from pyobserver.effects.observe import WorldObserver
+from pyobserver.effects.values import Effect
+from pyobserver.events.jsontext import loads
+
+# The only request headers that are stored and matched: they change what the answer is.
+_MATCHED_HEADERS = ("anthropic-beta", "openai-beta", "range")
+# These describe the bytes on the wire, and the body is handed on decompressed.
+_WIRE_HEADERS = ("content-encoding", "content-length")
+_BOUNDARY = re.compile(r'multipart/.*boundary="?([^";]+)')
+
+
+class Exchange:
+    """One request of httpx or httpx2, whose content has been read."""
+
+    def __init__(self, request: Any, secrets: Iterable[str]) -> None:
+        self.request = request
+        url, in_url = credentials.split_url(str(request.url))
+        headers = dict(request.headers.items())
+        self._mask = credentials.Mask([*secrets, *in_url, *credentials.in_headers(headers.items())])
+        asked = {
+            "method": request.method,
+            "url": self._mask(credentials.without_loopback_port(url)),
+        }
+        if matched := {name: headers[name] for name in _MATCHED_HEADERS if name in headers}:
+            asked["headers"] = matched
+        if content := self._mask.in_bytes(request.content):
+            asked["body"] = _body(content, headers.get("content-type", ""))
+        self.effect = Effect("http", asked)
+
+    def observer(self) -> WorldObserver:
+        observer = WorldObserver(adapter=self)
+        observer._redact = self._redact
+        return observer
+
+    def _redact(self, stored: Any) -> Any:
+        if type(stored) is dict and "headers" in stored:
+            stored = stored | {"headers": credentials.public_headers(stored["headers"])}
+        return self._mask(stored)
+
+    def _announce(self, dispatch: Dispatch) -> None:
+        body = self.effect.request.get("body")
+        model = body.get("model") if isinstance(body, dict) else None
+        dispatch.origin(self.request.url.host, model if isinstance(model, str) else "")
+
+    def send(self, client: Any, dispatch: Dispatch) -> Iterator[Any]:
+        self._announce(dispatch)
+        with contextlib.closing(client.send(self.request, stream=True)) as response:
+            yield _head(response)
+            yield from response.iter_bytes()
+
+    async def asend(self, client: Any, dispatch: Dispatch) -> AsyncIterator[Any]:
+        self._announce(dispatch)
+        response = await client.send(self.request, stream=True)
+        async with contextlib.aclosing(response):
+            yield _head(response)
+            async with contextlib.aclosing(response.aiter_bytes()) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+
+
+def _body(content: bytes, content_type: str) -> Any:
+    if boundary := _BOUNDARY.match(content_type):  # random in each request
+        return content.replace(boundary[1].encode(), b"boundary")
+    try:
+        return loads(content)
+    except ValueError:
+        return content
+
+
+def _head(response: Any) -> dict[str, Any]:
+    dropped = _WIRE_HEADERS if "content-encoding" in response.headers else ()
+    # Latin-1 maps each byte to a character, so any header comes back as it was sent.
+    pairs = ((n.decode("latin-1").lower(), v.decode("latin-1")) for n, v in response.headers.raw)
+    return {
+        "status": response.status_code,
+        "version": response.http_version,
+        "headers": [[name, value] for name, value in pairs if name not in dropped],
+    }
+
+
+def response_from(library: Any, head: dict[str, Any], body: Any) -> Any:
+    headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in head["headers"]]
+    extensions = {"http_version": head["version"].encode()}
+    return library.Response(head["status"], headers=headers, stream=body, extensions=extensions)

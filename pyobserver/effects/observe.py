@@ -1,0 +1,241 @@
+"""What watches one dispatch, and the watcher that records it and tells a witness."""
+
+# ruff: noqa: B027 (every method of Observe but `origin` is optional on purpose)
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pyobserver.effects.recording import Draft, Recording
+from pyobserver.effects.values import CutShort, Effect, Failure, Origin, Subject
+from pyobserver.events.contexts import EffectContext, new_id
+from pyobserver.host.host import ObserverHost
+
+_NOBODY = Subject()
+
+
+class Observe(ABC):
+    """Watches one dispatch. Only `origin` must be written; an error in any method is logged.
+
+    The order is `begin`, each `patch`, and then either `discard`, or `origin`, the items and one
+    outcome. `close` is last. Values are the handler's own: copy what you keep.
+    """
+
+    def adapter_context(self) -> Any:
+        """What the handler finds in `dispatch.adapter` if the caller gave none."""
+        return None
+
+    def keep_events(self) -> bool:
+        """Whether `event` and `stream_error` are wanted."""
+        return True
+
+    @abstractmethod
+    def origin(self, origin: Origin) -> None:
+        """Who answers. It comes before the first item."""
+
+    def begin(self, effect: Effect, subject: Subject, streamed: bool) -> None:
+        """The dispatch begins, before any layer has seen it."""
+
+    def event(self, item: Any) -> None:
+        """An item was pulled from the handler."""
+
+    def stream_item(self, item: Any, outcome: Any) -> None:
+        """An item, and with it the outcome unless that is None. `outcome` is not called again."""
+        if self.keep_events():
+            self.event(item)
+        if outcome is not None:
+            self.outcome(outcome)
+
+    def stream_error(self, error: BaseException) -> None:
+        """The handler's stream yielded or raised an error."""
+
+    def outcome(self, outcome: Any) -> None:
+        """The answer or the fold of the stream, else a `Failure` or a `CutShort`."""
+
+    def publish(self, output: Any) -> None:
+        """The handler shared a tool's output with the caller."""
+
+    def patch(self, effect: Effect) -> None:
+        """A layer put this effect in the place of the last."""
+
+    def discard(self, layer: str) -> None:
+        """The layer of this name decided or failed, so no handler serves the effect."""
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Nothing follows. `error` is what the handler raised."""
+
+
+@dataclass(slots=True)
+class Observed:
+    """Where a dispatch stands, with or without a recording."""
+
+    effect: Effect | None = None
+    subject: Subject = _NOBODY
+    layer: str = ""  # the last to see the effect
+    origin: Origin | None = None
+    items: int = 0
+    answered: bool = False
+    outcome: Any = None
+    is_fold: bool = False  # the outcome is made of the items, so a record need not hold it twice
+    closed: bool = False
+
+
+class WorldObserver(Observe):
+    """Writes one dispatch into `recording`, and tells `witness` of it. Both are optional.
+
+    A `Dispatcher` makes one for each dispatch. Pass your own as `observe=` to read `published`
+    or `observed` afterwards: what you leave None is then the dispatcher's. Any thread may call
+    it, and after `close` or `discard` no call changes anything.
+    """
+
+    def __init__(
+        self,
+        effect: Effect | None = None,
+        *,
+        id: str = "",
+        adapter: Any = None,
+        recording: Recording | None = None,
+        witness: ObserverHost | None = None,
+    ) -> None:
+        self.id = id
+        self.adapter = adapter
+        self.published: Any = None
+        self.recording = recording
+        self.observed = Observed()
+        self.witness = witness
+        self._redact: Callable[[Any], Any] | None = None
+        self._draft: Draft | None = None
+        self._lock = threading.RLock()
+        if effect is not None:
+            self.begin(effect, _NOBODY, streamed=False)
+
+    def adapter_context(self) -> Any:
+        return self.adapter
+
+    def keep_events(self) -> bool:
+        return self.recording is not None and self.recording.keep_events
+
+    def begin(self, effect: Effect, subject: Subject, streamed: bool) -> None:
+        self.observed.effect, self.observed.subject = effect, subject
+        if self.recording is None:
+            self.id = self.id or new_id()
+            return
+        # One lock for the writers and the snapshot, which thus sees each step whole or not at all.
+        self._lock = self.recording._lock
+        self._draft = Draft(self.recording, effect, self.id, self._redact)
+        self._draft.stored.streamed = streamed
+        self.id = self._draft.stored.id
+
+    def origin(self, origin: Origin) -> None:
+        with self._lock:
+            if not self.observed.closed and not self.observed.items:
+                self.observed.origin = origin = Origin(*origin)
+                if self._draft:
+                    self._draft.origin(origin)
+
+    def event(self, item: Any) -> None:
+        with self._lock:
+            self._add(item)
+
+    def stream_error(self, error: BaseException) -> None:
+        with self._lock:
+            self._add(error)
+
+    def stream_item(self, item: Any, outcome: Any) -> None:
+        with self._lock:
+            self._add(item)
+            is_first = outcome is not None and self._answer(outcome)
+        if is_first:
+            self._tell_outcome()
+
+    def outcome(self, outcome: Any) -> None:
+        with self._lock:
+            is_first = self._answer(outcome)
+        if is_first:
+            self._tell_outcome()
+
+    def publish(self, output: Any) -> None:
+        with self._lock:
+            if not self.observed.closed:
+                self.published = output
+                if self._draft:
+                    self._draft.publish(output)
+
+    def patch(self, effect: Effect) -> None:
+        with self._lock:
+            if self.observed.closed or self.observed.answered:
+                return
+            check_family(self.observed.effect or effect, effect, self.observed.layer)
+            self.observed.effect = effect
+            if self._draft:
+                self._draft.patch(effect)
+        self._tell("patched", layer=self.observed.layer)
+
+    def discard(self, layer: str) -> None:
+        with self._lock:
+            if self.observed.closed or self.observed.answered:
+                return
+            self.observed.closed = True
+            if self._draft:
+                self._draft.forget()
+        self._tell("discarded", layer=layer)
+
+    def close(self, error: BaseException | None = None) -> None:
+        with self._lock:
+            if not self.observed.closed:
+                self.observed.closed = True
+                if self._draft:
+                    self._draft.close(error)
+
+    def _add(self, item: Any) -> None:
+        if not self.observed.closed:
+            self.observed.items += 1
+            if self._draft:
+                self._draft.item(item)
+
+    def _answer(self, outcome: Any) -> bool:
+        if self.observed.closed or self.observed.answered:
+            return False
+        self.observed.answered, self.observed.outcome = True, outcome
+        if self._draft:
+            self._draft.outcome(outcome, self.observed.is_fold)
+        return True
+
+    def _tell_outcome(self) -> None:
+        outcome = self.observed.outcome
+        if isinstance(outcome, CutShort):
+            self._tell("answered", error="Cancelled: the dispatch was cut short")
+        elif isinstance(outcome, Failure):
+            error = str(outcome)
+            self._tell("answered", error=self._redact(error) if self._redact else error)
+        else:
+            self._tell("answered")
+
+    def _tell(self, action: str, layer: str = "", error: str | None = None) -> None:
+        if self.witness is None:
+            return
+        effect, (run_id, turn, call_id) = self.observed.effect, self.observed.subject
+        family = effect.family if effect else ""
+        self.witness.emit(
+            EffectContext(
+                self.id,
+                family,
+                action,
+                layer=layer,
+                error=error,
+                turn=turn,
+                call_id=call_id,
+                run_id=run_id,
+            )
+        )
+
+
+def check_family(before: Effect, after: Effect, layer: str) -> None:
+    if after.family != before.family:
+        raise ValueError(
+            f"layer {layer!r} patched an effect of family {before.family!r} into one of family "
+            f"{after.family!r}: a patch must keep the family"
+        )

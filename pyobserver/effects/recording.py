@@ -1,0 +1,136 @@
+"""The records of a run, in the order in which their dispatches began."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from pyobserver.effects import file
+from pyobserver.effects.codec import decode, encode, encode_request
+from pyobserver.effects.record import ANSWER, CUT_SHORT, ERROR, FOLD, Record, Stored
+from pyobserver.effects.values import CutShort, Effect, Failure, Origin, merge
+
+# The record whose handler is running in this task or thread.
+serving: ContextVar[Draft | None] = ContextVar("pyobserver_serving", default=None)
+
+
+class Recording:
+    """Collects a record for each dispatch. Threads and tasks may share it.
+
+    With `keep_events` a stream's items are kept one by one, and without it only their fold.
+    """
+
+    def __init__(self, *, keep_events: bool = True) -> None:
+        self.keep_events = bool(keep_events)
+        # Reentrant, since the garbage collector may close a stream while its thread holds this.
+        self._lock = threading.RLock()
+        self._entries: dict[str, Record | Draft] = {}
+        self._begun = 0
+
+    @property
+    def records(self) -> list[Record]:
+        """A snapshot. A dispatch that is still open stands in it as cut short."""
+        with self._lock:
+            entries = list(self._entries.values())
+            return [one if isinstance(one, Record) else one.snapshot() for one in entries]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a snapshot, atomically and with mode 0600. Missing folders are made."""
+        file.write(Path(path), [record._stored for record in self.records], self.keep_events)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Recording:
+        """Read a saved recording, or raise `RecordingError`. More can be recorded into it."""
+        records, keep_events = file.read(Path(path))
+        recording = cls(keep_events=keep_events)
+        recording._entries = {stored.id: Record(stored) for stored in records}
+        recording._begun = len(records)
+        return recording
+
+    def _add(self, draft: Draft, wanted_id: str) -> str:
+        # Ids count up, so that recording the same run again changes none of them.
+        with self._lock:
+            while not wanted_id or wanted_id in self._entries:
+                self._begun += 1
+                wanted_id = str(self._begun)
+            self._entries[wanted_id] = draft
+        return wanted_id
+
+    def __repr__(self) -> str:
+        return f"<Recording of {len(self._entries)} records>"
+
+
+class Draft:
+    """A record that is being written. Its `WorldObserver` holds the recording's lock around it."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        effect: Effect,
+        wanted_id: str,
+        redact: Callable[[Any], Any] | None,
+    ) -> None:
+        self._recording = recording
+        self._redact = redact
+        self._began = time.perf_counter()
+        self._is_open = True
+        self.stored = Stored("", effect.family, encode_request(effect.request))
+        outer = serving.get()
+        if outer is not None and outer._is_open and outer._recording is recording:
+            self.stored.within = outer.stored.id
+        with recording._lock:
+            self.stored.id = recording._add(self, wanted_id)
+
+    def _keep(self, value: Any) -> Any:
+        stored = encode(value)
+        return stored if self._redact is None else self._redact(stored)
+
+    def patch(self, effect: Effect) -> None:
+        self.stored.request = encode_request(effect.request)
+
+    def origin(self, origin: Origin) -> None:
+        self.stored.origin = origin
+
+    def publish(self, output: Any) -> None:
+        self.stored.published = self._keep(output)
+
+    def item(self, item: Any) -> None:
+        stored, at_ms = self._keep(item), round((time.perf_counter() - self._began) * 1000, 1)
+        self.stored.streamed = True
+        self.stored.sent.append(stored)
+        self.stored.at_ms.append(at_ms)
+
+    def outcome(self, outcome: Any, is_fold: bool) -> None:
+        if isinstance(outcome, Failure):
+            self.stored.error, self.stored.ending = self._keep(outcome.error), ERROR
+        elif isinstance(outcome, CutShort):
+            self.stored.ending = CUT_SHORT
+        elif is_fold:
+            self.stored.ending = FOLD
+        else:
+            self.stored.answer, self.stored.ending = self._keep(outcome), ANSWER
+
+    def snapshot(self) -> Record:
+        stored = self.stored
+        if self._recording.keep_events or not stored.streamed:
+            sent, at_ms = list(stored.sent), list(stored.at_ms)
+            return Record(dataclasses.replace(stored, sent=sent, at_ms=at_ms))
+        merged = [] if stored.ending == ANSWER else merge(decode(stored.sent))
+        blocks = [self._keep(block) for block in merged]
+        return Record(dataclasses.replace(stored, sent=blocks, at_ms=[], verbatim=False))
+
+    def close(self, error: BaseException | None) -> None:
+        self._is_open = False
+        if error is not None and self.stored.error is None:
+            self.stored.error = self._keep(error)
+        self._recording._entries[self.stored.id] = self.snapshot()
+
+    def forget(self) -> None:
+        self._is_open = False
+        del self._recording._entries[self.stored.id]

@@ -1,0 +1,175 @@
+"""A handler that answers from a recording."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Iterable, Iterator
+from typing import Any, Literal
+
+from pyobserver.effects import matching
+from pyobserver.effects.codec import decode, encode_request
+from pyobserver.effects.dispatch import Dispatch
+from pyobserver.effects.errors import ReplayCutShort, ReplayMismatch
+from pyobserver.effects.record import ANSWER, CUT_SHORT, Record
+from pyobserver.effects.recording import Recording
+from pyobserver.effects.values import Effect
+from pyobserver.events.jsontext import dumps
+
+_MAX_LISTED = 10
+
+
+class Replayer:
+    """Answers each effect with a record, once. Threads and tasks may share it.
+
+    With `match="request"` calls may come in any order, and equal ones get their records in the
+    recorded order. With `match="order"` only the family must agree. `ignore` names fields that do
+    not count, such as `"metadata.user"` or `"messages.*.id"`. With `pace` a stream's items come
+    at their recorded times.
+    """
+
+    def __init__(
+        self,
+        recording: Recording,
+        *,
+        match: Literal["request", "order"] = "request",
+        ignore: Iterable[str] = (),
+        pace: bool = False,
+    ) -> None:
+        if not isinstance(recording, Recording):
+            raise TypeError(f"expected a Recording, such as Recording.load(path): {recording!r}")
+        if match not in ("request", "order"):
+            raise ValueError(f"match must be 'request' or 'order', not {match!r}")
+        self.mismatches: list[ReplayMismatch] = []
+        self._by_order = match == "order"
+        self._ignored = matching.parse_ignored(ignore)
+        self._pace = pace
+        self._lock = threading.Lock()
+        self._records = recording.records
+        self._used: set[str] = set()
+        self._waiting: dict[object, deque[Record]] = {}
+        # A replayed handler does not run, so the calls that it made are not expected again.
+        for record in sorted(self._records, key=lambda record: record._stored.within is not None):
+            stored = record._stored
+            if stored.within is None or not self._by_order:
+                key = self._key(stored.family, stored.request)
+                self._waiting.setdefault(key, deque()).append(record)
+
+    @property
+    def unused(self) -> list[Record]:
+        """The records not yet replayed, less those made inside another's handler."""
+        return [r for r in self._records if r.id not in self._used and r._stored.within is None]
+
+    def assert_all_used(self) -> None:
+        """Raise AssertionError, naming them, if records are `unused`."""
+        if unused := self.unused:
+            lines = [
+                f"record {stored.id}: {stored.family} {dumps(stored.request).decode()[:200]}"
+                for stored in (record._stored for record in unused[:_MAX_LISTED])
+            ]
+            raise AssertionError("\n  ".join([f"{len(unused)} unused records:", *lines]))
+
+    def __call__(self, effect: Effect, dispatch: Dispatch) -> Any:
+        record = self._take(effect)
+        stored = record._stored
+        if stored.origin is not None:
+            dispatch.origin(*stored.origin)
+        if stored.published is not None:
+            dispatch.publish(record.published)
+        if not dispatch.streamed:
+            _raise_ending(record, dispatch)
+            return record.outcome
+        if not self._pace:
+            return _play(record, dispatch)
+        due = [time.monotonic() + at_ms / 1000 for at_ms in stored.at_ms]
+        return (_paced_async if dispatch.is_async else _paced)(_play(record, dispatch), due)
+
+    def _key(self, family: str, request: Any) -> object:
+        if self._by_order:
+            return None
+        return family, dumps(matching.without(request, self._ignored), sort_keys=True)
+
+    def _take(self, effect: Effect) -> Record:
+        request = encode_request(effect.request)
+        key = self._key(effect.family, request)
+        with self._lock:
+            waiting = self._waiting.get(key)
+            if waiting and waiting[0]._stored.family == effect.family:
+                self._used.add(waiting[0].id)
+                return waiting.popleft()
+            mismatch = self._explain(effect, request, waiting)
+            self.mismatches.append(mismatch)
+        raise mismatch
+
+    def _explain(
+        self, effect: Effect, request: Any, waiting: deque[Record] | None
+    ) -> ReplayMismatch:
+        lead = f"no record for this {effect.family!r} call"
+        if waiting:
+            stored = waiting[0]._stored
+            cause = f"the next record, {stored.id}, is of family {stored.family!r}"
+            return ReplayMismatch(f"{lead}: {cause}", effect, stored.id)
+        if waiting is not None:
+            which = "record" if self._by_order else "record of this request"
+            return ReplayMismatch(f"{lead}: every {which} has been replayed already", effect)
+        asked = matching.without(request, self._ignored)
+
+        def differences(record: Record) -> Iterator[matching.Difference]:
+            recorded = matching.without(record._stored.request, self._ignored)
+            return matching.differences(recorded, asked)
+
+        nearest = min(
+            (record for record in self._records if record._stored.family == effect.family),
+            key=lambda record: (matching.distance(differences(record)), record.id in self._used),
+            default=None,
+        )
+        if nearest is None or (first := next(differences(nearest), None)) is None:
+            return ReplayMismatch(f"{lead}: the recording has none of that family", effect)
+        message = f"{lead}: the nearest, record {nearest.id}, first differs at {first}"
+        return ReplayMismatch(message, effect, nearest.id, first.path)
+
+
+def _play(record: Record, dispatch: Dispatch) -> Iterator[Any]:
+    stored = record._stored
+    items = stored.yielded()
+    if stored.ending == ANSWER and not (stored.streamed and stored.verbatim):
+        items = [stored.answer]
+    for item in items[:-1]:
+        yield decode(item)
+    if stored.ending == ANSWER:
+        dispatch.resolve(record.outcome)
+    yield from map(decode, items[-1:])
+    _raise_ending(record, dispatch)
+
+
+def _raise_ending(record: Record, dispatch: Dispatch) -> None:
+    stored = record._stored
+    if stored.error is not None:
+        raise decode(stored.error)
+    if stored.ending == CUT_SHORT:
+        # Ending quietly would pass off a part of the answer as the whole.
+        dispatch.resolve(record.outcome)
+        raise ReplayCutShort(
+            f"record {stored.id} was cut short here: its caller was cancelled or stopped reading. "
+            "Record it again to get the rest"
+        )
+
+
+def _paced(items: Iterator[Any], due: list[float]) -> Iterator[Any]:
+    for moment in due:
+        time.sleep(max(0.0, moment - time.monotonic()))
+        yield from itertools.islice(items, 1)
+    yield from items
+
+
+async def _paced_async(items: Iterator[Any], due: list[float]) -> AsyncIterator[Any]:
+    import asyncio
+
+    for moment in due:
+        await asyncio.sleep(moment - time.monotonic())
+        for item in itertools.islice(items, 1):
+            yield item
+    for item in items:
+        yield item

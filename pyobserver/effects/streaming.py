@@ -1,0 +1,149 @@
+"""The iterators that a consumer gets for a streamed effect.
+
+They are classes, not generators: a generator that is closed before its first item runs no
+`finally`, and so would leave the dispatch open.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
+from typing import Any
+
+from pyobserver.effects.dispatch import Dispatch
+from pyobserver.effects.recording import serving
+from pyobserver.effects.values import Origin
+
+
+def raising(error: BaseException) -> Iterator[Any]:
+    yield from ()
+    raise error
+
+
+def _items_of(answer: Any) -> Iterator[Any]:
+    is_whole = isinstance(answer, str | bytes | bytearray | Mapping)
+    return iter(answer if isinstance(answer, Iterable) and not is_whole else [answer])
+
+
+class _Stream:
+    def __init__(self, dispatch: Dispatch, source: Any) -> None:
+        self._dispatch = dispatch
+        self._source = source
+        self._items: Any = None
+        self._done = False
+
+    @property
+    def origin(self) -> Origin | None:
+        """Who answers. It is known by the first item."""
+        return self._dispatch._world.observed.origin
+
+    @property
+    def outcome(self) -> Any:
+        """As in the record, once the stream is over or resolved. Until then None."""
+        return self._dispatch._world.observed.outcome
+
+    @property
+    def published(self) -> Any:
+        return self._dispatch.published
+
+    def _finish(self, error: BaseException | None) -> None:
+        self._done = True
+        if isinstance(error, StopIteration | StopAsyncIteration):
+            self._dispatch._exhausted()
+        else:
+            self._dispatch._stopped(error)
+
+    def _to_close(self) -> list[Any]:
+        """The iterator, and the iterable behind it, which for an SDK holds the connection."""
+        self._finish(None)
+        source, items, self._source, self._items = self._source, self._items, None, None
+        return [source] if items is source else [items, source]
+
+    def __del__(self) -> None:
+        self._finish(None)
+
+
+class EffectStream(_Stream):
+    """The items of `Dispatcher.stream`. Closing or dropping it early marks the record cut short."""
+
+    def __iter__(self) -> EffectStream:
+        return self
+
+    def __next__(self) -> Any:
+        if self._done:
+            raise StopIteration
+        token = serving.set(self._dispatch._world._draft)
+        try:
+            if self._items is None:
+                self._items = _items_of(self._source)
+            item = next(self._items)
+        except BaseException as error:
+            self._finish(error)
+            raise
+        finally:
+            serving.reset(token)
+        self._dispatch._item(item)
+        return item
+
+    def close(self) -> None:
+        """End the observation, then close the handler's iterator. Twice is harmless."""
+        for part in self._to_close():
+            # A generator that another thread is inside of cannot be closed, only dropped.
+            if hasattr(part, "close") and not getattr(part, "gi_running", False):
+                part.close()
+
+    def __enter__(self) -> EffectStream:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+class AsyncEffectStream(_Stream):
+    """The items of `Dispatcher.astream`. Cancelling or closing it marks the record cut short."""
+
+    def __aiter__(self) -> AsyncEffectStream:
+        return self
+
+    async def __anext__(self) -> Any:
+        if self._done:
+            raise StopAsyncIteration
+        outer = serving.get()
+        serving.set(self._dispatch._world._draft)
+        try:
+            items = self._items or await self._open()
+            item = await anext(items) if hasattr(items, "__anext__") else next(items)
+        except BaseException as error:
+            self._finish(error)
+            if isinstance(error, StopIteration):
+                raise StopAsyncIteration from None
+            raise
+        finally:
+            serving.set(outer)  # not `reset`: a dropped coroutine is closed in any context
+        self._dispatch._item(item)
+        return item
+
+    async def _open(self) -> Any:
+        if inspect.isawaitable(self._source):
+            self._source = await self._source
+        source = self._source
+        self._items = aiter(source) if isinstance(source, AsyncIterable) else _items_of(source)
+        return self._items
+
+    async def aclose(self) -> None:
+        """End the observation, then close the handler's iterator. Twice is harmless."""
+        for part in self._to_close():
+            close = getattr(part, "aclose", None) or getattr(part, "close", None)
+            if close is not None and not _is_in_use(part) and inspect.isawaitable(done := close()):
+                await done
+
+    async def __aenter__(self) -> AsyncEffectStream:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+
+def _is_in_use(part: Any) -> bool:
+    """Whether another task is waiting inside it."""
+    return bool(getattr(part, "ag_running", False) or getattr(part, "cr_await", None))
