@@ -55,6 +55,7 @@ _NAMES_BY_MODULE = {
     "hub.columns": ["Columns"],
     "hub.discovery": ["HubInfo", "ProducerInfo", "aattach", "attach", "list_hubs"],
     "hub.errors": ["HubClosed", "HubError", "HubNotFound"],
+    "hub.feed": ["RunEvicted", "RunFeed", "RunNotFound"],
     "hub.hub": ["EventHub"],
     "hub.subscriber": ["SubscriberProcess"],
     "hub.subscription": ["Subscription"],

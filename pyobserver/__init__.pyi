@@ -58,6 +58,9 @@ from pyobserver.hub.discovery import list_hubs as list_hubs
 from pyobserver.hub.errors import HubClosed as HubClosed
 from pyobserver.hub.errors import HubError as HubError
 from pyobserver.hub.errors import HubNotFound as HubNotFound
+from pyobserver.hub.feed import RunEvicted as RunEvicted
+from pyobserver.hub.feed import RunFeed as RunFeed
+from pyobserver.hub.feed import RunNotFound as RunNotFound
 from pyobserver.hub.hub import EventHub as EventHub
 from pyobserver.hub.subscriber import SubscriberProcess as SubscriberProcess
 from pyobserver.hub.subscription import Subscription as Subscription

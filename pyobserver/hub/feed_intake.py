@@ -1,0 +1,165 @@
+"""Turns whatever a RunFeed is given into batches on the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import contextlib
+import threading
+from collections.abc import AsyncIterable, Iterable
+from typing import Any
+
+from pyobserver._log import Throttle
+from pyobserver.events.observed import ObservedEvent
+from pyobserver.hub.errors import HubClosed, HubError
+from pyobserver.hub.subscription import Subscription
+
+BATCH = 1024
+
+
+def wake(waiters: Iterable[asyncio.Future[None]]) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(None)
+
+
+async def wait_in(waiters: set[asyncio.Future[None]], timeout: float | None = None) -> None:
+    """Wait for `wake(waiters)`. Unlike an asyncio.Event, the set belongs to no one loop."""
+    loop = asyncio.get_running_loop()
+    waiter = loop.create_future()
+    timer = None if timeout is None else loop.call_later(timeout, wake, [waiter])
+    waiters.add(waiter)
+    try:
+        await waiter
+    finally:
+        waiters.discard(waiter)
+        if timer:
+            timer.cancel()
+
+
+class HubIntake:
+    def __init__(self, subscription: Subscription) -> None:
+        self._subscription = subscription
+        self._throttle = Throttle()
+        self._reading: set[str] = set()
+        self._departed: set[str] = set()
+
+    async def take(self, timeout: float) -> list[ObservedEvent] | None:
+        """What is there, which after `timeout` seconds is nothing. None at the end."""
+        try:
+            return await self._subscription.arecv_batch(BATCH, timeout)
+        except HubClosed:
+            return None
+        except HubError as error:
+            self._throttle.error("hub", "%s", error)
+            await asyncio.sleep(0.05)
+            return []
+
+    def departed(self) -> set[str]:
+        """The producers whose rings were drained just now. No event tells of a clean close."""
+        if (roster := self._subscription._roster) is None:
+            return set()
+        reading = {*roster.rings, *(notice[0] for notice in roster.notices)}
+        departed = (self._reading | roster._done.keys()) - reading
+        news = departed - self._departed
+        self._reading, self._departed = reading, departed
+        return news
+
+    def close(self) -> None:
+        self._subscription.close()
+
+
+class IterableIntake:
+    """Reads ahead by one batch: in a task if the source is async, and else in a thread."""
+
+    def __init__(self, source: object) -> None:
+        if isinstance(source, str) or not isinstance(source, Iterable | AsyncIterable):
+            raise TypeError(
+                "RunFeed takes a subscription, such as attach(name, follow=True), "
+                f"not {type(source).__name__}"
+            )
+        self._source: Any = source
+        self._buffer: collections.deque[ObservedEvent] = collections.deque()
+        self._takers: set[asyncio.Future[None]] = set()
+        self._filler: set[asyncio.Future[None]] = set()
+        self._room = threading.Event()
+        self._worker: asyncio.Task[None] | threading.Thread | None = None
+        self._waiting_loop: asyncio.AbstractEventLoop | None = None
+        self._error: Exception | None = None
+        self._over = False
+
+    async def take(self, timeout: float) -> list[ObservedEvent] | None:
+        if self._worker is None:
+            self._start()
+        # Set before looking, so that an event which comes in between still wakes us.
+        self._waiting_loop = asyncio.get_running_loop()
+        if not self._buffer and not self._over:
+            await wait_in(self._takers, timeout)
+        self._waiting_loop, over = None, self._over
+        batch = [self._buffer.popleft() for _ in range(len(self._buffer))]
+        self._room.set()
+        wake(self._filler)
+        if batch or not over:
+            return batch
+        if self._error:
+            raise self._error
+        return None
+
+    def _start(self) -> None:
+        if isinstance(self._source, AsyncIterable):
+            self._worker = asyncio.create_task(self._fill_in_task())
+        else:
+            self._worker = threading.Thread(target=self._fill, name="pyobserver-feed", daemon=True)
+            self._worker.start()
+
+    async def _fill_in_task(self) -> None:
+        try:
+            async for seen in self._source:
+                self._put(seen)
+                while len(self._buffer) >= BATCH:
+                    await wait_in(self._filler)
+        except Exception as error:
+            self._error = error
+        finally:
+            self._over = True
+            self._announce()
+
+    def _fill(self) -> None:
+        try:
+            for seen in self._source:
+                self._put(seen)
+                while len(self._buffer) >= BATCH and not self._over:
+                    self._room.wait()
+                    self._room.clear()
+                if self._over:
+                    break
+        except Exception as error:
+            self._error = error
+        finally:
+            self._over = True
+            self._announce()
+
+    def _put(self, seen: ObservedEvent) -> None:
+        if type(seen) is not ObservedEvent:
+            raise TypeError(f"a RunFeed takes ObservedEvents, not {type(seen).__name__}")
+        self._buffer.append(seen)
+        self._announce()
+
+    def _announce(self) -> None:
+        if loop := self._waiting_loop:
+            self._waiting_loop = None
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(wake, self._takers)
+
+    def departed(self) -> set[str]:
+        return set()
+
+    def close(self) -> None:
+        self._over = True
+        self._room.set()
+        if isinstance(self._worker, asyncio.Task):
+            self._worker.cancel()
+        elif not isinstance(self._source, AsyncIterable) and hasattr(self._source, "close"):
+            # A generator refuses while the thread is in it. The thread leaves at the next event.
+            with contextlib.suppress(ValueError):
+                self._source.close()
