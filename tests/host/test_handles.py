@@ -1,0 +1,177 @@
+import asyncio
+import threading
+import types
+
+import pytest
+
+from pyobserver import (
+    CustomContext,
+    ObserverHost,
+    RunEndContext,
+    RunStartContext,
+    TextDeltaContext,
+    ToolPostContext,
+    TurnEndContext,
+    UsageContext,
+    current_run,
+)
+from pyobserver.testing import EventLog
+
+
+@pytest.fixture
+def log():
+    return EventLog()
+
+
+@pytest.fixture
+def host(log):
+    host = ObserverHost(raise_errors=True)
+    host.register(log)
+    return host
+
+
+def run_of_next_event(host, log):
+    host.emit(CustomContext("probe", None))
+    return log.events[-1].run_id
+
+
+def test_handles_emit_their_start_and_end(host, log):
+    with host.run(session_id="s", metadata={"a": 1}) as run:
+        with run.turn("q") as turn:
+            turn.thinking("hm")
+            turn.text("hi")
+            turn.usage(3, 4, model="m")
+            with turn.tool("search", {"q": 1}, call_id="c") as call:
+                call.result("found")
+        assert run.turn().index == 1
+    assert " ".join(log.kinds) == (
+        "run.start turn.start thinking.delta text.delta usage tool.call tool.result turn.end "
+        "turn.start turn.end run.end"
+    )
+    assert {seen.run_id for seen in log.events} == {run.id}
+    assert log.of(UsageContext) == [UsageContext(0, 3, 4, model="m")]
+    assert [(end.success, end.total_turns) for end in log.of(RunEndContext)] == [(True, 2)]
+    assert [(post.output, post.is_error) for post in log.of(ToolPostContext)] == [("found", False)]
+
+
+def test_an_error_ends_everything_once_and_passes_on(host, log):
+    with pytest.raises(KeyError), host.run() as run, run.turn() as turn, turn.tool("t", {}):
+        raise KeyError("k")
+    run.end()
+    ends = log.of(TurnEndContext) + log.of(RunEndContext)
+    assert [(end.success, end.error) for end in ends] == [(False, "KeyError: 'k'")] * 2
+    assert [(p.output, p.is_error) for p in log.of(ToolPostContext)] == [("KeyError: 'k'", True)]
+
+
+def test_a_call_that_its_turn_outlives_is_no_success(host, log):
+    run = host.run()
+    run.turn().tool("t", {})
+    run.end()
+    assert log.kinds[-3:] == ["tool.result", "turn.end", "run.end"]
+    assert log.of(ToolPostContext)[0].is_error
+
+
+def test_cancellation_is_a_stop_reason_and_no_error(host, log):
+    async def agent():
+        with host.run() as run, run.turn():
+            await asyncio.sleep(60)
+
+    with pytest.raises(asyncio.TimeoutError):
+        asyncio.run(asyncio.wait_for(agent(), 0.01))
+    ends = log.of(TurnEndContext) + log.of(RunEndContext)
+    assert [(e.success, e.error, e.stop_reason) for e in ends] == [(False, None, "cancelled")] * 2
+
+
+def test_a_run_ends_even_if_an_observer_raises_at_the_end_of_its_turn(host, log):
+    host.register(types.SimpleNamespace(on_turn_end=lambda _: 1 / 0))
+    with pytest.raises(ZeroDivisionError), host.run() as run:
+        run.turn()
+    assert (log.kinds[-1], current_run()) == ("run.end", None)
+
+
+def test_the_only_open_run_is_filled_in_and_one_of_several_never(host, log):
+    assert run_of_next_event(host, log) == ""
+    host.emit(RunStartContext(run_id="first"))
+    assert run_of_next_event(host, log) == "first"
+    second = host.run()
+    assert (run_of_next_event(host, log), current_run()) == ("", None)
+    host.emit(RunEndContext(True, run_id="first"))
+    assert run_of_next_event(host, log) == second.id
+
+
+def test_the_enclosing_run_is_that_of_this_host(host, log):
+    host.run()
+    with host.run() as outer, ObserverHost().run() as foreign:
+        assert (run_of_next_event(host, log), current_run()) == (outer.id, foreign)
+        with host.run(parent=outer) as inner:
+            assert run_of_next_event(host, log) == inner.id
+        assert run_of_next_event(host, log) == outer.id
+    assert log.of(RunStartContext)[-1].parent_run_id == outer.id
+
+
+def test_another_thread_is_not_inside_our_run(host, log):
+    with host.run(), host.run():
+        thread = threading.Thread(target=run_of_next_event, args=[host, log])
+        thread.start()
+        thread.join()
+        assert log.events[-1].run_id == ""
+
+
+def test_500_tasks_each_file_their_events_under_their_own_run(host, log):
+    async def agent():
+        with host.run() as run:
+            for _ in range(3):
+                await asyncio.sleep(0)
+                host.on_text_delta(TextDeltaContext(0, run.id))
+
+    async def main():
+        await asyncio.gather(*(agent() for _ in range(500)))
+
+    asyncio.run(main())
+    deltas = log.of(TextDeltaContext)
+    assert len(deltas) == 1500
+    assert all(ctx.delta == ctx.run_id for ctx in deltas)
+
+
+def test_a_run_may_be_left_from_another_task(host, log):
+    async def stream():
+        with host.run() as run, run.turn():
+            yield run
+
+    async def main():
+        events = stream()
+        run = await anext(events)
+        await asyncio.create_task(events.aclose())
+        assert run.ended
+        return current_run(), run_of_next_event(host, log)
+
+    assert asyncio.run(main()) == (None, "")
+
+
+def test_runs_may_be_left_out_of_order(host, log):
+    first, second = host.run().__enter__(), host.run().__enter__()
+    first.__exit__(None, None, None)
+    assert current_run() is second
+    second.__exit__(None, None, None)
+    assert (current_run(), run_of_next_event(host, log)) == (None, "")
+
+
+def test_text_batch_files_each_delta_under_its_turn(host, log):
+    turns = [host.run().turn() for _ in range(3)]
+    host.text_batch(turns, ("a", "é", ""))
+    deltas = [(ctx.run_id, ctx.delta) for ctx in log.of(TextDeltaContext)]
+    assert deltas == [(t.run.id, d) for t, d in zip(turns, ("a", "é", ""), strict=True)]
+
+
+def test_a_bad_batch_emits_nothing(host, log):
+    turn, foreign = host.run().turn(), ObserverHost().run().turn()
+    for turns, deltas, error, words in [
+        ([turn, turn], ["a"], ValueError, "2 turns but 1 deltas"),
+        ([turn, 0], ["a", "b"], TypeError, r"turns\[1\] must be a handle"),
+        ([turn, foreign], ["a", "b"], ValueError, "another host"),
+        ([turn, turn], ["a", None], TypeError, "delta must be a str"),
+        ([turn, turn], "ab", TypeError, "not one str"),
+    ]:
+        with pytest.raises(error, match=words):
+            host.text_batch(turns, deltas)
+    assert log.text == ""
