@@ -60,6 +60,9 @@ _NAMES_BY_MODULE = {
     "hub.subscriber": ["SubscriberProcess"],
     "hub.subscription": ["Subscription"],
     "ledger.reader": ["LedgerError", "LedgerReader", "read_ledger"],
+    "ledger.redaction": ["redact_secrets"],
+    "ledger.schema": ["row_schema"],
+    "ledger.trajectory": ["TrajectoryObserver"],
     "ledger.writer": ["EventLedgerObserver"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}

@@ -67,6 +67,9 @@ from pyobserver.hub.subscription import Subscription as Subscription
 from pyobserver.ledger.reader import LedgerError as LedgerError
 from pyobserver.ledger.reader import LedgerReader as LedgerReader
 from pyobserver.ledger.reader import read_ledger as read_ledger
+from pyobserver.ledger.redaction import redact_secrets as redact_secrets
+from pyobserver.ledger.schema import row_schema as row_schema
+from pyobserver.ledger.trajectory import TrajectoryObserver as TrajectoryObserver
 from pyobserver.ledger.writer import EventLedgerObserver as EventLedgerObserver
 
 __version__: str

@@ -103,7 +103,8 @@ class Appender:
         else:
             return
         self._unsettled = size - begun
-        written = os.write(self._fd, lines[begun:count])
+        with memoryview(lines) as view, view[begun:count] as piece:
+            written = os.write(self._fd, piece)
         self._note_unsynced()
         if begun + written == count:
             del lines[:count]
@@ -117,7 +118,8 @@ class Appender:
         Returns how much of the first line still to write is already at the file's end.
         """
         assert self._unsettled is not None
-        found = os.pread(self._fd, len(lines), self._unsettled)
+        count = min(len(lines), os.fstat(self._fd).st_size - self._unsettled)
+        found = os.pread(self._fd, count, self._unsettled) if count > 0 else b""
         whole = 0
         while (end := found.find(b"\n", whole) + 1) and found[whole:end] == lines[whole:end]:
             whole = end
@@ -175,16 +177,16 @@ class Appender:
     def _note_unsynced(self) -> None:
         # A descriptor of its own lets another thread sync this file even after it was rotated.
         if self._syncs and not self._awaits_sync:
-            self._unsynced.append(os.dup(self._fd))
-            self._awaits_sync = len(self._unsynced) > 0
+            fd, self._awaits_sync = os.dup(self._fd), True
+            self._unsynced.append(fd)
             if len(self._unsynced) > _MAX_UNSYNCED_FILES:
                 self.sync()
 
     def sync(self) -> bool:
         """Put what was written on the disk. Says whether there was anything."""
         with self._sync_lock:
+            self._awaits_sync = False  # first, so that a write from now on adds its file again
             files = [self._unsynced.popleft() for _ in range(len(self._unsynced))]
-            self._awaits_sync = False
             try:
                 for fd in files:
                     _sync(fd)

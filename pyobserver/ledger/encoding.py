@@ -10,6 +10,7 @@ from pyobserver.events.contexts import Unknown
 from pyobserver.events.kinds import Verdict
 from pyobserver.events.observed import ObservedEvent, to_row
 from pyobserver.events.table import KIND_OF_TYPE
+from pyobserver.hub.truncation import cut_fields
 from pyobserver.ledger.names import MAX_ROW_BYTES
 
 Row = dict[str, Any]
@@ -17,7 +18,6 @@ Redact = Callable[[Any], Any]
 WITHHELD = "[withheld]"
 
 _ENVELOPE = ("v", "seq", "ts", "producer", "run_id", "turn", "kind", "missed")
-_KEPT_CHARS = 1 << 20
 
 
 def check_redact(redact: Redact | None) -> Redact | None:
@@ -34,9 +34,9 @@ def redacted(row: Row, redact: Redact, warn: Callable[[str], None]) -> Row | Non
         # Its message may quote the secret.
         warn(f"redact raised {type(error).__name__}, so the data of a row is withheld")
         return None
-    if isinstance(result, dict):
+    if isinstance(result, dict) and result:
         return result
-    warn(f"redact returned {type(result).__name__} for a row, so the data of that row is withheld")
+    warn(f"redact returned no row ({type(result).__name__}), so the data of a row is withheld")
     return None
 
 
@@ -48,12 +48,12 @@ def encode_event(
         row["missed"] = missed
     elif seen.missed:
         del row["missed"]
-    if redact is not None and (row := redacted(whole := row, redact, warn)) is None:
-        row = _withheld(seen, whole)
+    if redact is not None:
+        row = redacted(row, redact, warn) or _withheld(seen, row)
     line = jsontext.dumps(row)
     if len(line) >= MAX_ROW_BYTES:
         warn(f"a {seen.kind} row is over {MAX_ROW_BYTES >> 20} MiB, so its largest values are cut")
-        line = jsontext.dumps(_shortened(jsontext.loads(line)) | {"truncated": True})
+        line = jsontext.dumps(_shortened(jsontext.loads(line)))
         if len(line) >= MAX_ROW_BYTES:
             line = jsontext.dumps(_withheld(seen, row))
     return line + b"\n"
@@ -79,17 +79,7 @@ def _stand_in(annotation: str, value: object) -> Any:
     return {"type": "progress", "text": WITHHELD} if annotation == "UserEvent" else WITHHELD
 
 
-def _shortened(value: Any) -> Any:
-    """Each string, and each array, is cut to about a million characters."""
-    if isinstance(value, str):
-        return value[:_KEPT_CHARS]
-    if isinstance(value, dict):
-        return {key: _shortened(item) for key, item in value.items()}
-    if not isinstance(value, list):
-        return value
-    kept, size = [], 0
-    for item in value:
-        kept.append(_shortened(item))
-        if (size := size + len(jsontext.dumps(kept[-1]))) > _KEPT_CHARS:
-            break
-    return kept
+def _shortened(row: Row) -> Row:
+    data = row.get("data")
+    cut = cut_fields(data, MAX_ROW_BYTES // 2) if isinstance(data, dict) else {}
+    return row | {"data": cut, "truncated": True}

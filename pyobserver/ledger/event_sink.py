@@ -23,6 +23,7 @@ from pyobserver.ledger.sink import MAX_WAITING_BYTES, Sink
 DELTAS = (TextDeltaContext, ThinkingDeltaContext)
 LOSS_NOTICE = "pyobserver.missed"
 _BATCH_BYTES = 64 << 10
+_MAX_LATEST = 64
 
 
 class _Latest(NamedTuple):
@@ -92,7 +93,7 @@ class EventSink(Sink):
         is_delta = type(seen.event) in DELTAS
         # Deltas give way first, since `response` repeats their text.
         room = MAX_WAITING_BYTES // 2 if is_delta else MAX_WAITING_BYTES
-        if not is_delta and (self._latest or len(self._waiting) >= room):
+        if self._latest:
             self._write_waiting()
         if self._latest or self._losses.owed:
             missed += self._take_losses(seen.producer)
@@ -100,6 +101,9 @@ class EventSink(Sink):
             return
         if self._error is not None and len(self._waiting) >= room:
             self._latest[seen.producer] = _Latest(line, missed, threading.get_ident())
+            if len(self._latest) > _MAX_LATEST:
+                producer = next(iter(self._latest))
+                self._losses.owe(producer, self._take_losses(producer))
         else:
             self._waiting += line
         is_due = self._error is None and len(self._waiting) >= _BATCH_BYTES
@@ -120,22 +124,23 @@ class EventSink(Sink):
         except BaseException as error:
             self._losses.owe(seen.producer, missed + 1)
             self._lose(1, f"making a {seen.kind} row raised {type(error).__name__}")
-            self._rest()
+            self._end_fast_path()
             if not isinstance(error, Exception):
                 raise
             return None
 
     def _set_fast_path(self) -> None:
+        """A delta may stay in C only while a thread will write it, and it has no loss to carry."""
         is_simple = self._keeps_deltas and self._redact is None and not self._losses.owed
         is_well = self._error is None and not self._closed
         self.deltas.limit = _BATCH_BYTES if is_simple and is_well and self._writer.running else 0
 
-    def _rest(self) -> None:
+    def _end_fast_path(self) -> None:
         self.deltas.limit = 0
 
     def _write_waiting(self) -> None:
         if not self._write():
-            self._rest()
+            self._end_fast_path()
         elif self._latest:
             latest, self._latest = self._latest, {}
             self._waiting += b"".join(row.line for row in latest.values())
@@ -144,6 +149,8 @@ class EventSink(Sink):
     def _write_all(self, is_final: bool) -> bool:
         if self._closed:
             return False
+        if not self._writer.running:
+            self._end_fast_path()
         self.deltas.move(self._waiting)
         had_work = bool(self._waiting or self._losses.announced)
         self._write_waiting()
@@ -156,11 +163,11 @@ class EventSink(Sink):
 
     def _close(self) -> bool:
         # From here on, another thread's delta is either written or counted.
-        self._rest()
+        self._end_fast_path()
         return super()._close()
 
     def _abandon(self) -> int:
-        self._rest()
+        self._end_fast_path()
         self.deltas.move(self._waiting)
         count, self._latest = len(self._latest), {}
         return count + super()._abandon()

@@ -67,7 +67,7 @@ class _Run:
             return []
         self.held = None
         usage = contexts.UsageContext(held.end.turn, *held.tokens, run_id=self.id)
-        events = [usage, held.end] if any(held.tokens) else [held.end]
+        events: list[LoopEvent] = [usage, held.end] if any(held.tokens) else [held.end]
         return [self.stamp(event, held.time_ns) for event in events]
 
 
@@ -142,7 +142,8 @@ def _event_of(kind: str, row: dict[str, Any], run_id: str) -> LoopEvent:
         return contexts.Unknown(kind, row, turn=row.get("turn"), run_id=run_id)
     if not isinstance(row["data"], dict):
         raise ValueError(f"the data of a {row['kind']} row must be an object")
-    data = {_FIELDS.get(name, name): value for name, value in row["data"].items()}
+    given: dict[str, Any] = row["data"]
+    data = {_FIELDS.get(name, name): value for name, value in given.items()}
     if kind in ("run.start", "gate.decision"):
         data["session_id"] = row["session_id"]
     if kind == "gate.decision":

@@ -16,6 +16,7 @@ from pyobserver.events.observed import ObservedEvent, from_row
 from pyobserver.events.rows import parse_rows
 from pyobserver.ledger.lines import Block
 from pyobserver.ledger.loopctl import LoopctlRows, is_loopctl
+from pyobserver.ledger.spelling import respelled
 from pyobserver.ledger.trail import IDLE, Trail
 
 _POLL_S = 0.025
@@ -161,7 +162,7 @@ class _Reading:
                 batch.append(item)
             elif text := item.removeprefix(codecs.BOM_UTF8).strip():
                 try:
-                    row = jsontext.loads(text)
+                    row = respelled(jsontext.loads(text))
                     batch += self._loopctl.events(row) if is_loopctl(row) else [from_row(row)]
                 except ValueError as error:
                     yield batch + list(self._loopctl.release()) if self._strict else batch

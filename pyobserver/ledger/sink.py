@@ -55,7 +55,7 @@ class Sink:
         self._notes: deque[tuple[str, str]] = deque()
         self._unreported = ""
         self._unreported_by_thread: dict[int, str] = {}
-        self._writer = Ticker("pyobserver-ledger", _TICK_S, self._tick, self._rest)
+        self._writer = Ticker("pyobserver-ledger", _TICK_S, self._tick)
         self._syncer = Ticker("pyobserver-fsync", float(self._fsync), self._sync)
 
     def _after_fork(self) -> None:
@@ -76,11 +76,15 @@ class Sink:
             try:
                 self._busy = True
                 result = step(*args)
-                while self._postponed:
-                    step, args = self._postponed.popleft()
-                    step(*args)
             finally:
                 self._busy = False
+            while self._postponed:
+                step, args = self._postponed.popleft()
+                try:
+                    self._busy = True
+                    step(*args)
+                finally:
+                    self._busy = False
         if self._notes:
             self._log_notes()
         return result
@@ -96,6 +100,9 @@ class Sink:
             except IndexError:
                 return
             self._throttle.warning(topic, "%s", message)
+
+    def warn(self, message: str) -> None:
+        self._throttle.warning(message, "%s", message)
 
     def append(self, line: bytes) -> None:
         self._exclusively(self._append, line)
@@ -130,6 +137,8 @@ class Sink:
             self._note(f"cannot write to {self.path}, so rows wait in memory: {error}", "write")
             self._writer.start()
         else:
+            if self._error is not None:
+                self._note(f"{self.path} takes rows again; {self.dropped} are lost so far", "well")
             self._error = None
         if self._fsync and (self._fsync is True or not self._syncer.start()):
             self._sync_quietly()
@@ -151,9 +160,6 @@ class Sink:
     def _tick(self) -> bool:
         return bool(self._exclusively(self._write_all, False))
 
-    def _rest(self) -> None:
-        """The writer's thread is about to end."""
-
     def _write_all(self, is_final: bool) -> bool:
         """Says whether there was anything to write."""
         had_lines = bool(self._waiting)
@@ -161,19 +167,20 @@ class Sink:
         return had_lines
 
     def flush(self) -> None:
-        if (outcome := self._exclusively(self._flush)) is None:
-            raise OSError(errno.EDEADLK, "cannot flush in the middle of a write", self.path)
-        if isinstance(outcome, OSError):
-            raise outcome
+        with self._lock:
+            if self._busy:
+                raise OSError(errno.EDEADLK, "cannot flush in the middle of a write", self.path)
+        if (error := self._exclusively(self._flush)) is not None:
+            raise error
 
-    def _flush(self) -> OSError | bool:
+    def _flush(self) -> OSError | None:
         self._write_all(True)
         self._sync_quietly()
         news = self._unreported_by_thread.pop(threading.get_ident(), "") or self._unreported
         self._unreported = ""
         if self._waiting and self._error is not None:
             return OSError(self._error.errno, self._error.strerror, self.path)
-        return OSError(errno.EIO, news) if news else True
+        return OSError(errno.EIO, news) if news else None
 
     def close(self) -> None:
         if self._exclusively(self._close):

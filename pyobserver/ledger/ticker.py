@@ -10,19 +10,12 @@ _LINGER_S = 1.0
 
 
 class Ticker:
-    """`chore` says whether it found work. `rest` is called before the thread's last chore."""
+    """`chore` says whether it found work. It is done once more after `running` turns false."""
 
-    def __init__(
-        self,
-        name: str,
-        interval_s: float,
-        chore: Callable[[], bool],
-        rest: Callable[[], None] = lambda: None,
-    ) -> None:
+    def __init__(self, name: str, interval_s: float, chore: Callable[[], bool]) -> None:
         self._name = name
         self._interval_s = min(interval_s, threading.TIMEOUT_MAX)
         self._chore = chore
-        self._rest = rest
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
         self.running = False
@@ -53,7 +46,6 @@ class Ticker:
         finally:
             # Whoever still saw it running has already left their work for this last chore.
             self.running = False
-            self._rest()
             self._chore()
 
     def stop(self) -> None:

@@ -43,11 +43,13 @@ class Trail:
         self._folder, name = os.path.split(self._live_path)
         self._pattern = part_pattern(name)
         rotated = self._list()
-        self._original = {part.identity for part in rotated}
-        self._done: set[Identity] = set() if is_folder else set(self._original)
+        self._done = set() if is_folder else {part.identity for part in rotated}
+        # Any other part may be a copy of a file that is also read, as after `gzip -k`.
+        self._originals = {one.identity for one in rotated if one.path != f"{self._live_path}.gz"}
+        self._copies: set[int | None] = set()
         self._lines_read: dict[int | None, int] = {}
         self._finished_bytes = self.bytes_read = 0
-        self.total_bytes = sum(size for _, size, _ in self._original - self._done)
+        self.total_bytes = sum(part.identity[1] for part in rotated) if is_folder else 0
         try:
             self.total_bytes += os.stat(self._live_path).st_size
         except FileNotFoundError:
@@ -81,27 +83,31 @@ class Trail:
 
     def _read_up_to(self, live: Part, size: int) -> Iterator[Block]:
         """Stops soon after `size`, or a ledger that is fed its own rows would never end."""
-        for block in self._counted(live, live.blocks()):
+        for block in self._unread(live, live.blocks()):
             yield block
             if 0 < size < live.bytes_read:
                 return
+        if live.was_emptied():
+            self._finish(live)
+            yield from self._rotated_before(None)
+            return
         if live.is_mid_line and time.time() - live.status().st_mtime < 1:
-            time.sleep(_WRITE_TIME_S)
-            for block in self._counted(live, live.blocks()):
+            time.sleep(_WRITE_TIME_S)  # its writer may be in the middle of it
+            if block := next(self._unread(live, live.blocks()), None):
                 yield block
                 return
-        yield from live.rest()
+        yield from self._unread(live, live.rest())
 
     def _follow(self, live: Part, wait: Callable[[], bool]) -> Generator[Block, None, bool]:
         """Read it until another file has its place. False if told to stop first."""
         while True:
-            was_moved = self._was_moved(live)
+            is_succeeded = self._is_succeeded(live)
             status = live.status()
-            yield from self._counted(live, live.blocks())
+            yield from self._unread(live, live.blocks())
             if live.was_emptied():
                 break
-            if was_moved:
-                yield from live.rest()
+            if is_succeeded:
+                yield from self._unread(live, live.rest())
                 self._done.add(_identity(status))
                 break
             yield IDLE
@@ -110,24 +116,36 @@ class Trail:
         self._finish(live)
         return True
 
-    def _was_moved(self, live: Part) -> bool:
-        """A writer may still add to a moved file, until the new one has its first row."""
-        try:
-            status = os.stat(self._live_path)
-        except FileNotFoundError:
-            return False
-        return status.st_size > 0 and not os.path.samestat(status, live.status())
+    def _is_succeeded(self, live: Part) -> bool:
+        """A writer may still add to a moved file, until a newer one has a row."""
+        own = live.status()
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(status := os.stat(self._live_path), own):
+                return False
+            if status.st_size:
+                return True
+        others = {part.identity for part in self._list()} - self._done
+        return any(inode != own.st_ino for inode, _, _ in others)
 
-    def _counted(self, part: Part, blocks: Iterator[Block]) -> Iterator[Block]:
+    def _unread(
+        self, part: Part, blocks: Iterator[Block], is_copy: bool = False
+    ) -> Iterator[Block]:
+        """Leaves out the lines that were read from a copy of this part, or from its original."""
         for block in blocks:
             self.bytes_read = self._finished_bytes + part.bytes_read
             self.total_bytes = max(self.total_bytes, self.bytes_read)
-            yield block
+            has_twin = is_copy or part.first_line in self._copies
+            known = self._lines_read.get(part.first_line, 0) if has_twin else 0
+            if (skipped := known + 1 - block.line) <= 0:
+                yield block
+            elif not block.fault and part.lines_read > known:
+                yield Block(block.path, known + 1, block.text.split(b"\n", skipped)[-1])
 
     def _finish(self, part: Part) -> None:
         self._finished_bytes = self.bytes_read
         if part.first_line is not None:
-            self._lines_read[part.first_line] = part.lines_read
+            known = self._lines_read.get(part.first_line, 0)
+            self._lines_read[part.first_line] = max(part.lines_read, known)
 
     def _rotated_before(self, live: Part | None) -> Iterator[Block]:
         while True:
@@ -141,20 +159,16 @@ class Trail:
                 with contextlib.closing(part):
                     if part.status().st_ino != identity[0]:
                         break
-                    yield from self._read_rotated(part, is_new=identity not in self._original)
+                    yield from self._read_rotated(part, is_copy=identity not in self._originals)
                 self._done.add(identity)
             else:
                 return
 
-    def _read_rotated(self, part: Part, *, is_new: bool) -> Iterator[Block]:
-        """A part that appeared while we read may be a copy of one that we know, or part of one."""
-        for block in self._counted(part, itertools.chain(part.blocks(), part.rest())):
-            known = self._lines_read.get(part.first_line, 0) if is_new else 0
-            if (skipped := known + 1 - block.line) <= 0:
-                yield block
-            elif not block.fault and part.lines_read > known:
-                yield Block(block.path, known + 1, block.text.split(b"\n", skipped)[-1])
+    def _read_rotated(self, part: Part, *, is_copy: bool) -> Iterator[Block]:
+        yield from self._unread(part, itertools.chain(part.blocks(), part.rest()), is_copy)
         self._finish(part)
+        if is_copy:
+            self._copies.add(part.first_line)
 
     def _settled_list(self) -> list[_Rotated]:
         """A listing can miss a file that is renamed meanwhile, so a second must bear it out."""

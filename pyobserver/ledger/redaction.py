@@ -1,0 +1,96 @@
+"""A ready `redact`, for common API keys and tokens."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, TypeVar, cast
+
+REDACTED = "[redacted]"
+
+_Row = TypeVar("_Row")
+
+_ENVELOPE = frozenset({"v", "seq", "ts", "producer", "run_id", "kind"})
+_NAME = (
+    r"(?:api[-_ ]?key|(?:access|private|secret|account|subscription)[-_]?key|secret"
+    r"|(?<!page)(?<!page_)(?<!next_)token|passw(?:or)?d|passphrase)"
+)
+_LONGEST_NAME = len("subscription_key")
+_SECRET_NAME = re.compile(rf"(?:{_NAME}|authorization|cookie)\Z", re.IGNORECASE)
+
+# Not within a word, unless the letter before belongs to an escape, as in JSON held in a string.
+_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
+_KEYS = (
+    r"sk-[\w-]{16,}",  # OpenAI, Anthropic, OpenRouter, DeepSeek
+    r"(?:gsk_|xai-|pplx-|hf_|r8_|npm_|whsec_|[sr]k_(?:live|test)_)[A-Za-z0-9]{16,}",
+    r"(?:AIza|ya29\.|glpat-|pypi-AgE|nvapi-|tvly-|lsv2_|github_pat_|gh[pousr]_)[\w-]{20,}",
+    r"(?:xox[a-z]|xapp)-[A-Za-z0-9-]{10,}",  # Slack
+    r"(?:AKIA|ASIA)[A-Z0-9]{16}",  # AWS
+    r"SG\.[\w-]{16,64}\.[\w-]{16,}",  # SendGrid
+    r"(?<![-_])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",  # a JSON web token
+)
+_KEY = re.compile(
+    rf"{_START}(?:{'|'.join(_KEYS)})"
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----(?s:.*?)(?:-----END [A-Z ]{0,40}-----|\Z)",
+    re.ASCII,
+)
+# What stands before a secret that has no form of its own. The first group stays.
+_LABELLED = [
+    re.compile(pattern, re.ASCII | re.IGNORECASE)
+    for pattern in (
+        r"""(authorization\\?["']?[ \t]{0,4}[:=][ \t]{0,4}\\?["']?(?:basic|bearer|token) )"""
+        r"[\w.~+/=-]+",
+        r"(\bbearer )[\w.~+/=-]{16,}",
+        r"(://[^\s/:@]{0,200}:)[^\s/@]{1,500}(?=@)",
+        rf"""({_NAME}\\?["']?[ \t]{{0,4}}[:=][ \t]{{0,4}}\\?(["']))(?:(?!\\?\2).)+""",
+        rf"""({_NAME}(?:=|(?:[ \t]{{1,4}}=|:)[ \t]{{0,4}}(?=[^\s"'&,;]{{8}})))[^\s"'&,;\\]+""",
+    )
+]
+_LABEL = re.compile(rf"{_NAME}|authorization|bearer |://", re.ASCII | re.IGNORECASE)
+
+
+def redact_secrets(row: _Row) -> _Row:
+    """A copy of a row of either file, with common keys and tokens replaced by "[redacted]".
+
+    It knows a secret by its form, such as `sk-...`, or by its label, such as `api_key`. It sees one
+    row at a time, so it cannot catch a secret that is split over deltas: use `deltas=False`.
+    """
+    if not isinstance(row, dict):
+        raise TypeError(f"redact_secrets takes a row, which is a dict, not {type(row).__name__}")
+    cleaned = {
+        name: value if name in _ENVELOPE else _clean(value, _is_secret_name(str(name)))
+        for name, value in row.items()
+    }
+    return cast(_Row, cleaned)
+
+
+def _clean(value: Any, is_secret: bool = False) -> Any:
+    if isinstance(value, str):
+        return REDACTED if is_secret and value else _clean_text(value)
+    if isinstance(value, list | tuple):
+        # A header is often a pair of name and value.
+        if len(value) == 2 and isinstance(value[0], str) and _is_secret_name(value[0]):
+            return [_clean(value[0], is_secret), _clean(value[1], True)]
+        return [_clean(item, is_secret) for item in value]
+    if not isinstance(value, dict):
+        return REDACTED if is_secret and type(value) is int else value
+    cleaned: dict[Any, Any] = {}
+    for key, item in value.items():
+        name = _clean(key)
+        if name != key and (name in cleaned or name in value):
+            name = f"{name} {len(cleaned)}"
+        cleaned[name] = _clean(item, is_secret or (isinstance(key, str) and _is_secret_name(key)))
+    return cleaned
+
+
+def _is_secret_name(name: str) -> bool:
+    return _SECRET_NAME.search(name, max(len(name) - _LONGEST_NAME, 0)) is not None
+
+
+def _clean_text(text: str) -> str:
+    if len(text) < 7:
+        return text
+    text = _KEY.sub(REDACTED, text)
+    if _LABEL.search(text):
+        for pattern in _LABELLED:
+            text = pattern.sub(rf"\1{REDACTED}", text)
+    return text

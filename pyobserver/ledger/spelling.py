@@ -1,0 +1,50 @@
+"""Undoes what other tools do to a row's numbers and time, such as pandas writing 3 as 3.0."""
+
+from __future__ import annotations
+
+import math
+import re
+from decimal import Decimal
+from typing import Any
+
+from pyobserver.events.table import KINDS
+from pyobserver.events.timestamps import format_time
+
+_NUMBER = re.compile(r"-?\d{1,20}(?:\.\d{1,20})?", re.ASCII)
+_ENVELOPE_NUMBERS = ("v", "seq", "turn", "missed")
+_DATA_NUMBERS = {
+    field.name
+    for row in KINDS.values()
+    for field in row.fields
+    if str(field.type).startswith(("int", "float"))
+} | {"ts"}  # of loopctl's gate decisions
+# Each unit has its own range of magnitudes for the years 1973 to 2262.
+_NS_PER_UNIT = (10**9, 10**6, 10**3, 1)
+
+
+def respelled(row: Any) -> Any:
+    """`row` itself, unless its envelope shows that another tool has written it."""
+    if not isinstance(row, dict):
+        return row
+    if (time := _number(row.get("ts"))) is not row.get("ts") or type(time) in (int, float):
+        row = row | {"ts": _time_text(time)}
+    if any(type(row.get(name)) in (float, str) for name in _ENVELOPE_NUMBERS):
+        row = row | {name: _number(row[name]) for name in _ENVELOPE_NUMBERS if name in row}
+        if isinstance(data := row.get("data"), dict):
+            row["data"] = data | {name: _number(data[name]) for name in data.keys() & _DATA_NUMBERS}
+    return row
+
+
+def _number(value: Any) -> Any:
+    if type(value) is str and _NUMBER.fullmatch(value):
+        value = float(value) if "." in value else int(value)
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+def _time_text(number: float) -> object:
+    """A Unix time in seconds, milli-, micro- or nanoseconds. Any other number is left to fail."""
+    if type(number) is int or math.isfinite(number):
+        for scale in _NS_PER_UNIT:
+            if 10**17 <= (time_ns := int(Decimal(str(number)) * scale)) < 1 << 63:
+                return format_time(time_ns)
+    return number
