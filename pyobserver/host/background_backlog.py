@@ -41,25 +41,26 @@ class Backlog:
         """Returns whether an event was dropped to make room."""
         self._items.append(item)
         self.entered += 1
-        is_event = type(item) is ObservedEvent
         # An order or a count may stand in line beyond the capacity, up to as much again.
-        return len(self._items) > self.capacity * (1 if is_event else 2) and self._drop_oldest()
+        limit = self.capacity if type(item) is ObservedEvent else 2 * self.capacity
+        return len(self._items) > limit and self.drop_down_to(limit) > 0
 
-    def drop_all(self) -> int:
+    def drop_down_to(self, length: int) -> int:
         """Returns the number of events dropped."""
-        return sum(self._drop_oldest() for _ in range(len(self._items)))
+        before = self.dropped
+        while len(self._items) > length:
+            self._drop_oldest()
+        return self.dropped - before
 
-    def _drop_oldest(self) -> bool:
+    def _drop_oldest(self) -> None:
         item = self._items.popleft()
         if isinstance(item, ObservedEvent):
             self._lost[item.producer] += 1 + item.missed
             self.dropped += 1
-            return True
-        if isinstance(item, int):
+        elif isinstance(item, int):
             self._orphaned += item
         elif item is Order.RESET:
             self._reset_due = True
-        return False
 
     def take(self) -> list[Item]:
         """The oldest item, if there is one, with what has to be said before and after it."""

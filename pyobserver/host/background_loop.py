@@ -44,8 +44,10 @@ class CallLoop:
         if self._call_soon(start):
             while not ended.wait(_POLL_S) and not self._loop.is_closed():
                 pass
-        if not tasks:
-            work.close()
+        if tasks and not tasks[0].done():
+            # The loop closed on it. The mailbox reports that, and asyncio need not.
+            tasks[0]._log_destroy_pending = False  # type: ignore[attr-defined]
+        work.close()
 
     def canceller(self) -> Callable[[], object]:
         """A function by which any thread can cancel the task that is running now."""

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from pyobserver._exit import Stage, close_at_exit
 from pyobserver._log import Throttle
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.host.background_backlog import Backlog, Item, Order
+from pyobserver.host.background_exit import everyone
 from pyobserver.host.background_worker import Job, Worker
 from pyobserver.host.recipient import report_failure
 
@@ -23,8 +21,6 @@ if TYPE_CHECKING:
     from pyobserver.host.background_loop import CallLoop
 
 MAX_STUCK_CALLS = 16
-_EXIT_DRAIN_S = 1.8
-_EXIT_CLOSE_S = 0.15
 
 
 class Mailbox:
@@ -58,7 +54,7 @@ class Mailbox:
             self.call_loop()
         with self.lock:
             self._start_threads()
-        _everyone.add(self)
+        everyone.add(self)
 
     def _begin(self, max_queue: int, loop: AbstractEventLoop | None) -> None:
         # Re-entrant, since a signal handler or a finalizer may emit at any point.
@@ -86,6 +82,11 @@ class Mailbox:
     @property
     def dropped(self) -> int:
         return self._backlog.dropped
+
+    @property
+    def is_in_use(self) -> bool:
+        """False once given up on, and in the child of a fork that has put nothing."""
+        return not self._given_up and (self._worker is not None or self._backlog.entered > 0)
 
     def put(self, item: Item) -> bool:
         """Returns whether an event was dropped: then call `report_drop`, holding no lock."""
@@ -248,7 +249,7 @@ class Mailbox:
                 return
             self._given_up = True
             has_close_waiting = self._backlog.left < self._backlog.entered
-            count = self._backlog.drop_all()
+            count = self._backlog.drop_down_to(0)
             if has_close_waiting:
                 self._backlog.add(Order.CLOSE)
             running = self._worker and self._worker.job
@@ -278,36 +279,3 @@ class Mailbox:
 def _stop(job: Job) -> None:
     if stop := job.ask_to_stop or job.cancel:
         stop()
-
-
-class _Everyone:
-    """All mailboxes of the process. At exit they share one deadline."""
-
-    def __init__(self) -> None:
-        self._mailboxes: weakref.WeakKeyDictionary[Mailbox, None] = weakref.WeakKeyDictionary()
-        os.register_at_fork(after_in_child=self._start_afresh)
-
-    def add(self, mailbox: Mailbox) -> None:
-        self._mailboxes[mailbox] = None
-        close_at_exit(self, Stage.QUEUES)
-
-    def _newest_first(self) -> list[Mailbox]:
-        return [box for ref in reversed(self._mailboxes.keyrefs()) if (box := ref()) is not None]
-
-    def _start_afresh(self) -> None:
-        for mailbox in self._newest_first():
-            mailbox.start_afresh()
-
-    def close(self) -> None:
-        # All drain before any closes, since one observer may feed another's queue.
-        mailboxes = [mailbox for mailbox in self._newest_first() if not mailbox._given_up]
-        deadline = time.monotonic() + _EXIT_DRAIN_S
-        for mailbox in mailboxes * 2:
-            mailbox.flush(deadline - time.monotonic())
-        for mailbox in mailboxes:
-            mailbox.finish(close_observer=True)
-        for mailbox in mailboxes:
-            mailbox.close(deadline + _EXIT_CLOSE_S - time.monotonic())
-
-
-_everyone = _Everyone()

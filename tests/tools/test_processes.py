@@ -1,0 +1,89 @@
+"""Both kinds of queue, through a fork and through the end of a process."""
+
+import textwrap
+
+import pytest
+
+from tests.support import run_python
+
+PRELUDE = """
+import asyncio, multiprocessing, os, sys, time
+from pyobserver import BackgroundObserver, ObserverHost
+from pyobserver.tools import PatternPolicy, ToolCall, ToolContext, ToolGate, add_action_observer
+
+def say(text):
+    os.write(1, f"{text}\\n".encode())
+
+class Slow:
+    def __init__(self, name, seconds):
+        self.name, self.seconds = name, seconds
+    def on_decision(self, decision, token):
+        time.sleep(self.seconds)
+        say(f"{self.name}:{decision.call_id}")
+    async def on_gate_decision(self, decision):
+        await asyncio.sleep(self.seconds)
+        say(f"{self.name}:{decision.call_id}")
+    def close(self):
+        say(f"{self.name}:closed")
+
+host = ObserverHost()
+
+def watch(seconds):
+    host.register(BackgroundObserver(Slow("background", seconds)))
+    add_action_observer(Slow("action", seconds))
+
+def decide(call_id):
+    ToolGate(PatternPolicy()).run(print, ToolCall(call_id, "t", {}), ToolContext("s", host=host))
+"""
+
+
+def lines_of(code):
+    done = run_python(PRELUDE + textwrap.dedent(code))
+    assert "Traceback" not in done.stderr
+    return sorted(done.stdout.split())
+
+
+def both(*words):
+    return sorted(f"{name}:{word}" for name in ("action", "background") for word in words)
+
+
+def test_exit_drains_and_closes():
+    assert lines_of("watch(0.05); decide('a'); decide('b')") == both("a", "b", "closed")
+
+
+def test_hung_observers_share_one_deadline_at_exit_and_cost_the_others_nothing():
+    # Twenty, so that two seconds each would outlast the alarm.
+    lines = lines_of("""
+        import signal
+        watch(0.01)
+        for _ in range(10):
+            watch(3600)
+        decide("a")
+        signal.alarm(15)
+    """)
+    assert [line for line in lines if line.endswith(":a")] == both("a")
+
+
+def test_exit_drains_a_queue_that_feeds_another():
+    lines = lines_of("""
+        host.register(BackgroundObserver(BackgroundObserver(Slow("inner", 0.05))))
+        decide("a")
+    """)
+    assert lines == ["inner:a", "inner:closed"]
+
+
+@pytest.mark.parametrize(
+    "fork",
+    [
+        "if not os.fork(): decide('child'); sys.exit()\nos.wait()",
+        "p = multiprocessing.get_context('fork').Process(target=decide, args=['child'])\n"
+        "p.start(); p.join()",
+    ],
+)
+def test_a_child_delivers_its_own_events_and_none_of_its_parent(fork):
+    lines = lines_of(f"watch(0.05); decide('a'); decide('b')\n{fork}\ndecide('c')")
+    assert lines == both("a", "b", "c", "child", "closed", "closed")
+
+
+def test_a_child_that_emits_nothing_leaves_the_observers_alone():
+    assert lines_of("watch(0)\nif not os.fork(): sys.exit()\nos.wait()") == both("closed")
