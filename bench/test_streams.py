@@ -1,0 +1,124 @@
+"""Reading a model's stream, beside the providers' own SDKs.
+
+The SDKs read from an in-memory transport, one event a chunk, and their requests are made before
+the clock starts. That leaves out the network, which would flatter `tap`.
+"""
+
+import asyncio
+import time
+
+import pytest
+
+from pyobserver import EventHub, ObserverHost
+from pyobserver.streams import read_sse, tap
+from tests.streams.recorded import recordings
+from tests.streams.sdks import SDKS
+from tests.support import require
+
+STREAMS = 25
+
+
+@pytest.fixture
+def run():
+    host = ObserverHost()
+    with EventHub() as hub:
+        host.register(hub)
+        with host.run() as run:
+            yield run
+
+
+def replies(format):
+    """The longest replies of the format's own provider, each as its events."""
+    own = format.partition("-")[0]
+    rows = [row for row in recordings() if row.format == format and row.file.startswith(own + "/")]
+    split = [[event + b"\n\n" for event in row.body.split(b"\n\n") if event] for row in rows]
+    return sorted(split, key=len)[-STREAMS:]
+
+
+def opener(format, bodies, *, is_async=False):
+    """A function that opens one SDK stream for each body."""
+    http = require("httpx" if format == "gemini" else "httpx2")
+    waiting = []
+
+    async def slowly(events):
+        for event in events:
+            yield event
+
+    def respond(request):
+        content = (slowly if is_async else iter)(waiting.pop())
+        return http.Response(200, headers={"content-type": "text/event-stream"}, content=content)
+
+    client = (http.AsyncClient if is_async else http.Client)(transport=http.MockTransport(respond))
+    sdk = SDKS[format]("http://127.0.0.1:1", is_async=is_async, http_client=client)
+
+    def open_all():
+        waiting.extend(bodies)
+        return [sdk.stream() for _ in bodies]
+
+    return open_all
+
+
+def timed(open_all, read, events):
+    def contestant():
+        streams = open_all()
+        began = time.thread_time_ns()
+        for stream in streams:
+            read(stream)
+        return (time.thread_time_ns() - began) / events
+
+    return contestant
+
+
+def drain(stream):
+    for _ in stream:
+        pass
+
+
+@pytest.mark.parametrize("format", ["openai-chat", "openai-responses", "anthropic"])
+def test_read_sse(race, run, format):
+    bodies = replies(format)
+    events = sum(map(len, bodies))
+    turn = run.turn()
+    peer = f"{format.partition('-')[0]} SDK, only iterated"
+    race(
+        f"read_sse into a hub, {format}, CPU for an event",
+        timed(lambda: bodies, lambda body: read_sse(body, turn), events),
+        {peer: timed(opener(format, bodies), drain, events)},
+        targets={} if format == "anthropic" else {peer: 0.2},
+    )
+
+
+@pytest.mark.parametrize("format", ["openai-chat", "openai-responses", "anthropic", "gemini"])
+def test_tap(race, run, format):
+    bodies = replies(format)
+    events = sum(map(len, bodies))
+    open_all = opener(format, bodies)
+    turn = run.turn()
+    race(
+        f"tap into a hub, {format}, CPU for an event",
+        timed(open_all, lambda stream: drain(tap(stream, turn)), events),
+        {"the SDK's stream alone": timed(open_all, drain, events)},
+        targets={"the SDK's stream alone": 1.1},
+    )
+
+
+def test_tap_async(race, run):
+    bodies = replies("openai-chat")
+    events = sum(map(len, bodies))
+    open_all = opener("openai-chat", bodies, is_async=True)
+    turn = run.turn()
+
+    async def read(wrap):
+        streams = [await opening for opening in open_all()]
+        began = time.thread_time_ns()
+        for stream in streams:
+            async for _ in wrap(stream):
+                pass
+        return (time.thread_time_ns() - began) / events
+
+    race(
+        "tap into a hub, openai-chat, async, CPU for an event",
+        lambda: asyncio.run(read(lambda stream: tap(stream, turn))),
+        {"the SDK's stream alone": lambda: asyncio.run(read(lambda stream: stream))},
+        targets={"the SDK's stream alone": 1.1},
+    )

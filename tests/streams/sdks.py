@@ -1,0 +1,85 @@
+"""One way to ask each real SDK for a reply, from a server of the test's own."""
+
+import functools
+import os
+import ssl
+
+from tests.support import require
+
+MESSAGES = [{"role": "user", "content": "Hello"}]
+
+
+class Sdk:
+    """`create` is the SDK's own method with the request filled in, and so is `helper`."""
+
+    def stream(self):
+        return self.create(stream=True)
+
+
+def _client(module, name, url, is_async, http_client):
+    kind = getattr(require(module), f"Async{name}" if is_async else name)
+    if http_client is None:
+        http = require("httpx2")
+        # Loading the certificates for each client would take longer than its test.
+        options = {"verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), "trust_env": False}
+        http_client = (http.AsyncClient if is_async else http.Client)(**options)
+    return kind(base_url=url, api_key="test", max_retries=0, http_client=http_client)
+
+
+class Chat(Sdk):
+    def __init__(self, url, *, is_async=False, http_client=None):
+        api = _client("openai", "OpenAI", url, is_async, http_client).chat.completions
+        self.create = functools.partial(api.create, model="m", messages=MESSAGES)
+        self.helper = functools.partial(api.stream, model="m", messages=MESSAGES)
+
+
+class Responses(Sdk):
+    def __init__(self, url, *, is_async=False, http_client=None):
+        api = _client("openai", "OpenAI", url, is_async, http_client).responses
+        self.create = functools.partial(api.create, model="m", input="Hello")
+        self.helper = functools.partial(api.stream, model="m", input="Hello")
+
+
+class Anthropic(Sdk):
+    def __init__(self, url, *, is_async=False, http_client=None):
+        api = _client("anthropic", "Anthropic", url, is_async, http_client).messages
+        self.create = functools.partial(api.create, model="m", messages=MESSAGES, max_tokens=9)
+        self.helper = functools.partial(api.stream, model="m", messages=MESSAGES, max_tokens=9)
+
+
+class Gemini(Sdk):
+    def __init__(self, url, *, is_async=False, http_client=None):
+        http = require("httpx")
+        options = {"base_url": url, "httpx_async_client": http.AsyncClient(trust_env=False)}
+        if http_client:
+            options["httpx_async_client" if is_async else "httpx_client"] = http_client
+        self.client = require("google.genai").Client(api_key="test", http_options=options)
+        self.api = api = self.client.aio.models if is_async else self.client.models
+        self.create = functools.partial(api.generate_content, model="m", contents="Hello")
+        self.stream = functools.partial(api.generate_content_stream, model="m", contents="Hello")
+
+
+class LiteLLM(Sdk):
+    def __init__(self, url, *, is_async=False, model="openai/m"):
+        os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
+        litellm = require("litellm")
+        self.create = functools.partial(
+            litellm.acompletion if is_async else litellm.completion,
+            model=model,
+            messages=MESSAGES,
+            api_base=url,
+            api_key="test",
+            max_retries=0,
+        )
+
+    def stream(self):
+        return self.create(stream=True, stream_options={"include_usage": True})
+
+
+SDKS = {
+    "openai-chat": Chat,
+    "openai-responses": Responses,
+    "anthropic": Anthropic,
+    "gemini": Gemini,
+    "litellm": LiteLLM,
+}
