@@ -1,10 +1,12 @@
 """Reading a model's stream, beside the providers' own SDKs.
 
 The SDKs read from an in-memory transport, one event a chunk, and their requests are made before
-the clock starts. That leaves out the network, which would flatter `tap`.
+the clock starts (but for Gemini's, which waits for the first read). That leaves out the network,
+which would flatter `tap`.
 """
 
 import asyncio
+import re
 import time
 
 import pytest
@@ -15,7 +17,15 @@ from tests.streams.recorded import recordings
 from tests.streams.sdks import SDKS
 from tests.support import require
 
-STREAMS = 25
+STREAMS = 20
+ROUNDS = 9
+TEXT_DELTA = {
+    "openai-chat": rb'"content":"\w',
+    "openai-responses": rb"output_text\.delta",
+    "anthropic": rb"text_delta",
+    "gemini": rb'"text":',
+}
+pytestmark = pytest.mark.parametrize("length", ["long", "short"])
 
 
 @pytest.fixture
@@ -27,12 +37,24 @@ def run():
             yield run
 
 
-def replies(format):
-    """The longest replies of the format's own provider, each as its events."""
+def replies(format, length):
+    """Recorded replies of the format's own provider, each as its events.
+
+    Those are short, some 30 events. A long one repeats the first text delta of one 1,000 times.
+    """
     own = format.partition("-")[0]
     rows = [row for row in recordings() if row.format == format and row.file.startswith(own + "/")]
-    split = [[event + b"\n\n" for event in row.body.split(b"\n\n") if event] for row in rows]
-    return sorted(split, key=len)[-STREAMS:]
+    rows = sorted(rows, key=lambda row: row.body.count(b"data:"))[-STREAMS:]
+    bodies = [re.findall(rb".+?\r?\n\r?\n", row.body, re.DOTALL) for row in rows]
+    if length == "short":
+        return bodies
+    events, first = next(
+        (events, position)
+        for events in bodies
+        for position, event in enumerate(events[:-1])
+        if re.search(TEXT_DELTA[format], event)
+    )
+    return [events[:first] + [events[first]] * 1000 + events[first:]]
 
 
 def opener(format, bodies, *, is_async=False):
@@ -75,35 +97,37 @@ def drain(stream):
 
 
 @pytest.mark.parametrize("format", ["openai-chat", "openai-responses", "anthropic"])
-def test_read_sse(race, run, format):
-    bodies = replies(format)
+def test_read_sse(race, run, format, length):
+    bodies = replies(format, length)
     events = sum(map(len, bodies))
     turn = run.turn()
     peer = f"{format.partition('-')[0]} SDK, only iterated"
     race(
-        f"read_sse into a hub, {format}, CPU for an event",
+        f"read_sse into a hub, {format}, {length} replies, CPU for an event",
         timed(lambda: bodies, lambda body: read_sse(body, turn), events),
         {peer: timed(opener(format, bodies), drain, events)},
         targets={} if format == "anthropic" else {peer: 0.2},
+        rounds=ROUNDS,
     )
 
 
 @pytest.mark.parametrize("format", ["openai-chat", "openai-responses", "anthropic", "gemini"])
-def test_tap(race, run, format):
-    bodies = replies(format)
+def test_tap(race, run, format, length):
+    bodies = replies(format, length)
     events = sum(map(len, bodies))
     open_all = opener(format, bodies)
     turn = run.turn()
     race(
-        f"tap into a hub, {format}, CPU for an event",
+        f"tap into a hub, {format}, {length} replies, CPU for an event",
         timed(open_all, lambda stream: drain(tap(stream, turn)), events),
         {"the SDK's stream alone": timed(open_all, drain, events)},
         targets={"the SDK's stream alone": 1.1},
+        rounds=ROUNDS,
     )
 
 
-def test_tap_async(race, run):
-    bodies = replies("openai-chat")
+def test_tap_async(race, run, length):
+    bodies = replies("openai-chat", length)
     events = sum(map(len, bodies))
     open_all = opener("openai-chat", bodies, is_async=True)
     turn = run.turn()
@@ -117,8 +141,9 @@ def test_tap_async(race, run):
         return (time.thread_time_ns() - began) / events
 
     race(
-        "tap into a hub, openai-chat, async, CPU for an event",
+        f"tap into a hub, openai-chat, async, {length} replies, CPU for an event",
         lambda: asyncio.run(read(lambda stream: tap(stream, turn))),
         {"the SDK's stream alone": lambda: asyncio.run(read(lambda stream: stream))},
         targets={"the SDK's stream alone": 1.1},
+        rounds=ROUNDS,
     )

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from pyobserver.streams.calls import PendingCall
-from pyobserver.streams.fold import Emit, Fold, Usage
+from pyobserver.streams.fold import ODD_SHAPE, Emit, Fold, Usage
 from pyobserver.streams.shapes import Fields, count, fields, items, string, total
 
 _TYPES = frozenset(
     {"message", "message_start", "message_delta", "message_stop"}
     | {"content_block_start", "content_block_delta", "content_block_stop"}
 )
+_DELTA_FIELDS = {
+    "text_delta": "text",
+    "thinking_delta": "thinking",
+    "input_json_delta": "partial_json",
+}
 _INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
@@ -23,23 +30,41 @@ class AnthropicFold(Fold):
         self._output: int | None = None
         self._reasoning: int | None = None
         self._output_is_final = False
+        self._compactions: list[Usage] = []  # billed, but left out of the other counts
 
     @staticmethod
     def recognizes(event: Fields) -> bool:
         kind = string(event.get("type"))
         return kind in _TYPES and (kind != "message" or isinstance(event.get("content"), list))
 
+    def skim(self, item: Any) -> bool:
+        try:
+            event = item if type(item) is dict else item.__dict__
+            if event["type"] != "content_block_delta":
+                return event["type"] in ("content_block_stop", "ping")
+            delta = event["delta"]
+            delta = delta if type(delta) is dict else delta.__dict__
+            kind = delta["type"]
+            piece, index = delta[_DELTA_FIELDS[kind]], event["index"]
+        except ODD_SHAPE:
+            return False
+        self._take_delta(kind, piece, index)
+        return True
+
+    def _take_delta(self, kind: str, piece: object, index: object) -> None:
+        if kind == "text_delta":
+            self.add_text(piece)
+        elif kind == "thinking_delta":
+            self.add_thinking(piece)
+        else:
+            self._take_arguments(index if type(index) is int else None, piece)
+
     def take(self, event: Fields) -> None:
         kind = event.get("type")
         if kind == "content_block_delta":
             delta = fields(event.get("delta"))
-            kind = delta.get("type")
-            if kind == "text_delta":
-                self.add_text(delta.get("text"))
-            elif kind == "thinking_delta":
-                self.add_thinking(delta.get("thinking"))
-            elif kind == "input_json_delta":
-                self._take_arguments(count(event.get("index")), delta.get("partial_json"))
+            if name := _DELTA_FIELDS.get(string(delta.get("type"))):
+                self._take_delta(delta["type"], delta.get(name), event.get("index"))
         elif kind == "content_block_start":
             self._take_block(count(event.get("index")), fields(event.get("content_block")))
         elif kind == "message_start":
@@ -81,10 +106,17 @@ class AnthropicFold(Fold):
 
     def _take_usage(self, sent: Fields) -> bool:
         """Counts are running totals. Returns whether the output's was among them."""
-        inputs = [count(sent.get(name)) for name in _INPUT_COUNTS]
+        inputs = _input_counts(sent)
         # Some gateways close with zeros for what they gave at the start.
         if any(inputs) or not any(self._inputs):
-            self._inputs = [count(*pair) for pair in zip(inputs, self._inputs, strict=True)]
+            self._inputs = list(map(count, inputs, self._inputs))
+        if iterations := sent.get("iterations"):
+            self._compactions = [
+                Usage(total(*counts), count(step.get("output_tokens")), *counts[1:])
+                for step in map(fields, items(iterations))
+                if step.get("type") == "compaction"
+                for counts in [_input_counts(step)]
+            ]
         details = fields(sent.get("output_tokens_details"))
         self._reasoning = count(details.get("thinking_tokens"), self._reasoning)
         self._output = count(sent.get("output_tokens"), self._output)
@@ -95,4 +127,9 @@ class AnthropicFold(Fold):
         is_known = self._output_is_final or self.stop_reason or self.saw_last_event
         _, cached, written = self._inputs
         output = self._output if is_known else None
-        return Usage(total(*self._inputs), output, cached, written, self._reasoning)
+        usage = Usage(total(*self._inputs), output, cached, written, self._reasoning)
+        return Usage(*map(total, usage, *self._compactions)) if self._compactions else usage
+
+
+def _input_counts(sent: Fields) -> list[int | None]:
+    return list(map(count, map(sent.get, _INPUT_COUNTS)))

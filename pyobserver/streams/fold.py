@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from pyobserver.streams.calls import PendingCall
 from pyobserver.streams.shapes import Fields, count, fields, string
 
 Emit = Callable[[str], object]
+# What reaching into an item raises if it has another shape than most.
+ODD_SHAPE = (AttributeError, LookupError, TypeError, ValueError)
 
 
 class Usage(NamedTuple):
@@ -18,6 +20,9 @@ class Usage(NamedTuple):
     cached_input_tokens: int | None = None
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
+
+
+NO_USAGE = Usage()
 
 
 class Fold:
@@ -45,6 +50,13 @@ class Fold:
     def take(self, event: Fields) -> None:
         raise NotImplementedError
 
+    def skim(self, item: Any) -> bool:
+        """Take an item that holds a delta and nothing else, or return False and leave it be.
+
+        Most items do, and this way round `take` is what keeps a tap's cost to a few percent.
+        """
+        return False
+
     def take_whole(self, reply: Fields) -> None:
         """Take a reply that was not streamed."""
         self.take(reply)
@@ -58,23 +70,23 @@ class Fold:
     def add_text(self, delta: object) -> None:
         if delta and (type(delta) is str or (delta := string(delta))):
             if not self.text:
-                self._note_token()
+                self.note_token()
             self.text.append(delta)
             self._emit_text(delta)
 
     def add_thinking(self, delta: object) -> None:
         if delta and (type(delta) is str or (delta := string(delta))):
             if not self.thinking:
-                self._note_token()
+                self.note_token()
             self.thinking.append(delta)
             self._emit_thinking(delta)
 
     def add_call(self, call_id: str, name: str) -> PendingCall:
-        self._note_token()
+        self.note_token()
         self.calls.append(PendingCall(call_id, name))
         return self.calls[-1]
 
-    def _note_token(self) -> None:
+    def note_token(self) -> None:
         if self.first_token_at is None:
             self.first_token_at = time.perf_counter()
 

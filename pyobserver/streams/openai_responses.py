@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 from pyobserver.streams.calls import PendingCall
-from pyobserver.streams.fold import Emit, Fold, Usage, openai_usage
+from pyobserver.streams.fold import ODD_SHAPE, Emit, Fold, Usage, openai_usage
 from pyobserver.streams.shapes import Fields, count, error_message, fields, items, string
 
 _TEXT, _REASONING, _SUMMARY = "text", "reasoning", "summary"
@@ -50,6 +51,27 @@ class ResponsesFold(Fold):
             event.get("object") == "response"
         )
 
+    def skim(self, item: Any) -> bool:
+        try:
+            event = item if type(item) is dict else item.__dict__
+            kind, delta = event["type"], event["delta"]
+            if kind == "response.function_call_arguments.delta":
+                self._calls[event["item_id"]].add(delta)
+                return True
+            channel = _DELTAS[kind]
+            index = event["summary_index" if channel is _SUMMARY else "content_index"]
+            pieces = self._parts[channel, event["output_index"], index]
+        except ODD_SHAPE:
+            return False
+        if type(delta) is not str:
+            return False
+        pieces.append(delta)
+        if channel is _TEXT:
+            self.add_text(delta)
+        else:
+            self.add_thinking(delta)
+        return True
+
     def take(self, event: Fields) -> None:
         kind = string(event.get("type"))
         if channel := _DELTAS.get(kind):
@@ -67,7 +89,8 @@ class ResponsesFold(Fold):
                 for part, text in _parts_of(item, index or 0):
                     self._settle(part, text)
         elif (status := kind.removeprefix("response.")) in _LAST_EVENTS:
-            self.take_whole({"status": status, **_known(event.get("response"))})
+            self.stop_reason = status
+            self.take_whole(fields(event.get("response")))
             self.saw_last_event = True
         elif "response" in event:
             self.model = string(fields(event["response"]).get("model")) or self.model
@@ -75,7 +98,7 @@ class ResponsesFold(Fold):
     def take_whole(self, reply: Fields) -> None:
         self.model = string(reply.get("model")) or self.model
         self._usage = openai_usage(fields(reply.get("usage")))
-        status = string(reply.get("status"))
+        status = string(reply.get("status")) or self.stop_reason
         self.stop_reason = string(fields(reply.get("incomplete_details")).get("reason")) or status
         if reply.get("error"):
             self.error = error_message(reply["error"])
@@ -147,10 +170,6 @@ class ResponsesFold(Fold):
 
     def usage(self) -> Usage:
         return self._usage
-
-
-def _known(value: object) -> Fields:
-    return {name: field for name, field in fields(value).items() if field is not None}
 
 
 def _is_for_client(item: Fields) -> bool:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterable, Iterable
 from typing import TypeAlias
 
 from pyobserver.events.contexts import ResponseContext
@@ -14,6 +13,7 @@ from pyobserver.streams.reply import Reply
 from pyobserver.streams.sse import SseParser
 
 Chunk: TypeAlias = bytes | bytearray | memoryview | str
+_CHUNK_TYPES = (bytes, bytearray, memoryview, str)
 
 
 def read_sse(
@@ -27,14 +27,15 @@ def read_sse(
     of the source passes, after the same events.
     """
     reply = Reply(turn, format)
-    source = iter((chunks,) if isinstance(chunks, Chunk) else chunks)
-    with _parsing(reply) as parser:
-        for chunk in source:
-            if parser.feed(chunk):
-                break
-        else:
+    parser = SseParser(reply)
+    source = iter((chunks,) if isinstance(chunks, _CHUNK_TYPES) else chunks)
+    try:
+        if not any(map(parser.feed, source)):
             parser.flush()
-    return reply.result()
+    except BaseException as error:
+        reply.interrupt(error)
+        raise
+    return parser.finish()
 
 
 async def aread_sse(
@@ -42,26 +43,18 @@ async def aread_sse(
 ) -> ResponseContext:
     """`read_sse` for an async source. If the task is cancelled, the response says `cancelled`."""
     reply = Reply(turn, format)
+    parser = SseParser(reply)
     source = aiter(chunks)
-    with _parsing(reply) as parser:
+    try:
         async for chunk in source:
             if parser.feed(chunk):
                 break
         else:
             parser.flush()
-    return reply.result()
-
-
-@contextmanager
-def _parsing(reply: Reply) -> Iterator[SseParser]:
-    parser = SseParser(reply)
-    try:
-        yield parser
     except BaseException as error:
         reply.interrupt(error)
         raise
-    parser.explain()
-    reply.end()
+    return parser.finish()
 
 
 def read_reply(reply: object, turn: Turn) -> ResponseContext:

@@ -9,7 +9,7 @@ from pyobserver.events.contexts import ResponseContext
 from pyobserver.events.values import ToolCall, describe_error
 from pyobserver.host.handles import CANCELLED, Turn, is_cancellation
 from pyobserver.streams.anthropic import AnthropicFold
-from pyobserver.streams.fold import Fold, Usage
+from pyobserver.streams.fold import NO_USAGE, Fold, Usage
 from pyobserver.streams.gemini import GeminiFold
 from pyobserver.streams.openai_chat import ChatFold
 from pyobserver.streams.openai_responses import ResponsesFold
@@ -32,10 +32,12 @@ class _Undetected(Fold):
     """Stands in until an event shows the format."""
 
     def usage(self) -> Usage:
-        return Usage()
+        return NO_USAGE
 
 
 class Reply:
+    response: ResponseContext  # once it has ended
+
     def __init__(self, turn: Turn, format: str | None = None, *, streamed: bool = True) -> None:
         if not isinstance(turn, Turn):
             raise TypeError(f"turn must be a handle from run.turn(), not {type(turn).__name__}")
@@ -50,12 +52,8 @@ class Reply:
         self.fold: Fold = _Undetected(_ignore, _ignore)
         self.is_detected = False
         self.failure: str | None = None
-        self.response = ResponseContext(turn.index, "")
+        self.was_cancelled = False
         set_default_outcome(turn, None, None)
-
-    @property
-    def ended(self) -> bool:
-        return not self._open
 
     @property
     def is_complete(self) -> bool:
@@ -77,10 +75,13 @@ class Reply:
         return fold.saw_last_event or fold.error != ""
 
     def _detect(self, event: Fields, item: object) -> bool:
-        found = next((fold for fold in FOLDS.values() if fold.recognizes(event)), None)
-        if found is None:
+        for found in FOLDS.values():
+            if found.recognizes(event):
+                break
+        else:
             self._first_stranger = self._first_stranger or _describe(event, item)
-        elif self._wanted_format not in (None, found.format):
+            return False
+        if self._wanted_format not in (None, found.format):
             self.fail(
                 f"expected the format {self._wanted_format}, but it looks like {found.format}"
             )
@@ -110,7 +111,7 @@ class Reply:
     def interrupt(self, error: BaseException) -> None:
         """The source raised."""
         if is_cancellation(error) or isinstance(error, KeyboardInterrupt):
-            self.cancel(describe_error(error).rstrip() + " the reader was cancelled")
+            self.cancel(f"{type(error).__name__}: the reader was stopped before the reply ended")
         else:
             self._end(None if self.is_complete else describe_error(error), "error")
 
@@ -133,6 +134,7 @@ class Reply:
             failure = f"StreamError: {fold.error}"
             reason_if_failed = CANCELLED if fold.stop_reason == CANCELLED else "error"
         self.failure = failure
+        self.was_cancelled = failure is not None and reason_if_failed == CANCELLED
         self.response = ResponseContext(
             turn.index,
             joined(fold.text),
@@ -175,8 +177,15 @@ class Reply:
                     turn.index, call.call_id, call.name, input=call.input
                 )
             )
-        if (usage := self.fold.usage()) != Usage():
-            turn.usage(**usage._asdict(), model=model)
+        if (usage := self.fold.usage()) != NO_USAGE:
+            turn.usage(
+                usage.input_tokens,
+                usage.output_tokens,
+                cached_input_tokens=usage.cached_input_tokens,
+                cache_write_tokens=usage.cache_write_tokens,
+                reasoning_tokens=usage.reasoning_tokens,
+                model=model,
+            )
 
     def _ms_until(self, moment: float | None) -> float | None:
         if moment is None or not self._streamed:

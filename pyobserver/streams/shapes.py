@@ -37,6 +37,8 @@ def string(value: object) -> str:
 def count(*candidates: object) -> int | None:
     """The first candidate that is a whole number, as a count or an index must be."""
     for value in candidates:
+        if value is None:
+            continue
         if type(value) is float and value.is_integer():
             value = int(value)
         if type(value) is int and 0 <= value < 2**63:
@@ -46,8 +48,7 @@ def count(*candidates: object) -> int | None:
 
 def total(*counts: int | None) -> int | None:
     """The sum of those that are known, if any is."""
-    known = [value for value in counts if value is not None]
-    return sum(known) if known else None
+    return None if counts.count(None) == len(counts) else sum(filter(None, counts))
 
 
 def joined(pieces: list[str]) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 from typing import Any
 
+from pyobserver.events.contexts import ResponseContext
 from pyobserver.events.jsontext import loads
 from pyobserver.streams.diagnosis import excerpt, looks_like, reported_error
 from pyobserver.streams.openai_chat import ChatFold
@@ -13,7 +14,8 @@ from pyobserver.streams.reply import Reply
 MAX_EVENT_BYTES = 64 << 20
 MAX_PREAMBLE_BYTES = 1 << 20
 _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
-_LINE_ENDS = (b"\n", b"\r")
+_DONE_BYTES = len(" [DONE]")
+_CR = ord("\r")
 _NOT_JSON: Any = object()
 
 
@@ -40,16 +42,19 @@ class SseParser:
             chunk = self._without_byte_order_mark(chunk)
         if not chunk:
             return False
-        if self._after_cr:
-            chunk = chunk.removeprefix(b"\n")
-        self._after_cr = chunk.endswith(b"\r")
-        lines = chunk.splitlines()
-        rest = lines.pop() if lines and not chunk.endswith(_LINE_ENDS) else b""
+        if self._after_cr or _CR in chunk:
+            chunk = chunk.removeprefix(b"\n") if self._after_cr else chunk
+            self._after_cr = chunk.endswith(b"\r")
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        lines = chunk.split(b"\n")
+        rest = lines.pop()
         if lines and self._unended:
             lines[0] = bytes(self._unended) + lines[0]
             self._unended.clear()
         if self._take_lines(lines):
             return True
+        if not rest:
+            return False
         self._unended += rest
         return len(self._unended) > MAX_EVENT_BYTES and self._refuse_size()
 
@@ -76,31 +81,37 @@ class SseParser:
                 self._name = b""
             elif not reply.is_detected and self._is_past_preamble(line):
                 return True
-            elif line.startswith(b"data:"):
+            elif (field := line[:6]) == b"event:":
+                self._name = line[6:].strip()
+            elif field == b"data: " or field[:5] == b"data:":
                 if self._take_data(line[5:]):
                     return True
-            elif line.startswith(b"event:"):
-                self._name = line[6:].strip()
-            elif line.startswith(b"error:") and reply.is_detected:  # llama.cpp
+            elif field == b"error:" and reply.is_detected:  # llama.cpp
                 return self._take_error(line[6:])
-            elif not line.startswith((b":", b"id:", b"retry:")):
+            elif not field.startswith((b":", b"id:", b"retry:")):
                 self._keep_stray(line)
         return False
 
     def _take_data(self, data: bytes) -> bool:
         self._saw_data = True
+        if self._data or not _DONE_BYTES < len(data) < MAX_EVENT_BYTES or self._name == b"error":
+            return self._take_odd_data(data)
+        try:
+            event = loads(data)
+        except ValueError:
+            return self._take_odd_data(data)
+        return not self._reply.fold.skim(event) and self._take_event(event)
+
+    def _take_odd_data(self, data: bytes) -> bool:
         if len(self._data) + len(data) > MAX_EVENT_BYTES:
             return self._refuse_size()
         if not self._data:
-            if self._name == b"error":
-                if _parse(data) is not _NOT_JSON:
-                    return self._take_error(data)
-            elif (event := _parse(data)) is not _NOT_JSON:
-                return self._take_event(event)
-            elif data.strip() == b"[DONE]":
+            if data.strip() == b"[DONE]":
                 fold = self._reply.fold
                 fold.saw_last_event |= isinstance(fold, ChatFold)
                 return True
+            if (event := _parse(data)) is not _NOT_JSON:
+                return self._take_error(data) if self._name == b"error" else self._take_event(event)
         self._data += data + b"\n"
         return False
 
@@ -160,15 +171,17 @@ class SseParser:
             bool(self._data) and self._take_gathered_data(is_cut=True)
         )
 
-    def explain(self) -> None:
-        """If the reply is not complete, see whether the lines that were no events say why."""
-        reply, stray = self._reply, bytes(self._stray)
-        if reply.is_complete:
-            return
-        if not self._saw_data:
-            reply.fail(f"not a model stream: {looks_like(stray)}")
-        elif error := reported_error(stray):  # Gemini breaks off with a bare JSON body
-            reply.fail(error)
+    def finish(self) -> ResponseContext:
+        """End the reply. If it is not complete, the lines that were no events may say why."""
+        reply = self._reply
+        if not reply.is_complete:
+            stray = bytes(self._stray)
+            if not self._saw_data:
+                reply.fail(f"not a model stream: {looks_like(stray)}")
+            elif error := reported_error(stray):  # Gemini breaks off with a bare JSON body
+                reply.fail(error)
+        reply.end()
+        return reply.result()
 
 
 def _parse(data: bytes) -> Any:

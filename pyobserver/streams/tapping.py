@@ -11,6 +11,7 @@ from pyobserver.host.handles import Turn
 from pyobserver.streams.watch import Watch
 
 Stream = TypeVar("Stream")
+_set = object.__setattr__
 
 
 def tap(stream: Stream, turn: Turn, format: str | None = None) -> Stream:
@@ -74,12 +75,16 @@ class _Proxy:
     """Forwards attributes, `with` and closing. Alone, it stands for a helper not yet entered."""
 
     __slots__ = ("__weakref__", "_tap_folds", "_tap_items", "_tap_source", "_tap_watch")
+    _tap_source: Any
+    _tap_watch: Watch
+    _tap_folds: bool  # False around a helper, whose raw stream has the tap that does
+    _tap_items: Any
 
     def __init__(self, source: Any, watch: Watch, folds: bool) -> None:
-        self._tap_source = source
-        self._tap_watch = watch
-        self._tap_folds = folds
-        self._tap_items: Any = None
+        _set(self, "_tap_source", source)
+        _set(self, "_tap_watch", watch)
+        _set(self, "_tap_folds", folds)
+        _set(self, "_tap_items", None)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -93,10 +98,7 @@ class _Proxy:
         return getattr(self._tap_source, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _Proxy.__slots__:
-            object.__setattr__(self, name, value)
-        else:
-            setattr(self._tap_source, name, value)
+        setattr(self._tap_source, name, value)
 
     def __repr__(self) -> str:
         return f"<tap of {self._tap_source!r}>"
@@ -104,7 +106,7 @@ class _Proxy:
     def _tap_entered(self, entered: Any) -> Any:
         if entered is self._tap_source or not _is_iterable(entered):
             return self
-        self._tap_folds = False
+        _set(self, "_tap_folds", False)
         return _wrap(entered, self._tap_watch)
 
     def __enter__(self) -> Any:
@@ -159,7 +161,7 @@ class _Proxy:
         # As after `for chunk in tap(...): break`. One that was never read may yet be read untapped.
         if self._tap_folds and self._tap_items is not None and not sys.is_finalizing():
             watch = self._tap_watch
-            if not watch.is_over or watch.loop_was_left:
+            if not watch.ran_dry:
                 watch.cancel()
                 watch.close_soon()
 
@@ -167,63 +169,40 @@ class _Proxy:
 class _SyncTap(_Proxy):
     __slots__ = ()
 
-    def __next__(self) -> Any:
-        watch = self._tap_watch
+    def __iter__(self) -> Iterator[Any]:
+        watch, folds = self._tap_watch, self._tap_folds
+        watch.loop_was_left = False
         try:
             if self._tap_items is None:
-                self._tap_items = iter(self._tap_source)
-            item = next(self._tap_items)
-            if self._tap_folds:
-                watch.see(item)
-        except StopIteration:
-            watch.stop(None)
+                _set(self, "_tap_items", iter(self._tap_source))
+            for item in self._tap_items:
+                if folds and not watch.skim(item):
+                    watch.see(item)
+                yield item
+        except GeneratorExit:
+            # This closes nothing yet, since another loop may take up where this one stopped.
+            watch.loop_was_left = True
             raise
         except BaseException as error:
             watch.stop(error)
             watch.close_soon()
             raise
-        return item
+        watch.run_dry()
 
-    def __iter__(self) -> Iterator[Any]:
-        # A loop that is left closes nothing yet, since another may take up where it stopped.
-        step = self.__next__
-        try:
-            while True:
-                yield step()
-        except StopIteration:
-            return
-        except GeneratorExit:
-            self._tap_watch.loop_was_left = True
-            raise
+    def __next__(self) -> Any:
+        item = next(self.__iter__())
+        self._tap_watch.loop_was_left = False
+        return item
 
 
 class _AsyncTap(_Proxy):
     __slots__ = ()
 
-    async def __anext__(self) -> Any:
-        watch = self._tap_watch
-        try:
-            if self._tap_items is None:
-                watch.is_async = True
-                source = self._tap_source
-                self._tap_items = source if hasattr(source, "__anext__") else aiter(source)
-            item = await self._tap_items.__anext__()
-            if self._tap_folds:
-                watch.see(item)
-        except StopAsyncIteration:
-            watch.stop(None)
-            raise
-        except GeneratorExit as error:
-            watch.stop(error)
-            raise
-        except BaseException as error:
-            watch.stop(error)
-            await watch.aclose_quietly()
-            raise
-        return item
-
     def __aiter__(self) -> AsyncIterator[Any]:
         return _AsyncLoop(self)
+
+    def __anext__(self) -> Any:
+        return _AsyncReader(self).__anext__()
 
     async def aclose(self) -> None:
         try:
@@ -245,22 +224,48 @@ class _DualTap(_SyncTap, _AsyncTap):
     close = _Proxy.close
 
 
-class _AsyncLoop:
-    """One `async for`. An async generator would learn only later that its loop was left."""
-
-    __slots__ = ("_tap",)
+class _AsyncReader:
+    __slots__ = ("_folds", "_step", "_tap", "_watch")
 
     def __init__(self, tapped: _AsyncTap) -> None:
         self._tap = tapped
+        self._folds = tapped._tap_folds
+        self._watch = watch = tapped._tap_watch
+        watch.is_async, watch.loop_was_left = True, False
+        if tapped._tap_items is None:
+            source = tapped._tap_source
+            _set(tapped, "_tap_items", source if hasattr(source, "__anext__") else aiter(source))
+        self._step = tapped._tap_items.__anext__
 
-    def __aiter__(self) -> _AsyncLoop:
+    def __aiter__(self) -> _AsyncReader:
         return self
 
-    def __anext__(self) -> Any:
-        return self._tap.__anext__()
+    async def __anext__(self) -> Any:
+        watch = self._watch
+        try:
+            item = await self._step()
+            if self._folds and not watch.skim(item):
+                watch.see(item)
+        except StopAsyncIteration:
+            watch.run_dry()
+            raise
+        except GeneratorExit as error:
+            watch.stop(error)
+            raise
+        except BaseException as error:
+            watch.stop(error)
+            await watch.aclose_quietly()
+            raise
+        return item
 
     async def aclose(self) -> None:
         await self._tap.aclose()
 
+
+class _AsyncLoop(_AsyncReader):
+    """One `async for`. An async generator would learn only later that its loop was left."""
+
+    __slots__ = ()
+
     def __del__(self) -> None:
-        self._tap._tap_watch.loop_was_left = True
+        self._watch.loop_was_left = True

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
-from collections.abc import Awaitable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, cast
 
 from pyobserver.host.handles import CANCELLED, Turn
 from pyobserver.streams.reply import Reply, set_default_outcome
@@ -15,20 +15,34 @@ from pyobserver.streams.reply import Reply, set_default_outcome
 _closing_tasks: set[object] = set()
 
 
+def _skip(item: object) -> bool:
+    return True
+
+
 class Watch:
     def __init__(self, turn: Turn, format: str | None) -> None:
         self._reply = Reply(turn, format)
-        self._siblings: dict[Any, None] = turn._children
+        self._siblings = cast("dict[object, None]", turn._children)
         self._siblings[self] = None
         self.is_over = False
+        self.ran_dry = False
         self.source: Any = None
         self.is_async = False
         self.loop_was_left = False
+        # Each item goes to `skim`, and to `see` if that returns False.
+        self.skim: Callable[[Any], bool] = self._reply.fold.skim
 
     def see(self, item: object) -> None:
-        self.loop_was_left = False
-        if not self.is_over and self._reply.take(item):
+        if self.is_over:
+            return
+        if self._reply.take(item):
             self.stop(None)
+        else:
+            self.skim = self._reply.fold.skim
+
+    def run_dry(self) -> None:
+        self.ran_dry = True
+        self.stop(None)
 
     def stop(self, error: BaseException | None) -> None:
         """The source has ended, or has raised."""
@@ -51,9 +65,10 @@ class Watch:
         if self.is_over:
             return
         self.is_over = True
+        self.skim = _skip
         self._siblings.pop(self, None)
         reply = self._reply
-        if reply.response.stop_reason == CANCELLED:
+        if reply.was_cancelled:
             set_default_outcome(reply.turn, None, CANCELLED)
         elif reply.failure is not None:
             set_default_outcome(reply.turn, reply.failure, None)
