@@ -1,0 +1,12 @@
+"""Events over HTTP, on Starlette: server-sent events, Prometheus metrics and a live page."""
+
+try:
+    from pyobserver.integrations.web.app import create_app
+    from pyobserver.integrations.web.stream import EventStream
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"pyobserver.integrations.web needs {error.name}: pip install 'pyobserver-hub[serve]'",
+        name=error.name,
+    ) from error
+
+__all__ = ["EventStream", "create_app"]

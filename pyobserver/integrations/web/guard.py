@@ -1,0 +1,80 @@
+"""Keeps prompts private: checks the Host, the Origin and the token of each request."""
+
+from __future__ import annotations
+
+import hmac
+import ipaddress
+import re
+from collections.abc import Iterable
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import HTTPConnection
+from starlette.responses import PlainTextResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::\d{1,5})?", re.ASCII)
+_PRIVATE_HEADERS = {
+    "cache-control": "no-store",
+    "cross-origin-resource-policy": "same-origin",
+    "referrer-policy": "no-referrer",
+    "x-content-type-options": "nosniff",
+}
+
+
+def _name_in(authority: str) -> str | None:
+    match = _AUTHORITY.fullmatch(authority.lower())
+    return (match[1] or match[2]) if match else None
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        address = ipaddress.ip_address(name)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+class Guard:
+    """A page of another site can reach loopback, by its own name too if it rebinds that name."""
+
+    def __init__(self, app: ASGIApp, token: str | None, allowed_hosts: Iterable[str]) -> None:
+        self._app, self._token = app, token
+        self._names = {_name_in(host) or host.lower() for host in allowed_hosts} | {"localhost"}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_privately(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_PRIVATE_HEADERS)
+            await send(message)
+
+        refusal = None if scope["type"] == "lifespan" else self._refusal(HTTPConnection(scope))
+        await (refusal or self._app)(scope, receive, send_privately)
+
+    def _refusal(self, request: HTTPConnection) -> Response | None:
+        hosts = request.headers.getlist("host")
+        if len(hosts) != 1 or not self._is_ours(_name_in(hosts[0])):
+            return PlainTextResponse("this Host is not allowed: add it with --allow-host\n", 403)
+        own = {f"{scheme}://{hosts[0].lower()}" for scheme in ("http", "https")}
+        if not own.issuperset(origin.lower() for origin in request.headers.getlist("origin")):
+            return PlainTextResponse("pages of another origin may not read this\n", 403)
+        if self._token is None:
+            # The app may have been given to a server that listens more widely than `serve` would.
+            local = _address((request.scope.get("server") or [""])[0])
+            if local and not local.is_loopback:
+                return PlainTextResponse("beyond loopback this server needs a token\n", 403)
+        elif not self._has_token(request, self._token):
+            advice = "give the token as ?token=... or as Authorization: Bearer ...\n"
+            return PlainTextResponse(advice, 401, {"www-authenticate": "Bearer"})
+        return None
+
+    def _is_ours(self, name: str | None) -> bool:
+        if name is None or name in self._names:
+            return name is not None
+        address = _address(name)
+        return address is not None and (address.is_loopback or self._token is not None)
+
+    @staticmethod
+    def _has_token(request: HTTPConnection, token: str) -> bool:
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        given = bearer.strip() if scheme.lower() == "bearer" else request.query_params.get("token")
+        return hmac.compare_digest((given or "").encode(errors="replace"), token.encode())

@@ -1,0 +1,130 @@
+"""Prometheus metrics of the events, with a bounded set of values for each label."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+import pyobserver as po
+from pyobserver.integrations.web.stream import EventStream
+
+_MAX_VALUES = 50
+_MAX_LABEL_CHARS = 100
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+_KINDS = frozenset(kind.value for kind in po.EventKind)
+_TOKEN_TYPES = ("input", "output", "cached_input", "cache_write", "reasoning")
+
+
+class _Label:
+    """The first values that come keep their names. A model can invent any number of tools."""
+
+    def __init__(self, *known: str) -> None:
+        self._values = set(known)
+
+    def __call__(self, value: object) -> str:
+        text = str(value or "unknown")[:_MAX_LABEL_CHARS]
+        text = "".join(char if char.isprintable() else "\ufffd" for char in text)
+        if len(self._values) < _MAX_VALUES:
+            self._values.add(text)
+        return text if text in self._values else "other"
+
+
+def _is_amount(value: Any) -> bool:
+    """A ledger may hold anything where a number belongs, and one NaN would spoil a sum for good."""
+    return type(value) in (int, float) and 0 <= value < 2**63
+
+
+def _observe_ms(histogram: Histogram, label: str | None, milliseconds: Any) -> None:
+    if _is_amount(milliseconds):
+        (histogram if label is None else histogram.labels(label)).observe(milliseconds / 1000)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        self._model, self._tool = _Label(), _Label()
+        self._verdict = _Label(*map(str, po.Verdict))
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"pyobserver_{name}", text, labels, registry=registry)
+
+        def seconds(name: str, text: str, *labels: str) -> Histogram:
+            name = f"pyobserver_{name}_seconds"
+            return Histogram(name, text, labels, registry=registry, buckets=_SECONDS)
+
+        self._events = counter("events", "Events received.", "kind")
+        self._runs = counter("runs", "Runs that ended.", "outcome")
+        self._calls = counter("model_calls", "Model calls that ended.", "model", "outcome")
+        self._tokens = counter("tokens", "Tokens, as providers counted them.", "model", "type")
+        self._tools = counter("tool_calls", "Tool calls that ended.", "tool", "outcome")
+        self._verdicts = counter("gate_decisions", "Steps of the tool gate.", "tool", "verdict")
+        self._lost = counter("producers_lost", "Producers that died without closing their hub.")
+        self._run_s = seconds("run_duration", "Length of a run.")
+        self._first_s = seconds("first_token", "Time to a reply's first token.", "model")
+        self._call_s = seconds("model_call_duration", "Length of a model call.", "model")
+        self._tool_s = seconds("tool_duration", "Length of a tool call.", "tool")
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            po.RunEndContext: self._on_run_end,
+            po.StreamContext: self._on_stream_success,
+            po.StreamFailureContext: self._on_stream_failure,
+            po.UsageContext: self._on_usage,
+            po.ToolPostContext: self._on_tool_post,
+            po.GateDecisionContext: self._on_gate_decision,
+            po.ProducerLostContext: lambda _: self._lost.inc(),
+        }
+
+    def watch(self, stream: EventStream) -> None:
+        self.registry.register(_StreamCollector(stream))
+
+    def add(self, batch: list[po.ObservedEvent]) -> None:
+        # Nobody published an event whose seq is 0: a reader made it.
+        for kind, count in collections.Counter([seen.kind for seen in batch if seen.seq]).items():
+            self._events.labels(kind if kind in _KINDS else "unknown").inc(count)
+        for seen in batch:
+            if handler := self._handlers.get(type(seen.event)):
+                handler(seen.event)
+
+    def _on_run_end(self, ctx: po.RunEndContext) -> None:
+        failure = ctx.stop_reason if ctx.stop_reason in ("cancelled", "lost") else "failure"
+        self._runs.labels("success" if ctx.success else failure).inc()
+        _observe_ms(self._run_s, None, ctx.duration_ms)
+
+    def _on_stream_success(self, ctx: po.StreamContext) -> None:
+        model = self._model(ctx.model)
+        self._calls.labels(model, "success").inc()
+        _observe_ms(self._first_s, model, ctx.first_token_ms)
+        _observe_ms(self._call_s, model, ctx.duration_ms)
+
+    def _on_stream_failure(self, ctx: po.StreamFailureContext) -> None:
+        self._calls.labels(self._model(ctx.model), "failure").inc()
+
+    def _on_usage(self, ctx: po.UsageContext) -> None:
+        model = self._model(ctx.model)
+        for name in _TOKEN_TYPES:
+            if _is_amount(count := getattr(ctx, f"{name}_tokens")):
+                self._tokens.labels(model, name).inc(count)
+
+    def _on_tool_post(self, ctx: po.ToolPostContext) -> None:
+        tool = self._tool(ctx.tool)
+        self._tools.labels(tool, "error" if ctx.is_error else "success").inc()
+        _observe_ms(self._tool_s, tool, ctx.duration_ms)
+
+    def _on_gate_decision(self, ctx: po.GateDecisionContext) -> None:
+        self._verdicts.labels(self._tool(ctx.tool), self._verdict(ctx.verdict)).inc()
+
+
+class _StreamCollector(Collector):
+    def __init__(self, stream: EventStream) -> None:
+        self._stream = stream
+
+    def collect(self) -> Iterator[Metric]:
+        stream, counter, gauge = self._stream, CounterMetricFamily, GaugeMetricFamily
+        yield counter("pyobserver_missed_events", "Events lost before this server.", stream.missed)
+        yield counter("pyobserver_skipped_events", "Events that clients lost.", stream.skipped)
+        yield gauge("pyobserver_open_runs", "Runs that have not ended.", stream.feed.open_runs)
+        yield gauge("pyobserver_clients", "Clients of /events.", stream.clients)

@@ -1,0 +1,180 @@
+"""EventStream: server-sent events of one source, as an ASGI app."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
+from typing import TYPE_CHECKING
+
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from pyobserver import HubClosed, ObservedEvent, RunEvicted, RunFeed, RunNotFound, attach
+from pyobserver.integrations.web import wire
+from pyobserver.integrations.web.backlog import Backlog
+from pyobserver.integrations.web.run_frames import RunFrames, parse_id
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Source = str | Iterable[ObservedEvent] | AsyncIterable[ObservedEvent]
+
+# A write costs about 50 µs however little it carries. Pausing after each for this long for every
+# client keeps writing to a part of one core: one client waits for nothing, and 200 wait 30 ms.
+_PAUSE_PER_CLIENT_S = 150e-6
+_LONGEST_PAUSE_S = 0.1
+_CACHED_ROW_BYTES = 1 << 20
+
+
+class EventStream:
+    """Serves a hub, by name, or any iterable of `ObservedEvent`s, as server-sent events.
+
+    Add it as a route, or return `await stream.response(request, run_id=...)` from your own.
+    It checks nobody's identity: that is for the app around it. It reads from `async with`, or else
+    from the first request. Half of `max_bytes` holds runs, and half the newest events of all runs.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        max_bytes: int = 128 << 20,
+        keep_s: float = 300.0,
+        on_batch: Callable[[list[ObservedEvent]], object] | None = None,
+    ) -> None:
+        if not max_bytes >= 2:
+            raise ValueError(f"max_bytes must be a size in bytes, not {max_bytes!r}")
+        self.clients = 0
+        """How many are connected now."""
+        self.missed = 0
+        """Events that were lost before they got here."""
+        self.skipped = 0
+        """Events that clients of all runs came too late for, summed over the clients."""
+        self._source, self._on_batch = source, on_batch
+        self._half_bytes, self._keep_s = max_bytes // 2, keep_s
+        self._backlog = Backlog(self._half_bytes, self._count_skipped)
+        self._feed: RunFeed | None = None
+        self._ending: asyncio.Task[None] | None = None
+        self._orphaned = self._row_bytes = 0
+        # By identity, which holds while the entry keeps its event alive.
+        self._rows: dict[int, tuple[ObservedEvent, bytes]] = {}
+        self._older_rows = self._rows
+
+    @property
+    def feed(self) -> RunFeed:
+        """The feed behind it, which is made on first use: after a server has forked."""
+        if self._feed is None:
+            if isinstance(self._source, str):
+                self._source = attach(self._source, start="oldest", follow=True)
+            self._feed = RunFeed(
+                self._source, max_bytes=self._half_bytes, keep_s=self._keep_s, on_batch=self._take
+            )
+        return self._feed
+
+    def _start(self) -> None:
+        if self._ending is None or self._ending.cancelled():
+            self._ending = asyncio.create_task(self._end_with(self.feed))
+
+    async def _end_with(self, feed: RunFeed) -> None:
+        with contextlib.suppress(Exception):  # the feed has logged it
+            await feed.wait_ended()
+        self._backlog.end()
+
+    def _take(self, batch: list[ObservedEvent]) -> None:
+        rows = [seen.to_json().encode() for seen in batch]
+        if self._row_bytes > _CACHED_ROW_BYTES:
+            self._older_rows, self._rows, self._row_bytes = self._rows, {}, 0
+        if self.clients:
+            self._rows.update(zip(map(id, batch), zip(batch, rows, strict=True), strict=True))
+            self._row_bytes += sum(map(len, rows))
+        orphaned = getattr(self._source, "orphaned", 0) - self._orphaned
+        self._orphaned += orphaned
+        self.missed += orphaned + sum([seen.missed for seen in batch])
+        self._backlog.add(batch, rows, orphaned)
+        if self._on_batch:
+            self._on_batch(batch)
+
+    def _row_of(self, seen: ObservedEvent) -> bytes:
+        cached = self._rows.get(id(seen)) or self._older_rows.get(id(seen))
+        return cached[1] if cached else seen.to_json().encode()
+
+    def _count_skipped(self, count: int) -> None:
+        self.skipped += count
+
+    async def response(
+        self, request: Request, *, run_id: str | None = None, kinds: Iterable[str] | None = None
+    ) -> Response:
+        """Answer a request. A `run_id` or `kinds` given here is one that its query cannot widen."""
+        self._start()
+        query = request.query_params
+        run_id = query.get("run", query.get("run_id")) if run_id is None else run_id
+        last_id = request.headers.get("last-event-id") or query.get("after") or None
+        wanted = _kinds(query.getlist("kind") + query.getlist("kinds"), kinds)
+        try:
+            if (start := query.get("start", "oldest")) not in ("oldest", "now"):
+                raise ValueError("start must be oldest or now")
+            if run_id is None:
+                chunks = self._backlog.read(last_id, start == "now", wanted)
+            else:
+                after = parse_id(last_id)
+                batches = self.feed.batches(run_id, after)
+                if (first := await anext(batches, None)) is None:
+                    return Response(status_code=204)  # a browser's sign to stop reconnecting
+                chunks = RunFrames(after, wanted, self._row_of).chunks(first, batches)
+        except (ValueError, RunNotFound, RunEvicted, HubClosed) as error:
+            status = {RunNotFound: 404, RunEvicted: 410, HubClosed: 503}.get(type(error), 400)
+            return PlainTextResponse(f"{error}\n", status, {"x-content-type-options": "nosniff"})
+        return wire.EventResponse(self._paced(chunks))
+
+    async def _paced(self, chunks: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+        self.clients += 1
+        try:
+            async with contextlib.aclosing(chunks):
+                async for chunk in chunks:
+                    yield chunk
+                    pause_s = min(self.clients * _PAUSE_PER_CLIENT_S, _LONGEST_PAUSE_S)
+                    # A large chunk means a client that is behind. Timers are no finer than 1 ms.
+                    is_worth_it = 0 < len(chunk) < wire.CHUNK_BYTES // 8 and pause_s >= 0.001
+                    await asyncio.sleep(pause_s if is_worth_it else 0)
+        finally:
+            self.clients -= 1
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await receive()
+            async with self:
+                await send({"type": "lifespan.startup.complete"})
+                await receive()
+            await send({"type": "lifespan.shutdown.complete"})
+        elif scope["type"] != "http":
+            await send({"type": "websocket.close"})
+        elif scope["method"] not in ("GET", "HEAD"):
+            await PlainTextResponse("use GET\n", 405, {"allow": "GET, HEAD"})(scope, receive, send)
+        else:
+            request = Request(scope, receive)
+            response = await self.response(request, run_id=request.path_params.get("run_id"))
+            await response(scope, receive, send)
+
+    async def aclose(self) -> None:
+        """Stop reading, close the source and end every response. Closing twice is harmless."""
+        if self._feed is not None:
+            await self._feed.aclose()
+        if self._ending is not None:
+            await asyncio.wait([self._ending])
+
+    async def __aenter__(self) -> Self:
+        self._start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+def _kinds(asked: list[str], allowed: Iterable[str] | None) -> frozenset[str] | None:
+    wanted = frozenset(kind.strip() for text in asked for kind in text.split(",")) - {""}
+    if allowed is None:
+        return wanted or None
+    limit = frozenset(map(str, [allowed] if isinstance(allowed, str) else allowed))
+    return wanted & limit if wanted else limit
