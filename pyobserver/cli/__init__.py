@@ -23,7 +23,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
-import os
 import signal
 import sys
 import threading
@@ -144,8 +143,7 @@ def _report_os_error(error: OSError) -> int:
     try:
         sys.stdout.flush()
     except OSError:
-        # Python would try what is buffered again at exit, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        terminal.discard_output()
     if reader_left:
         return 0
     cause = error.strerror or str(error) or type(error).__name__

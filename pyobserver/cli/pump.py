@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from pyobserver import HubClosed, ObservedEvent
 
-_READ_AHEAD = 1024
+_READ_AHEAD = 256
 
 
 class Pump:

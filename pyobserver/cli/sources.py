@@ -27,6 +27,7 @@ _NATS_SCHEMES = ("nats", "tls")
 _HUB_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 _LEDGER_SUFFIXES = (".jsonl", ".ndjson", ".json", ".gz")
 _BATCH = 4096
+_MAX_LINES_BEFORE_A_ROW = 10_000
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
@@ -74,6 +75,7 @@ class Source:
         timeout: float | None = None,
         kinds: Iterable[str] | None = None,
         run_id: str | None = None,
+        strict: bool = False,
     ) -> Events:
         """Start reading. Without `follow` the events end with the hub, or with the ledger's file.
 
@@ -88,14 +90,25 @@ class Source:
                 nats = importlib.import_module("pyobserver.integrations.nats")
                 chosen = {key: value for key, value in filters.items() if value is not None}
                 return Events(nats.subscribe(self.url, self.name, start=start, **chosen))
-            return Events(pyobserver.read_ledger(self.name, follow=follow, **filters))
+            return self._read_ledger(follow, strict=strict, **filters)
         except ValueError as error:
             raise UserError(str(error)) from None
 
+    def _read_ledger(self, follow: bool, **options: Any) -> Events:
+        # A pipe cannot be read twice, and ends when its writer does.
+        is_stored = os.path.isfile(self.name) or os.path.isdir(self.name)
+        if is_stored:
+            _require_a_row(self.name)
+        elif follow and not os.path.exists(self.name):
+            say(f"waiting for the ledger {self.name}")
+        else:
+            follow = False
+        reader = pyobserver.read_ledger(self.name, follow=follow, **options)
+        return Events(reader, is_live=follow or not is_stored)
+
     def _attach(self, timeout: float | None, **options: Any) -> pyobserver.Subscription:
         if not _is_open_hub(self.name):
-            hint = f" (the folder is ./{self.name})" if os.path.isdir(self.name) else ""
-            say(f"waiting for the hub {self.name!r}{hint}")
+            say(f"waiting for the hub {self.name!r} (for a ledger, write ./{self.name})")
         try:
             return pyobserver.attach(self.name, timeout=timeout, **options)
         except HubNotFound as error:
@@ -122,17 +135,42 @@ def _looks_like_ledger(word: str) -> bool:
     return os.path.exists(word) or word.endswith(_LEDGER_SUFFIXES)
 
 
-class Events:
-    """An open source. `reader` is the subscription, or the ledger's iterator, behind it."""
+def _require_a_row(path: str) -> None:
+    """Refuse a file of some other kind at once, and not with a warning for each of its lines."""
+    faults: list[Exception] = []
 
-    def __init__(self, reader: Any) -> None:
+    def note(fault: Exception) -> None:
+        faults.append(fault)
+        if len(faults) == _MAX_LINES_BEFORE_A_ROW:
+            reader.close()
+
+    with contextlib.suppress(FileNotFoundError):
+        with pyobserver.read_ledger(path, on_damage=note) as reader:
+            has_a_row = next(reader, None) is not None
+        if faults and not has_a_row:
+            raise UserError(f"{path} is no ledger, as no line of it is a row: {faults[0]}")
+
+
+class Events:
+    """An open source. `reader` is the subscription, or the ledger's reader, behind it.
+
+    `is_live` is false for a ledger that is read to its end without ever waiting.
+    """
+
+    def __init__(self, reader: Any, *, is_live: bool = True) -> None:
         self.reader = reader
+        self.is_live = is_live
         self._pump: Pump | None = None
 
     @property
     def orphaned(self) -> int:
         """Lost events that no event's `missed` tells of, because none came after them."""
         return int(getattr(self.reader, "orphaned", 0))
+
+    @property
+    def damaged(self) -> int:
+        """Lines of a ledger that were skipped."""
+        return int(getattr(self.reader, "damaged", 0))
 
     def __iter__(self) -> Iterator[ObservedEvent]:
         try:
@@ -148,6 +186,15 @@ class Events:
             while True:
                 yield (self._pump or self.reader).recv_batch(_BATCH, idle_s)
 
+    def with_pauses(self) -> Iterator[ObservedEvent | None]:
+        """The events, and None wherever the next may be long in coming: the time to flush."""
+        if not self.is_live:
+            yield from self
+            return
+        for batch in self.batches():
+            yield from batch
+            yield None
+
     def __aiter__(self) -> AsyncIterator[ObservedEvent]:
         return aiter(self.reader) if hasattr(self.reader, "__aiter__") else self._off_the_loop()
 
@@ -162,8 +209,7 @@ class Events:
     def close(self) -> None:
         if self._pump is not None:
             self._pump.close()
-        elif hasattr(self.reader, "close"):
-            self.reader.close()
+        self.reader.close()
 
     def __enter__(self) -> Events:
         return self

@@ -1,0 +1,80 @@
+"""How values, times and tables are put into words."""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+import unicodedata
+from collections.abc import Sequence
+from typing import TypeGuard
+
+from pyobserver import to_json_value
+from pyobserver.cli.terminal import harmless
+
+_NUMBER = re.compile(r"[-\d,.]+( ?(%|[µm]?s|MB))?")
+_LARGEST = 1 << 63
+
+
+def is_amount(value: object) -> TypeGuard[float]:
+    """Whether a field holds a count or a time. Nothing checks what an emitter puts there."""
+    return isinstance(value, int | float) and 0 <= value < _LARGEST
+
+
+def preview(value: object, limit: int | None) -> str:
+    """A string as it is and anything else as JSON, cut to `limit` characters."""
+    text = value if isinstance(value, str) else json.dumps(to_json_value(value), ensure_ascii=False)
+    return text if limit is None or len(text) <= limit else text[: limit - 1] + "…"
+
+
+def duration(ms: object) -> str:
+    if not is_amount(ms):
+        return "-"
+    if ms < 1:
+        return f"{ms * 1000:.1f} µs" if ms < 0.01 else f"{ms * 1000:.0f} µs"
+    return f"{ms:.1f} ms" if ms < 1000 else f"{ms / 1000:,.2f} s"
+
+
+def amount(value: object) -> str:
+    return f"{value:,}" if is_amount(value) else "-"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def utc_time(time_ns: int) -> str:
+    """As the `ts` of a ledger's row."""
+    second, rest_ns = divmod(time_ns, 1_000_000_000)
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second)) + f".{rest_ns // 1000:06d}Z"
+
+
+def local_clock(time_ns: int) -> str:
+    second, rest_ns = divmod(time_ns, 1_000_000_000)
+    return time.strftime("%H:%M:%S", time.localtime(second)) + f".{rest_ns // 1_000_000:03d}"
+
+
+def short_id(run_id: str) -> str:
+    """A random id differs at its start, and a made-up one mostly at its end."""
+    if len(run_id) <= 8:
+        return run_id or "-"
+    return run_id[:8] if re.fullmatch(r"[0-9a-f]+", run_id) else "…" + run_id[-7:]
+
+
+def _width(text: str) -> int:
+    return sum(
+        2 if unicodedata.east_asian_width(char) in "WF" else not unicodedata.combining(char)
+        for char in text
+    )
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Aligned columns, with those of numbers to the right."""
+    columns = []
+    for title, *cells in zip(header, *rows, strict=True):
+        to_right = all(_NUMBER.fullmatch(cell) for cell in cells)
+        texts = [harmless(preview(cell, 80)) for cell in (title, *cells)]
+        widest = max(map(_width, texts))
+        padded = ((text, " " * (widest - _width(text))) for text in texts)
+        columns.append([gap + text if to_right else text + gap for text, gap in padded])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))

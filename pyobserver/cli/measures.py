@@ -1,0 +1,68 @@
+"""Percentiles and distinct counts of more values than memory should hold."""
+
+from __future__ import annotations
+
+from array import array
+
+import numpy as np
+
+# Of a double's 52 bits of fraction, 10 are kept: an error of at most 0.05%.
+_DROPPED_BITS = 42
+_RECENT = 32_768
+
+
+class Distribution:
+    """Exact for up to `exact` values. Beyond that they are rounded, and equal ones counted."""
+
+    def __init__(self, exact: int) -> None:
+        self._exact = exact
+        self._fresh = array("d")
+        self._values = np.empty(0, np.float64)
+        self._counts = np.empty(0, np.int64)
+        self._largest = 0.0
+
+    def add(self, value: float) -> None:
+        self._fresh.append(value)
+        if len(self._fresh) > self._exact:
+            self._fold(_DROPPED_BITS)
+
+    def _fold(self, dropped_bits: int) -> None:
+        fresh, self._fresh = np.array(self._fresh), array("d")
+        self._largest = float(fresh.max(initial=self._largest))
+        bits = (fresh.view(np.int64) + (1 << dropped_bits >> 1)) >> dropped_bits << dropped_bits
+        values, counts = np.unique(bits.view(np.float64), return_counts=True)
+        self._values, places = np.unique(np.append(self._values, values), return_inverse=True)
+        self._counts = np.bincount(places, np.append(self._counts, counts)).astype(np.int64)
+
+    def summary(self) -> dict[str, float | None]:
+        """The percentiles are those of `numpy.percentile`, which interpolates."""
+        self._fold(0)
+        if not (count := int(self._counts.sum())):
+            return {"count": 0, "p50": None, "p99": None, "max": None}
+        ranks, ends = np.array([0.5, 0.99]) * (count - 1), self._counts.cumsum()
+        below, above = (
+            self._values[ends.searchsorted(rank, "right")]
+            for rank in (np.floor(ranks), np.ceil(ranks))
+        )
+        p50, p99 = np.minimum(below + (above - below) * (ranks % 1), self._largest).round(6)
+        return {"count": count, "p50": float(p50), "p99": float(p99), "max": self._largest}
+
+
+class Distinct:
+    """Counts different strings in eight bytes for each."""
+
+    def __init__(self) -> None:
+        self.recent: set[str] = set()
+        self._hashes = array("q")
+
+    def add(self, name: str) -> None:
+        if name not in self.recent:
+            if len(self.recent) >= _RECENT:
+                self.recent.clear()
+            self.recent.add(name)
+            self._hashes.append(hash(name))
+
+    def count(self) -> int:
+        hashes = np.frombuffer(self._hashes, np.int64)
+        hashes.sort()
+        return int(np.count_nonzero(hashes[1:] != hashes[:-1])) + bool(len(hashes))

@@ -1,0 +1,56 @@
+"""Print the events of SOURCE as they come, from the oldest that it holds. It waits for a hub that
+is not there yet, and ends with the hub or the ledger unless it is to --follow."""
+
+from __future__ import annotations
+
+import argparse
+
+from pyobserver import EventKind
+from pyobserver.cli import options, terminal
+from pyobserver.cli.errors import UsageError
+from pyobserver.cli.sources import add_source
+from pyobserver.cli.transcript import VALUE_CHARS, Rows, Transcript
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source(parser)
+    options.add_json(parser, "ledger rows, one on each line")
+    parser.add_argument("-f", "--follow", action="store_true", help="wait for more at the end")
+    parser.add_argument(
+        "--start", choices=["oldest", "now"], default="oldest", help="where to begin in a hub"
+    )
+    options.add_list(parser, "--kind", "KIND", "only these kinds, such as tool.call,tool.result")
+    options.add_run(parser)
+    parser.add_argument("--full", action="store_true", help="do not cut long values short")
+    parser.add_argument("--color", choices=["auto", "always", "never"], default="auto")
+    options.add_strict(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.start == "now" and args.source.kind == "ledger":
+        raise UsageError("--start now is for hubs and NATS: a ledger is read from its first row")
+    for kind in sorted(set(args.kind or ()) - set(EventKind)):
+        terminal.say(f"{kind!r} is none of the kinds that this version knows")
+    limit = None if args.full else VALUE_CHARS
+    output = Rows() if args.json else Transcript(terminal.wants_colour(args.color), limit)
+    with args.source.open(
+        start=args.start, follow=args.follow, kinds=args.kind, run_id=args.run, strict=args.strict
+    ) as events:
+        told = 0
+
+        def tell_orphans() -> None:
+            nonlocal told
+            if (orphaned := events.orphaned) > told:
+                output.show_loss(orphaned - told)
+                told = orphaned
+
+        try:
+            for seen in events.with_pauses():
+                if seen is not None:
+                    output.show(seen)
+                else:
+                    tell_orphans()
+                    output.pause()
+        finally:
+            tell_orphans()
+            output.end()
