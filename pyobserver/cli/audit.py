@@ -14,17 +14,11 @@ from collections.abc import Callable
 import pyobserver as po
 from pyobserver.cli import options, reporting, terminal
 from pyobserver.cli.calls import Call, CallTracker
+from pyobserver.cli.describe import OUTCOME_STYLES
 from pyobserver.cli.formats import counted, duration, short_id, utc_time
 from pyobserver.cli.progress import progress
 
 _KINDS = "tool.call", "gate.decision", "tool.result", "run.end", "producer.lost"
-_OUTCOME_STYLES = {
-    "ok": "green",
-    "error": "red",
-    "refused": "yellow",
-    "stopped": "yellow",
-    "unfinished": "magenta",
-}
 _FIELDS = (
     *("ts", "run_id", "turn", "call_id", "tool", "actor", "surface", "session_id"),
     *("verdict", "verdicts", "reason", "rule", "outcome", "duration_ms"),
@@ -45,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_list(parser, "--verdict", "VERDICT", "only calls with such a step, as in denied")
     options.add_list(parser, "--actor", "NAME", "only calls that these asked for")
     parser.add_argument(
-        "--outcome", choices=list(_OUTCOME_STYLES), action="append", help="only calls that ended so"
+        "--outcome", choices=list(OUTCOME_STYLES), action="append", help="only calls that ended so"
     )
     when = "this time: ISO 8601, or an age such as 15m, 2h or 7d"
     parser.add_argument("--since", metavar="TIME", type=options.moment, help=f"from {when}")
@@ -103,7 +97,7 @@ def _is_wanted(call: Call, args: argparse.Namespace) -> bool:
     return (
         (not args.tool or any(_matches(call.tool, pattern) for pattern in args.tool))
         and (not args.verdict or any(verdict in call.verdicts for verdict in args.verdict))
-        and (not args.actor or call.actor in args.actor or call.actor == ", ".join(args.actor))
+        and (not args.actor or call.actor in args.actor)
         and (not args.outcome or call.outcome in args.outcome)
         and (args.since is None or call.time_ns >= args.since)
         and (args.until is None or call.time_ns // 1000 <= args.until // 1000)
@@ -126,13 +120,13 @@ class _Text:
         return ""
 
     def line(self, call: Call) -> str:
-        return audit_line(call, self._colour) + "\n"
+        return _line(call, self._colour) + "\n"
 
     def foot(self) -> str:
         return ""
 
 
-def audit_line(call: Call, colour: bool) -> str:
+def _line(call: Call, colour: bool) -> str:
     outcome = call.outcome
     details = (
         call.actor and f"by {call.actor}",
@@ -146,7 +140,7 @@ def audit_line(call: Call, colour: bool) -> str:
     )
     where = terminal.harmless(f"{utc_time(call.time_ns)[:19]}Z {short_id(call.run_id):8}")
     what = "  ".join([f"{call.tool} [{call.call_id}]", *(part for part in details if part)])
-    mark = terminal.paint(f"{outcome:10}", _OUTCOME_STYLES[outcome] if colour else "")
+    mark = terminal.paint(f"{outcome:10}", OUTCOME_STYLES[outcome] if colour else "")
     return f"{where}  {mark} {terminal.harmless(what)}"
 
 

@@ -19,7 +19,8 @@ from pyobserver.cli.errors import UserError
 from pyobserver.cli.formats import amount, counted, table
 from pyobserver.cli.transcript import Printer, Transcript
 
-_BURST_TOKENS = 1_000_000
+_BURST_TOKENS = 250_000
+_TINY_RING = 1024
 _DRAIN_S = 30.0
 
 
@@ -85,7 +86,7 @@ def run(args: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
         folder = args.ledger or stack.enter_context(tempfile.TemporaryDirectory())
         _show_agent(args, folder)
-    _show_burst(args.burst, args.capacity)
+    _show_bursts(args.burst, args.capacity)
     folder = terminal.harmless(args.ledger or "runs")
     first = "" if args.ledger else "pyobserver demo --ledger runs, then "
     print(f"\nNext: {first}pyobserver audit {folder}, or stats, tail or top.")
@@ -118,19 +119,27 @@ def _show_agent(args: argparse.Namespace, folder: str) -> None:
     print(f"The ledger got {counted(rows, 'row')}.\n")
 
 
-def _show_burst(tokens: int, capacity: int) -> None:
+def _show_bursts(tokens: int, capacity: int) -> None:
     _heading(f"A burst of {counted(tokens, 'token')}, with a subscriber process reading along.")
+    header = "ring", "events/s", "CPU ns/token", "published", "received", "missed", "loss"
+    print(table(header, [_burst(tokens, size) for size in (capacity, _TINY_RING)]))
+    print("\nThe agent never waits. A reader that a ring outruns is told exactly what it missed.")
+
+
+def _burst(tokens: int, capacity: int) -> list[str]:
     host = po.ObserverHost()
-    with publishing.open_hub(f"burst-{os.getpid()}", capacity) as hub, _counting(hub) as figures:
-        with host.run() as run, run.turn() as turn:
-            host.register(hub)
-            began = time.perf_counter()
-            for _ in range(tokens):
-                turn.text(" token")
-            seconds = time.perf_counter() - began
-            host.unregister(hub)
+    with (
+        publishing.open_hub(f"burst-{os.getpid()}-{capacity}", capacity) as hub,
+        _counting(hub) as figures,
+        host.run() as run,
+        run.turn() as turn,
+    ):
+        host.register(hub)
+        began, cpu_began = time.perf_counter(), time.thread_time()
+        for _ in range(tokens):
+            turn.text(" token")
+        seconds, cpu_s = time.perf_counter() - began, time.thread_time() - cpu_began
+        host.unregister(hub)
     _, received, missed = figures
-    print(f"{tokens / seconds:,.0f} events/s, at {seconds / tokens * 1e9:,.0f} ns for a token\n")
-    counts = amount(tokens), amount(received), amount(missed), f"{missed / tokens:.1%}"
-    print(table(["published", "received", "missed", "loss"], [counts]))
-    print("\nThe agent never waits: a reader that falls behind is told exactly what it missed.")
+    counts = capacity, tokens / seconds, cpu_s / tokens * 1e9, tokens, received, missed
+    return [*(amount(round(count)) for count in counts), f"{missed / tokens:.1%}"]

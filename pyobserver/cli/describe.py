@@ -8,13 +8,20 @@ from typing import NamedTuple
 import pyobserver as po
 from pyobserver.cli.formats import amount, duration, is_amount, preview
 
+OUTCOME_STYLES = {
+    "ok": "green",
+    "error": "red",
+    "refused": "yellow",
+    "stopped": "yellow",
+    "unfinished": "magenta",
+}
 _VERDICT_STYLES = {
     "allowed": "green",
     "confirmed": "green",
     "executed": "dim",
     "confirmation_requested": "yellow",
 }
-_ALARMS = {"compaction.failed": "red", "effect": "dim", "custom": "magenta"}
+_KIND_STYLES = {"compaction.failed": "red", "effect": "dim", "custom": "magenta"}
 
 
 class Line(NamedTuple):
@@ -87,7 +94,7 @@ def describe(event: po.LoopEvent, limit: int | None) -> Line:
     fields = (field.name for field in dataclasses.fields(event) if field.name != "run_id")
     values = ((name, cut(getattr(event, name))) for name in fields)
     text = "  ".join(f"{name}={value}" for name, value in values if value)
-    return Line(str(event.kind), text, _ALARMS.get(event.kind, "yellow"))
+    return Line(str(event.kind), text, _KIND_STYLES.get(event.kind, "yellow"))
 
 
 def _took(event: object) -> str:

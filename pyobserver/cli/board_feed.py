@@ -1,0 +1,92 @@
+"""Fills the board of `top` from a thread, so that drawing and reading do not wait for each other."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+from pyobserver import HubClosed, Subscription
+from pyobserver.cli.board import Board
+from pyobserver.cli.sources import Events
+
+_IDLE_S = 0.1
+_MAX_ROWS, _MIN_ROWS = 65_536, 256
+# How long one batch may keep the board from the screen.
+_SLICE_S = 0.02
+
+
+class BoardFeed:
+    """`error` is what stopped the reading, if anything did."""
+
+    def __init__(self, events: Events) -> None:
+        self._events = events
+        self._board = Board()
+        self._lock = threading.Lock()
+        self._is_wanted = self._is_stopped = False
+        self._thread = threading.Thread(target=self._read, name="pyobserver-top", daemon=True)
+        self.error: Exception | None = None
+        self.has_ended = False
+
+    def __enter__(self) -> BoardFeed:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_stopped = True
+        self._thread.join()
+
+    @contextlib.contextmanager
+    def board(self) -> Iterator[Board]:
+        """The board, which stands still meanwhile."""
+        self._is_wanted = True
+        with self._lock:
+            self._is_wanted = False
+            yield self._board
+
+    def _read(self) -> None:
+        try:
+            if isinstance(self._events.reader, Subscription):
+                with contextlib.suppress(HubClosed):
+                    self._read_columns(self._events.reader)
+            else:
+                self._read_events()
+        except Exception as error:
+            self.error = error
+        self._note_losses()
+        self.has_ended = True
+
+    def _read_columns(self, subscription: Subscription) -> None:
+        rows = _MIN_ROWS
+        while not self._is_stopped:
+            columns = subscription.recv_columns(rows, _IDLE_S)
+            with self._lock:
+                began = time.thread_time()
+                self._board.add_columns(columns)
+                cost_s = time.thread_time() - began
+            is_behind = len(columns) == rows
+            if cost_s > _SLICE_S:
+                rows = max(rows // 2, _MIN_ROWS)
+            elif is_behind:
+                rows = min(rows * 2, _MAX_ROWS)
+            self._note_losses()
+            # When it has caught up, a pause makes batches large and spares the producer wake-ups.
+            self._rest(0 if is_behind else 0.005)
+
+    def _read_events(self) -> None:
+        for batch in self._events.batches(_IDLE_S):
+            if self._is_stopped:
+                return
+            with self._lock:
+                self._board.add_events(batch)
+            self._note_losses()
+            self._rest(0)
+
+    def _note_losses(self) -> None:
+        self._board.orphaned, self._board.damaged = self._events.orphaned, self._events.damaged
+
+    def _rest(self, seconds: float) -> None:
+        # Python's locks are not fair: without a pause this thread would win it back every time.
+        if seconds or self._is_wanted:
+            time.sleep(seconds or 0.001)
