@@ -1,3 +1,14 @@
 """Ways in and out of a host for other packages. Importing this imports none of them."""
 
-__all__: list[str] = []
+from pyobserver.integrations.budgets import TimeBudget, TokenBudget
+from pyobserver.integrations.client import observe_client
+from pyobserver.integrations.detectors import ConvergenceDetector, LoopDetector, text_similarity
+
+__all__ = [
+    "ConvergenceDetector",
+    "LoopDetector",
+    "TimeBudget",
+    "TokenBudget",
+    "observe_client",
+    "text_similarity",
+]

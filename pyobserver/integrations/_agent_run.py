@@ -1,0 +1,199 @@
+"""Turns what a framework tells of one run into turns and tool calls that all have their end."""
+
+from __future__ import annotations
+
+import threading
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from pyobserver import (
+    CustomContext,
+    Run,
+    ToolCall,
+    ToolPostContext,
+    ToolPreContext,
+    describe_error,
+)
+from pyobserver.integrations._model_call import (
+    CANCELLED,
+    INTERRUPTED,
+    ModelCall,
+    Reply,
+    is_cancellation,
+    ms_between,
+)
+
+
+@dataclass(eq=False)
+class OpenCall:
+    """A tool call that was announced or has begun, and has no result yet."""
+
+    call: ToolCall
+    asked_by: ModelCall | None
+    began: float | None = None
+    # Frameworks hand the model a bland text, or try again, so an exception is kept for the end.
+    error: str | None = None
+    failed_at: float | None = None
+
+    @property
+    def turn(self) -> int | None:
+        return self.asked_by.turn.index if self.asked_by else None
+
+    def note_error(self, error: BaseException) -> None:
+        self.error, self.failed_at = describe_error(error), time.perf_counter()
+
+
+class AgentRun:
+    """A turn ends with its reply or, if that asks for tools, with their last result.
+
+    Several turns can be open at once, and any thread may call.
+    """
+
+    def __init__(self, run: Run, *, is_borrowed: bool = False) -> None:
+        self.run = run
+        self.is_interrupted = False
+        self._is_borrowed = is_borrowed
+        self._lock = threading.RLock()
+        self._open_turns: dict[ModelCall, set[OpenCall]] = {}
+        self._calls: dict[str, list[OpenCall]] = {}
+        self._has_ended = False
+
+    def ask(self, query: str, model: str, request: object) -> ModelCall:
+        """A model call begins: the next turn, or another attempt at one that failed."""
+        with self._lock:
+            for asked, calls in list(self._open_turns.items()):
+                if asked.error is not None and asked.request == request:
+                    asked.try_again(model)
+                    return asked
+                if not asked.is_running and not any(call.began for call in calls):
+                    self._end_turn(asked)
+            asked = ModelCall(self.run.turn(query), model, request)
+            self._open_turns[asked] = set()
+            return asked
+
+    def answered(self, asked: ModelCall, reply: Reply) -> None:
+        with self._lock:
+            if not asked.is_running:
+                return
+            for call in reply.tool_calls:
+                self._open_turns[asked].add(self._add(OpenCall(call, asked)))
+            asked.succeed(reply)
+            if not reply.tool_calls:
+                self._end_turn(asked)
+
+    def failed(
+        self, asked: ModelCall, error: BaseException | str, partial: Reply | None = None
+    ) -> None:
+        """The turn stays open, in case the call is tried again."""
+        with self._lock:
+            if asked.is_running:
+                asked.fail(error, partial)
+
+    def _end_turn(self, asked: ModelCall, error: Any = None, reason: str | None = None) -> None:
+        if self._open_turns.pop(asked, None) is not None:
+            asked.request = None
+            if asked.error or asked.stop_reason:
+                error, reason = asked.error, asked.stop_reason
+            asked.turn.end(error, reason)
+
+    def _add(self, call: OpenCall) -> OpenCall:
+        self._calls.setdefault(call.call.call_id, []).append(call)
+        return call
+
+    @property
+    def has_open_calls(self) -> bool:
+        return bool(self._calls)
+
+    def open_calls(self) -> list[OpenCall]:
+        with self._lock:
+            return [call for calls in self._calls.values() for call in calls]
+
+    def find(self, call_id: str) -> OpenCall | None:
+        with self._lock:
+            return next(iter(self._calls.get(call_id, ())), None)
+
+    def start_tool(self, call_id: str, name: str, input: Any) -> OpenCall:
+        """A tool begins, or begins again after an error that was only noted."""
+        with self._lock:
+            # Some servers give every call the same id.
+            idle = [c for c in self._calls.get(call_id, ()) if not c.began or c.error]
+            alike = (c for c in idle if (c.call.name, c.call.input) == (name, input))
+            call = next(alike, idle[0] if idle else None)
+            call = call or self._add(OpenCall(ToolCall(call_id, name, input), None))
+            call.error = call.failed_at = None
+            if not call.began and not self._has_ended:
+                call.began = time.perf_counter()
+                self._emit_start(call, input)
+            return call
+
+    def _emit_start(self, call: OpenCall, input: Any) -> None:
+        self.run.emit(ToolPreContext(call.turn, call.call.call_id, call.call.name, input=input))
+
+    def end_tool(self, call: OpenCall | None, output: Any, is_error: bool = False) -> None:
+        """Only the first end counts. A noted error takes the place of the output."""
+        with self._lock:
+            if call is None or self._has_ended or not self._emit_result(call, output, is_error):
+                return
+            if call.asked_by and (rest := self._open_turns.get(call.asked_by)) is not None:
+                rest.discard(call)
+                if not rest:
+                    self._end_turn(call.asked_by)
+
+    def _emit_result(self, call: OpenCall, output: Any, is_error: bool) -> bool:
+        call_id = call.call.call_id
+        if call not in (namesakes := self._calls.get(call_id, [])):
+            return False
+        namesakes.remove(call)
+        if not namesakes:
+            del self._calls[call_id]
+        if not call.began:
+            self._emit_start(call, call.call.input)
+        ended = call.failed_at or time.perf_counter()
+        self.run.emit(
+            ToolPostContext(
+                call.turn,
+                call_id,
+                call.call.name,
+                output=call.error or output,
+                is_error=is_error or call.error is not None,
+                duration_ms=ms_between(call.began, ended) if call.began else None,
+            )
+        )
+        return True
+
+    def custom(self, name: str, data: Any, during: OpenCall | None = None) -> None:
+        with self._lock:
+            turn = during.turn if during else self.current_turn()
+            self.run.emit(CustomContext(name, data, turn=turn))
+
+    def current_turn(self) -> int | None:
+        """The open turn, if there is exactly one."""
+        turns = list(self._open_turns)
+        return turns[0].turn.index if len(turns) == 1 else None
+
+    def end(self, error: BaseException | None = None) -> None:
+        """End all that is open, and the run unless it is borrowed. Only the first call counts."""
+        with self._lock:
+            if self._has_ended:
+                return
+            self._has_ended = True
+            reason = INTERRUPTED if self.is_interrupted and error is None else None
+            if error is None and reason is None and any(a.is_running for a in self._open_turns):
+                error = GeneratorExit()  # a chain reports no error when its reader leaves
+            try:
+                self._end_children(error, reason)
+            finally:
+                if not self._is_borrowed:
+                    self.run.end(error, reason)
+
+    def _end_children(self, error: BaseException | None, reason: str | None) -> None:
+        why = CANCELLED if is_cancellation(error) else describe_error(error) if error else reason
+        for call in self.open_calls():
+            # After a run that went well, a call that nobody took up is left for the caller.
+            if call.began or why:
+                text = f"Unfinished: its run ended first ({why or 'no result'})"
+                self._emit_result(call, text, True)
+        for asked in list(self._open_turns):
+            self.failed(asked, error or GeneratorExit())
+            self._end_turn(asked, error, reason)
