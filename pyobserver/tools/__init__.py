@@ -9,6 +9,7 @@ from pyobserver.events.values import (
     ToolCall,
     UserEvent,
 )
+from pyobserver.tools.action_ledger import ActionLedger
 from pyobserver.tools.actions import ActionHandle, ActionObserver, add_action_observer
 from pyobserver.tools.cancellation import CancellationToken, ToolCancelled
 from pyobserver.tools.context import LLMClient, SessionStore, ToolContext, is_self_echo
@@ -18,6 +19,7 @@ from pyobserver.tools.texts import Language
 
 __all__ = [
     "ActionHandle",
+    "ActionLedger",
     "ActionObserver",
     "Allow",
     "Ask",

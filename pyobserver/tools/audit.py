@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Protocol
 
 from pyobserver._log import Throttle
@@ -30,7 +31,10 @@ class Audit:
     def record(self, decision: GateDecisionContext, host: ObserverHost) -> str | None:
         """Tell the host and the ledger. Returns why the file lacks the decision, if it does."""
         ledger = self._ledger
-        dropped = getattr(ledger, "dropped", 0)
+        if dropped := getattr(ledger, "dropped", 0):
+            # `flush` reports an old loss once, and that says nothing of this decision.
+            with contextlib.suppress(Exception):
+                ledger.flush()
         is_registered = any(entry.recipient.observer is ledger for entry in host._entries)
         host.on_gate_decision(decision)
         try:
