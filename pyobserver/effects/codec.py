@@ -152,7 +152,8 @@ def decode(stored: Any, readers: Mapping[str, Callable[[Any], Any]] = _READERS) 
     if kind is not dict:
         return stored
     if TAG in stored:
-        return readers[stored[TAG]](decode(stored["v"], readers))
+        payload = stored["v"]
+        return readers[stored[TAG]](payload if type(payload) is str else decode(payload, readers))
     return {key: decode(item, readers) for key, item in stored.items()}
 
 

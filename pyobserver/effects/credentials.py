@@ -13,6 +13,8 @@ from pyobserver.effects.codec import TAG, decode, encode
 _MASK = "<redacted>"
 # Shorter values are stand-ins such as "test", and masking those would damage ordinary text.
 _MIN_SECRET_CHARS = 8
+# A request must match under any stand-in key, also one such as "placeholder" that a prompt holds.
+MIN_SECRET_CHARS_IN_REQUEST = 16
 _SECRET_NAME = re.compile(
     r"(key|token|secret|password|passwd|pwd|signature|credentials?|cookie2?|jwt|assertion"
     r"|auth|authorization|authentication|bearer|session(id)?)(-|$)|^(sig|code|pass)$"
@@ -75,9 +77,10 @@ class Mask:
         long_enough = {secret for secret in secrets if len(secret) >= _MIN_SECRET_CHARS}
         self._secrets = sorted(long_enough, key=len, reverse=True)
 
-    def in_bytes(self, data: bytes) -> bytes:
+    def in_bytes(self, data: bytes, min_chars: int = 0) -> bytes:
         for secret in self._secrets:
-            data = data.replace(secret.encode("utf-8", "replace"), _MASK.encode())
+            if len(secret) >= min_chars:
+                data = data.replace(secret.encode("utf-8", "replace"), _MASK.encode())
         return data
 
     def __call__(self, stored: Any) -> Any:

@@ -25,6 +25,7 @@ class Exchange:
 
     def __init__(self, request: Any, secrets: Iterable[str]) -> None:
         self.request = request
+        self.live_response: Any = None
         url, in_url = credentials.split_url(str(request.url))
         headers = dict(request.headers.items())
         self._mask = credentials.Mask([*secrets, *in_url, *credentials.in_headers(headers.items())])
@@ -34,7 +35,7 @@ class Exchange:
         }
         if matched := {name: headers[name] for name in _MATCHED_HEADERS if name in headers}:
             asked["headers"] = matched
-        if content := self._mask.in_bytes(request.content):
+        if content := self._mask.in_bytes(request.content, credentials.MIN_SECRET_CHARS_IN_REQUEST):
             asked["body"] = _body(content, headers.get("content-type", ""))
         self.effect = Effect("http", asked)
 
@@ -55,13 +56,14 @@ class Exchange:
 
     def send(self, client: Any, dispatch: Dispatch) -> Iterator[Any]:
         self._announce(dispatch)
-        with contextlib.closing(client.send(self.request, stream=True)) as response:
+        response = self.live_response = client.send(self.request, stream=True)
+        with contextlib.closing(response):
             yield _head(response)
             yield from response.iter_bytes()
 
     async def asend(self, client: Any, dispatch: Dispatch) -> AsyncIterator[Any]:
         self._announce(dispatch)
-        response = await client.send(self.request, stream=True)
+        response = self.live_response = await client.send(self.request, stream=True)
         async with contextlib.aclosing(response):
             yield _head(response)
             async with contextlib.aclosing(response.aiter_bytes()) as chunks:

@@ -150,7 +150,7 @@ def _end(row: dict[str, Any], record: Stored) -> None:
         raise ValueError(f"record {record.id} has no readable error")
     if type(record.at_ms) is not list or not all(map(_is_time, record.at_ms)):
         raise ValueError(f"at_ms of record {record.id} is no list of milliseconds")
-    if record.verbatim and len(record.at_ms) != len(record.sent):
+    if len(record.at_ms) != len(record.sent):
         raise ValueError(
             f"record {record.id} has {len(record.sent)} items, but {len(record.at_ms)} in at_ms"
         )

@@ -109,8 +109,9 @@ class _Transport(_BaseTransport):
         request.read()
         exchange = Exchange(request, self._secrets)
         items = self._dispatcher.stream(exchange.effect, observe=exchange.observer())
-        body = _bound(_Body, self._library.SyncByteStream)(items)
-        return response_from(self._library, next(items), body)
+        head = next(items)
+        body = _bound(_Body, self._library.SyncByteStream)(items, exchange)
+        return response_from(self._library, head, body)
 
     def close(self) -> None:
         if self._live is not None:
@@ -124,8 +125,9 @@ class _AsyncTransport(_BaseTransport):
         await request.aread()
         exchange = Exchange(request, self._secrets)
         items = self._dispatcher.astream(exchange.effect, observe=exchange.observer())
-        body = _bound(_AsyncBody, self._library.AsyncByteStream)(items)
-        return response_from(self._library, await anext(items), body)
+        head = await anext(items)
+        body = _bound(_AsyncBody, self._library.AsyncByteStream)(items, exchange)
+        return response_from(self._library, head, body)
 
     async def aclose(self) -> None:
         if self._live is not None:
@@ -133,8 +135,10 @@ class _AsyncTransport(_BaseTransport):
 
 
 class _BaseBody:
-    def __init__(self, items: Any) -> None:
+    def __init__(self, items: Any, exchange: Exchange) -> None:
         self._items = items
+        # Closed too, since a reader that is waiting inside `items` keeps those from closing it.
+        self._live = exchange.live_response
         self._tail = b""
 
     def _passed(self, chunk: bytes) -> bytes:
@@ -154,6 +158,8 @@ class _Body(_BaseBody):
     def close(self) -> None:
         self._before_closing()
         self._items.close()
+        if self._live is not None:
+            self._live.close()
 
 
 class _AsyncBody(_BaseBody):
@@ -164,3 +170,5 @@ class _AsyncBody(_BaseBody):
     async def aclose(self) -> None:
         self._before_closing()
         await self._items.aclose()
+        if self._live is not None:
+            await self._live.aclose()

@@ -6,6 +6,7 @@ recording imports nothing, and no constructor of the application's runs on what 
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import dataclasses
 import enum
@@ -17,6 +18,7 @@ from pyobserver.events.values import describe_error
 
 # Classes defined inside a function can be found in no module.
 _seen: weakref.WeakValueDictionary[str, type[Any]] = weakref.WeakValueDictionary()
+_MAX_CAUSES = 8
 _MAX_DATA_DEPTH = 32
 _OS_ERROR_FIELDS = ("errno", "strerror", "filename", "filename2")
 
@@ -82,8 +84,8 @@ def build_object(name: str, fields: dict[str, Any], unset: list[str]) -> Any:
     return built
 
 
-def parts_of_error(error: BaseException) -> dict[str, Any]:
-    """Its classes, its message, and those of its arguments and attributes that are plain data."""
+def parts_of_error(error: BaseException, causes: int = _MAX_CAUSES) -> dict[str, Any]:
+    """Its classes, message, arguments and cause. An attribute that is no plain data is None."""
     classes: list[type[Any]] = [kind for kind in type(error).__mro__ if issubclass(kind, Exception)]
     message = describe_error(error).partition(": ")[2]
     attributes = dict(vars(error))
@@ -95,10 +97,13 @@ def parts_of_error(error: BaseException) -> dict[str, Any]:
         "classes": [name_of(kind) for kind in classes[:-1] or [type(error)]],
         "message": message,
     }
-    if all(map(_is_data, error.args)) and error.args != (message,):
+    is_group = isinstance(error, getattr(builtins, "ExceptionGroup", ()))  # from Python 3.11
+    if is_group or (all(map(_is_data, error.args)) and error.args != (message,)):
         parts["args"] = list(error.args)
-    if attributes := {name: value for name, value in attributes.items() if _is_data(value)}:
-        parts["attributes"] = attributes
+    if attributes:
+        parts["attributes"] = {k: v if _is_data(v) else None for k, v in attributes.items()}
+    if causes and isinstance(error.__cause__, Exception):
+        parts["cause"] = parts_of_error(error.__cause__, causes - 1)
     return parts
 
 
@@ -139,4 +144,6 @@ def _fill(kind: type[Exception], parts: dict[str, Any]) -> Exception:
             setattr(error, name, value)
         else:
             vars(error)[name] = value
+    if "cause" in parts:
+        error.__cause__ = build_error(parts["cause"])
     return error

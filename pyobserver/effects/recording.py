@@ -123,7 +123,8 @@ class Draft:
             return Record(dataclasses.replace(stored, sent=sent, at_ms=at_ms))
         merged = [] if stored.ending == ANSWER else merge(decode(stored.sent))
         blocks = [self._keep(block) for block in merged]
-        return Record(dataclasses.replace(stored, sent=blocks, at_ms=[], verbatim=False))
+        at_ms = stored.at_ms[-1:] * len(blocks)
+        return Record(dataclasses.replace(stored, sent=blocks, at_ms=at_ms, verbatim=False))
 
     def close(self, error: BaseException | None) -> None:
         self._is_open = False
