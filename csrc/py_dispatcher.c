@@ -239,6 +239,10 @@ static PyObject *dispatcher_set_route(Dispatcher *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *dispatcher_is_dispatching(Dispatcher *self, PyObject *Py_UNUSED(unused)) {
+    return PyBool_FromLong(is_dispatching(self));
+}
+
 static PyMethodDef hot_methods[] = {
     {"emit", METHOD(dispatcher_emit), METH_O,
      "emit($self, ctx, /)\n--\n\nNotify the observers of any context, by the callback of its "
@@ -286,7 +290,10 @@ static void dispatcher_dealloc(PyObject *self) {
 
 int add_dispatcher(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"_set_route", METHOD(dispatcher_set_route), METH_VARARGS, NULL}, {0}};
+        {"_set_route", METHOD(dispatcher_set_route), METH_VARARGS, NULL},
+        {"_is_dispatching", METHOD(dispatcher_is_dispatching), METH_NOARGS, NULL},
+        {0},
+    };
     static PyMemberDef members[] = {
         {"errors", T_PYSSIZET, offsetof(Dispatcher, errors), 0,
          "How many times an observer has raised an Exception."},

@@ -1,0 +1,55 @@
+# Every target sets up what it needs in $(VENV). For another Python:
+#   make test-core PYTHON=python3.13 VENV=.venv-3.13
+PYTHON ?= python3
+VENV ?= .venv
+RUN := $(VENV)/bin/python
+PIP := $(RUN) -m pip install --quiet --disable-pip-version-check
+EXTRAS := openai,anthropic,google-genai,litellm,langchain,openai-agents,pydantic-ai,top,serve,otel,nats
+CORE_TESTS := tests/events tests/host tests/hub tests/ledger tests/tools tests/test_public_api.py
+
+.PHONY: demo test test-core lint bench soak fuzz clean
+
+demo: $(VENV)/.built
+	$(VENV)/bin/pyobserver demo
+
+test: $(VENV)/.built $(VENV)/.extras
+	$(RUN) -m pytest $(ARGS)
+
+test-core: $(VENV)/.built $(VENV)/.group-core-test
+	$(RUN) -m pytest $(CORE_TESTS) $(ARGS)
+
+lint: $(VENV)/.built $(VENV)/.extras $(VENV)/.group-lint
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+bench: $(VENV)/.built $(VENV)/.extras $(VENV)/.group-bench
+	$(RUN) -m pytest bench --timeout=0 --benchmark-quiet --write-docs $(ARGS)
+
+soak: $(VENV)/.built
+	$(RUN) tests/evidence/soak.py $(ARGS)
+
+FUZZ_SECONDS ?= 600
+fuzz: $(VENV)/.built $(VENV)/.group-core-test
+	FUZZ_SECONDS=$(FUZZ_SECONDS) $(RUN) -m pytest -s tests/evidence/test_c.py -k fuzzer
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info pyobserver/*.so
+
+# Dependency groups need pip 25.1.
+$(VENV)/.created:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --upgrade 'pip>=25.1'
+	touch $@
+
+$(VENV)/.built: $(VENV)/.created pyproject.toml setup.py $(wildcard core/*.* csrc/*)
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.extras: $(VENV)/.created pyproject.toml
+	$(PIP) --editable '.[$(EXTRAS)]' --group test
+	touch $@
+
+$(VENV)/.group-%: $(VENV)/.created pyproject.toml
+	$(PIP) --group $*
+	touch $@
