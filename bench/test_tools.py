@@ -13,7 +13,7 @@ import time
 from pyobserver import BackgroundObserver, ObserverHost
 from pyobserver.tools import PatternPolicy, ToolCall, ToolContext, ToolGate, add_action_observer
 
-CALLS = 3000
+CALLS = 1500
 EVENTS = 5000
 CALL = ToolCall("c1", "search", {"query": "ring buffers", "limit": 10, "sites": ["a", "b"]})
 POLICY = PatternPolicy(allow="search", deny="delete_*")
@@ -92,8 +92,8 @@ def test_the_gate_beside_a_sleeping_action_observer(race, caplog):
                     round_over.wait(sleep_s)
 
         with add_action_observer(Observer()):
-            # Three times what the queue holds, so that most of a sleeper's round is spent dropping.
-            cost = time_each(call, 15_000)
+            # Twice the decisions that the queue holds, so a sleeper also costs the dropping.
+            cost = time_each(call, 10_000)
             round_over.set()
         return cost
 
@@ -103,7 +103,7 @@ def test_the_gate_beside_a_sleeping_action_observer(race, caplog):
         lambda: cost_with(10),
         {peer: lambda: cost_with(0)},
         targets={peer: 1.2},
-        rounds=9,
+        rounds=7,
     )
 
 

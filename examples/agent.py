@@ -56,7 +56,7 @@ def confirm(call: ToolCall, reason: str) -> bool:
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
-def no_such_tool(ctx: ToolContext, /, **arguments: object) -> None:
+def no_such_tool(ctx: ToolContext, /, **arguments: object) -> str:
     raise LookupError(f"the tools are {', '.join(TOOLS)}")
 
 

@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 
 from pyobserver.tools import ToolContext
@@ -54,7 +55,7 @@ def run_command(ctx: ToolContext, argv: list[str]) -> str:
     return f"exit code {process.returncode}\n{output}"
 
 
-TOOLS = {"read_file": read_file, "run_command": run_command}
+TOOLS: dict[str, Callable[..., str]] = {"read_file": read_file, "run_command": run_command}
 _PARAMETERS = {
     "read_file": {
         "properties": {"path": {"type": "string"}, "offset": {"type": "integer"}},
