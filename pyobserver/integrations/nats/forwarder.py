@@ -1,0 +1,201 @@
+"""Stores events in JetStream, in batches, going on from what is already there."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import concurrent.futures
+import functools
+import math
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from nats.aio.client import Client
+from nats.js.errors import NoStreamResponseError
+
+from pyobserver import HubClosed, HubError, ObservedEvent
+from pyobserver.integrations.nats import store, wire
+from pyobserver.integrations.nats.link import REQUEST_TIMEOUT_S, Link
+from pyobserver.integrations.nats.wire import Batch, Label, Mark
+
+_MAX_MESSAGE_BYTES = 1 << 20
+# A producer that is forgotten is only looked up again.
+_KEPT_PRODUCERS = 16_384
+
+
+class Forwarder:
+    """What `pyobserver bridge --nats` runs. Use it from one thread, and never in the agent's path.
+
+    The stream of `name` is made if need be, and keeps a day or 1 GiB unless `max_age_s` or
+    `max_bytes` say otherwise. Other `options` go to `nats.connect`. Raises HubError if the server
+    cannot be used now; later outages are waited out.
+
+    `from_ring` says that the events come from a hub, unfiltered: those between the last one stored
+    and the first one sent were then overwritten, and count as missed.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        name: str,
+        *,
+        max_age_s: float | None = None,
+        max_bytes: int | None = None,
+        replicas: int | None = None,
+        from_ring: bool = True,
+        **options: Any,
+    ) -> None:
+        self.name = name
+        self.forwarded = 0
+        """Events that the server has acknowledged."""
+        self.missed = 0
+        """Lost events that subscribers are told of."""
+        self._stream = wire.stream_of(name)
+        self._limits = _limits(max_age_s, max_bytes, replicas)
+        self._from_ring = from_ring
+        self._marks: collections.OrderedDict[str, Mark] = collections.OrderedDict()
+        self._catching_up: set[str] = set()
+        self._loss_token, self._losses_told = f"=lost-{os.urandom(6).hex()}", 0
+        self._message_bytes = _MAX_MESSAGE_BYTES
+        self._in_flight: concurrent.futures.Future[None] | None = None
+        self._closed = False
+        self._link = Link(url, options)
+        try:
+            self._link.run(self._prepare)
+        except BaseException:
+            self._link.close()
+            raise
+
+    def send(self, events: Iterable[ObservedEvent], orphaned: int = 0) -> None:
+        """Forward the events that are not stored yet, and tell of `orphaned` more that were lost.
+
+        It returns before the server has them, but only after the server has those of the last call.
+        """
+        if self._closed:
+            raise HubClosed(f"the forwarder of {self.name!r} is closed")
+        by_producer = collections.defaultdict(list)
+        for seen in events:
+            by_producer[seen.producer].append(seen)
+        queues, count = [], 0
+        for producer, own in by_producer.items():
+            mark, fresh = self._unstored(producer, own)
+            queues.append(list(self._batches(producer, mark, fresh)))
+            count += len(fresh)
+            self.missed += sum([seen.missed for seen in fresh])
+        if orphaned:
+            label = Label(self._losses_told, self._losses_told + orphaned)
+            queues.append([Batch(self._loss_token, label, b"")])
+            self._losses_told += orphaned
+            self.missed += orphaned
+        if any(queues):
+            self.flush()
+            self._in_flight = self._link.submit(self._store_all(queues, count))
+
+    def _unstored(
+        self, producer: str, events: list[ObservedEvent]
+    ) -> tuple[Mark, list[ObservedEvent]]:
+        mark = self._marks.get(producer)
+        is_first = mark is None
+        if mark is None:
+            self.flush()
+            token = wire.producer_token(producer)
+            look_up = functools.partial(store.stored_mark, name=self.name, token=token)
+            mark = self._link.run(look_up, None)
+        fresh = []
+        seq, lost = mark
+        for seen in events:
+            if seen.seq > seq:
+                seq = seen.seq
+            elif seen.seq or (lost and wire.is_notice(seen)):
+                continue
+            else:
+                lost = lost or wire.is_notice(seen)
+            fresh.append(seen)
+        if fresh and (first := fresh[0]).seq:
+            gap = first.seq - mark.seq - 1
+            if is_first and self._from_ring and first is events[0]:
+                fresh[0] = wire.with_missed(first, gap)
+            elif first.missed > gap and (first is not events[0] or producer in self._catching_up):
+                # The ring lapped us among events that an earlier bridge had stored.
+                fresh[0] = wire.with_missed(first, gap)
+        (self._catching_up.discard if fresh else self._catching_up.add)(producer)
+        self._marks[producer] = Mark(seq, lost)
+        self._marks.move_to_end(producer)
+        if len(self._marks) > _KEPT_PRODUCERS:
+            self._catching_up.discard(self._marks.popitem(last=False)[0])
+        return mark, fresh
+
+    def _batches(self, producer: str, mark: Mark, events: list[ObservedEvent]) -> Iterator[Batch]:
+        token, after = wire.producer_token(producer), mark.seq
+        bodies = list(wire.encode(producer, events))
+        for number, (body, last) in enumerate(bodies, 1):
+            # A `producer.lost` comes last and has no number, so the final label is from the mark.
+            end = self._marks[producer] if number == len(bodies) else Mark(max(last, after))
+            yield Batch(token, Label(after, *end), body)
+            after = end.seq
+
+    async def _prepare(self, client: Client) -> None:
+        config = await store.ensure_stream(client, self.name, self._limits)
+        # A message near the size of the whole stream would push out its own first part.
+        limits = (_MAX_MESSAGE_BYTES, config["max_msg_size"], config["max_bytes"] // 4)
+        self._message_bytes = min(limit for limit in limits if limit > 0)
+
+    async def _store_all(self, queues: list[list[Batch]], count: int) -> None:
+        async def in_order(batches: list[Batch]) -> None:
+            # One at a time: a batch that overtook a failed one would make it read as a repeat.
+            for batch in batches:
+                await self._link.insist(functools.partial(self._store, batch))
+
+        await asyncio.gather(*map(in_order, queues))
+        self.forwarded += count
+
+    async def _store(self, batch: Batch, client: Client) -> None:
+        subject, jetstream = wire.subject_of(self.name, batch.token), client.jetstream()
+        try:
+            for headers, payload in batch.messages(min(client.max_payload, self._message_bytes)):
+                await jetstream.publish(subject, payload, REQUEST_TIMEOUT_S, headers=headers)
+        except NoStreamResponseError:
+            # The server came back without its store, or someone deleted the stream.
+            await self._prepare(client)
+            raise
+
+    def flush(self, timeout: float | None = None) -> bool:
+        """Wait until the server has all that was sent. False after `timeout` seconds."""
+        if self._in_flight is not None:
+            if not concurrent.futures.wait([self._in_flight], timeout).done:
+                return False
+            self._in_flight.result()
+        return True
+
+    def close(self, timeout: float | None = 5.0) -> None:
+        """Flush and disconnect. Raises HubError if some events were not stored in time."""
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            if not self.flush(timeout):
+                raise HubError(f"NATS at {self._link.shown} did not confirm the last events")
+        finally:
+            self._in_flight = None
+            self._link.close()
+
+    def __enter__(self) -> Forwarder:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _limits(max_age_s: float | None, max_bytes: int | None, replicas: int | None) -> dict[str, int]:
+    limits = {}
+    for what, field, value, least, most, scale in (
+        ("max_age_s", "max_age", max_age_s, 1, 2**63 // 10**9, 10**9),
+        ("max_bytes", "max_bytes", max_bytes, 1 << 16, 2**63 - 1, 1),
+        ("replicas", "num_replicas", replicas, 1, 5, 1),
+    ):
+        if value is not None:
+            if not least <= value <= most:
+                raise ValueError(f"{what} must be from {least} to {most}, not {value}")
+            limits[field] = math.floor(value * scale)
+    return limits
