@@ -20,7 +20,7 @@ class AuditLedger(Protocol):
 
 
 class Audit:
-    """Writes each decision once, whether or not the ledger is also registered on the host."""
+    """Writes each decision to the ledger, unless the host does so at once."""
 
     def __init__(self, ledger: AuditLedger) -> None:
         if not all(callable(getattr(ledger, name, None)) for name in ("on_gate_decision", "flush")):
@@ -35,10 +35,13 @@ class Audit:
             # `flush` reports an old loss once, and that says nothing of this decision.
             with contextlib.suppress(Exception):
                 ledger.flush()
-        is_registered = any(entry.recipient.observer is ledger for entry in host._entries)
+        # Inside one of its callbacks a host postpones events, which is too late for the audit.
+        is_written_by_host = not host._is_dispatching() and any(
+            entry.recipient.observer is ledger for entry in host._entries
+        )
         host.on_gate_decision(decision)
         try:
-            if not is_registered:
+            if not is_written_by_host:
                 ledger.on_gate_decision(decision)
             ledger.flush()
             if getattr(ledger, "dropped", 0) != dropped:
