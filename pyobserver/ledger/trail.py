@@ -93,14 +93,17 @@ class Trail:
             return
         if live.is_mid_line and time.time() - live.status().st_mtime < 1:
             time.sleep(_WRITE_TIME_S)  # its writer may be in the middle of it
-            if block := next(self._unread(live, live.blocks()), None):
-                yield block
+            if finished := next(self._unread(live, live.blocks()), None):
+                yield finished
                 return
         yield from self._unread(live, live.rest())
 
     def _follow(self, live: Part, wait: Callable[[], bool]) -> Generator[Block, None, bool]:
         """Read it until another file has its place. False if told to stop first."""
         while True:
+            if not live.bytes_read:
+                # An empty file shows no sign of rows that came and were copied away meanwhile.
+                yield from self._rotated_before(live)
             is_succeeded = self._is_succeeded(live)
             status = live.status()
             yield from self._unread(live, live.blocks())
