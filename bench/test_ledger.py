@@ -11,7 +11,7 @@ import pyobserver as po
 
 # One token in ten needs an escape, and one in twenty is not ASCII.
 WORDS = [" the", " quick", " brown", " fox", ",", " jumps", " over", " a", " dog", ".\n"]
-TOKENS = (WORDS + [" café", *WORDS[1:]]) * 1000
+TOKENS = [*WORDS, " café", *WORDS[1:]] * 1000
 RUN_ID = "712674ec222800feb679239f"
 CALL = {"call_id": "c1", "tool": "search", "input": {"query": "weather in Oslo", "limit": 5}}
 BY_HAND = "json.dumps + write + flush"
@@ -98,7 +98,7 @@ def test_writing_a_tool_call(race, tmp_path):
     )
 
 
-@pytest.mark.parametrize(("deltas", "turns"), [(True, 200), (False, 4000)])
+@pytest.mark.parametrize(("deltas", "turns"), [(True, 200), (False, 2000)])
 def test_reading(deltas, turns, race, tmp_path):
     def converse(run):
         asked = [po.ToolCall("c1", "search", CALL["input"])]

@@ -44,7 +44,8 @@ def test_each_row_of_the_table_is_emitted_with_the_fields_that_it_names(emitted_
 @pytest.mark.parametrize("page", ["docs/events.md", "docs/ledger.md"])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert (examples := doc_examples(page))
+    examples = doc_examples(page)
+    assert examples
     exec("\n".join(examples), {})
 
 
