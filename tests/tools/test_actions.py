@@ -83,7 +83,7 @@ def test_one_that_hangs_or_raises_starves_no_other(observe, release, caplog):
 
 
 def test_an_overdue_call_has_its_token_cancelled_and_the_next_arrives(observe, release, caplog):
-    handle = observe(keeper := Keeper(release), timeout=0.05)
+    handle = observe(keeper := Keeper(release), timeout=0.25)
     decide("a", "b", "c")
     assert handle.flush(20)
     wait_until(lambda: [token.cancelled for token in keeper.tokens] == [True] * 3)

@@ -181,13 +181,14 @@ def test_ctrl_c_is_reported_and_passes_on(host, log):
 
 
 def test_a_turn_that_ends_first_stops_the_call(run, host, log):
-    turn = host.run().turn()
+    turn, cancelled = host.run().turn(), []
 
     def tool(ctx):
         turn.end()
-        assert ctx.cancel_token.cancelled
+        cancelled.append(ctx.cancel_token.cancelled)
 
     result = run(OPEN, tool, CALL, ToolContext("s"), turn=turn)
     assert log.kinds[-3:] == ["gate.decision", "tool.result", "turn.end"]
     assert log.verdicts == ["allowed", "stopped"]
     assert log.of(ToolPostContext) == [result]
+    assert cancelled == [True]
