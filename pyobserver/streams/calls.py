@@ -65,9 +65,9 @@ class PendingCall:
         self._escaped_at -= len(piece)
 
     def finish(self) -> ToolCall:
-        return ToolCall(self.call_id or f"call_{new_id()}", self.name, self._input())
+        return ToolCall(self.call_id or f"call_{new_id()}", self.name, self.input())
 
-    def _input(self) -> Any:
+    def input(self) -> Any:
         text = joined(self.pieces)
         if self.is_free_text:
             return text

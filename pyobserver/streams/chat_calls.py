@@ -59,7 +59,14 @@ class CallRouter:
             call.name = name if name.startswith(call.name) else call.name + name
         call.is_free_text |= bool(custom)
         if _starts_over(call, arguments):
-            call.clear()  # it was a placeholder, or is now sent again in one piece
+            if arguments == "{}":
+                return
+            earlier = call.input()
+            if earlier and not _is_same(earlier, arguments):
+                # Neither a placeholder nor a repeat, so a second call under the same labels.
+                call = self._by_index[index] = self._start(index, call.name)
+                call.call_id = call_id
+            call.clear()
         call.add(arguments)
 
     def _start(self, index: int | None, name: str) -> PendingCall:
@@ -78,10 +85,12 @@ class CallRouter:
             return None if is_another else current
         if known := self._by_id.get(call_id):
             return known if not name or self._first_index[known] == index else None
-        if current is None or (name and current.name):
+        if current is None:
             return None
-        if not current.call_id:
+        if not current.call_id and name in ("", current.name) and not current.is_whole():
             return current
+        if name:
+            return None if current.name or current.call_id else current
         # A new id starts a new call, except from a server that makes one up for every piece.
         continues = current.name and arguments and not current.is_whole()
         return current if continues else None
@@ -94,8 +103,7 @@ class CallRouter:
             is_rest_of_name = current.call_id and not current.pieces and current.value is None
             return current if is_rest_of_name else None
         if _starts_over(current, arguments):
-            sent = "".join(current.pieces)
-            if name or self._announced_again is current or sent not in ("{}", arguments):
+            if name or self._announced_again is current:
                 return self._start(index, current.name)
         elif name and current.is_whole():
             self._announced_again = current
@@ -111,6 +119,12 @@ class CallRouter:
         if len(set(self._first_index.values()) - {None}) == len(calls):
             return sorted(calls, key=lambda call: self._first_index[call] or 0)
         return calls
+
+
+def _is_same(earlier: object, arguments: object) -> bool:
+    again = PendingCall()
+    again.add(arguments)
+    return bool(again.input() == earlier)
 
 
 def _starts_over(call: PendingCall, arguments: object) -> bool:

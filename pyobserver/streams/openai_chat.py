@@ -11,6 +11,7 @@ from pyobserver.streams.shapes import Fields, error_message, fields, items, stri
 
 # Finish reasons by which a server says that it gave up.
 _FAILURES = frozenset({"error", "network_error", "insufficient_system_resource"})
+_COUNTS = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens")
 _NOT_SKIMMED = frozenset({"error", "usage", "x_groq"})
 
 
@@ -46,7 +47,7 @@ class ChatFold(Fold):
                 (model,) = item["choices"]
                 if (extra := model.__pydantic_extra__) and not _NOT_SKIMMED.isdisjoint(extra):
                     return False
-                choice = model.__dict__
+                choice = model.__dict__ or extra
                 model = choice["delta"]
                 delta = model.__dict__
                 if extra := model.__pydantic_extra__:
@@ -146,7 +147,7 @@ class ChatFold(Fold):
     def _take_usage(self, usage: object) -> None:
         sent = fields(usage)
         # Some fill the chunks around the real counts with zeros.
-        if not self._usage or sent.get("prompt_tokens") or sent.get("completion_tokens"):
+        if not self._usage or any(map(sent.get, _COUNTS)):
             self._usage = dict(sent)
 
     def usage(self) -> Usage:

@@ -110,9 +110,12 @@ class ResponsesFold(Fold):
         thinking = "".join(dict.fromkeys(text for channel, text in parts if channel is not _TEXT))
         self.add_thinking(_rest(thinking, self.thinking))
         self.add_text(_rest("".join(t for channel, t in parts if channel is _TEXT), self.text))
-        streamed = iter(self.calls[:])
-        for item in filter(_is_for_client, output):
-            self._take_call(item, None, is_done=True, call=self._find(item) or next(streamed, None))
+        calls = [(item, self._find(item)) for item in output if _is_for_client(item)]
+        found = {call for _, call in calls}
+        # Some gateways make up new ids for the closing list.
+        renamed = iter([call for call in self.calls if call not in found])
+        for item, call in calls:
+            self._take_call(item, None, is_done=True, call=call or next(renamed, None))
 
     def _add(self, channel: str, pieces: list[str], delta: str) -> None:
         pieces.append(delta)

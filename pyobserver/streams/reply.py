@@ -195,8 +195,7 @@ class Reply:
 
 def set_default_outcome(turn: Turn, error: str | None, stop_reason: str | None) -> None:
     """How the turn ends if whoever ends it gives neither an error nor a reason."""
-    if hasattr(turn, "_default_outcome"):
-        turn._default_outcome = error, stop_reason
+    turn._default_outcome = error, stop_reason
 
 
 def _ignore(delta: str) -> None:

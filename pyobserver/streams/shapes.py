@@ -15,12 +15,12 @@ def fields(value: Any) -> Fields:
         return value
     if value is None:
         return _NO_FIELDS
-    declared: Fields | None = getattr(value, "__dict__", None)
-    if not declared or isinstance(value, dict):
-        return value if isinstance(value, Mapping) else _NO_FIELDS
-    # What a provider adds to OpenAI's format, such as reasoning, is kept apart by pydantic.
-    extra = getattr(value, "__pydantic_extra__", None)
-    return {**declared, **extra} if extra else declared
+    declared: Fields = getattr(value, "__dict__", _NO_FIELDS)
+    # Pydantic keeps apart what a provider adds to the format, and most of LiteLLM's fields.
+    extra = getattr(value, "__pydantic_extra__", False)
+    if extra is False and isinstance(value, Mapping):
+        return value
+    return {**declared, **extra} if isinstance(extra, dict) and extra else declared
 
 
 def items(value: object) -> Sequence[Any]:

@@ -7,6 +7,14 @@ import ssl
 from tests.support import require
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
+# LiteLLM fetches each of these from the internet unless told to use its own copy.
+LITELLM_DOWNLOADS = [
+    "MODEL_COST_MAP",
+    "ANTHROPIC_BETA_HEADERS",
+    "AUTOROUTER_PRESETS",
+    "BLOG_POSTS",
+    "POLICY_TEMPLATES",
+]
 
 
 class Sdk:
@@ -61,7 +69,8 @@ class Gemini(Sdk):
 
 class LiteLLM(Sdk):
     def __init__(self, url, *, is_async=False, model="openai/m"):
-        os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
+        for table in LITELLM_DOWNLOADS:
+            os.environ[f"LITELLM_LOCAL_{table}"] = "True"
         litellm = require("litellm")
         self.create = functools.partial(
             litellm.acompletion if is_async else litellm.completion,
