@@ -26,7 +26,15 @@ def hub_folder(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
         yield
 
 
-def pytest_terminal_summary(terminalreporter: Any) -> None:
-    if _results:
-        terminalreporter.section("ratios to peers")
-        terminalreporter.write(report.table(_results))
+def pytest_addoption(parser: Any) -> None:
+    parser.addoption("--write-docs", action="store_true", help="put the results in docs/")
+
+
+def pytest_terminal_summary(terminalreporter: Any, exitstatus: int, config: Any) -> None:
+    if not _results:
+        return
+    terminalreporter.section("ratios to peers")
+    terminalreporter.write(report.table(_results))
+    # Part of a run would replace the whole table.
+    if config.option.write_docs and exitstatus == 0 and not config.option.keyword:
+        terminalreporter.write_line(f"written to {report.write_docs(_results)}")

@@ -21,6 +21,7 @@ class Result:
     work: str
     unit: str
     targets: Mapping[str, float]
+    point: tuple[str, int] | None = None
     costs: dict[str, list[float]] = field(default_factory=dict)
 
     def median(self, name: str = OURS) -> float:
@@ -50,14 +51,16 @@ class Race:
         targets: Mapping[str, float] | None = None,
         rounds: int = 15,
         warm_up: bool = True,
+        point: tuple[str, int] | None = None,
     ) -> Result:
         """Run every peer and then `ours`, `rounds` times. Call it once in a test.
 
         A round timed by the clock costs its nanoseconds divided by `per`. A target is the highest
         ratio of our cost to that peer's that we accept: 0.05 means "20 times less". A missed
-        target is reported, and fails nothing.
+        target is reported, and fails nothing. A `point`, such as ("readers", 4), puts the result
+        on a chart.
         """
-        result = Result(work, unit, targets or {})
+        result = Result(work, unit, targets or {}, point)
 
         def play(name: str, contestant: Contestant) -> None:
             began = time.perf_counter_ns()

@@ -1,11 +1,19 @@
-"""Turn the results of a run into a Markdown table."""
+"""Turn the results of a run into a Markdown table, and put it in the docs."""
 
 from __future__ import annotations
 
+import os
+import platform
+import re
 import statistics
+import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from bench.race import OURS, Result
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "benchmarks.md"
+CHARTED_PYTHON = "3.11"
 
 
 def figure(value: float) -> str:
@@ -48,3 +56,28 @@ def table(results: Iterable[Result]) -> str:
     heading = ("work", OURS, "peer", "its cost", "ratio (spread)", "target")
     rows = [heading, ("---",) * len(heading), *(row for one in results for row in _rows(one))]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def _machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    processor = model[1] if model else platform.machine()
+    python = f"CPython {platform.python_version()} on {platform.system()}"
+    return f"{python}, {processor}, {os.cpu_count()} cores."
+
+
+def write_docs(results: list[Result]) -> Path:
+    """Replace the section of this Python version, or add one."""
+    version = "{}.{}".format(*sys.version_info)
+    start, end = f"<!-- results {version} -->", "<!-- end of results -->"
+    page = PAGE.read_text(encoding="utf-8")
+    if start not in page:
+        page += f"\n## CPython {version}\n\n{start}{end}\n"
+    before, _, rest = page.partition(start)
+    section = f"{start}\n{_machine()}\n\n{table(results)}{end}"
+    PAGE.write_text(before + section + rest.partition(end)[2], encoding="utf-8")
+    if version == CHARTED_PYTHON:
+        from bench import charts
+
+        charts.draw(results, PAGE.with_suffix(".svg"))
+    return PAGE

@@ -1,0 +1,199 @@
+"""How many events reach another process, and how soon."""
+
+import contextlib
+import mmap
+import statistics
+import time
+
+import pytest
+
+from bench.tokens import looping, tokens
+from bench.transports import (
+    FORK,
+    Hub,
+    HubColumns,
+    Iceoryx,
+    Pipe,
+    Queue,
+    Redis,
+    Zmq,
+    link,
+    redis_server,
+)
+from pyobserver import HubClosed, attach
+
+HOLD_S = 10
+STEP = 1000
+
+
+def stream(sender, seconds, rate=None, stop=lambda: False):
+    """Send in steps, at `rate` events a second or as fast as it goes."""
+    step, began = looping("text", sender, tokens(STEP)), time.perf_counter()
+    due = began
+    while True:
+        step()
+        if (now := time.perf_counter()) - began >= seconds or stop():
+            return began
+        # Time that was lost is not made up for in a burst: the rate that came out is reported.
+        due = max(due, now - 0.0005) + STEP / rate if rate else now
+        while time.perf_counter() < due:
+            pass
+
+
+def lossless_cost_ns(transport):
+    """A peer makes the producer wait, or queues without bound. The time to drain counts."""
+    with link(transport) as (sender, outcomes):
+        began = stream(sender, HOLD_S)
+    [(received, _)] = outcomes
+    return (time.perf_counter() - began) * 1e9 / received
+
+
+def attempt(kind, rate, seconds):
+    """The events a second that arrived, and whether any were missed. A loss ends it at once."""
+    lost = mmap.mmap(-1, 1)
+
+    def consume(sub):
+        received = 0
+        with contextlib.suppress(HubClosed):
+            while True:
+                received += len(sub.recv_columns(8192) if kind is HubColumns else sub.recv_batch())
+                if sub.missed and rate:
+                    lost[0] = 1
+        return received, sub.missed, time.perf_counter()
+
+    with link(kind(), consume) as (turn, outcomes):
+        began = stream(turn, seconds, rate, stop=lambda: lost[0])
+    [(received, missed, ended)] = outcomes
+    return received / (ended - began), missed > 0
+
+
+def held_cost_ns(kind):
+    """Step down from the reader's top speed until a rate holds without a loss."""
+    rate, _ = attempt(kind, None, 0.5)
+    while True:
+        arrived, has_lost = attempt(kind, rate, HOLD_S)
+        if not has_lost:
+            return 1e9 / arrived
+        rate *= 0.9
+
+
+@pytest.fixture(scope="module")
+def peer_costs():
+    """Measured once for both rows, as each takes over ten seconds."""
+    return {}
+
+
+@pytest.mark.parametrize(
+    ("kind", "how", "target"), [(Hub, "as objects", 1 / 15), (HubColumns, "as columns", 1 / 40)]
+)
+def test_the_highest_rate_held_without_loss(race, peer_costs, kind, how, target):
+    if not peer_costs:
+        with redis_server() as socket_path:
+            peers = {"pyzmq": Zmq(), "iceoryx2": Iceoryx(), "`multiprocessing.Pipe`": Pipe()}
+            peers |= {"`multiprocessing.Queue`": Queue(), "Redis pub/sub": Redis(socket_path)}
+            peer_costs |= {name: lossless_cost_ns(peer) for name, peer in peers.items()}
+    race(
+        f"events to another process {how}, held for {HOLD_S} s without loss",
+        lambda: held_cost_ns(kind),
+        {name: lambda cost=cost: cost for name, cost in peer_costs.items()},
+        targets={min(peer_costs, key=peer_costs.get): target},
+        rounds=1,
+        warm_up=False,
+    )
+
+
+def test_events_received_in_a_burst(race):
+    def cost(transport, count):
+        with link(transport) as (sender, outcomes):
+            loop, began = looping("text", sender, tokens(count)), time.perf_counter_ns()
+            loop()
+        return (time.perf_counter_ns() - began) / outcomes[0][0]
+
+    race(
+        "typed events received in a burst, losses allowed",
+        lambda: cost(Hub(), 10_000_000),
+        {"pyzmq": lambda: cost(Zmq(), 300_000)},
+        targets={"pyzmq": 1 / 10},
+        rounds=5,
+    )
+
+
+def paced(transport):
+    """1,000 tokens a second: latencies, and the producer's CPU beyond that of only sleeping."""
+
+    def consume(events):
+        return [time.time_ns() - transport.time_ns_of(event) for event in events]
+
+    def cpu_ns(send):
+        began = time.process_time_ns()
+        for token in items:
+            time.sleep(0.001)
+            send(token)
+        return (time.process_time_ns() - began) / len(items)
+
+    items = tokens(700)
+    with link(transport, consume) as (sender, outcomes):
+        sleeping, sending = cpu_ns(len), cpu_ns(sender.text)
+    cuts = statistics.quantiles(outcomes[0], n=100)
+    return {"p50 latency": cuts[49], "p99 latency": cuts[98], "producer's CPU": sending - sleeping}
+
+
+@pytest.fixture(scope="module")
+def paced_rounds():
+    """Each round gives three figures, so the rounds are run once, interleaved, for all rows."""
+    return []
+
+
+@pytest.mark.parametrize(
+    ("reader", "figure", "target"),
+    [
+        ("sleeps", "p50 latency", 1 / 2),
+        ("sleeps", "p99 latency", None),
+        ("sleeps", "producer's CPU", 1 / 3),
+        ("polls every 10 ms", "p50 latency", None),
+        ("polls every 10 ms", "producer's CPU", None),
+    ],
+)
+def test_a_thousand_tokens_a_second(race, paced_rounds, reader, figure, target):
+    while len(paced_rounds) < 7:
+        transports = {"sleeps": Hub(), "polls every 10 ms": Hub(0.01), "pyzmq": Zmq()}
+        paced_rounds.append({name: paced(transport) for name, transport in transports.items()})
+
+    def replay(name):
+        return iter([one[name][figure] / 1000 for one in paced_rounds]).__next__
+
+    race(
+        f"1,000 tokens/s to a reader that {reader}: {figure}",
+        replay(reader),
+        {"pyzmq": replay("pyzmq")},
+        unit="µs",
+        targets={"pyzmq": target} if target else {},
+        rounds=len(paced_rounds),
+        warm_up=False,
+    )
+
+
+@pytest.mark.parametrize("producers", [1, 2, 4, 8, 16])
+def test_cost_against_producers(race, producers):
+    items = tokens(8_000_000 // producers)
+
+    def produce(transport, costs, everyone):
+        with transport.sending(readers=1) as turn:
+            everyone.wait()
+            loop, began = looping("text", turn, items), time.process_time_ns()
+            loop()
+            costs.put((time.process_time_ns() - began) / len(items))
+
+    def ours():
+        arguments = transport, costs, _ = Hub(), FORK.SimpleQueue(), FORK.Barrier(producers)
+        children = [FORK.Process(target=produce, args=arguments) for _ in range(producers)]
+        for child in children:
+            child.start()
+        with attach(transport.name, start="oldest", timeout=60) as sub:
+            assert sum(transport.count(sub)) == len(items) * producers
+        for child in children:
+            child.join()
+        return statistics.mean(costs.get() for _ in children)
+
+    work = f"CPU for a token with {producers} producer{'s' * (producers > 1)} and one reader"
+    race(work, ours, {}, rounds=3, warm_up=False, point=("producers", producers))
