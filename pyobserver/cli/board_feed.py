@@ -1,4 +1,4 @@
-"""Fills the board of `top` from a thread, so that drawing and reading do not wait for each other."""
+"""Fills the board of `top` from a thread, so that reading goes on while it is drawn."""
 
 from __future__ import annotations
 

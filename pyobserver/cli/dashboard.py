@@ -25,45 +25,53 @@ _REFRESH_S = 0.5
 _SHOWN_RUNS = 100
 _SHOWN_CALLS = 30
 _STATE_STYLES = {"live": "green", "failed": "red", "lost": "red"}
+_PRODUCER_COLUMNS = {"pid": 7, "state": 5, "CPU": 5, "memory": 9, "events": 11, "missed": 11}
+_RUN_COLUMNS = {"run": 8, "state": 6, "turn": 4, "tokens": 11, "first token": 11}
+_CALL_COLUMNS = {"run": 8, "tool": 14, "verdict": 9, "outcome": 10, "time": 8}
+_FIGURES = {"CPU", "memory", "events", "missed", "turn", "tokens", "first token", "time"}
 
 Rows = dict[str, Sequence[Text]]
 
 
 def _cell(text: str, style: str = "") -> Text:
-    return Text(harmless(preview(text, 40)), style)
+    return Text(harmless(preview(text, 80)), style, overflow="ellipsis")
 
 
 def _figure(text: str, style: str = "") -> Text:
-    return Text(text, style, justify="right")
+    return Text(text, style, justify="right", overflow="ellipsis")
 
 
 class Table(DataTable[Text]):
-    """Rows come and go, and the cursor stays on the one that the user chose."""
+    """Only the cells that differ are changed, and columns have set widths: measuring is slow."""
 
-    def __init__(self, title: str, *columns: str) -> None:
+    def __init__(self, title: str, widths: dict[str, int]) -> None:
         super().__init__(id=title.replace(" ", "-"), cursor_type="row", show_cursor=False)
         self.border_title = title
-        self._titles = columns
+        self._widths = widths
         self._shown: Rows = {}
 
     def on_mount(self) -> None:
-        self.add_columns(*self._titles)
+        for title, width in self._widths.items():
+            self.add_column(_figure(title) if title in _FIGURES else title, width=width, key=title)
 
     @property
     def chosen(self) -> str | None:
         return list(self._shown)[self.cursor_row] if self._shown else None
 
     def show(self, rows: Rows, *, keep: str | None = None) -> None:
-        if list(rows.items()) == list(self._shown.items()):
-            return
-        x, y = self.scroll_x, self.scroll_y
-        self.clear()
-        self._shown = rows
-        for cells in rows.values():
-            self.add_row(*cells)
-        if keep in rows:
-            self.move_cursor(row=list(rows).index(keep), scroll=False)
-        self.scroll_to(x, y, animate=False, immediate=True)
+        """The cursor stays with the row `keep`, wherever that now is."""
+        before, self._shown = list(self._shown.values()), rows
+        for place, cells in enumerate(rows.values()):
+            if place >= len(before):
+                self.add_row(*cells, key=str(place))
+                continue
+            for title, old, new in zip(self._widths, before[place], cells, strict=True):
+                if new != old:
+                    self.update_cell(str(place), title, new)
+        for place in range(len(rows), len(before)):
+            self.remove_row(str(place))
+        with self.prevent(DataTable.RowHighlighted):
+            self.move_cursor(row=list(rows).index(keep) if keep in rows else 0, scroll=False)
 
 
 class Dashboard(App[None]):
@@ -83,9 +91,9 @@ class Dashboard(App[None]):
         self._chosen_run: str | None = None
         self._summary, self._rates = Static(id="summary"), Sparkline(id="rates")
         self._stream, self._stream_pane = Static(id="stream"), VerticalScroll(id="stream-pane")
-        self._runs = Table("runs", "run", "state", "turn", "tokens", "first token")
-        self._producers = Table("producers", "pid", "state", "CPU", "memory", "events", "missed")
-        self._calls = Table("tool calls", "run", "tool", "verdict", "outcome", "time")
+        self._runs = Table("runs", _RUN_COLUMNS)
+        self._producers = Table("producers", _PRODUCER_COLUMNS)
+        self._calls = Table("tool calls", _CALL_COLUMNS)
 
     def compose(self) -> ComposeResult:
         yield self._summary
@@ -108,7 +116,7 @@ class Dashboard(App[None]):
         self.set_interval(_REFRESH_S, self.redraw)
 
     def on_data_table_row_highlighted(self) -> None:
-        # Redrawing moves the cursor too, but only ever to the top or to the chosen run.
+        # The top row is highlighted from the start, which is no choice.
         if self._runs.cursor_row or self._chosen_run is not None:
             self._choose(self._runs.chosen)
 
@@ -130,7 +138,7 @@ class Dashboard(App[None]):
     def redraw(self) -> None:
         if self._feed.error is not None:
             self.exit()
-        # Moving the cursor here must not count as the user's choice.
+        # A key may have moved the cursor, with its message still on the way.
         if self._runs.cursor_row:
             self._choose(self._runs.chosen)
         loads = self._processes.look() if self._processes else {}
@@ -150,8 +158,7 @@ class Dashboard(App[None]):
             }
             self._show_summary(board)
             self._show_stream(chosen or next(iter(runs), None))
-        with self._runs.prevent(DataTable.RowHighlighted):
-            self._runs.show(run_rows, keep=self._chosen_run)
+        self._runs.show(run_rows, keep=self._chosen_run)
         self._producers.show(producer_rows)
         self._calls.show(call_rows)
 

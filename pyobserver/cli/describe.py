@@ -85,8 +85,8 @@ def describe(event: po.LoopEvent, limit: int | None) -> Line:
             parts = event.tool, outcome, _took(event), event.output, f"[{event.call_id}]"
             return line("result", style, *parts)
         case po.UserEventContext():
-            label, *parts_shown = _user_event(event.event)
-            return line(str(label), "magenta", *parts_shown)
+            sort, *content = _user_event(event.event)
+            return line(str(sort), "magenta", *content)
         case po.ProducerLostContext():
             return line("lost", "red", f"the producer with pid {event.pid} died unclosed")
         case po.Unknown():

@@ -31,7 +31,7 @@ def reading(
     """The source, and its events with None at each pause. Ctrl-C ends a hub's and no more."""
     source: Source = args.source
     chosen = {"kinds": kinds, "run_id": args.run, "strict": args.strict}
-    with source.open(timeout=_HUB_TIMEOUT_S, **chosen) as events:  # type: ignore[arg-type]
+    with source.open(timeout=_HUB_TIMEOUT_S, **chosen) as events:
         if source.kind == "ledger":
             yield events, events.with_pauses()
         elif args.snapshot:
