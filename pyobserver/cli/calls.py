@@ -44,9 +44,13 @@ class Call:
     is_error: bool = False
     duration_ms: float | None = None
     was_received: bool = False
-    was_started: bool = False
+    started_ns: int | None = None
     has_result: bool = False
     is_over: bool = False
+
+    @property
+    def was_started(self) -> bool:
+        return self.started_ns is not None
 
     @property
     def is_decided(self) -> bool:
@@ -95,7 +99,7 @@ class CallTracker:
         if isinstance(event, po.ToolCallReceivedContext):
             call.was_received = True
         elif isinstance(event, po.ToolPreContext):
-            call.was_started = True
+            call.started_ns = seen.time_ns
         elif isinstance(event, po.GateDecisionContext):
             self._decide(call, event)
         else:

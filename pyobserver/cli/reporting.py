@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import signal
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from pyobserver import ObservedEvent
 from pyobserver.cli import options
@@ -13,6 +14,8 @@ from pyobserver.cli.sources import Events, Source, add_source
 from pyobserver.cli.terminal import say
 
 _HUB_TIMEOUT_S = 5.0
+# After a silence this long, all that was held has come.
+_CAUGHT_UP_S = {"hub": 0.1, "nats": 1.0}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,23 +31,60 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def reading(
     args: argparse.Namespace, kinds: Iterable[str] | None = None
 ) -> Iterator[tuple[Events, Iterable[ObservedEvent | None]]]:
-    """The source, and its events with None at each pause. Ctrl-C ends a hub's and no more."""
+    """The source, and its events with None at each pause."""
     source: Source = args.source
-    chosen = {"kinds": kinds, "run_id": args.run, "strict": args.strict}
-    with source.open(timeout=_HUB_TIMEOUT_S, **chosen) as events:
+    with source.open(
+        timeout=_HUB_TIMEOUT_S, kinds=kinds, run_id=args.run, strict=args.strict
+    ) as events:
         if source.kind == "ledger":
             yield events, events.with_pauses()
-        elif args.snapshot:
-            yield events, _held_now(events, 0 if source.kind == "hub" else 1.0)
-        else:
-            with contextlib.suppress(KeyboardInterrupt):
-                say(f"reading {source} until it ends, or until Ctrl-C; --snapshot would not wait")
-                yield events, events.with_pauses()
-
-
-def _held_now(events: Events, idle_s: float) -> Iterator[ObservedEvent]:
-    now_ns = time.time_ns()
-    for batch in events.batches(idle_s):
-        yield from batch
-        if all(seen.time_ns > now_ns for seen in batch):
             return
+        stream = _LiveStream(events, _CAUGHT_UP_S[source.kind])
+        if args.snapshot:
+            stream.end_soon()
+            yield events, stream
+            return
+        with _on_first_signal(stream.end_soon):
+            say(f"reading {source} until it ends, or until Ctrl-C; --snapshot would not wait")
+            yield events, stream
+
+
+class _LiveStream:
+    def __init__(self, events: Events, caught_up_s: float) -> None:
+        self._events, self._caught_up_s = events, caught_up_s
+        self._end_ns: int | None = None
+
+    def end_soon(self) -> None:
+        """End after what has been published by now."""
+        self._end_ns = time.time_ns()
+
+    def __iter__(self) -> Iterator[ObservedEvent | None]:
+        end_ns = self._end_ns
+        for batch in self._events.batches(self._caught_up_s):
+            yield from batch
+            # Only a batch that was asked for after the end can tell that nothing is left.
+            if end_ns is not None and all(seen.time_ns > end_ns for seen in batch):
+                return
+            yield None
+            end_ns = self._end_ns
+
+
+@contextlib.contextmanager
+def _on_first_signal(action: Callable[[], None]) -> Iterator[None]:
+    """An exception could strike in the middle of a sum. A second signal does interrupt."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def handle(*_: object) -> None:
+        restore()
+        action()
+
+    for number in before:
+        signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        restore()

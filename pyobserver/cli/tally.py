@@ -161,8 +161,8 @@ class Tally:
         tool.errors += call.is_error
         if call.duration_ms is not None:
             tool.duration_ms.add(call.duration_ms)
-        elif call.was_started and not call.was_received and seen.time_ns >= call.time_ns:
-            tool.duration_ms.add((seen.time_ns - call.time_ns) / 1e6)
+        elif call.started_ns is not None and seen.time_ns >= call.started_ns:
+            tool.duration_ms.add((seen.time_ns - call.started_ns) / 1e6)
 
     def report(self, orphaned: int, damaged_lines: int) -> dict[str, Any]:
         for turn in self._turns.values():

@@ -148,12 +148,11 @@ def test_a_hub_is_read_until_it_ends_or_ctrl_c(start_cli, ending):
     with po.EventHub(name="chat") as hub:
         process = start_cli("stats", "chat", "--json")
         assert "until Ctrl-C" in process.stderr.readline()
-        if ending == "close":
-            po.deliver(stamped(delta(), delta()), hub)
-        else:
+        po.deliver([seen.__replace__(time_ns=1) for seen in stamped(delta(), delta())], hub)
+        if ending == "ctrl-c":
             process.send_signal(signal.SIGINT)
             process.wait(60)
-    assert json.load(process.stdout)["events"] == (2 if ending == "close" else 0)
+    assert json.load(process.stdout)["events"] == 2
     assert process.wait() == 0
 
 
