@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -211,9 +210,7 @@ class Board:
 
     def newest_runs(self, most: int) -> list[Run]:
         """Those that are live, and then those that have ended."""
-        runs = list(reversed(self.runs.values()))
-        live, ended = ((r for r in runs if (r.state == "live") is want) for want in (True, False))
-        return list(itertools.islice(itertools.chain(live, ended), most))
+        return sorted(reversed(self.runs.values()), key=lambda run: run.state != "live")[:most]
 
 
 def _deltas_in(columns: po.Columns, order: np.ndarray) -> tuple[bytes, np.ndarray]:

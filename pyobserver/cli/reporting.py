@@ -1,4 +1,4 @@
-"""How `stats` and `audit` read a source to its end, and what counts as the end of a live one."""
+"""How `stats` and `audit` read a source to its end, and what counts as the end of a hub."""
 
 from __future__ import annotations
 
@@ -14,8 +14,7 @@ from pyobserver.cli.sources import Events, Source, add_source
 from pyobserver.cli.terminal import say
 
 _HUB_TIMEOUT_S = 5.0
-# After a silence this long, all that was held has come.
-_CAUGHT_UP_S = {"hub": 0.1, "nats": 1.0}
+_IDLE_S = 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,24 +33,24 @@ def reading(
     """The source, and its events with None at each pause."""
     source: Source = args.source
     with source.open(
-        timeout=_HUB_TIMEOUT_S, kinds=kinds, run_id=args.run, strict=args.strict
+        timeout=_HUB_TIMEOUT_S, kinds=kinds, run_id=args.run, strict=args.strict, stored_only=True
     ) as events:
-        if source.kind == "ledger":
+        if source.kind != "hub":
             yield events, events.with_pauses()
             return
-        stream = _LiveStream(events, _CAUGHT_UP_S[source.kind])
+        stream = _HubStream(events)
         if args.snapshot:
             stream.end_soon()
             yield events, stream
             return
         with _on_first_signal(stream.end_soon):
-            say(f"reading {source} until it ends, or until Ctrl-C; --snapshot would not wait")
+            say(f"reading the hub {source.name!r} until it ends, or until Ctrl-C; see --snapshot")
             yield events, stream
 
 
-class _LiveStream:
-    def __init__(self, events: Events, caught_up_s: float) -> None:
-        self._events, self._caught_up_s = events, caught_up_s
+class _HubStream:
+    def __init__(self, events: Events) -> None:
+        self._events = events
         self._end_ns: int | None = None
 
     def end_soon(self) -> None:
@@ -60,7 +59,7 @@ class _LiveStream:
 
     def __iter__(self) -> Iterator[ObservedEvent | None]:
         end_ns = self._end_ns
-        for batch in self._events.batches(self._caught_up_s):
+        for batch in self._events.batches(_IDLE_S):
             yield from batch
             # Only a batch that was asked for after the end can tell that nothing is left.
             if end_ns is not None and all(seen.time_ns > end_ns for seen in batch):

@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import glob
-import importlib
 import os
 import re
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -76,20 +75,23 @@ class Source:
         kinds: Iterable[str] | None = None,
         run_id: str | None = None,
         strict: bool = False,
+        stored_only: bool = False,
     ) -> Events:
         """Start reading. Without `follow` the events end with the hub, or with the ledger's file.
 
         A hub that is not open is waited for, with a notice, for `timeout` seconds or for ever.
-        A ledger is read from its first row whatever `start` says.
+        A ledger is read from its first row whatever `start` says. NATS knows no end, so it is
+        always followed, unless `stored_only` asks for just what it has now.
         """
         filters: dict[str, Any] = {"kinds": kinds, "run_id": run_id}
         try:
             if self.kind == "hub":
                 return Events(self._attach(timeout, start=start, follow=follow, **filters))
             if self.kind == "nats":
-                nats = importlib.import_module("pyobserver.integrations.nats")
-                chosen = {key: value for key, value in filters.items() if value is not None}
-                return Events(nats.subscribe(self.url, self.name, start=start, **chosen))
+                from pyobserver.integrations import nats
+
+                reader = nats.subscribe(self.url, self.name, start, follow=not stored_only, **filters)
+                return Events(reader, is_live=not stored_only)
             return self._read_ledger(follow, strict=strict, **filters)
         except ValueError as error:
             raise UserError(str(error)) from None
@@ -154,7 +156,7 @@ def _require_a_row(path: str) -> None:
 class Events:
     """An open source. `reader` is the subscription, or the ledger's reader, behind it.
 
-    `is_live` is false for a ledger that is read to its end without ever waiting.
+    `is_live` is false if it ends with what is stored, and never waits for a producer.
     """
 
     def __init__(self, reader: Any, *, is_live: bool = True) -> None:

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import time
 
 import pytest
 from hypothesis import given
@@ -41,7 +42,8 @@ class Screen:
         return " ".join(" ".join(line.text for line in lines).split())
 
     async def shows(self, pane, *parts):
-        for _ in range(1200):
+        deadline = time.monotonic() + 40
+        while time.monotonic() < deadline:
             text = self.text(pane)
             if all(part in text for part in parts):
                 return text
