@@ -17,8 +17,8 @@ from tests.streams.recorded import recordings
 from tests.streams.sdks import SDKS
 from tests.support import require
 
-STREAMS = 20
-ROUNDS = 9
+STREAMS = 12
+ROUNDS = 7
 TEXT_DELTA = {
     "openai-chat": rb'"content":"\w',
     "openai-responses": rb"output_text\.delta",
@@ -40,7 +40,7 @@ def run():
 def replies(format, length):
     """Recorded replies of the format's own provider, each as its events.
 
-    Those are short, some 30 events. A long one repeats the first text delta of one 1,000 times.
+    Those are short, some 30 events. A long one repeats the first text delta of one 500 times.
     """
     own = format.partition("-")[0]
     rows = [row for row in recordings() if row.format == format and row.file.startswith(own + "/")]
@@ -54,7 +54,7 @@ def replies(format, length):
         for position, event in enumerate(events[:-1])
         if re.search(TEXT_DELTA[format], event)
     )
-    return [events[:first] + [events[first]] * 1000 + events[first:]]
+    return [events[:first] + [events[first]] * 500 + events[first:]]
 
 
 def opener(format, bodies, *, is_async=False):

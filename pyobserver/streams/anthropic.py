@@ -48,7 +48,11 @@ class AnthropicFold(Fold):
             piece, index = delta[_DELTA_FIELDS[kind]], event["index"]
         except ODD_SHAPE:
             return False
-        self._take_delta(kind, piece, index)
+        if kind == "text_delta" and piece and type(piece) is str and self.text:
+            self.text.append(piece)
+            self._emit_text(piece)
+        else:
+            self._take_delta(kind, piece, index)
         return True
 
     def _take_delta(self, kind: str, piece: object, index: object) -> None:

@@ -53,7 +53,7 @@ class Fold:
     def skim(self, item: Any) -> bool:
         """Take an item that holds a delta and nothing else, or return False and leave it be.
 
-        Most items do, and this way round `take` is what keeps a tap's cost to a few percent.
+        Most items do, and taking them in one call costs a third of the way through `take`.
         """
         return False
 

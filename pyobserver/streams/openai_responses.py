@@ -20,6 +20,9 @@ _CHANNELS = {
 _DELTAS = {f"{prefix}.delta": channel for prefix, channel in _CHANNELS.items()}
 _WHOLE_PARTS = {f"{prefix}.done": channel for prefix, channel in _CHANNELS.items()}
 _CALL_EVENTS = ("response.function_call_arguments.", "response.custom_tool_call_input.")
+_SAYS_NOTHING_NEW = frozenset(
+    {"response.in_progress", "response.content_part.added", "response.reasoning_summary_part.added"}
+)
 _LAST_EVENTS = ("completed", "incomplete", "failed", "cancelled", "done")
 # The items that the client must run, and where each keeps its input.
 _INPUT_FIELDS = {
@@ -54,9 +57,12 @@ class ResponsesFold(Fold):
     def skim(self, item: Any) -> bool:
         try:
             event = item if type(item) is dict else item.__dict__
-            kind, delta = event["type"], event["delta"]
+            kind = event["type"]
+            if "delta" not in event:
+                return kind in _SAYS_NOTHING_NEW
+            delta = event["delta"]
             if kind == "response.function_call_arguments.delta":
-                self._calls[event["item_id"]].add(delta)
+                self._calls[event["item_id"], event["output_index"]].add(delta)
                 return True
             channel = _DELTAS[kind]
             index = event["summary_index" if channel is _SUMMARY else "content_index"]
@@ -65,11 +71,12 @@ class ResponsesFold(Fold):
             return False
         if type(delta) is not str:
             return False
-        pieces.append(delta)
-        if channel is _TEXT:
-            self.add_text(delta)
+        if channel is _TEXT and delta and self.text:
+            pieces.append(delta)
+            self.text.append(delta)
+            self._emit_text(delta)
         else:
-            self.add_thinking(delta)
+            self._add(channel, pieces, delta)
         return True
 
     def take(self, event: Fields) -> None:
@@ -135,9 +142,10 @@ class ResponsesFold(Fold):
         self._add(channel, pieces, _rest(whole, pieces))
 
     def _find(self, item: Fields) -> PendingCall | None:
-        return self._calls.get(string(item.get("call_id"))) or self._calls.get(
-            string(item.get("id"))
-        )
+        call_id = string(item.get("call_id"))
+        call = self._calls.get(call_id) or self._calls.get(string(item.get("id")))
+        # Adapters from Chat Completions give every item the same id.
+        return None if call and call_id and call.call_id not in ("", call_id) else call
 
     def _take_call(
         self, item: Fields, index: int | None, *, is_done: bool, call: PendingCall | None = None
@@ -156,13 +164,14 @@ class ResponsesFold(Fold):
         arguments = item.get(_INPUT_FIELDS[kind]) or item.get("actions")
         if is_done or arguments != "{}":
             call.replace(arguments)
-        for key in (index, call_id, string(item.get("id"))):
+        item_id = string(item.get("id"))
+        for key in (index, call_id, item_id, (item_id, index)):
             if key not in (None, ""):
                 self._calls[key] = call
 
     def _take_arguments(self, event: Fields) -> None:
         item_id, index = string(event.get("item_id")), count(event.get("output_index"))
-        call = self._calls.get(item_id) or self._calls.get(index)
+        call = next(filter(None, map(self._calls.get, [(item_id, index), item_id, index])), None)
         if call is None:
             call = self.add_call("", string(event.get("name")))
             self._calls[item_id or index] = call

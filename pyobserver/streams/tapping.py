@@ -125,7 +125,7 @@ class _Proxy:
         if not hasattr(self._tap_source, "__exit__"):
             return self.close()
         try:
-            self._tap_watch.cancel()
+            self._tap_watch.cancel_to_close()
         finally:
             suppress = self._tap_source.__exit__(*exc_info)
         return suppress
@@ -144,14 +144,14 @@ class _Proxy:
         if not hasattr(self._tap_source, "__aexit__"):
             return await _AsyncTap.aclose(cast(_AsyncTap, self))
         try:
-            self._tap_watch.cancel()
+            self._tap_watch.cancel_to_close()
         finally:
             suppress = await self._tap_source.__aexit__(*exc_info)
         return suppress
 
     def close(self) -> Any:
         try:
-            self._tap_watch.cancel()
+            self._tap_watch.cancel_to_close()
         finally:
             close = getattr(self._tap_source, "close", None)
             result = close() if close else None
@@ -161,7 +161,7 @@ class _Proxy:
         # As after `for chunk in tap(...): break`. One that was never read may yet be read untapped.
         if self._tap_folds and self._tap_items is not None and not sys.is_finalizing():
             watch = self._tap_watch
-            if not watch.ran_dry:
+            if watch.is_open:
                 watch.cancel()
                 watch.close_soon()
 
@@ -206,7 +206,7 @@ class _AsyncTap(_Proxy):
 
     async def aclose(self) -> None:
         try:
-            self._tap_watch.cancel()
+            self._tap_watch.cancel_to_close()
         finally:
             source = self._tap_source
             close = getattr(source, "aclose", None) or getattr(source, "close", None)

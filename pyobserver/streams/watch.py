@@ -25,7 +25,7 @@ class Watch:
         self._siblings = cast("dict[object, None]", turn._children)
         self._siblings[self] = None
         self.is_over = False
-        self.ran_dry = False
+        self.is_open = True
         self.source: Any = None
         self.is_async = False
         self.loop_was_left = False
@@ -41,7 +41,7 @@ class Watch:
             self.skim = self._reply.fold.skim
 
     def run_dry(self) -> None:
-        self.ran_dry = True
+        self.is_open = False
         self.stop(None)
 
     def stop(self, error: BaseException | None) -> None:
@@ -61,6 +61,11 @@ class Watch:
         finally:
             self._leave_turn()
 
+    def cancel_to_close(self) -> None:
+        """The caller is about to close the source itself."""
+        self.is_open = False
+        self.cancel()
+
     def _leave_turn(self) -> None:
         if self.is_over:
             return
@@ -76,11 +81,12 @@ class Watch:
     def _end_with_parent(self, error: str | None, stop_reason: str | None) -> None:
         self.cancel()
         # Otherwise its owner may still be reading, and closing it would change their run.
-        if self.loop_was_left:
+        if self.loop_was_left and self.is_open:
             self.close_soon()
 
     def close(self) -> Awaitable[object] | None:
         """Close the source. An async one returns what is left to await."""
+        self.is_open = False
         names = ("aclose", "close") if self.is_async else ("close", "aclose")
         method = next(filter(None, (getattr(self.source, name, None) for name in names)), None)
         result = method() if method else None

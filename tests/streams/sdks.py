@@ -69,6 +69,7 @@ class Gemini(Sdk):
 
 class LiteLLM(Sdk):
     def __init__(self, url, *, is_async=False, model="openai/m"):
+        os.environ["LITELLM_OFFLINE_MODE"] = "true"
         for table in LITELLM_DOWNLOADS:
             os.environ[f"LITELLM_LOCAL_{table}"] = "True"
         litellm = require("litellm")

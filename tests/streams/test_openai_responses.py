@@ -59,6 +59,22 @@ def test_a_call_that_only_the_closing_event_has_is_added(turn):
     assert [call[0] for call in calls(read(turn, done, completed(CALL, other)))] == ["a", "b"]
 
 
+def test_calls_whose_items_share_an_id_stay_apart(turn):
+    first, second = CALL, CALL | {"call_id": "b", "arguments": '{"n":2}'}
+    pieces = [(0, '{"n"'), (1, '{"n"'), (0, ":1}"), (1, ":2}")]
+    streamed = [
+        responses("output_item.added", output_index=0, item=first | {"arguments": ""}),
+        responses("output_item.added", output_index=1, item=second | {"arguments": ""}),
+        *(
+            responses("function_call_arguments.delta", item_id="fc", output_index=i, delta=delta)
+            for i, delta in pieces
+        ),
+    ]
+    closing = completed(first, second)
+    for events in ([*streamed, completed()], [*streamed, closing], [closing]):
+        assert calls(read(turn, *events)) == [("a", "f", {"n": 1}), ("b", "f", {"n": 2})]
+
+
 def test_only_the_tools_that_the_client_runs_are_calls(turn):
     hosted = {"type": "container_reference"}
     response = read(

@@ -16,6 +16,7 @@ from pyobserver import (
 )
 from pyobserver.streams import tap
 from tests.model_server import sse
+from tests.streams.recorded import recordings
 from tests.streams.sdks import SDKS
 from tests.streams.wire import chat, counts, gemini, outcome, text_body, text_reply
 from tests.support import require, wait_until
@@ -272,6 +273,20 @@ def test_litellm_reads_another_providers_stream(server, turn, log):
     list(tap(SDKS["litellm"](server.url, model="anthropic/m").stream(), turn))
     assert log.kinds == WHOLE
     assert counts(log)[:2] == (5, 7)
+
+
+def test_litellms_responses_stream_is_read_too(server, turn, log):
+    SDKS["litellm"](server.url)  # keeps it offline
+    row = next(r for r in recordings() if r.format == "openai-responses" and r.tool_calls)
+    server.queue(row.body)
+    request = {
+        "model": "openai/gpt-4o",
+        "input": "Hello",
+        "api_base": server.url,
+        "api_key": "test",
+    }
+    list(tap(require("litellm").responses(**request, stream=True), turn))
+    row.check([seen.event for seen in log.events])
 
 
 def test_what_is_no_stream_is_refused_with_the_remedy(server, turn):
