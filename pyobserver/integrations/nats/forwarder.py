@@ -8,6 +8,7 @@ import concurrent.futures
 import functools
 import math
 import os
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,9 +18,11 @@ from nats.js.errors import NoStreamResponseError
 from pyobserver import HubClosed, HubError, ObservedEvent
 from pyobserver.integrations.nats import store, wire
 from pyobserver.integrations.nats.link import REQUEST_TIMEOUT_S, Link
+from pyobserver.integrations.nats.roll import Roll
 from pyobserver.integrations.nats.wire import Batch, Label, Mark
 
 _MAX_MESSAGE_BYTES = 1 << 20
+_ROLL_INTERVAL_S = 1.0
 # A producer that is forgotten is only looked up again.
 _KEPT_PRODUCERS = 16_384
 
@@ -31,8 +34,9 @@ class Forwarder:
     `max_bytes` say otherwise. Other `options` go to `nats.connect`. Raises HubError if the server
     cannot be used now; later outages are waited out.
 
-    `from_ring` says that the events come from a hub, unfiltered: those between the last one stored
-    and the first one sent were then overwritten, and count as missed.
+    `hub` names the hub of this machine that the events come from, whole. Those between the last
+    one stored and the first one sent were then overwritten, and count as missed; and a producer
+    that has gone since the last forwarder stopped gets its `producer.lost`.
     """
 
     def __init__(
@@ -43,7 +47,7 @@ class Forwarder:
         max_age_s: float | None = None,
         max_bytes: int | None = None,
         replicas: int | None = None,
-        from_ring: bool = True,
+        hub: str | None = None,
         **options: Any,
     ) -> None:
         self.name = name
@@ -53,7 +57,8 @@ class Forwarder:
         """Lost events that subscribers are told of."""
         self._stream = wire.stream_of(name)
         self._limits = _limits(max_age_s, max_bytes, replicas)
-        self._from_ring = from_ring
+        self._roll: Roll | None = None
+        self._roll_due = 0.0
         self._marks: collections.OrderedDict[str, Mark] = collections.OrderedDict()
         self._catching_up: set[str] = set()
         self._loss_token, self._losses_told = f"=lost-{os.urandom(6).hex()}", 0
@@ -63,6 +68,9 @@ class Forwarder:
         self._link = Link(url, options)
         try:
             self._link.run(self._prepare)
+            if hub is not None:
+                self._roll = Roll(self._link, name, hub)
+                self.send(self._roll.vanished())
         except BaseException:
             self._link.close()
             raise
@@ -71,6 +79,7 @@ class Forwarder:
         """Forward the events that are not stored yet, and tell of `orphaned` more that were lost.
 
         It returns before the server has them, but only after the server has those of the last call.
+        With a `hub`, call it about once a second even if there are no events.
         """
         if self._closed:
             raise HubClosed(f"the forwarder of {self.name!r} is closed")
@@ -91,6 +100,10 @@ class Forwarder:
         if any(queues):
             self.flush()
             self._in_flight = self._link.submit(self._store_all(queues, count))
+        if self._roll and time.monotonic() >= self._roll_due:
+            self.flush()
+            self._roll.update(None)
+            self._roll_due = time.monotonic() + _ROLL_INTERVAL_S
 
     def _unstored(
         self, producer: str, events: list[ObservedEvent]
@@ -114,7 +127,7 @@ class Forwarder:
             fresh.append(seen)
         if fresh and (first := fresh[0]).seq:
             gap = first.seq - mark.seq - 1
-            if is_first and self._from_ring and first is events[0]:
+            if is_first and self._roll and first is events[0]:
                 fresh[0] = wire.with_missed(first, gap)
             elif first.missed > gap and (first is not events[0] or producer in self._catching_up):
                 # The ring lapped us among events that an earlier bridge had stored.
@@ -176,6 +189,8 @@ class Forwarder:
         try:
             if not self.flush(timeout):
                 raise HubError(f"NATS at {self._link.shown} did not confirm the last events")
+            if self._roll:
+                self._roll.update(0)
         finally:
             self._in_flight = None
             self._link.close()

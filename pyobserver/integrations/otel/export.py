@@ -1,0 +1,127 @@
+"""The OTLP pipeline of `pyobserver bridge`, which waits rather than drop a span uncounted."""
+
+from __future__ import annotations
+
+import logging
+import os
+import queue
+import threading
+import time
+from urllib.parse import urlsplit
+
+from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+
+from pyobserver.integrations.otel import values
+
+_BATCH_SPANS = 512
+_BATCH_CHARS = 1 << 20
+_QUEUED_SPANS = 4096
+_LINGER_S = 0.5
+_METRIC_INTERVAL_MS = 10_000
+_logger = logging.getLogger("pyobserver")
+
+
+def endpoint(url: str, signal: str) -> str:
+    """Where a collector takes `signal`, from its base URL or from that of its traces."""
+    try:
+        parts = urlsplit(url.strip())
+        is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise ValueError("an OTLP/HTTP collector's URL looks like http://host:4318")
+    if "@" in parts.netloc:
+        raise ValueError("give the collector's credentials in OTEL_EXPORTER_OTLP_HEADERS")
+    base = parts.path.rstrip("/").removesuffix("/v1/traces")
+    return parts._replace(path=f"{base}/v1/{signal}").geturl()
+
+
+class PatientProcessor(SpanProcessor):
+    """Exports in batches on a thread. The SDK's own would drop most spans of a large ledger."""
+
+    def __init__(self, exporter: SpanExporter) -> None:
+        self.exported = self.failed = 0
+        self._exporter = exporter
+        self._queue: queue.Queue[ReadableSpan | None] = queue.Queue(_QUEUED_SPANS)
+        self._is_closing = self._has_given_up = False
+        self._thread = threading.Thread(target=self._work, name="pyobserver-otlp", daemon=True)
+        self._thread.start()
+
+    def on_end(self, span: ReadableSpan) -> None:
+        self._queue.put(span)
+
+    def _work(self) -> None:
+        is_open = True
+        while is_open:
+            batch, is_open = self._next_batch()
+            if batch and not self._has_given_up and self._export(batch):
+                self.exported += len(batch)
+            elif batch:
+                self.failed += len(batch)
+                if not self._has_given_up:
+                    _logger.warning("the collector did not take %d spans", len(batch))
+                self._has_given_up = self._is_closing
+
+    def _next_batch(self) -> tuple[list[ReadableSpan], bool]:
+        batch: list[ReadableSpan] = []
+        span, chars = self._queue.get(), 0
+        deadline = time.monotonic() + _LINGER_S
+        while span is not None:
+            batch.append(span)
+            chars += sum(len(one) for one in (span.attributes or {}).values() if type(one) is str)
+            if len(batch) == _BATCH_SPANS or chars >= _BATCH_CHARS:
+                return batch, True
+            try:
+                span = self._queue.get(timeout=max(deadline - time.monotonic(), 0))
+            except queue.Empty:
+                return batch, True
+        return batch, False
+
+    def _export(self, batch: list[ReadableSpan]) -> bool:
+        try:
+            return self._exporter.export(batch) is SpanExportResult.SUCCESS
+        except Exception:
+            _logger.exception("exporting spans failed")
+            return False
+
+    def stop_waiting(self) -> None:
+        """After the next failure, count the rest as failed without sitting out their timeouts."""
+        self._is_closing = True
+
+    def shutdown(self) -> None:
+        self.stop_waiting()
+        self._queue.put(None)
+        self._thread.join()
+        self._exporter.shutdown()
+
+
+class Pipeline:
+    """Providers that export to one collector. The usual OTEL_ variables apply."""
+
+    def __init__(self, url: str, service: str | None, fallback: str, with_metrics: bool) -> None:
+        resource = Resource.create({SERVICE_NAME: values.text(service)} if service else {})
+        if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
+            resource = resource.merge(Resource({SERVICE_NAME: values.text(fallback)}))
+        self.spans = PatientProcessor(OTLPSpanExporter(endpoint(url, "traces")))
+        self.tracer_provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        self.tracer_provider.add_span_processor(self.spans)
+        readers = []
+        if with_metrics:
+            is_set = "OTEL_METRIC_EXPORT_INTERVAL" in os.environ
+            exporter = OTLPMetricExporter(endpoint(url, "metrics"))
+            interval_ms = None if is_set else _METRIC_INTERVAL_MS
+            readers.append(PeriodicExportingMetricReader(exporter, interval_ms))
+        self.meter_provider = MeterProvider(readers, resource, shutdown_on_exit=False)
+
+    def close(self) -> None:
+        # Side by side, so that a collector that is down costs one timeout and not two.
+        metrics = threading.Thread(target=self.meter_provider.shutdown, daemon=True)
+        metrics.start()
+        self.tracer_provider.shutdown()
+        metrics.join()
