@@ -6,13 +6,9 @@ import argparse
 import contextlib
 import logging
 import re
-import signal
-import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
-from pyobserver import HubClosed, ObservedEvent, deliver
+from pyobserver import deliver
 from pyobserver.cli import terminal
 from pyobserver.cli.bridge_intake import Intake
 from pyobserver.cli.errors import UsageError, UserError
@@ -164,5 +160,3 @@ def _sdk_notices() -> Iterator[None]:
         yield
     finally:
         logger.handlers = before
-
-

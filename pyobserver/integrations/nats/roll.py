@@ -29,7 +29,8 @@ class Roll:
 
     def __init__(self, link: Link, name: str, hub: str) -> None:
         self._link, self._hub = link, hub
-        self._key = f"{wire.name_token(name)}.bridge.{_this_folder_of_hubs()}.{wire.name_token(hub)}"
+        place = f"{_this_folder_of_hubs()}.{wire.name_token(hub)}"
+        self._key = f"{wire.name_token(name)}.bridge.{place}"
         saved = link.run(functools.partial(store.load, key=self._key))
         self._saved: dict[str, int] = dict(saved["producers"]) if saved else {}
 

@@ -104,9 +104,7 @@ class RunTrace:
             call.write(self._to, self._parent, common, end_ns)
         return call
 
-    def _start_tool(
-        self, event: pyobserver.ToolPreContext, producer: str, time_ns: int
-    ) -> _Tool:
+    def _start_tool(self, event: pyobserver.ToolPreContext, producer: str, time_ns: int) -> _Tool:
         if event.call_id in self._tools or len(self._tools) >= _MAX_OPEN:
             stale = event.call_id if event.call_id in self._tools else next(iter(self._tools))
             values.end_span(self._tools.pop(stale).span, time_ns, END_UNSEEN)
