@@ -1,0 +1,103 @@
+"""Imports run one way, as docs/architecture.md says."""
+
+import ast
+import importlib
+
+import pytest
+
+import pyobserver
+from tests.support import ROOT, run_python
+
+PACKAGE = ROOT / "pyobserver"
+LAYERS = [
+    *("_core", "_log", "_exit", "events", "host", "testing", "hub", "ledger", "streams", "tools"),
+    *("effects", "_pytest_plugin", "integrations", "cli", "__main__"),
+]
+MAY_USE_CORE = {"events", "host", "hub"}
+PUBLIC_ONLY = {"integrations", "cli"}
+SOURCES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
+
+
+def imports(source):
+    """Each as (module, name or None), wherever in the file it stands."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, None) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (("." * node.level + (node.module or ""), a.name) for a in node.names)
+
+
+def is_public(module, name):
+    if module == "pyobserver":
+        return name is None or name in dir(pyobserver) or name in pyobserver._SUBMODULES
+    layer, *rest = module.split(".")[1:]
+    if layer == "integrations":
+        return len(rest) <= 1 and not any(part[0] == "_" for part in (*rest, name) if part)
+    if rest or layer not in pyobserver._SUBMODULES:
+        return False
+    return name is None or name in importlib.import_module(module).__all__
+
+
+def faults(layer, source):
+    for module, name in imports(source):
+        if module.startswith("."):
+            yield f"{module} is relative"
+        if module.partition(".")[0] != "pyobserver":
+            continue
+        home = (
+            pyobserver._MODULE_OF.get(name, name or "") if module == "pyobserver" else module[11:]
+        )
+        used = home.partition(".")[0]
+        if used == layer:
+            continue
+        if used in LAYERS and LAYERS.index(used) > LAYERS.index(layer):
+            yield f"{used} comes after {layer}"
+        elif used == "_core" and layer not in MAY_USE_CORE:
+            yield f"{layer} may not use _core"
+        elif layer in PUBLIC_ONLY and not is_public(module, name):
+            yield f"{module}.{name} is not public"
+
+
+def test_no_import_runs_against_the_layers():
+    found = [
+        f"{path.relative_to(ROOT)}: {fault}"
+        for path in SOURCES
+        for fault in faults(
+            path.relative_to(PACKAGE).parts[0].removesuffix(".py"), path.read_bytes()
+        )
+    ]
+    assert found == []
+
+
+@pytest.mark.parametrize(
+    ("layer", "statement"),
+    [
+        ("host", "from pyobserver import EventHub"),
+        ("events", "def f():\n import pyobserver.ledger.reader"),
+        ("ledger", "from pyobserver import _core"),
+        ("cli", "from pyobserver.hub.hub import EventHub"),
+        ("cli", "from pyobserver.integrations._common import x"),
+    ],
+)
+def test_the_check_catches_a_wrong_import(layer, statement):
+    assert len(list(faults(layer, statement))) == 1
+
+
+def test_the_ring_needs_no_python():
+    for path in (ROOT / "csrc").iterdir():
+        text = path.read_text(encoding="utf-8")
+        assert path.name.startswith("py_") or ("Python.h" not in text and '"py_' not in text), path
+
+
+def test_using_the_core_loads_no_heavy_package():
+    done = run_python("""
+        import sys
+        before = set(sys.modules)
+        import pyobserver
+        print(*set(sys.modules) - before)
+        from pyobserver import EventHub, EventLedgerObserver, ObserverHost, attach
+        import pyobserver.effects, pyobserver.integrations, pyobserver.streams, pyobserver.tools
+        loaded = {name.partition(".")[0] for name in set(sys.modules) - before}
+        print(*sorted(loaded - sys.stdlib_module_names))
+    """)
+    assert done.stdout.splitlines() == ["pyobserver", "_cffi_backend orjson pyobserver"]
