@@ -190,8 +190,21 @@ class _SyncTap(_Proxy):
         watch.run_dry()
 
     def __next__(self) -> Any:
-        item = next(self.__iter__())
-        self._tap_watch.loop_was_left = False
+        watch = self._tap_watch
+        watch.loop_was_left = False
+        try:
+            if self._tap_items is None:
+                _set(self, "_tap_items", iter(self._tap_source))
+            item = next(self._tap_items)
+            if self._tap_folds and not watch.skim(item):
+                watch.see(item)
+        except StopIteration:
+            watch.run_dry()
+            raise
+        except BaseException as error:
+            watch.stop(error)
+            watch.close_soon()
+            raise
         return item
 
 
