@@ -90,7 +90,9 @@ class ReportingHooks(RunHooks[Any]):
             for _ in range(asked.attempt, response.usage.requests):
                 asked.try_again()
         with ObserverHost().run() as unheard:
-            whole = {"object": "response", "status": "completed", "output": response.output}
+            # The SDK gives one made-up id to all the items of a Chat Completions reply.
+            output = [{**vars(item), "id": None} for item in response.output]
+            whole = {"object": "response", "status": "completed", "output": output}
             read = read_reply(whole, unheard.turn())
         model = field(self._streamed_response, "model") or ""
         reply = Reply(

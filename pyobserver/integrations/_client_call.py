@@ -100,7 +100,7 @@ class ClientCall:
 
     def _watch_items(self, stream: Any) -> None:
         items = getattr(stream, "_iterator", None)
-        if items is not None and not isinstance(items, _Items):
+        if items is not None and not issubclass(type(items), _Items):
             self._body = None
             kind = _AsyncItems if hasattr(items, "__anext__") else _SyncItems
             stream._iterator = kind(items, self, self._see)
@@ -150,7 +150,7 @@ class ClientCall:
 
     def _stop_tap(self, error: BaseException | None, turn: Any) -> None:
         self._feed.item = error or StopIteration()
-        with _keeping(self._feed.item):
+        with contextlib.suppress(StopIteration), _keeping(error):
             next(self._tap or tap(self._feed, turn))
 
     def _read_body(self, error: BaseException | None, turn: Any) -> None:
@@ -231,6 +231,11 @@ class _Items:
         self._items = items
         self._call = call
         self._see = see
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The SDK closes its generator only if it looks like one."""
+        return type(self._items)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._items, name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
@@ -52,6 +53,11 @@ class _Node:
         return node.agent
 
 
+_open_nodes: weakref.WeakKeyDictionary[ObserverHost, tuple[dict[UUID, _Node], threading.RLock]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
 class ObserverCallbackHandler(BaseCallbackHandler):
     """Pass it as `config={"callbacks": [handler]}`. One handler serves any number of runs at once.
 
@@ -65,8 +71,14 @@ class ObserverCallbackHandler(BaseCallbackHandler):
     def __init__(self, host: ObserverHost, *, session_id: str = "") -> None:
         self._host = checked_host(host)
         self._session_id = session_id
-        self._nodes: dict[UUID, _Node] = {}
-        self._lock = threading.RLock()
+        self._nodes, self._lock = _open_nodes.setdefault(host, ({}, threading.RLock()))
+
+    def __eq__(self, other: object) -> bool:
+        # A sub-agent may have a handler and inherit another. LangChain keeps one of equal ones.
+        return isinstance(other, ObserverCallbackHandler) and other._host is self._host
+
+    def __hash__(self) -> int:
+        return hash(self._host)
 
     def __deepcopy__(self, memo: object) -> ObserverCallbackHandler:
         return self  # configs are copied with their callbacks
