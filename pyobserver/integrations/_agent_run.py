@@ -47,13 +47,17 @@ class OpenCall:
 class AgentRun:
     """A turn ends with its reply or, if that asks for tools, with their last result.
 
+    With `has_late_events`, a tool's events can trail its result, so its turn lasts until the next.
     Several turns can be open at once, and any thread may call.
     """
 
-    def __init__(self, run: Run, *, is_borrowed: bool = False) -> None:
+    def __init__(
+        self, run: Run, *, is_borrowed: bool = False, has_late_events: bool = False
+    ) -> None:
         self.run = run
         self.is_interrupted = False
         self._is_borrowed = is_borrowed
+        self._has_late_events = has_late_events
         self._lock = threading.RLock()
         self._open_turns: dict[ModelCall, set[OpenCall]] = {}
         self._calls: dict[str, list[OpenCall]] = {}
@@ -137,7 +141,7 @@ class AgentRun:
                 return
             if call.asked_by and (rest := self._open_turns.get(call.asked_by)) is not None:
                 rest.discard(call)
-                if not rest:
+                if not rest and not self._has_late_events:
                     self._end_turn(call.asked_by)
 
     def _emit_result(self, call: OpenCall, output: Any, is_error: bool) -> bool:

@@ -42,6 +42,9 @@ class _Node:
     may_be_agent: bool = False
     agent: AgentRun | None = None
     asked: ModelCall | None = None
+    # A model may send its deltas in both forms. The first to come is the one that is used.
+    has_tokens: bool = False
+    has_events: bool = False
     call: OpenCall | None = None
     failed_calls: list[OpenCall] = field(default_factory=list)
 
@@ -193,7 +196,8 @@ class ObserverCallbackHandler(BaseCallbackHandler):
             return node.agent
 
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, run_id: UUID, **info: Any) -> None:
-        if (node := self._nodes.get(run_id)) and (asked := node.asked):
+        if (node := self._nodes.get(run_id)) and (asked := node.asked) and not node.has_events:
+            node.has_tokens = True
             if (message := getattr(chunk, "message", None)) is None:
                 asked.text(token)
                 return
@@ -204,8 +208,11 @@ class ObserverCallbackHandler(BaseCallbackHandler):
                 asked.note_token()
 
     def on_stream_event(self, event: Any, *, run_id: UUID, **info: Any) -> None:
-        """Takes the place of `on_llm_new_token` under `stream_events(version="v3")`."""
+        """Comes beside `on_llm_new_token`, or in its place, under `stream_events(version="v3")`."""
         if (node := self._nodes.get(run_id)) and node.asked and (delta := event.get("delta")):
+            if node.has_tokens:
+                return
+            node.has_events = True
             node.asked.note_token()
             node.asked.thinking(delta.get("reasoning", ""))
             node.asked.text(delta.get("text", ""))

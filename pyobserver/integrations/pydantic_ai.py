@@ -68,10 +68,14 @@ class ObserverCapability(AbstractCapability[Any]):
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
         outer = current_run()
+        if outer is not None and outer.id == ctx.run_id and outer.host is self._host:
+            return await handler()  # both the agent and this run were given the capability
         session_id = self._session_id or (outer and outer.session_id) or ctx.conversation_id or ""
         metadata = {"agent": (ctx.agent and ctx.agent.name) or ""}
-        with self._host.run(session_id=session_id, parent=outer, metadata=metadata) as run:
-            report = self._report = _Report(AgentRun(run))
+        with self._host.run(
+            session_id=session_id, run_id=ctx.run_id, parent=outer, metadata=metadata
+        ) as run:
+            report = self._report = _Report(AgentRun(run, has_late_events=True))
             try:
                 result = await handler()
             except BaseException as error:

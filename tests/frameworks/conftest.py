@@ -29,13 +29,10 @@ def host(log, caplog):
     host = ObserverHost()
     host.register(log)
     yield host
-    watched = ("pyobserver", "langchain_core.callbacks", "asyncio")
-    records = caplog.get_records("call")
-    faults = [r for r in records if r.name.startswith(watched) and r.levelno >= logging.WARNING]
-    # LangChain's own HTTP clients complain when they outlive the loop of an earlier test.
-    assert not [
-        text for fault in faults if "AsyncClient.aclose" not in (text := fault.getMessage())
-    ]
+    watched = ("pyobserver", "langchain_core.callbacks")
+    records = [record for record in caplog.get_records("call") if record.levelno >= logging.WARNING]
+    faults = [r for r in records if r.name.startswith(watched) or "in callback" in r.getMessage()]
+    assert not [fault.getMessage() for fault in faults]
 
 
 @pytest.fixture

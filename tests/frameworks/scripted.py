@@ -87,6 +87,9 @@ def responses(say):
         where = {"output_index": len(output), "item_id": item["id"]}
         where |= {"content_index": 0, "summary_index": 0}
         events.append({"type": "response.output_item.added", **where, "item": {**item, **empty}})
+        if kind == "output_text":
+            part = {"type": kind, "text": "", "annotations": []}
+            events.append({"type": "response.content_part.added", **where, "part": part})
         events.extend({"type": f"response.{kind}.delta", **where, "delta": p} for p in pieces)
         events.append({"type": "response.output_item.done", **where, "item": item})
         output.append(item)

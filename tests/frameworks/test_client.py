@@ -102,6 +102,13 @@ def test_a_delta_is_emitted_before_the_caller_gets_it(api, log):
         assert next(stream.text_stream) == log.text == "Hel"
 
 
+def test_deltas_flow_while_the_caller_reads_bytes(api, log):
+    calls, arguments = api("chat", Say(("日本🙂",), stall=True))
+    with calls.with_streaming_response.create(**arguments, stream=True) as response:
+        next(byte for byte in response.iter_bytes(1) if log.text)
+    assert (log.text, outcomes(log)) == ("日本🙂", ["cancelled"])
+
+
 @each_wire
 @pytest.mark.parametrize("use_helper", [False, True])
 def test_leaving_early_cancels_the_turn_and_its_own_run(use_helper, wire, api, log):
