@@ -32,7 +32,7 @@ class Feed:
             tapped.close()
             return
         self.item = error or StopIteration()
-        frames = error and error.__traceback__
+        frames = None if error is None else error.__traceback__
         try:
             next(tapped, None)
         except BaseException as raised:

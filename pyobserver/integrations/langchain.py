@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import threading
-import weakref
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
-from pyobserver import ObserverHost, current_run
+from pyobserver import ObserverHost
 from pyobserver.integrations._agent_run import AgentRun, OpenCall
 from pyobserver.integrations._common import checked_host, needs_extra
-from pyobserver.integrations._model_call import ModelCall
 
 with needs_extra("langchain"):
     from langchain_core.callbacks import BaseCallbackHandler
@@ -20,6 +16,7 @@ with needs_extra("langchain"):
     from langchain_core.outputs import LLMResult
 
     from pyobserver.integrations import _langchain_messages as messages_
+    from pyobserver.integrations._langchain_tree import Tree, is_control_flow, is_interrupt
 
 if not TYPE_CHECKING:
     # LangGraph tells of `interrupt_before` and `interrupt_after` only to its own class.
@@ -27,38 +24,6 @@ if not TYPE_CHECKING:
         from langgraph.callbacks import GraphCallbackHandler as BaseCallbackHandler
 
 __all__ = ["ObserverCallbackHandler"]
-
-
-@dataclass(eq=False)
-class _Node:
-    """One of LangChain's own runs: a chain, a graph, a graph's node, a model call or a tool."""
-
-    id: UUID
-    parent: _Node | None
-    name: str
-    session_id: str
-    children: dict[UUID, _Node] = field(default_factory=dict)
-    # A tool or an inner graph becomes a child run once a model is called under it.
-    may_be_agent: bool = False
-    agent: AgentRun | None = None
-    asked: ModelCall | None = None
-    # A model may send its deltas in both forms. The first to come is the one that is used.
-    has_tokens: bool = False
-    has_events: bool = False
-    call: OpenCall | None = None
-    failed_calls: list[OpenCall] = field(default_factory=list)
-
-    def nearest_agent(self) -> AgentRun:
-        node = self
-        while node.agent is None and node.parent is not None:
-            node = node.parent
-        assert node.agent is not None
-        return node.agent
-
-
-_open_nodes: weakref.WeakKeyDictionary[ObserverHost, tuple[dict[UUID, _Node], threading.RLock]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 class ObserverCallbackHandler(BaseCallbackHandler):
@@ -73,8 +38,7 @@ class ObserverCallbackHandler(BaseCallbackHandler):
 
     def __init__(self, host: ObserverHost, *, session_id: str = "") -> None:
         self._host = checked_host(host)
-        self._session_id = session_id
-        self._nodes, self._lock = _open_nodes.setdefault(host, ({}, threading.RLock()))
+        self._tree = Tree(host, session_id)
 
     def __eq__(self, other: object) -> bool:
         # A sub-agent may have a handler and inherit another. LangChain keeps one of equal ones.
@@ -86,98 +50,40 @@ class ObserverCallbackHandler(BaseCallbackHandler):
     def __deepcopy__(self, memo: object) -> ObserverCallbackHandler:
         return self  # configs are copied with their callbacks
 
-    def _enter(self, run_id: UUID, serialized: Any, info: dict[str, Any], *, joins: bool) -> _Node:
-        """With `joins`, a call outside any chain is part of the caller's run, if there is one."""
-        metadata = info.get("metadata") or {}
-        session = metadata.get("session_id") or metadata.get("thread_id") or self._session_id
-        name = info.get("name") or (serialized or {}).get("name") or ""
-        with self._lock:
-            parent = self._nodes.get(info.get("parent_run_id"))  # type: ignore[arg-type]
-            node = self._nodes[run_id] = _Node(run_id, parent, name, str(session))
-            if parent is not None:
-                parent.children[run_id] = node
-                return node
-        outer = current_run()
-        if joins and outer is not None and outer.host is self._host:
-            node.agent = AgentRun(outer, is_borrowed=True)
-        else:
-            node.agent = self._start_run(node, outer)
-        return node
-
-    def _start_run(self, node: _Node, parent: Any) -> AgentRun:
-        return AgentRun(
-            self._host.run(
-                session_id=node.session_id or (parent.session_id if parent else ""),
-                run_id=str(node.id),
-                parent=parent,
-                metadata={"agent": node.name},
-            )
-        )
-
-    def _leave(self, run_id: UUID, error: BaseException | None) -> None:
-        """Forget a node and all under it, since an end can go missing when a run is cancelled."""
-        with self._lock:
-            if (node := self._nodes.pop(run_id, None)) is None:
-                return
-            if node.parent is not None:
-                node.parent.children.pop(run_id, None)
-        agent = node.nearest_agent()
-        if _is_interrupt(error):
-            agent.is_interrupted = True
-        if _is_control_flow(error):
-            error = None
-        for call in node.failed_calls:
-            agent.end_tool(call, None)
-        # A graph's node can return while a stream that it began is read elsewhere.
-        if node.agent is not None:
-            self._leave_children(node, error)
-            node.agent.end(error)
-        elif node.parent is not None:
-            with self._lock:
-                for child in node.children.values():
-                    child.parent = node.parent
-                node.parent.children |= node.children
-
-    def _leave_children(self, node: _Node, error: BaseException | None) -> None:
-        while node.children:
-            child_id, child = node.children.popitem()
-            self._leave_children(child, error)
-            self._leave(child_id, error)
-
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **info: Any) -> None:
-        parent = self._enter(run_id, serialized, info, joins=False).parent
+        parent = self._tree.enter(run_id, serialized, info, joins=False).parent
         if parent and any(tag.startswith("graph:step:") for tag in info.get("tags") or ()):
             parent.may_be_agent = True
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **info: Any) -> None:
         try:
-            if node := self._nodes.get(run_id):
+            if node := self._tree.get(run_id):
                 _settle(node.nearest_agent(), outputs)
         finally:
-            self._leave(run_id, None)
+            self._tree.leave(run_id, None)
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **info: Any) -> None:
-        self._leave(run_id, error)
+        self._tree.leave(run_id, error)
 
     def on_retriever_start(self, serialized: Any, query: str, *, run_id: UUID, **info: Any) -> None:
-        self._enter(run_id, serialized, info, joins=True)
+        self._tree.enter(run_id, serialized, info, joins=True)
 
     def on_retriever_end(self, documents: Any, *, run_id: UUID, **info: Any) -> None:
-        self._leave(run_id, None)
+        self._tree.leave(run_id, None)
 
     def on_retriever_error(self, error: BaseException, *, run_id: UUID, **info: Any) -> None:
-        self._leave(run_id, error)
+        self._tree.leave(run_id, error)
 
     def on_interrupt(self, event: Any) -> None:
-        if node := self._nodes.get(event.run_id):
+        if node := self._tree.get(event.run_id):
             node.nearest_agent().is_interrupted = True
 
     def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **info: Any
     ) -> None:
-        node = self._enter(run_id, serialized, info, joins=True)
+        node = self._tree.enter(run_id, serialized, info, joins=True)
         history = messages[0]
-        agent = self._agent_for_model(node)
+        agent = self._tree.agent_for_model(node)
         _settle(agent, history)
         request = len(history), history[-1].content if history else None
         node.asked = agent.ask(messages_.query_of(history), _model_name(info), request)
@@ -185,18 +91,11 @@ class ObserverCallbackHandler(BaseCallbackHandler):
     def on_llm_start(
         self, serialized: Any, prompts: list[str], *, run_id: UUID, **info: Any
     ) -> None:
-        node = self._enter(run_id, serialized, info, joins=True)
-        node.asked = self._agent_for_model(node).ask(prompts[0], _model_name(info), prompts[0])
-
-    def _agent_for_model(self, node: _Node) -> AgentRun:
-        while node.agent is None and not node.may_be_agent and node.parent is not None:
-            node = node.parent
-        with self._lock:
-            node.agent = node.agent or self._start_run(node, node.nearest_agent().run)
-            return node.agent
+        node = self._tree.enter(run_id, serialized, info, joins=True)
+        node.asked = self._tree.agent_for_model(node).ask(prompts[0], _model_name(info), prompts[0])
 
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, run_id: UUID, **info: Any) -> None:
-        if (node := self._nodes.get(run_id)) and (asked := node.asked) and not node.has_events:
+        if (node := self._tree.get(run_id)) and (asked := node.asked) and not node.has_events:
             node.has_tokens = True
             if (message := getattr(chunk, "message", None)) is None:
                 asked.text(token)
@@ -209,7 +108,7 @@ class ObserverCallbackHandler(BaseCallbackHandler):
 
     def on_stream_event(self, event: Any, *, run_id: UUID, **info: Any) -> None:
         """Comes beside `on_llm_new_token`, or in its place, under `stream_events(version="v3")`."""
-        if (node := self._nodes.get(run_id)) and node.asked and (delta := event.get("delta")):
+        if (node := self._tree.get(run_id)) and node.asked and (delta := event.get("delta")):
             if node.has_tokens:
                 return
             node.has_events = True
@@ -218,28 +117,28 @@ class ObserverCallbackHandler(BaseCallbackHandler):
             node.asked.text(delta.get("text", ""))
 
     def on_retry(self, retry_state: Any, *, run_id: UUID, **info: Any) -> None:
-        if (node := self._nodes.get(run_id)) and node.asked:
+        if (node := self._tree.get(run_id)) and node.asked:
             error = retry_state.outcome.exception() if retry_state.outcome else None
             node.nearest_agent().failed(node.asked, error or "RetryError: the reply was refused")
             node.asked.try_again()
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **info: Any) -> None:
         try:
-            if (node := self._nodes.get(run_id)) and node.asked:
+            if (node := self._tree.get(run_id)) and node.asked:
                 node.nearest_agent().answered(node.asked, messages_.reply_of(response))
         finally:
-            self._leave(run_id, None)
+            self._tree.leave(run_id, None)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **info: Any) -> None:
         try:
-            if (node := self._nodes.get(run_id)) and node.asked:
+            if (node := self._tree.get(run_id)) and node.asked:
                 partial = messages_.reply_of(info.get("response"))
                 node.nearest_agent().failed(node.asked, error, partial)
         finally:
-            self._leave(run_id, error)
+            self._tree.leave(run_id, error)
 
     def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **info: Any) -> None:
-        node = self._enter(run_id, serialized, info, joins=True)
+        node = self._tree.enter(run_id, serialized, info, joins=True)
         node.may_be_agent = True
         agent = node.nearest_agent()
         input = input_str if info.get("inputs") is None else info["inputs"]
@@ -250,28 +149,28 @@ class ObserverCallbackHandler(BaseCallbackHandler):
         node.call = agent.start_tool(call_id, node.name, input)
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **info: Any) -> None:
-        if (node := self._nodes.get(run_id)) is None:
+        if (node := self._tree.get(run_id)) is None:
             return
         if node.parent is not None:
-            self._leave(run_id, None)  # a sub-agent ends before the call that it answers
+            self._tree.leave(run_id, None)  # a sub-agent ends before the call that it answers
         message = next(messages_.latest_tool_messages(output), None)
         is_error = message is not None and message.status == "error"
         output = output if message is None else message.content
         (node.parent or node).nearest_agent().end_tool(node.call, output, is_error)
-        self._leave(run_id, None)
+        self._tree.leave(run_id, None)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **info: Any) -> None:
-        node = self._nodes.get(run_id)
-        if node and node.call and isinstance(error, Exception) and not _is_control_flow(error):
+        node = self._tree.get(run_id)
+        if node and node.call and isinstance(error, Exception) and not is_control_flow(error):
             node.call.note_error(error)
             # What called the tool may call it again, so the result waits until that has ended.
             (node.parent or node).failed_calls.append(node.call)
-        elif node and node.parent and _is_control_flow(error) and not _is_interrupt(error):
+        elif node and node.parent and is_control_flow(error) and not is_interrupt(error):
             self.on_tool_end(error.args[0], run_id=run_id)
-        self._leave(run_id, error)
+        self._tree.leave(run_id, error)
 
     def on_custom_event(self, name: str, data: Any, *, run_id: UUID, **info: Any) -> None:
-        if node := self._nodes.get(run_id):
+        if node := self._tree.get(run_id):
             caller = node.parent if node.call and node.parent else node
             caller.nearest_agent().custom(name, data, node.call)
 
@@ -293,12 +192,3 @@ def _model_name(info: dict[str, Any]) -> str:
     parameters = info.get("invocation_params") or {}
     name = (info.get("metadata") or {}).get("ls_model_name")
     return str(name or parameters.get("model_name") or parameters.get("model") or "")
-
-
-def _is_control_flow(error: BaseException | None) -> bool:
-    """LangGraph raises to pause a run, and to pass a `Command` to the graph above."""
-    return any(kind.__name__ == "GraphBubbleUp" for kind in type(error).__mro__)
-
-
-def _is_interrupt(error: BaseException | None) -> bool:
-    return _is_control_flow(error) and type(error).__name__ != "ParentCommand"

@@ -83,7 +83,7 @@ def test_a_fallback_names_both_models(driver, model, log):
     chat = driver.model("big").with_fallbacks([driver.model("small")])
     chat.invoke(model.script("Hi", Refuse(500), HELLO), driver.config)
     assert [(f.from_model, f.to_model) for f in log.of(FallbackContext)] == [("big", "small")]
-    assert turn_outcomes(log) == ["ok"]
+    assert turn_outcomes(log) == outcomes(log) == ["ok"]
 
 
 def test_a_tool_that_is_tried_again_has_one_result(driver, model, log):
@@ -204,7 +204,7 @@ def test_leaving_a_chains_stream_cancels_its_run(driver, model, host, log):
     assert_nothing_kept(host)
 
 
-@pytest.mark.filterwarnings("ignore:.*(beta|experimental)")
+@pytest.mark.filterwarnings("ignore:.*(beta|experimental|v3)")
 @pytest.mark.parametrize("version", ["v2", "v3"])
 def test_deltas_come_once_under_each_version_of_the_event_stream(version, model, host, log):
     driver = LangChain(host, "anthropic")

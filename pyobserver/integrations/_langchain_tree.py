@@ -1,0 +1,138 @@
+"""LangChain's tree of open steps, and which of them are runs of ours."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID
+
+from langchain_core.runnables.config import var_child_runnable_config
+
+from pyobserver import ObserverHost, current_run
+from pyobserver.integrations._agent_run import AgentRun, OpenCall
+from pyobserver.integrations._model_call import ModelCall
+
+
+@dataclass(eq=False)
+class Node:
+    """One of LangChain's own runs: a chain, a graph, a graph's node, a model call or a tool."""
+
+    id: UUID
+    parent: Node | None
+    name: str
+    session_id: str
+    children: dict[UUID, Node] = field(default_factory=dict)
+    # A tool or an inner graph becomes a child run once a model is called under it.
+    may_be_agent: bool = False
+    agent: AgentRun | None = None
+    asked: ModelCall | None = None
+    # A model may send its deltas in both forms. The first to come is the one that is used.
+    has_tokens: bool = False
+    has_events: bool = False
+    call: OpenCall | None = None
+    failed_calls: list[OpenCall] = field(default_factory=list)
+
+    def nearest_agent(self) -> AgentRun:
+        node = self
+        while node.agent is None and node.parent is not None:
+            node = node.parent
+        assert node.agent is not None
+        return node.agent
+
+
+# All the handlers of a host share its nodes, since a run can pass from one to another.
+_open_nodes: weakref.WeakKeyDictionary[ObserverHost, tuple[dict[UUID, Node], threading.RLock]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class Tree:
+    def __init__(self, host: ObserverHost, session_id: str) -> None:
+        self._host = host
+        self._session_id = session_id
+        self._nodes, self._lock = _open_nodes.setdefault(host, ({}, threading.RLock()))
+
+    def get(self, run_id: UUID) -> Node | None:
+        return self._nodes.get(run_id)
+
+    def enter(self, run_id: UUID, serialized: Any, info: dict[str, Any], *, joins: bool) -> Node:
+        """With `joins`, a call outside any chain is part of the caller's run, if there is one."""
+        metadata = info.get("metadata") or {}
+        session = metadata.get("session_id") or metadata.get("thread_id") or self._session_id
+        name = info.get("name") or (serialized or {}).get("name") or ""
+        with self._lock:
+            parent = self._nodes.get(info.get("parent_run_id") or _enclosing_run_id())
+            node = self._nodes[run_id] = Node(run_id, parent, name, str(session))
+            if parent is not None:
+                parent.children[run_id] = node
+                return node
+        outer = current_run()
+        if joins and outer is not None and outer.host is self._host:
+            node.agent = AgentRun(outer, is_borrowed=True)
+        else:
+            node.agent = self._start_run(node, outer)
+        return node
+
+    def _start_run(self, node: Node, parent: Any) -> AgentRun:
+        return AgentRun(
+            self._host.run(
+                session_id=node.session_id or (parent.session_id if parent else ""),
+                run_id=str(node.id),
+                parent=parent,
+                metadata={"agent": node.name},
+            )
+        )
+
+    def leave(self, run_id: UUID, error: BaseException | None) -> None:
+        """Forget a node and all under it, since an end can go missing when a run is cancelled."""
+        with self._lock:
+            if (node := self._nodes.pop(run_id, None)) is None:
+                return
+            if node.parent is not None:
+                node.parent.children.pop(run_id, None)
+        agent = node.nearest_agent()
+        if is_interrupt(error):
+            agent.is_interrupted = True
+        if is_control_flow(error):
+            error = None
+        for call in node.failed_calls:
+            agent.end_tool(call, None)
+        # A graph's node can return while a stream that it began is read elsewhere.
+        if node.agent is not None:
+            self._leave_children(node, error)
+            node.agent.end(error)
+        elif node.parent is not None:
+            with self._lock:
+                for child in node.children.values():
+                    child.parent = node.parent
+                node.parent.children |= node.children
+
+    def _leave_children(self, node: Node, error: BaseException | None) -> None:
+        while node.children:
+            child_id, child = node.children.popitem()
+            self._leave_children(child, error)
+            self.leave(child_id, error)
+
+    def agent_for_model(self, node: Node) -> AgentRun:
+        while node.agent is None and not node.may_be_agent and node.parent is not None:
+            node = node.parent
+        with self._lock:
+            node.agent = node.agent or self._start_run(node, node.nearest_agent().run)
+            return node.agent
+
+
+def _enclosing_run_id() -> Any:
+    """A step that is given callbacks anew, as by `with_fallbacks`, is not told of its parent."""
+    config = var_child_runnable_config.get() or {}
+    return getattr(config.get("callbacks"), "parent_run_id", None)
+
+
+def is_control_flow(error: BaseException | None) -> bool:
+    """LangGraph raises to pause a run, and to pass a `Command` to the graph above."""
+    return any(kind.__name__ == "GraphBubbleUp" for kind in type(error).__mro__)
+
+
+def is_interrupt(error: BaseException | None) -> bool:
+    return is_control_flow(error) and type(error).__name__ != "ParentCommand"
