@@ -59,13 +59,15 @@ class Appender:
     def write(self, lines: bytearray) -> None:
         """Append `lines`, and take from it those that are in the file."""
         try:
-            is_locked = self._lock()
+            may_rotate = self._lock()
             while lines:
-                self._write_some(lines, may_rotate=is_locked)
+                self._write_some(lines, may_rotate=may_rotate)
         finally:
             if self._folder_fd >= 0:
-                with contextlib.suppress(OSError):
+                try:  # noqa: SIM105 (this runs for each row, and suppress() is slower)
                     fcntl.flock(self._folder_fd, fcntl.LOCK_UN)
+                except OSError:
+                    pass
 
     def _lock(self) -> bool:
         """Lock the folder, which stays when the file is moved. False if that cannot be done.

@@ -152,7 +152,8 @@ class Trail:
 
     def _rotated_before(self, live: Part | None) -> Iterator[Block]:
         while True:
-            for path, identity in self._settled_list():
+            rotated, is_all = self._settled_list()
+            for path, identity in rotated:
                 if identity in self._done:
                     continue
                 if live is not None and identity[0] == live.status().st_ino:
@@ -165,7 +166,8 @@ class Trail:
                     yield from self._read_rotated(part, is_copy=identity not in self._originals)
                 self._done.add(identity)
             else:
-                return
+                if is_all:
+                    return
 
     def _read_rotated(self, part: Part, *, is_copy: bool) -> Iterator[Block]:
         yield from self._unread(part, itertools.chain(part.blocks(), part.rest()), is_copy)
@@ -173,12 +175,15 @@ class Trail:
         if is_copy:
             self._copies.add(part.first_line)
 
-    def _settled_list(self) -> list[_Rotated]:
-        """A listing can miss a file that is renamed meanwhile, so a second must bear it out."""
+    def _settled_list(self) -> tuple[list[_Rotated], bool]:
+        """The oldest parts, and whether there are no more.
+
+        A listing can miss a file that is renamed meanwhile, so a second must bear it out.
+        """
         first = self._list()
         while (second := self._list())[: len(first)] != first:
             first = second
-        return first
+        return first, first == second
 
     def _list(self) -> list[_Rotated]:
         try:
@@ -193,11 +198,17 @@ class Trail:
                 path = os.path.join(self._folder, name)
                 sign = -1 if match["age"] else 1
                 order = [sign * int(number) for number in re.findall("[0-9]+", name)]
-                with contextlib.suppress(FileNotFoundError):
-                    part = _Rotated(path, _identity(os.stat(path)))
+                if part := _look_at(path) or _look_at(f"{path}.gz"):
                     series.setdefault(match.lastgroup, []).append((order, part))
         ordered = [[part for _, part in sorted(series[key])] for key in sorted(series, key=str)]
         return ordered[0] if len(ordered) == 1 else list(heapq.merge(*ordered, key=_began_ns))
+
+
+def _look_at(path: str) -> _Rotated | None:
+    try:
+        return _Rotated(path, _identity(os.stat(path)))
+    except FileNotFoundError:
+        return None
 
 
 def _open(path: str) -> Part | None:

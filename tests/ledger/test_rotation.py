@@ -1,4 +1,5 @@
 import gzip
+import os
 import shutil
 import subprocess
 import threading
@@ -171,3 +172,19 @@ def test_a_ledger_that_is_fed_its_own_rows_comes_to_an_end(tmp_path):
     with po.EventLedgerObserver(tmp_path) as ledger:
         po.deliver(po.read_ledger(tmp_path), ledger)
     assert 4000 <= len(list(po.read_ledger(tmp_path))) < 6000
+
+
+def test_a_part_that_is_compressed_while_the_folder_is_listed_is_read(tmp_path, monkeypatch):
+    def list_then_compress(folder):
+        monkeypatch.undo()
+        names = os.listdir(folder)
+        part.with_suffix(".jsonl.gz").write_bytes(gzip.compress(part.read_bytes()))
+        part.unlink()
+        return names
+
+    part = tmp_path / "events.000001.jsonl"
+    part.write_bytes(lines(1))
+    (tmp_path / "events.jsonl").write_bytes(lines(2))
+    reader = po.read_ledger(tmp_path)
+    monkeypatch.setattr(os, "listdir", list_then_compress)
+    assert notes(reader) == [1, 2]

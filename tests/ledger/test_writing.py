@@ -1,5 +1,6 @@
 import dataclasses
 import datetime
+import gc
 import math
 import os
 import sys
@@ -216,3 +217,21 @@ def test_a_bad_option_is_named_before_anything_is_made(options, error, tmp_path)
 def test_a_file_in_place_of_the_folder_is_refused(ledger):
     with pytest.raises(NotADirectoryError, match="give a folder"):
         po.EventLedgerObserver(ledger.path)
+
+
+def test_writing_and_reading_leak_no_objects(ledger):
+    def round_trip():
+        ledger.path.write_bytes(b"")
+        for number in range(1000, 2000):
+            for text in (f"{number}", f"é{number}", f"\n{number}"):
+                delta = po.TextDeltaContext(number, text, run_id=text)
+                ledger.on_text_delta(delta)
+                ledger.on_event(stamped(delta, number, producer=text))
+            ledger.on_usage(po.UsageContext(number, number, 1))
+        assert sum(1 for _ in po.read_ledger(ledger.path)) == 7000
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    round_trip()
+    before = round_trip()
+    assert round_trip() - before < 700
