@@ -12,6 +12,7 @@ from pyobserver.events.kinds import Verdict
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.payload import event_from, is_known
 from pyobserver.events.timestamps import parse_time
+from pyobserver.ledger.spelling import unix_ns
 
 _MAX_RUNS = 10_000
 
@@ -147,10 +148,10 @@ def _event_of(kind: str, row: dict[str, Any], run_id: str) -> LoopEvent:
     if kind in ("run.start", "gate.decision"):
         data["session_id"] = row["session_id"]
     if kind == "gate.decision":
-        verdict, time_ms = data["verdict"], data.get("ts")
+        verdict = data["verdict"]
         data["verdict"] = _VERDICTS.get(verdict) or _FINER_VERDICTS.get(verdict, verdict)
         data["reason"] = data.get("reason") or (verdict if verdict in _FINER_VERDICTS else "")
-        data["time_ns"] = time_ms * 1_000_000 if type(time_ms) is int and time_ms else None
+        data["time_ns"] = unix_ns(data.get("ts"))
     return event_from(kind, row.get("turn"), run_id, data)
 
 

@@ -17,7 +17,7 @@ _DATA_NUMBERS = {
     for row in KINDS.values()
     for field in row.fields
     if str(field.type).startswith(("int", "float"))
-} | {"ts"}  # of loopctl's gate decisions
+}
 # Each unit has its own range of magnitudes for the years 1973 to 2262.
 _NS_PER_UNIT = (10**9, 10**6, 10**3, 1)
 
@@ -26,8 +26,8 @@ def respelled(row: Any) -> Any:
     """`row` itself, unless its envelope shows that another tool has written it."""
     if not isinstance(row, dict):
         return row
-    if (time := _number(row.get("ts"))) is not row.get("ts") or type(time) in (int, float):
-        row = row | {"ts": _time_text(time)}
+    if time_ns := unix_ns(row.get("ts")):
+        row = row | {"ts": format_time(time_ns)}
     if any(type(row.get(name)) in (float, str) for name in _ENVELOPE_NUMBERS):
         row = row | {name: _number(row[name]) for name in _ENVELOPE_NUMBERS if name in row}
         if isinstance(data := row.get("data"), dict):
@@ -41,10 +41,11 @@ def _number(value: Any) -> Any:
     return int(value) if type(value) is float and value.is_integer() else value
 
 
-def _time_text(number: float) -> object:
-    """A Unix time in seconds, milli-, micro- or nanoseconds. Any other number is left to fail."""
-    if type(number) is int or math.isfinite(number):
+def unix_ns(value: Any) -> int | None:
+    """A Unix time in seconds, milli-, micro- or nanoseconds. None for anything else."""
+    number = _number(value)
+    if type(number) is int or (type(number) is float and math.isfinite(number)):
         for scale in _NS_PER_UNIT:
             if 10**17 <= (time_ns := int(Decimal(str(number)) * scale)) < 1 << 63:
-                return format_time(time_ns)
-    return number
+                return time_ns
+    return None
