@@ -152,11 +152,15 @@ class Appender:
         return os.fstat(self._fd).st_size
 
     def _end_last_line(self, size: int) -> int:
-        if size in (0, self._own_end) or os.pread(self._fd, 1, size - 1) in (b"\n", b""):
-            return size
-        os.write(self._fd, b"\n")
-        self._warn(f"{self.path} ended within a row, at byte {size}: that row may be lost")
-        return size + 1
+        while size not in (0, self._own_end) and os.pread(self._fd, 1, size - 1).strip(b"\n"):
+            # A writer without the lock may be in the middle of its row. Linux lets one write into
+            # a file at a time, so an empty one waits for that row to end.
+            os.write(self._fd, b"")
+            looked_at, size = size, os.fstat(self._fd).st_size
+            if size == looked_at:
+                self._warn(f"{self.path} ended within a row, at byte {size}: that row may be lost")
+                return size + os.write(self._fd, b"\n")
+        return size
 
     def _fitting(self, lines: bytearray, size: int) -> int:
         """How many bytes go into this file. A row larger than a part has one to itself."""

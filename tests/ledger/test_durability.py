@@ -72,9 +72,12 @@ def test_a_line_that_another_writer_left_torn_does_not_spoil_our_next(tmp_path):
     assert notes(po.read_ledger(tmp_path)) == [1, 2]
 
 
-@pytest.mark.parametrize("max_bytes", [1 << 40, 1 << 20])
-def test_eight_processes_append_large_rows_without_mixing_them(max_bytes, tmp_path, start_process):
+@pytest.mark.parametrize(("max_bytes", "patience_s"), [(1 << 40, 0), (1 << 20, 60)])
+def test_eight_processes_append_large_rows_without_mixing_them(
+    max_bytes, patience_s, tmp_path, start_process
+):
     code = PRELUDE + (
+        f"sys.modules['pyobserver.ledger.appender']._LOCK_PATIENCE_S = {patience_s}\n"
         "print(flush=True); input()\n"
         "for n in range(50): host.emit(po.CustomContext('n', sys.argv[2] * (256 << 10), turn=n))"
     )
