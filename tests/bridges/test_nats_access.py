@@ -1,3 +1,4 @@
+# ruff: noqa: E402
 import base64
 import os
 import ssl

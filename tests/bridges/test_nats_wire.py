@@ -1,3 +1,4 @@
+# ruff: noqa: E402
 import zlib
 from pathlib import Path
 

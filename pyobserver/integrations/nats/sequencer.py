@@ -13,8 +13,9 @@ from pyobserver.integrations.nats import wire
 from pyobserver.integrations.nats.fetcher import Place, Stored
 from pyobserver.integrations.nats.wire import Label, Mark
 
-KEPT_PRODUCERS = 100_000
+_KEPT_PRODUCERS = 100_000
 _SAVED_PRODUCERS = 16_384
+_MAX_MESSAGES_AMID_PARTS = 1_000_000
 _logger = logging.getLogger("pyobserver")
 
 
@@ -113,10 +114,11 @@ class Sequencer:
         self._newest = token, first, mark
         self._marks[token] = Mark(max(mark.seq, label.last), mark.lost or label.lost)
         self._marks.move_to_end(token)
-        if len(self._marks) > KEPT_PRODUCERS:
+        if len(self._marks) > _KEPT_PRODUCERS:
             self._marks.popitem(last=False)
         for key, batch in list(self._unfinished.items()):
-            if key[0] == token and batch.label.last <= label.last:
+            is_replaced = key[0] == token and batch.label.last <= label.last
+            if is_replaced or stored.place.seq - batch.first > _MAX_MESSAGES_AMID_PARTS:
                 self._forget(key)  # its bridge was stopped half way
         unread = max(label.last - mark.seq, 0)
         self._unexplained -= min(max(label.after - mark.seq, 0), self._unexplained)
