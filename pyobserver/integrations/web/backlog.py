@@ -9,7 +9,7 @@ import re
 from collections.abc import AsyncGenerator, Callable
 from typing import NamedTuple
 
-from pyobserver import ObservedEvent
+from pyobserver import EventKind, ObservedEvent
 from pyobserver.integrations.web import wire
 
 _FRAME_BYTES = 250
@@ -18,6 +18,8 @@ _ID = re.compile(r"([0-9a-f]{8})-(\d{1,30})-(\d{1,20})-(\S*)", re.ASCII)
 
 
 class Frame(NamedTuple):
+    """One message. A notice of loss has no `kind`."""
+
     text: bytes
     kind: str
     producer: str
@@ -116,10 +118,12 @@ class Backlog:
                         continue
                     owed += max(frame.seq - frame.missed - resume[1] - 1, 0)
                     resume = None
-                if kinds is None or frame.kind in kinds or frame.kind in ("", "producer.lost"):
-                    is_row = bool(frame.kind)
-                    texts.append(wire.add_missed(frame.text, owed) if is_row else frame.text)
-                    owed = 0 if is_row else owed
+                if not frame.kind:
+                    texts.append(wire.loss_notice(owed + frame.missed))
+                    owed = 0
+                elif kinds is None or frame.kind in kinds or frame.kind == EventKind.PRODUCER_LOST:
+                    texts.append(wire.add_missed(frame.text, owed))
+                    owed = 0
                 else:
                     owed += frame.missed
             yield b"".join(texts)

@@ -50,7 +50,7 @@ function drawRuns(current) {
   syncChildren(byId("runs"), runs, (run) => chooser(run.id), (node, run) => {
     node.setAttribute("aria-current", run === current);
     const gist = run.status === "running" && run.tail
-      ? run.tail.slice(-36)
+      ? run.tail.replace(/^.+?\s(.{0,34})$/su, "…$1")
       : dotted(clock(run.start), run.status, counted(run.turns.size - run.turns.has(null), "turn"));
     const parts = [titleOf(run), run.status, duration(endOf(run) - run.start), gist];
     redrawIfChanged(node, parts, (title, status, length) => [
@@ -66,7 +66,7 @@ function drawAudit(current) {
     : state.audit;
   syncChildren(byId("audit"), calls.slice(-LIMITS.audit).reverse(), (call) => chooser(call.runId), (node, call) => {
     const why = dotted(call.reason, call.rule && `rule ${call.rule}`, call.actor && `by ${call.actor}`);
-    const steps = call.steps.length > 1 ? call.steps.join(" → ").replaceAll("_", " ") : "";
+    const steps = call.steps.length > 2 ? call.steps.join(" → ").replaceAll("_", " ") : "";
     redrawIfChanged(node, [call.status, why, steps, call.input.slice(0, 200)], (status, why, steps, input) => [
       el("span", "line", el("b", "clip code", call.tool), pill(status, toneOf(call)), el("time", "", clock(call.start))),
       input && el("small", "clip code", input),
@@ -101,6 +101,7 @@ function parseRow(text) {
 function connect(after) {
   const token = new URLSearchParams(location.search).get("token");
   const query = new URLSearchParams({ ...(token && { token }), ...(after && { after }) });
+  state.seenBefore = new Map(state.lastSeq);
   const events = new EventSource(`events?${query}`);
   events.onopen = () => showStatus("connected", "good");
   events.onmessage = ({ data, lastEventId }) => {

@@ -12,7 +12,8 @@ const VERDICT_TONES = new Map([
 ]);
 
 const state = {
-  runs: new Map(), audit: [], tokensBySecond: new Map(), firstTokenMs: [], lastSeq: new Map(),
+  runs: new Map(), audit: [], tokensBySecond: new Map(), firstTokenMs: [],
+  lastSeq: new Map(), seenBefore: new Map(),
   missed: 0, lostProducers: 0, droppedRuns: 0, failedRuns: 0, toolCalls: 0,
   tokensIn: null, tokensOut: null, latest: 0, chars: 0,
 };
@@ -25,6 +26,9 @@ function shown(value, limit = LIMITS.label) {
   // A slice alone would keep the whole string alive.
   return structuredClone(`${text.slice(0, limit)}… (${counted(text.length - limit, "more character")})`);
 }
+
+// Date.parse stops at milliseconds.
+const timeOf = (ts) => Date.parse(ts) + Number(/\.\d{3}(\d{3})/.exec(ts)?.[1] ?? 0) / 1000;
 
 function pushBounded(list, item, limit) {
   if (list.push(item) > limit) list.shift();
@@ -192,7 +196,7 @@ function noteOther({ turn, data, kind }) {
 // After a restart the server may send some rows again.
 function isRepeat(row) {
   if (!row.seq) return false;
-  if (row.seq <= (state.lastSeq.get(row.producer) ?? 0)) return true;
+  if (row.seq <= (state.seenBefore.get(row.producer) ?? 0)) return true;
   setBounded(state.lastSeq, row.producer, row.seq, LIMITS.producers);
   return false;
 }
@@ -201,7 +205,7 @@ function takeRow(row, size) {
   if (isRepeat(row)) return;
   state.missed += amount(row.missed) ?? 0;
   if (row.kind === "producer.lost") return void state.lostProducers++;
-  const at = Date.parse(row.ts) || state.latest;
+  const at = timeOf(row.ts) || state.latest;
   const data = Object(row.data ?? {});
   const run = runOf({ kind: row.kind, run_id: row.run_id ?? "" }, at);
   const event = { run, data, at, kind: row.kind };

@@ -1,4 +1,4 @@
-// The plot of tokens/s: the last two minutes while events come, else all that is held.
+// The plot of tokens/s: up to two minutes while events come, else all that is held.
 
 const LIVE_WINDOW_S = 120;
 const MAX_POINTS = 240;
@@ -14,12 +14,12 @@ const isLive = () => Date.now() - state.latest < LIVE_WINDOW_S * 1000;
 
 function plotSpan() {
   const now = Math.floor(Math.max(Date.now(), state.latest) / 1000);
-  if (isLive() || !state.tokensBySecond.size) return [now - LIVE_WINDOW_S, now];
   let [first, last] = [Infinity, -Infinity];
   for (const second of state.tokensBySecond.keys()) {
     [first, last] = [Math.min(first, second), Math.max(last, second)];
   }
-  return [first - 1, last + 2];
+  if (state.tokensBySecond.size && !isLive()) return [first - 1, last + 2];
+  return [Math.min(Math.max(first - 1, now - LIVE_WINDOW_S), now - 20), now];
 }
 
 function ratesOver(from, to) {
