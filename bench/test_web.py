@@ -93,7 +93,8 @@ def connect(port, query):
     client.sendall(f"GET /events?{query} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
     greeting = b""
     while b": connected" not in greeting:
-        assert (more := client.recv(4096)), greeting
+        more = client.recv(4096)
+        assert more, greeting
         greeting += more
     return client
 

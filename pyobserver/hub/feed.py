@@ -81,6 +81,11 @@ class RunFeed:
     def open_runs(self) -> int:
         return len(self._history.open)
 
+    def producer_of(self, run_id: str) -> str | None:
+        """The producer that started a run, whose seq a bare `after` is. None if it is not held."""
+        run = self._history.find(run_id)
+        return run.producer if run else None
+
     async def stream(
         self, run_id: str, after: int | Mapping[str, int] | None = None, *, timeout: float = 2.0
     ) -> AsyncGenerator[ObservedEvent, None]:

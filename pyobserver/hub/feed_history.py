@@ -167,6 +167,9 @@ class History:
         run.sizes.append(size)
         run.bytes += size
         self.bytes += size
+        if not run.has_start and type(seen.event) is RunStartContext:
+            # Another producer's events in this run were read first.
+            run.has_start, run.producer = True, producer
         if producer == run.producer:
             run.last_seq = seen.seq
         if run not in self.changed:

@@ -5,6 +5,9 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
+import heapq
+import inspect
+import operator
 import threading
 from collections.abc import AsyncIterable, Iterable
 from typing import Any
@@ -37,6 +40,16 @@ async def wait_in(waiters: set[asyncio.Future[None]], timeout: float | None = No
             timer.cancel()
 
 
+def _by_time(batch: list[ObservedEvent]) -> list[ObservedEvent]:
+    """Rings are read in turn, so a child's events in a run could come after its parent's end."""
+    rings = collections.defaultdict(list)
+    for seen in batch:
+        rings[seen.producer].append(seen)
+    if len(rings) < 2:
+        return batch
+    return list(heapq.merge(*rings.values(), key=operator.attrgetter("time_ns")))
+
+
 class HubIntake:
     def __init__(self, subscription: Subscription) -> None:
         self._subscription = subscription
@@ -47,7 +60,7 @@ class HubIntake:
     async def take(self, timeout: float) -> list[ObservedEvent] | None:
         """What is there, which after `timeout` seconds is nothing. None at the end."""
         try:
-            return await self._subscription.arecv_batch(BATCH, timeout)
+            return _by_time(await self._subscription.arecv_batch(BATCH, timeout))
         except HubClosed:
             return None
         except HubError as error:
@@ -159,7 +172,7 @@ class IterableIntake:
         self._room.set()
         if isinstance(self._worker, asyncio.Task):
             self._worker.cancel()
-        elif not isinstance(self._source, AsyncIterable) and hasattr(self._source, "close"):
+        if hasattr(self._source, "close") and not inspect.iscoroutinefunction(self._source.close):
             # A generator refuses while the thread is in it. The thread leaves at the next event.
             with contextlib.suppress(ValueError):
                 self._source.close()

@@ -189,17 +189,19 @@ def test_a_ledger_is_served_and_followed(serve, tmp_path):
         assert text_of(reply.rows()) == "old"
 
 
-def test_a_producer_name_cannot_break_out_of_an_id(serve, tmp_path):
+def test_every_id_resumes_a_run_of_two_producers_whatever_their_names(serve, tmp_path):
     odd = "x\n\ndata: {}\r,:é"
     events = [
         ObservedEvent(RunStartContext(run_id="a"), "p", 1, 0),
         ObservedEvent(TextDeltaContext(0, "1", run_id="a"), odd, 7, 0),
         ObservedEvent(TextDeltaContext(0, "2", run_id="a"), odd, 8, 0),
-        ObservedEvent(RunEndContext(True, run_id="a"), "p", 2, 0),
+        ObservedEvent(TextDeltaContext(0, "3", run_id="a"), "p", 2, 0),
+        ObservedEvent(RunEndContext(True, run_id="a"), "p", 3, 0),
     ]
     server = serve(write_ledger(tmp_path / "events.jsonl", events))
     for path in ("/events", "/events?run=a"):
-        with Reply(server.port, path) as first:
-            assert [row["producer"] for row in first.rows(2)] == ["p", odd]
-        with resume(server, path, first.last_id) as second:
-            assert [row["seq"] for row in second.rows(2)] == [8, 2]
+        last_id = ""
+        for seen in events:
+            with resume(server, path, last_id) as reply:
+                assert reply.rows(1) == [json.loads(seen.to_json())]
+            last_id = reply.last_id

@@ -129,6 +129,20 @@ async def test_a_run_with_two_producers_resumes_by_seq_or_by_mapping():
 
 
 @in_loop
+async def test_what_another_process_adds_to_a_run_falls_between_its_start_and_end(hub, host):
+    with EventHub(name="chat") as second_ring:
+        (child := ObserverHost()).register(second_ring)
+        subscription = hub.subscribe()
+        for starter, other in ((host, child), (child, host)):
+            with starter.run(run_id=str(starter is host)) as run:
+                other.emit(TextDeltaContext(0, "x", run_id=run.id))
+        async with RunFeed(subscription) as feed:
+            for run_id in ("True", "False"):
+                kinds = [seen.kind for seen in await collect(feed.stream(run_id))]
+                assert kinds == ["run.start", "text.delta", "run.end"]
+
+
+@in_loop
 async def test_an_unknown_run_is_told_from_an_evicted_one(hub, host):
     async with RunFeed(hub.subscribe(), max_bytes=20_000) as feed:
         for index in range(50):

@@ -7,7 +7,7 @@ import pytest
 import pyobserver as po
 from tests.support import require, shared, unavailable
 from tests.web.test_events import write_ledger
-from tests.web.test_feed import OPEN_RUN, speak
+from tests.web.test_feed import OPEN_RUN
 
 HTML = '<img src=x onerror="window.ran=1"><script>window.ran=1</script></p><b>&amp;'
 
@@ -79,7 +79,7 @@ def test_html_from_a_model_a_tool_or_a_file_name_stays_text(page, serve, tmp_pat
             run.end(HTML)
     page.goto(serve(folder).url)
     for part in (".error", ".reply", ".thinking", ".query", "#runs b", "#audit b", "summary b"):
-        expect(page.locator(part)).to_have_text(HTML)
+        expect(page.locator(part).first).to_have_text(HTML)
     expect(page.locator("#source")).to_have_text(str(folder))
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 1)
     assert page.evaluate("window.ran") is None
@@ -124,7 +124,7 @@ def test_losses_are_shown_and_a_restart_repeats_nothing(page, serve, hub, host, 
     page.goto(server.url)
     producer = start_process(OPEN_RUN)
     expect(page.locator(".reply")).to_have_text("so far")
-    speak(host, "last", "x")
+    host.emit(po.CustomContext("the last id is of another producer", None))
     expect(page.locator("#runs .row")).to_have_count(2)
     server.kill()
     expect(page.locator("#status")).to_have_text("reconnecting")

@@ -31,11 +31,14 @@ class RunFrames:
 
     def __init__(
         self,
+        producer: str,
         after: int | dict[str, int] | None,
         kinds: frozenset[str] | None,
         row_of: Callable[[ObservedEvent], bytes],
     ) -> None:
-        self._places = dict(after) if isinstance(after, dict) else {}
+        self._places = {producer: 0} | (
+            after if isinstance(after, dict) else {producer: after or 0}
+        )
         self._kinds, self._row_of = kinds, row_of
         self._owed = 0
 

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 Source = str | Iterable[ObservedEvent] | AsyncIterable[ObservedEvent]
 
 # A write costs about 50 µs however little it carries. Pausing after each for this long for every
-# client keeps writing to a part of one core: one client waits for nothing, and 200 wait 30 ms.
-_PAUSE_PER_CLIENT_S = 150e-6
+# client keeps writing to a part of one core: one client waits for nothing, and 200 wait 25 ms.
+_PAUSE_PER_CLIENT_S = 125e-6
 _LONGEST_PAUSE_S = 0.1
 _CACHED_ROW_BYTES = 1 << 20
 
@@ -52,8 +52,13 @@ class EventStream:
         """Events that were lost before they got here."""
         self.skipped = 0
         """Events that clients of all runs came too late for, summed over the clients."""
-        self._source, self._on_batch = source, on_batch
+        self._given, self._on_batch = source, on_batch
         self._half_bytes, self._keep_s = max_bytes // 2, keep_s
+        self._reset()
+
+    def _reset(self) -> None:
+        self._source = self._given
+        self._closed = False
         self._backlog = Backlog(self._half_bytes, self._count_skipped)
         self._feed: RunFeed | None = None
         self._ending: asyncio.Task[None] | None = None
@@ -122,7 +127,8 @@ class EventStream:
                 batches = self.feed.batches(run_id, after)
                 if (first := await anext(batches, None)) is None:
                     return Response(status_code=204)  # a browser's sign to stop reconnecting
-                chunks = RunFrames(after, wanted, self._row_of).chunks(first, batches)
+                producer = self.feed.producer_of(run_id) or ""
+                chunks = RunFrames(producer, after, wanted, self._row_of).chunks(first, batches)
         except (ValueError, RunNotFound, RunEvicted, HubClosed) as error:
             status = {RunNotFound: 404, RunEvicted: 410, HubClosed: 503}.get(type(error), 400)
             return PlainTextResponse(f"{error}\n", status, {"x-content-type-options": "nosniff"})
@@ -159,12 +165,16 @@ class EventStream:
 
     async def aclose(self) -> None:
         """Stop reading, close the source and end every response. Closing twice is harmless."""
+        self._closed = True
         if self._feed is not None:
             await self._feed.aclose()
         if self._ending is not None:
             await asyncio.wait([self._ending])
 
     async def __aenter__(self) -> Self:
+        # An app's tests run its lifespan again and again.
+        if self._closed and isinstance(self._given, str):
+            self._reset()
         self._start()
         return self
 
