@@ -3,11 +3,58 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 _POLL_S = 0.1
+_MAX_THREADS = 16
+
+
+class _OwnLoop(asyncio.SelectorEventLoop):
+    """Runs the work of `to_thread` and `getaddrinfo` on daemon threads.
+
+    The standard executor is joined at exit however long it takes, and refuses work during the drain.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._thread_name = f"{name} helper"
+        self._work: deque[tuple[concurrent.futures.Future[Any], Callable[[], Any]]] = deque()
+        self._work_lock = threading.Lock()
+        self._thread_count = 0
+
+    def run_in_executor(
+        self, executor: Any, func: Callable[..., Any], *args: Any
+    ) -> asyncio.Future[Any]:
+        if executor is not None:
+            return super().run_in_executor(executor, func, *args)
+        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        with self._work_lock:
+            self._work.append((future, lambda: func(*args)))
+            has_room = self._thread_count < _MAX_THREADS
+            self._thread_count += has_room
+        if has_room:
+            try:
+                threading.Thread(target=self._do_work, name=self._thread_name, daemon=True).start()
+            except RuntimeError:  # Python 3.12 starts none at exit
+                self._do_work()
+        return asyncio.wrap_future(future, loop=self)
+
+    def _do_work(self) -> None:
+        while True:
+            with self._work_lock:
+                if not self._work:
+                    self._thread_count -= 1
+                    return
+                future, function = self._work.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except BaseException as error:
+                    future.set_exception(error)
 
 
 class CallLoop:
@@ -15,7 +62,7 @@ class CallLoop:
 
     def __init__(self, loop: asyncio.AbstractEventLoop | None, name: str) -> None:
         self._is_own = loop is None
-        self._loop = loop or asyncio.new_event_loop()
+        self._loop = loop or _OwnLoop(name)
         if self._is_own:
             threading.Thread(target=self._run_own, name=name, daemon=True).start()
 

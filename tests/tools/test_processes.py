@@ -87,3 +87,21 @@ def test_a_child_delivers_its_own_events_and_none_of_its_parent(fork):
 
 def test_a_child_that_emits_nothing_leaves_the_observers_alone():
     assert lines_of("watch(0)\nif not os.fork(): sys.exit()\nos.wait()") == both("closed")
+
+
+def test_work_handed_to_a_thread_drains_at_exit_and_cannot_hold_it_up():
+    code = """
+    class Uploader:
+        def __init__(self, *work):
+            self.work = work
+        async def on_decision(self, decision, token):
+            await asyncio.sleep(self.work[0])
+            await asyncio.to_thread(*self.work[1:])
+
+    hung = add_action_observer(Uploader(0, time.sleep, 1000), timeout=0.2)
+    ToolGate(PatternPolicy()).run(print, ToolCall("c1", "t", {}), ToolContext("s"))
+    hung.flush()
+    add_action_observer(Uploader(0.2, say, "uploaded"))
+    ToolGate(PatternPolicy()).run(print, ToolCall("c2", "t", {}), ToolContext("s"))
+    """
+    assert run_python(PRELUDE + textwrap.dedent(code), timeout=30).stdout == "uploaded\n"
