@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from pyobserver.host.background_loop import CallLoop
 
 MAX_STUCK_CALLS = 16
+_HELD_POLL_S = 0.001
 
 
 class Mailbox:
@@ -129,8 +130,12 @@ class Mailbox:
                 self._advanced.notify_all()
             while worker is self._worker:
                 if self._jobs:
-                    return self._assign(worker) if wait or self._jobs[0].is_async else None
-                if items := self._backlog.take():
+                    if not self._is_held(self._jobs[0]):
+                        return self._assign(worker) if wait or self._jobs[0].is_async else None
+                    if not wait:
+                        return None
+                    self._arrived.wait(_HELD_POLL_S)
+                elif items := self._backlog.take():
                     self._jobs_position = self._backlog.left
                     for item in items:
                         self._jobs.extend(self._jobs_for(item))
@@ -148,6 +153,26 @@ class Mailbox:
                 self._stuck.remove(worker)
                 self._start_threads()
             return None
+
+    def _is_held(self, job: Job) -> bool:
+        backlog = self._backlog
+        if job.is_held is None or 2 * (backlog.entered - backlog.left) >= backlog.capacity:
+            return False
+        return job.is_held()
+
+    def is_worth_waiting_for(self, patience_s: float) -> bool:
+        """Whether it has work, and no call that is stuck or has run for `patience_s`."""
+        # The caller holds the lock of another mailbox, and so must not wait for this one.
+        if not self.lock.acquire(blocking=False):
+            return True
+        try:
+            if self._worker is None or self._stuck:
+                return False
+            if (job := self._worker.job) is not None:
+                return time.monotonic() - job.began < patience_s
+            return not self._has_passed(self._backlog.entered)
+        finally:
+            self.lock.release()
 
     def _assign(self, worker: Worker) -> Job:
         job = worker.job = self._jobs.popleft()

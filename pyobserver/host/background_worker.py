@@ -19,9 +19,21 @@ _STRETCH_S = 0.001
 
 
 class Job:
-    """One call of an observer's method. `ask_to_stop` is called if it is given up on."""
+    """One call of an observer's method. `ask_to_stop` is called if it is given up on.
 
-    __slots__ = ("args", "ask_to_stop", "began", "cancel", "is_async", "is_event", "method")
+    It does not begin while `is_held()`, which must soon turn false, unless the queue is filling.
+    """
+
+    __slots__ = (
+        "args",
+        "ask_to_stop",
+        "began",
+        "cancel",
+        "is_async",
+        "is_event",
+        "is_held",
+        "method",
+    )
 
     def __init__(
         self,
@@ -31,12 +43,14 @@ class Job:
         is_async: bool,
         is_event: bool = False,
         ask_to_stop: Callable[[], object] | None = None,
+        is_held: Callable[[], bool] | None = None,
     ) -> None:
         self.method = method
         self.args = args
         self.is_async = is_async
         self.is_event = is_event
         self.ask_to_stop = ask_to_stop
+        self.is_held = is_held
         self.began = 0.0
         # Set once it is being awaited.
         self.cancel: Callable[[], object] | None = None

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
 import threading
+import time
 from collections.abc import Awaitable, Iterator
 from typing import Any
 
@@ -14,6 +17,9 @@ from pyobserver.host.background_mailbox import Mailbox
 from pyobserver.host.background_worker import Job
 from pyobserver.host.recipient import is_async
 from pyobserver.tools.cancellation import CancellationToken
+
+# How long after a decision an observer still lets those registered before it go first.
+_PRECEDENCE_S = 0.05
 
 
 class ActionObserver:
@@ -48,6 +54,7 @@ class ActionHandle:
                 "an action observer is an object with a method on_decision(decision, "
                 f"cancel_token), not {obs!r}"
             )
+        self._taken = 0  # the number of the last decision to leave the queue
         self._mailbox = Mailbox(
             type(obs).__qualname__,
             self._jobs_for,
@@ -62,11 +69,28 @@ class ActionHandle:
                 yield from self._jobs_for(item.missed)
             method, is_awaited = self._methods["on_decision"]
             token = CancellationToken()
-            args = item.event, token
-            yield Job(method, args, is_async=is_awaited, is_event=True, ask_to_stop=token.cancel)
+            self._taken = item.seq
+            yield Job(
+                method,
+                (item.event, token),
+                is_async=is_awaited,
+                is_event=True,
+                ask_to_stop=token.cancel,
+                is_held=functools.partial(self._is_early, item),
+            )
         elif (name := item.value if isinstance(item, Order) else "on_missed") in self._methods:
             method, is_awaited = self._methods[name]
             yield Job(method, () if isinstance(item, Order) else (item,), is_async=is_awaited)
+
+    def _is_early(self, seen: ObservedEvent) -> bool:
+        """Whether an observer that was registered before this one is about to handle `seen`."""
+        if time.monotonic_ns() - seen.time_ns < _PRECEDENCE_S * 1e9:
+            for other in _handles:
+                if other is self:
+                    break
+                if other._taken <= seen.seq and other._mailbox.is_worth_waiting_for(_PRECEDENCE_S):
+                    return True
+        return False
 
     @property
     def dropped(self) -> int:
@@ -96,6 +120,7 @@ class ActionHandle:
 
 _handles: tuple[ActionHandle, ...] = ()
 _lock = threading.RLock()
+_numbers = itertools.count(1)
 
 
 def _renew_lock() -> None:
@@ -125,10 +150,10 @@ def announce(decision: GateDecisionContext) -> None:
     """Queue a decision for each observer, in registration order."""
     if not _handles:
         return
-    # The envelope only carries `missed` through the queue; no observer sees it.
-    seen = ObservedEvent(decision, "", 0, 0)
     # One lock for all queues, so that all observers see the same order.
     with _lock:
+        # No observer sees the envelope, so its time can be that of the monotonic clock.
+        seen = ObservedEvent(decision, "", next(_numbers), time.monotonic_ns())
         overflowing = [handle for handle in _handles if handle._mailbox.put(seen)]
     for handle in overflowing:
         handle._mailbox.report_drop()

@@ -163,3 +163,26 @@ def test_removing_a_hung_observer_cancels_its_token(observe, release):
 def test_what_is_no_action_observer_is_refused(obs):
     with pytest.raises(TypeError, match="on_decision"):
         add_action_observer(obs)
+
+
+def test_observers_handle_each_decision_in_registration_order(observe, monkeypatch):
+    monkeypatch.setattr("pyobserver.tools.actions._PRECEDENCE_S", 60)
+    handled = []
+
+    class Sync:
+        def __init__(self, place):
+            self.place = place
+
+        def on_decision(self, decision, cancel_token):
+            handled.append((decision.call_id, self.place))
+
+    class Async(Sync):
+        async def on_decision(self, decision, cancel_token):
+            await asyncio.sleep(0.001)
+            super().on_decision(decision, cancel_token)
+
+    handles = [observe(kind(place)) for place, kind in enumerate([Async, Sync, Async, Sync])]
+    decide(*range(30))
+    assert all(handle.flush(20) for handle in handles)
+    for call_id in map(str, range(30)):
+        assert [place for one, place in handled if one == call_id] == [0, 1, 2, 3]
