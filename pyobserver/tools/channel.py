@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import sys
+import types
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -39,6 +42,7 @@ class Channel:
         asyncio = sys.modules.get("asyncio")
         self._is_asyncio = asyncio is not None and isinstance(target, asyncio.Queue)
         self._loop: AbstractEventLoop | None = None
+        self._crossing: deque[UserEvent] = deque()  # from other threads, on their way to the loop
         self.note_loop()
 
     def note_loop(self) -> AbstractEventLoop | None:
@@ -59,17 +63,31 @@ class Channel:
             running = self.note_loop()
             # A queue learns its loop when someone first waits on it, and then it knows best.
             loop = getattr(self.target, "_loop", None) or self._loop
+            # Through one line, or an event from the loop would overtake those from threads.
+            self._crossing.append(event)
             if loop is not None and loop is not running and loop.is_running():
                 try:
-                    loop.call_soon_threadsafe(self._hand_over, event)
+                    loop.call_soon_threadsafe(self._hand_over_crossing)
                     return
                 except RuntimeError:  # it closed just now
                     pass
-        self._hand_over(event)
+            self._hand_over_crossing()
+        else:
+            self._hand_over(event)
+
+    def _hand_over_crossing(self) -> None:
+        # Only what is there now, so that a busy thread cannot keep the loop here.
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self._crossing)):
+                self._hand_over(self._crossing.popleft())
 
     def _hand_over(self, event: UserEvent) -> None:
         try:
-            self._put(event)
+            if isinstance(result := self._put(event), types.CoroutineType):
+                result.close()
+                raise TypeError(
+                    "it returned a coroutine, which nothing awaits: use an asyncio.Queue"
+                )
         except Exception as error:
             self.dropped += 1
             cause = "it is full" if _is_full(error) else repr(error)

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, runtime_checkable
 
 from pyobserver.events.contexts import UserEventContext
+from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.values import PartialResult, Progress, SubAgent, UserEvent
 from pyobserver.host.host import ObserverHost
 from pyobserver.tools.budget import page_of
@@ -158,5 +159,10 @@ class ToolContext:
 
 
 def is_self_echo(ctx: object) -> bool:
-    """Whether this is the host's copy of an event that also went to a `user_event_tx`."""
+    """Whether this is the host's copy of an event that also went to a `user_event_tx`.
+
+    It takes the context or its envelope.
+    """
+    if isinstance(ctx, ObservedEvent):
+        ctx = ctx.event
     return isinstance(ctx, UserEventContext) and ctx.agent_id is None

@@ -87,7 +87,8 @@ def closed(event):
 
 
 @pytest.mark.parametrize(
-    ("channel", "dropped"), [(queue.Queue(1), 2), (asyncio.Queue(1), 2), (closed, 3)]
+    ("channel", "dropped"),
+    [(queue.Queue(1), 2), (asyncio.Queue(1), 2), (closed, 3), (lambda event: asyncio.sleep(0), 3)],
 )
 def test_a_full_or_closed_channel_counts_and_logs(host, log, caplog, channel, dropped):
     ctx = ToolContext("s", user_event_tx=channel, host=host)
@@ -159,3 +160,21 @@ def test_a_text_that_fits_has_no_mark():
 def test_a_wrong_argument_is_named(mistake, named):
     with pytest.raises((TypeError, ValueError), match=named):
         mistake()
+
+
+def test_an_event_from_the_loop_does_not_overtake_one_from_a_thread():
+    async def main():
+        ctx = ToolContext("s", user_event_tx=asyncio.Queue())
+        thread = threading.Thread(target=ctx.emit_progress, args=["first"])
+        thread.start()
+        thread.join()
+        ctx.emit_progress("second")
+        return [(await ctx.user_event_tx.get()).text for _ in range(2)]
+
+    assert asyncio.run(main()) == ["first", "second"]
+
+
+def test_a_self_echo_is_known_in_its_envelope_too(host, log):
+    ToolContext("s", host=host).emit_progress("echo")
+    host.emit(UserEventContext(Progress("direct"), agent_id="a1"))
+    assert [is_self_echo(seen) for seen in log.events] == [True, False]
