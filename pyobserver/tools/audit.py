@@ -8,7 +8,9 @@ from typing import Protocol
 from pyobserver._log import Throttle
 from pyobserver.events.contexts import GateDecisionContext
 from pyobserver.events.values import describe_error
+from pyobserver.host.background import BackgroundObserver
 from pyobserver.host.host import ObserverHost
+from pyobserver.ledger.trajectory import TrajectoryObserver
 
 
 class AuditLedger(Protocol):
@@ -25,6 +27,11 @@ class Audit:
     def __init__(self, ledger: AuditLedger) -> None:
         if not all(callable(getattr(ledger, name, None)) for name in ("on_gate_decision", "flush")):
             raise TypeError(f"audit must be an EventLedgerObserver, not {type(ledger).__name__}")
+        if isinstance(ledger, BackgroundObserver | TrajectoryObserver):
+            raise TypeError(
+                f"audit must be the EventLedgerObserver itself: a {type(ledger).__name__} cannot "
+                "tell whether a decision is in the file"
+            )
         self._ledger = ledger
         self._throttle = Throttle()
 

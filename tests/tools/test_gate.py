@@ -5,7 +5,15 @@ import time
 
 import pytest
 
-from pyobserver import ObserverHost, ToolPostContext, ToolPreContext, UserEventContext
+from pyobserver import (
+    BackgroundObserver,
+    EventLedgerObserver,
+    ObserverHost,
+    ToolPostContext,
+    ToolPreContext,
+    TrajectoryObserver,
+    UserEventContext,
+)
 from pyobserver.tools import (
     Allow,
     Ask,
@@ -339,3 +347,13 @@ def test_the_strictest_matching_pattern_decides(name, ruling, rule):
 def test_a_wrong_argument_is_named(mistake, named):
     with pytest.raises(TypeError, match=f"{named} must be"):
         mistake()
+
+
+def test_an_audit_that_could_not_stop_a_tool_is_refused(tmp_path):
+    with (
+        BackgroundObserver(EventLedgerObserver(tmp_path)) as queued,
+        TrajectoryObserver(tmp_path) as runs,
+    ):
+        for audit in queued, runs:
+            with pytest.raises(TypeError, match="EventLedgerObserver"):
+                ToolGate(OPEN.policy, audit=audit)
