@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import time
 from typing import TYPE_CHECKING, Any
 
-from pyobserver.events import jsontext
 from pyobserver.events.contexts import GateDecisionContext, ToolPostContext, ToolPreContext
+from pyobserver.events.convert import to_json_value
 from pyobserver.events.kinds import Verdict
 from pyobserver.events.payload import copy_of
 from pyobserver.events.values import ToolCall
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
     from pyobserver.tools.audit import Audit
 
 _NO_HOST = ObserverHost()
+# Not `jsontext`: an auditor must be able to compute a digest again, and orjson has its own
+# spelling of floats.
+_canonical = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, sort_keys=True, separators=(",", ":")
+).encode
 
 
 class Trail(_Span):
@@ -49,7 +55,7 @@ class Trail(_Span):
         self._actor = actor
         self._surface = surface
         self._session_id = bound.session_id or (turn.run.session_id if turn else "")
-        self._digest = hashlib.sha256(jsontext.dumps(call.input, sort_keys=True)).hexdigest()
+        self._digest = _digest(call.input)
         # Kept apart from `ctx`, which the tool is free to change.
         self._subject = bound.turn, call.call_id, call.name
         self._run_id = bound.run_id
@@ -119,6 +125,11 @@ class Trail(_Span):
             duration_ms=self._elapsed_ms(),
             run_id=self._run_id,
         )
+
+
+def _digest(given: object) -> str:
+    text = _canonical(to_json_value(given))
+    return hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()
 
 
 def _bind(ctx: ToolContext, call_id: str, turn: Turn | None) -> ToolContext:

@@ -1,5 +1,6 @@
 import asyncio
 import hashlib
+import json
 import threading
 import time
 
@@ -357,3 +358,11 @@ def test_an_audit_that_could_not_stop_a_tool_is_refused(tmp_path):
         for audit in queued, runs:
             with pytest.raises(TypeError, match="EventLedgerObserver"):
                 ToolGate(OPEN.policy, audit=audit)
+
+
+@pytest.mark.parametrize("value", [1e-5, 1e-7, 1e22, 2**70, "日\u2028\x85", {"b": 1, "a": None}])
+def test_the_standard_library_gives_the_same_digest(host, log, value):
+    given = {"y": 1, "x": value}
+    OPEN.run(mul, ToolCall("c1", "mul", given), ToolContext("s", host=host))
+    text = json.dumps(given, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+    assert log.decisions[0].args_digest == hashlib.sha256(text.encode()).hexdigest()
