@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -83,6 +85,29 @@ class Mask:
                 data = data.replace(secret.encode("utf-8", "replace"), _MASK.encode())
         return data
 
+    def across(self, sent: list[Any]) -> list[Any]:
+        """The stored items of a stream, with the secrets that span several chunks masked."""
+        for secret in self._secrets:
+            chunks = [item if type(item) is bytes else b"" for item in decode(sent)]
+            wanted, whole = secret.encode("utf-8", "replace"), b"".join(chunks)
+            if wanted not in whole:
+                continue
+            starts = [0, *itertools.accumulate(map(len, chunks))]
+            sent = list(sent)
+            # Backwards, so that what is still to do stays where it is.
+            for found in reversed(list(re.finditer(re.escape(wanted), whole))):
+                first = bisect.bisect_right(starts, found.start()) - 1
+                for at in range(first, bisect.bisect_left(starts, found.end())):
+                    if chunk := chunks[at]:
+                        head = (
+                            chunk[: found.start() - starts[at]] + _MASK.encode()
+                            if at == first
+                            else b""
+                        )
+                        chunks[at] = head + chunk[found.end() - starts[at] :]
+                        sent[at] = encode(chunks[at])
+        return sent
+
     def __call__(self, stored: Any) -> Any:
         """Mask a value that `codec.encode` made."""
         if type(stored) is str:
@@ -93,5 +118,7 @@ class Mask:
         elif type(stored) is dict:
             if stored.get(TAG) == "base64":
                 return encode(self.in_bytes(decode(stored)))
+            if stored.keys() == {"status", "version", "headers"}:  # the head of a response
+                stored = stored | {"headers": public_headers(stored["headers"])}
             return {key: self(item) for key, item in stored.items()}
         return stored

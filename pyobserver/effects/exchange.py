@@ -41,13 +41,8 @@ class Exchange:
 
     def observer(self) -> WorldObserver:
         observer = WorldObserver(adapter=self)
-        observer._redact = self._redact
+        observer._redact = self._mask
         return observer
-
-    def _redact(self, stored: Any) -> Any:
-        if type(stored) is dict and "headers" in stored:
-            stored = stored | {"headers": credentials.public_headers(stored["headers"])}
-        return self._mask(stored)
 
     def _announce(self, dispatch: Dispatch) -> None:
         body = self.effect.request.get("body")

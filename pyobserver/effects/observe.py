@@ -5,10 +5,10 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from pyobserver.effects.credentials import Mask
 from pyobserver.effects.recording import Draft, Recording
 from pyobserver.effects.values import CutShort, Effect, Failure, Origin, Subject
 from pyobserver.events.contexts import EffectContext, new_id
@@ -106,7 +106,7 @@ class WorldObserver(Observe):
         self.recording = recording
         self.observed = Observed()
         self.witness = witness
-        self._redact: Callable[[Any], Any] | None = None
+        self._redact: Mask | None = None
         self._draft: Draft | None = None
         self._lock = threading.RLock()
         if effect is not None:

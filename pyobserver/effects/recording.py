@@ -6,13 +6,13 @@ import dataclasses
 import os
 import threading
 import time
-from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from pyobserver.effects import file
 from pyobserver.effects.codec import decode, encode, encode_request
+from pyobserver.effects.credentials import Mask
 from pyobserver.effects.record import ANSWER, CUT_SHORT, ERROR, FOLD, Record, Stored
 from pyobserver.effects.values import CutShort, Effect, Failure, Origin, merge
 
@@ -74,7 +74,7 @@ class Draft:
         recording: Recording,
         effect: Effect,
         wanted_id: str,
-        redact: Callable[[Any], Any] | None,
+        redact: Mask | None,
     ) -> None:
         self._recording = recording
         self._redact = redact
@@ -119,8 +119,8 @@ class Draft:
     def snapshot(self) -> Record:
         stored = self.stored
         if self._recording.keep_events or not stored.streamed:
-            sent, at_ms = list(stored.sent), list(stored.at_ms)
-            return Record(dataclasses.replace(stored, sent=sent, at_ms=at_ms))
+            sent = stored.sent if self._redact is None else self._redact.across(stored.sent)
+            return Record(dataclasses.replace(stored, sent=list(sent), at_ms=list(stored.at_ms)))
         merged = [] if stored.ending == ANSWER else merge(decode(stored.sent))
         blocks = [self._keep(block) for block in merged]
         at_ms = stored.at_ms[-1:] * len(blocks)

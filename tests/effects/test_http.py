@@ -248,3 +248,15 @@ def test_a_stand_in_key_that_the_prompt_happens_to_hold_still_matches(server, re
     for key, source in [(KEY, lambda: recording), ("anything", lambda: Replayer(recording))]:
         with http_client(source(), headers={"x-api-key": key}) as client:
             assert client.post(server.url, json={"q": "anything new?"}).text == "ok"
+
+
+@pytest.mark.parametrize("size", [1, 3, 11, 25, 40])
+def test_a_key_that_a_body_repeats_is_masked_however_it_is_cut(recording, reloaded, size):
+    httpx2 = require("httpx2")
+    body = f"€ bad key {KEY}{KEY}, not {KEY}".encode()
+    chunks = [body[at : at + size] for at in range(0, len(body), size)]
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(401, content=iter(chunks)))
+    with http_client(recording, transport=transport, headers={"x-api-key": KEY}) as client:
+        assert client.get("http://127.0.0.1/").content == body
+    replayed = http_client(Replayer(reloaded(recording))).get("http://127.0.0.1/")
+    assert replayed.text == "€ bad key <redacted><redacted>, not <redacted>"
