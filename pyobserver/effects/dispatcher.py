@@ -165,6 +165,8 @@ class Dispatcher:
             if word is not None:
                 effect = word.effect
                 dispatch._tell("patch", effect)
+        if self.layers and (draft := dispatch._world._draft):
+            draft.patch(effect)  # a layer may have changed the request in place
         return effect
 
 

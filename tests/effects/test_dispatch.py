@@ -318,3 +318,18 @@ def test_an_async_handler_is_refused_by_call():
 
     with pytest.raises(TypeError, match="use acall"):
         Dispatcher(handler).call(ASK)
+
+
+def test_a_request_that_a_layer_changed_in_place_is_recorded_as_served(recording):
+    class Seeding:
+        name = "seeding"
+
+        def before(self, effect):
+            effect.request["seed"] = 1
+
+    dispatcher = Dispatcher(
+        lambda effect, _: effect.request, layers=[Seeding()], recording=recording
+    )
+    assert (
+        dispatcher.call(Effect("model", {})) == recording.records[0].effect.request == {"seed": 1}
+    )
