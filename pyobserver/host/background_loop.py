@@ -16,7 +16,7 @@ _MAX_THREADS = 16
 class _OwnLoop(asyncio.SelectorEventLoop):
     """Runs the work of `to_thread` and `getaddrinfo` on daemon threads.
 
-    The standard executor is joined at exit however long it takes, and refuses work during the drain.
+    The standard executor is joined at exit without a limit, and refuses work during the drain.
     """
 
     def __init__(self, name: str) -> None:

@@ -128,7 +128,10 @@ class Trail(_Span):
 
 
 def _digest(given: object) -> str:
-    text = _canonical(to_json_value(given))
+    try:
+        text = _canonical(given)
+    except Exception:  # it is no JSON
+        text = _canonical(to_json_value(given))
     return hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()
 
 
