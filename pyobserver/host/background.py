@@ -44,7 +44,6 @@ class BackgroundObserver(EventObserver):
         self.observer = obs
         self.only_kinds = _wanted_kinds(recipient)
         self._stamp = self._numbering().stamp
-        self._announced = 0
         self._mailbox = Mailbox(
             recipient.name,
             calls.jobs_for,
@@ -75,25 +74,14 @@ class BackgroundObserver(EventObserver):
         """Queue an event that already has its envelope."""
         if (copy := snapshot(seen.event)) is not seen.event:
             seen = seen.__replace__(event=copy)
-        if self._announced:
-            self._pass_on_losses(carried=seen.missed)
         if self._mailbox.put(seen):
             self._mailbox.report_drop()
 
     def on_missed(self, count: int, /) -> None:
-        # Held back: the next event usually carries the same loss, which must be told only once.
-        with self._mailbox.lock:
-            self._announced += count
-
-    def _pass_on_losses(self, carried: int = 0) -> None:
-        with self._mailbox.lock:
-            orphaned, self._announced = self._announced - carried, 0
-            if orphaned > 0:
-                self._mailbox.put(orphaned)
+        self._mailbox.announce_loss(count)
 
     def reset(self) -> None:
         """Have `obs` reset after the events that are queued now. A reset is never dropped."""
-        self._pass_on_losses()
         self._mailbox.put(Order.RESET)
 
     def flush(self, timeout: float | None = None) -> bool:
@@ -101,7 +89,6 @@ class BackgroundObserver(EventObserver):
 
         From a callback, or on the loop that runs the callbacks, it cannot wait and answers at once.
         """
-        self._pass_on_losses()
         return self._mailbox.flush(timeout)
 
     def close(self, timeout: float | None = 2.0) -> None:
@@ -109,7 +96,6 @@ class BackgroundObserver(EventObserver):
 
         Where `flush` cannot wait, this returns at once too, and the queue drains behind it.
         """
-        self._pass_on_losses()
         self._mailbox.close(timeout)
 
     async def aflush(self, timeout: float | None = None) -> bool:

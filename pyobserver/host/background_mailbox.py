@@ -66,6 +66,7 @@ class Mailbox:
         self._backlog = Backlog(max_queue)
         self._jobs: deque[Job] = deque()
         self._jobs_position = 0
+        self._announced = 0
         self._worker: Worker | None = None
         self._watchdog: threading.Thread | None = None
         self._stuck: list[Worker] = []
@@ -95,10 +96,22 @@ class Mailbox:
             if self._closing:
                 self._backlog.dropped += (is_event := isinstance(item, ObservedEvent))
                 return is_event
+            if self._announced:
+                self._pass_on_losses(item.missed if isinstance(item, ObservedEvent) else 0)
             has_dropped = self._backlog.add(item)
             if self._worker_sleeps or self._worker is None:
                 self._wake()
             return has_dropped
+
+    def announce_loss(self, count: int) -> None:
+        """Held back: the next event usually carries the same loss, which must be told only once."""
+        with self.lock:
+            self._announced += count
+
+    def _pass_on_losses(self, carried: int = 0) -> None:
+        orphaned, self._announced = self._announced - carried, 0
+        if orphaned > 0:
+            self.put(orphaned)
 
     def _wake(self) -> None:
         self._worker_sleeps = False
@@ -234,6 +247,7 @@ class Mailbox:
     def flush(self, timeout: float | None) -> bool:
         """Wait until what was put so far has been handled, dropped or given up on."""
         with self.lock:
+            self._pass_on_losses()
             position = self._backlog.entered
             return self._wait_for(lambda: self._has_passed(position), timeout)
 
@@ -259,6 +273,7 @@ class Mailbox:
         """Take no more. The threads end once the backlog is handled."""
         with self.lock:
             if not self._closing:
+                self._pass_on_losses()
                 self._closing = True
                 if close_observer:
                     self._backlog.add(Order.CLOSE)

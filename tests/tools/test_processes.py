@@ -105,3 +105,14 @@ def test_work_handed_to_a_thread_drains_at_exit_and_cannot_hold_it_up():
     ToolGate(PatternPolicy()).run(print, ToolCall("c2", "t", {}), ToolContext("s"))
     """
     assert run_python(PRELUDE + textwrap.dedent(code), timeout=30).stdout == "uploaded\n"
+
+
+def test_a_loss_that_no_event_follows_is_told_at_exit():
+    code = """
+    class Counting:
+        on_missed = staticmethod(say)
+
+    background = BackgroundObserver(Counting())
+    background.on_missed(7)
+    """
+    assert run_python(PRELUDE + textwrap.dedent(code)).stdout == "7\n"
