@@ -94,7 +94,12 @@ class Dispatch:
 
     def _returned(self, answer: Any) -> Any:
         """End a call, and return what its caller gets."""
-        self._end(answer)
+        with self._lock:
+            world = self._world
+            if world._draft and self._resolved is not _UNRESOLVED and self._resolved is not answer:
+                with world._lock:
+                    world._draft.returned(answer)
+            self._end(answer)
         if answer is not None or self._resolved is _UNRESOLVED:
             return answer
         if isinstance(self._resolved, Failure):

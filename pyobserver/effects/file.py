@@ -53,6 +53,7 @@ def _rows(record: Stored) -> Iterator[dict[str, Any]]:
     for item in record.sent:
         yield {"item": item}
     end = {"end": record.ending} | ({"answer": record.answer} if record.ending == ANSWER else {})
+    end |= _present(returned=record.returned)
     yield end | _present(error=record.error, published=record.published, at_ms=record.at_ms or None)
 
 
@@ -143,7 +144,7 @@ def _end(row: dict[str, Any], record: Stored) -> None:
         raise ValueError(f"expected an item or the end of record {record.id}")
     record.ending, record.at_ms = row["end"], row.get("at_ms", [])
     record.answer, record.published = row.get("answer"), row.get("published")
-    record.error = row.get("error")
+    record.error, record.returned = row.get("error"), row.get("returned")
     if record.ending == ANSWER and "answer" not in row:
         raise ValueError(f"record {record.id} has no answer")
     if (record.ending == ERROR or "error" in row) and not codec.is_error(record.error):

@@ -27,6 +27,7 @@ class Stored:
     at_ms: list[float] = field(default_factory=list)
     ending: str = CUT_SHORT
     answer: Any = None
+    returned: Any = None  # what a call gave its caller, if it had resolved something else
     error: Any = None
     published: Any = None
 

@@ -100,6 +100,9 @@ class Draft:
     def publish(self, output: Any) -> None:
         self.stored.published = self._keep(output)
 
+    def returned(self, answer: Any) -> None:
+        self.stored.returned = self._keep(answer)
+
     def item(self, item: Any) -> None:
         stored, at_ms = self._keep(item), round((time.perf_counter() - self._began) * 1000, 1)
         self.stored.streamed = True

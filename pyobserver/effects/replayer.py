@@ -79,6 +79,9 @@ class Replayer:
         if stored.published is not None:
             dispatch.publish(record.published)
         if not dispatch.streamed:
+            if stored.returned is not None:
+                dispatch.resolve(record.outcome)
+                return decode(stored.returned)
             _raise_ending(record, dispatch)
             return record.outcome
         if not self._pace:

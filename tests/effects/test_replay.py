@@ -190,3 +190,15 @@ def test_a_paced_async_stream_does_not_block_the_loop(slow_recording, monkeypatc
     began = time.monotonic()
     assert asyncio.run(replay()) == ["a", "b"]
     assert time.monotonic() - began >= 0.049
+
+
+@pytest.mark.parametrize(("returned", "expected"), [("short", "short"), (None, "whole")])
+def test_a_call_that_resolved_replays_what_its_caller_got(recording, reloaded, returned, expected):
+    def handler(effect, dispatch):
+        dispatch.resolve("whole")
+        return returned
+
+    again = Recording()
+    assert Dispatcher(handler, recording=recording).call(ASK) == expected
+    assert Dispatcher(Replayer(reloaded(recording)), recording=again).call(ASK) == expected
+    assert recording.records[0].outcome == again.records[0].outcome == "whole"
