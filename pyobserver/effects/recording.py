@@ -19,6 +19,15 @@ from pyobserver.effects.values import CutShort, Effect, Failure, Origin, merge
 # The record whose handler is running in this task or thread.
 serving: ContextVar[Draft | None] = ContextVar("pyobserver_serving", default=None)
 
+# One for all recordings and replayers, so that a fork can wait until no step is half done.
+# Reentrant, since the garbage collector may close a stream while its thread holds this.
+records_lock = threading.RLock()
+os.register_at_fork(
+    before=records_lock.acquire,
+    after_in_parent=records_lock.release,
+    after_in_child=records_lock.release,
+)
+
 
 class Recording:
     """Collects a record for each dispatch. Threads and tasks may share it.
@@ -28,8 +37,7 @@ class Recording:
 
     def __init__(self, *, keep_events: bool = True) -> None:
         self.keep_events = bool(keep_events)
-        # Reentrant, since the garbage collector may close a stream while its thread holds this.
-        self._lock = threading.RLock()
+        self._lock = records_lock
         self._entries: dict[str, Record | Draft] = {}
         self._begun = 0
 

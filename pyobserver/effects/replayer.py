@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import threading
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -14,7 +13,7 @@ from pyobserver.effects.codec import decode, encode_request
 from pyobserver.effects.dispatch import Dispatch
 from pyobserver.effects.errors import ReplayCutShort, ReplayMismatch
 from pyobserver.effects.record import ANSWER, CUT_SHORT, Record
-from pyobserver.effects.recording import Recording
+from pyobserver.effects.recording import Recording, records_lock
 from pyobserver.effects.values import Effect
 from pyobserver.events.jsontext import dumps
 
@@ -46,7 +45,6 @@ class Replayer:
         self._by_order = match == "order"
         self._ignored = matching.parse_ignored(ignore)
         self._pace = pace
-        self._lock = threading.Lock()
         self._records = recording.records
         self._used: set[str] = set()
         self._waiting: dict[object, deque[Record]] = {}
@@ -97,7 +95,7 @@ class Replayer:
     def _take(self, effect: Effect) -> Record:
         request = encode_request(effect.request)
         key = self._key(effect.family, request)
-        with self._lock:
+        with records_lock:
             waiting = self._waiting.get(key)
             if waiting and waiting[0]._stored.family == effect.family:
                 self._used.add(waiting[0].id)

@@ -16,6 +16,7 @@ from pyobserver.effects import (
     Recording,
     WorldObserver,
 )
+from tests.support import run_python
 
 ASK = Effect("model", {"q": "hi"})
 
@@ -333,3 +334,25 @@ def test_a_request_that_a_layer_changed_in_place_is_recorded_as_served(recording
     assert (
         dispatcher.call(Effect("model", {})) == recording.records[0].effect.request == {"seed": 1}
     )
+
+
+def test_a_child_can_record_though_it_was_forked_while_a_thread_did():
+    run_python("""
+    import os, signal, threading, time
+    from pyobserver.effects import Dispatcher, Effect, Recording
+
+    class SlowToCopy(dict):
+        def items(self):
+            copying.set()
+            time.sleep(0.3)
+            return super().items()
+
+    copying = threading.Event()
+    dispatcher = Dispatcher(lambda effect, _: effect.request or SlowToCopy(), recording=Recording())
+    threading.Thread(target=dispatcher.call, args=[Effect("model", None)]).start()
+    assert copying.wait(20)
+    if not os.fork():
+        signal.alarm(20)
+        os._exit(dispatcher.call(Effect("model", "child")) != "child")
+    assert os.wait()[1] == 0
+    """)
