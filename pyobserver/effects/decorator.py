@@ -164,7 +164,13 @@ class _Call:
 
     def run(self, dispatch: Dispatch) -> Any:
         with self._listening(dispatch) as body:
-            return body()
+            if inspect.iscoroutine(answer := body()):
+                answer.close()
+                raise TypeError(
+                    "a recorded function that is not async returned a coroutine: "
+                    "put @recorded directly on the `async def`, below other decorators"
+                )
+            return answer
 
     async def arun(self, dispatch: Dispatch) -> Any:
         with self._listening(dispatch) as body:

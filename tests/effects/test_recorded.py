@@ -91,3 +91,9 @@ def test_leaving_a_cassette_raises_a_mismatch_that_the_gate_swallowed(tmp_path):
 def test_a_wrong_source_is_refused_at_once():
     with pytest.raises(TypeError, match="expected a Recording, a Replayer or a Cassette"):
         recorded("run.jsonl")
+
+
+def test_an_async_tool_behind_a_sync_wrapper_is_told_where_the_decorator_goes(recording):
+    tool = recorded(recording, name="search")(lambda query: async_search(None, query))
+    with pytest.raises(TypeError, match="directly on the `async def`"):
+        tool("a")
