@@ -26,7 +26,7 @@ class _OwnLoop(asyncio.SelectorEventLoop):
         self._work_lock = threading.Lock()
         self._thread_count = 0
 
-    def run_in_executor(
+    def run_in_executor(  # type: ignore[override]
         self, executor: Any, func: Callable[..., Any], *args: Any
     ) -> asyncio.Future[Any]:
         if executor is not None:
