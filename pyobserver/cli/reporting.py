@@ -30,13 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def reading(
     args: argparse.Namespace, kinds: Iterable[str] | None = None
 ) -> Iterator[tuple[Events, Iterable[ObservedEvent | None]]]:
-    """The source, and its events with None at each pause."""
+    """The source, and its events. Those of a hub have None at each pause."""
     source: Source = args.source
     with source.open(
         timeout=_HUB_TIMEOUT_S, kinds=kinds, run_id=args.run, strict=args.strict, stored_only=True
     ) as events:
         if source.kind != "hub":
-            yield events, events.with_pauses()
+            yield events, events
             return
         stream = _HubStream(events)
         if args.snapshot:

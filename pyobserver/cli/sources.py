@@ -1,7 +1,7 @@
 """One way to open any SOURCE: a hub's name, a ledger's path or a `nats://host/name` URL.
 
 `add_source(parser)` makes `args.source` a `Source`, and `args.source.open(...)` gives `Events`:
-use it in `with`, and read it by `for`, `async for`, `deliver` or `batches`.
+use it in `with`, and read it by `for`, `deliver` or `batches`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import contextlib
 import glob
 import os
 import re
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -100,7 +100,7 @@ class Source:
         # A pipe cannot be read twice, and ends when its writer does.
         is_stored = os.path.isfile(self.name) or os.path.isdir(self.name)
         if is_stored:
-            _require_a_row(self.name)
+            _require_a_row(self.name, follow)
         elif follow and not os.path.exists(self.name):
             say(f"waiting for the ledger {self.name}")
         else:
@@ -137,7 +137,7 @@ def _looks_like_ledger(word: str) -> bool:
     return os.path.exists(word) or word.endswith(_LEDGER_SUFFIXES)
 
 
-def _require_a_row(path: str) -> None:
+def _require_a_row(path: str, follow: bool) -> None:
     """Refuse a file of some other kind at once, and not with a warning for each of its lines."""
     faults: list[Exception] = []
 
@@ -149,7 +149,8 @@ def _require_a_row(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         with pyobserver.read_ledger(path, on_damage=note) as reader:
             has_a_row = next(reader, None) is not None
-        if faults and not has_a_row:
+        # A follower may have come while the first row is half written.
+        if len(faults) > (1 if follow else 0) and not has_a_row:
             raise UserError(f"{path} is no ledger, as no line of it is a row: {faults[0]}")
 
 
@@ -196,17 +197,6 @@ class Events:
         for batch in self.batches():
             yield from batch
             yield None
-
-    def __aiter__(self) -> AsyncIterator[ObservedEvent]:
-        return aiter(self.reader) if hasattr(self.reader, "__aiter__") else self._off_the_loop()
-
-    async def _off_the_loop(self) -> AsyncIterator[ObservedEvent]:
-        import asyncio
-
-        batches = self.batches()
-        while (batch := await asyncio.to_thread(next, batches, None)) is not None:
-            for seen in batch:
-                yield seen
 
     def close(self) -> None:
         if self._pump is not None:

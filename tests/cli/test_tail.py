@@ -6,6 +6,7 @@ import typing
 import pytest
 
 import pyobserver as po
+from pyobserver.cli.sources import Source
 from tests.cli.helpers import Output, run_process, stamped, write_ledger
 
 NASTY = "a\x1b]0;title\x07\x1b[2J\r\x9b\x7f\u202e\u2028\udc00\x00z"
@@ -173,6 +174,15 @@ def test_follow_waits_for_a_ledger_and_reads_across_rotation(start_cli, tmp_path
             ledger.flush()
     assert len(os.listdir("runs")) > 2
     assert "".join(words) in Output(process.stdout.fileno()).until(words[-1])
+
+
+def test_follow_waits_for_the_rest_of_a_first_row(tmp_path):
+    [seen] = stamped(text("whole"))
+    path, row = tmp_path / "events.jsonl", seen.to_json() + "\n"
+    path.write_text(row[:30])
+    with Source.parse(str(path)).open(follow=True) as events, path.open("a") as file:
+        print(row[30:], end="", file=file, flush=True)
+        assert next(iter(events)) == seen
 
 
 def test_a_dash_reads_rows_from_standard_input():

@@ -34,8 +34,6 @@ async def take_picture():
         dashboard = Dashboard(source, feed)
         async with dashboard.run_test(size=(124, 36)) as pilot:
             await pilot.pause(HISTORY_S)
-            await pilot.press(*["down"] * 3)
-            await pilot.pause(1)
             return dashboard.export_screenshot(title=f"pyobserver top {HUB}")
 
 
