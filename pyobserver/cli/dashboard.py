@@ -21,7 +21,8 @@ from pyobserver.cli.processes import Load, Processes
 from pyobserver.cli.sources import Source
 from pyobserver.cli.terminal import harmless, harmless_lines
 
-_REFRESH_S = 0.5
+# Drawing the tables costs more than reading a busy hub, and holds the GIL against the reader.
+_REFRESH_S = 1.0
 _SHOWN_RUNS = 100
 _SHOWN_CALLS = 30
 _STATE_STYLES = {"live": "green", "failed": "red", "lost": "red"}

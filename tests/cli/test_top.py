@@ -18,10 +18,12 @@ from tests.support import require
 
 
 @pytest.fixture
-def watch():
+def watch(monkeypatch):
     """Run an async scenario, which gets a `Screen`, against the dashboard."""
     require("textual")
     from pyobserver.cli.dashboard import Dashboard
+
+    monkeypatch.setattr("pyobserver.cli.dashboard._REFRESH_S", 0.3)
 
     async def play(source, scenario):
         with source.open(follow=True) as events, BoardFeed(events) as feed:

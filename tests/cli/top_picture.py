@@ -34,6 +34,7 @@ async def take_picture():
         dashboard = Dashboard(source, feed)
         async with dashboard.run_test(size=(124, 36)) as pilot:
             await pilot.pause(HISTORY_S)
+            await pilot.press("down", "down")
             return dashboard.export_screenshot(title=f"pyobserver top {HUB}")
 
 
