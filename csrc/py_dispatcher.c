@@ -6,6 +6,7 @@
 #define MAX_ECHOES 100000
 
 PyTypeObject *dispatcher_type;
+static PyObject *greenlet_name;
 
 /* Holds the innermost `with host.run()`: a list, laid out as in host/scope.py. */
 static PyObject *current_scope;
@@ -88,21 +89,36 @@ static inline void notify(Dispatcher *self, PyObject *context, PyObject **to_rai
     Py_DECREF(callbacks);
 }
 
-/* The id, unlike the address, of a thread that a fork left behind is never used again. */
-static inline uint64_t this_thread(void) {
-    return PyThreadState_Get()->id;
+static inline struct emitter this_emitter(void) {
+    PyThreadState *state = PyThreadState_Get();
+    return (struct emitter){state->id, state->context};
 }
 
 /* Any Python code may let other threads move the array, so look again after each call. */
-static inline struct activity *find_activity(Dispatcher *self, uint64_t thread) {
-    for (int i = 0; i < self->activity_count; i++)
-        if (self->activities[i].thread == thread)
+static inline struct activity *own_activity(Dispatcher *self, struct emitter emitter) {
+    struct activity *activity = self->activities;
+    while (activity->emitter.thread != emitter.thread ||
+           activity->emitter.context != emitter.context)
+        activity++;
+    return activity;
+}
+
+/* The activity whose callback the caller is inside of, if any. A callback may enter another
+ * context; but where there are greenlets, it has more likely yielded to another run. */
+static NOINLINE struct activity *enclosing_activity(Dispatcher *self) {
+    struct emitter emitter = this_emitter();
+    for (int i = 0; i < self->activity_count; i++) {
+        struct emitter other = self->activities[i].emitter;
+        if (other.thread == emitter.thread &&
+            (other.context == emitter.context || !other.context ||
+             !PyDict_GetItemWithError(PyImport_GetModuleDict(), greenlet_name)))
             return &self->activities[i];
+    }
     return NULL;
 }
 
 bool is_dispatching(Dispatcher *self) {
-    return self->activity_count && find_activity(self, this_thread());
+    return self->activity_count && enclosing_activity(self);
 }
 
 static NOINLINE int grow_activities(Dispatcher *self) {
@@ -117,47 +133,64 @@ static NOINLINE int grow_activities(Dispatcher *self) {
     return 0;
 }
 
-static NOINLINE PyObject *postpone(Dispatcher *self, uint64_t thread, PyObject *context) {
+static int enqueue(Dispatcher *self, PyObject *context) {
     PyObject *spare = PyList_New(0);
     if (!spare)
-        return NULL;
-    struct activity *activity = find_activity(self, thread);
+        return -1;
+    struct activity *activity = enclosing_activity(self);
+    if (!activity) { /* making the copy was the first use of greenlets */
+        Py_DECREF(spare);
+        PyObject *result = dispatch(self, context);
+        Py_XDECREF(result);
+        return result ? 0 : -1;
+    }
     if (activity->waiting)
         Py_DECREF(spare);
     else
         activity->waiting = spare;
-    if (activity->echoes >= 0 && ++activity->echoes > MAX_ECHOES)
-        return PyErr_Format(PyExc_RuntimeError,
-                            "observers emitted %d events in answer to their own; this one is "
-                            "refused, since they seem to be in a loop",
-                            MAX_ECHOES);
-    return PyList_Append(activity->waiting, context) < 0 ? NULL : Py_NewRef(Py_None);
+    if (activity->echoes < 0 || ++activity->echoes <= MAX_ECHOES)
+        return PyList_Append(activity->waiting, context);
+    PyErr_Format(PyExc_RuntimeError,
+                 "observers emitted %d events in answer to their own; this one is "
+                 "refused, since they seem to be in a loop",
+                 MAX_ECHOES);
+    return -1;
 }
 
-static NOINLINE struct activity *notify_postponed(Dispatcher *self, uint64_t thread,
+/* The callback may go on to change what it has emitted, so a copy waits. */
+static NOINLINE PyObject *postpone(Dispatcher *self, PyObject *context) {
+    PyObject *copy = shape_of(context)->role <= THINKING_DELTA
+                         ? Py_NewRef(context)
+                         : PyObject_CallMethod((PyObject *)self, "_snapshot", "O", context);
+    int status = copy && check_context(copy) == 0 ? enqueue(self, copy) : -1;
+    Py_XDECREF(copy);
+    return status < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static NOINLINE struct activity *notify_postponed(Dispatcher *self, struct emitter emitter,
                                                   PyObject **to_raise) {
-    struct activity *activity = find_activity(self, thread);
+    struct activity *activity = own_activity(self, emitter);
     PyObject *waiting = activity->waiting;
     activity->echoes = 0;
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(waiting); i++)
         notify(self, PyList_GET_ITEM(waiting, i), to_raise);
-    return find_activity(self, thread);
+    return own_activity(self, emitter);
 }
 
 static inline PyObject *notify_in_order(Dispatcher *self, PyObject *context) {
-    uint64_t thread = this_thread();
-    if (unlikely(self->activity_count) && find_activity(self, thread))
-        return postpone(self, thread, context);
+    if (unlikely(is_dispatching(self)))
+        return postpone(self, context);
+    struct emitter emitter = this_emitter();
     if (unlikely(self->activity_count == self->activity_capacity) && grow_activities(self) < 0)
         return NULL;
-    self->activities[self->activity_count++] = (struct activity){thread, NULL, -1};
+    self->activities[self->activity_count++] = (struct activity){emitter, NULL, -1};
 
     PyObject *to_raise = NULL;
     notify(self, context, &to_raise);
-    struct activity *activity = find_activity(self, thread);
+    struct activity *activity = own_activity(self, emitter);
     PyObject *waiting = activity->waiting;
     if (unlikely(waiting))
-        activity = notify_postponed(self, thread, &to_raise);
+        activity = notify_postponed(self, emitter, &to_raise);
     if (unlikely(activity != &self->activities[--self->activity_count]))
         *activity = self->activities[self->activity_count];
     Py_XDECREF(waiting);
@@ -315,6 +348,7 @@ int add_dispatcher(PyObject *module) {
                                slots};
     static PyMethodDef functions[] = {{"install_callbacks", install_callbacks, METH_O, NULL}, {0}};
     if (!(dispatcher_type = add_type(module, &spec)) ||
+        !(greenlet_name = PyUnicode_InternFromString("greenlet")) ||
         !(current_scope = PyContextVar_New("pyobserver.scope", NULL)) ||
         PyModule_AddObjectRef(module, "current_scope", current_scope) < 0)
         return -1;

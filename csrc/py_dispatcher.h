@@ -11,9 +11,16 @@ struct route {
     bool only_hubs;
 };
 
-/* A thread that is inside a callback. */
-struct activity {
+/* Who is emitting. The id, unlike the address, of a thread that a fork left behind is never reused.
+ */
+struct emitter {
     uint64_t thread;
+    const void *context; /* of contextvars, which tells the greenlets of a thread apart */
+};
+
+/* An emitter that is inside a callback. */
+struct activity {
+    struct emitter emitter;
     PyObject *waiting; /* a list of the events that its callbacks emitted, or NULL */
     Py_ssize_t echoes; /* how many came from the callbacks of such events; -1 before those run */
 };

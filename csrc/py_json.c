@@ -1,4 +1,4 @@
-/* The two checks that guard the fast paths of events/jsontext.py. */
+/* The checks that guard the fast paths of events/jsontext.py. */
 #include "py_json.h"
 
 #include <math.h>
@@ -6,11 +6,19 @@
 #define MAX_JSON_DEPTH 200
 #define MAX_JSON_VALUES 10000000
 
-static bool is_plain_container(PyObject *value, int depth, Py_ssize_t *budget);
+/* What may still be visited. Each value and each character is at least a byte of JSON. */
+struct budget {
+    Py_ssize_t values;
+    Py_ssize_t characters;
+};
 
-static inline bool is_plain(PyObject *value, int depth, Py_ssize_t *budget) {
+static bool is_plain_container(PyObject *value, int depth, struct budget *budget);
+
+static inline bool is_plain(PyObject *value, int depth, struct budget *budget) {
     PyTypeObject *type = Py_TYPE(value);
-    if (type == &PyUnicode_Type || type == &PyBool_Type || value == Py_None)
+    if (type == &PyUnicode_Type)
+        return (budget->characters -= PyUnicode_GET_LENGTH(value)) >= 0;
+    if (type == &PyBool_Type || value == Py_None)
         return true;
     if (type == &PyLong_Type) {
         int overflow;
@@ -22,32 +30,46 @@ static inline bool is_plain(PyObject *value, int depth, Py_ssize_t *budget) {
     return depth < MAX_JSON_DEPTH && is_plain_container(value, depth + 1, budget);
 }
 
-static bool is_plain_container(PyObject *value, int depth, Py_ssize_t *budget) {
+static bool is_plain_container(PyObject *value, int depth, struct budget *budget) {
     if (PyDict_CheckExact(value)) {
         PyObject *key, *item;
         Py_ssize_t position = 0;
-        *budget -= PyDict_GET_SIZE(value);
-        while (*budget >= 0 && PyDict_Next(value, &position, &key, &item))
+        budget->values -= PyDict_GET_SIZE(value);
+        while (budget->values >= 0 && PyDict_Next(value, &position, &key, &item))
             if (!PyUnicode_CheckExact(key) || !is_plain(item, depth, budget))
                 return false;
     } else if (PyList_CheckExact(value) || PyTuple_CheckExact(value)) {
-        *budget -= Py_SIZE(value);
-        for (Py_ssize_t i = 0; *budget >= 0 && i < Py_SIZE(value); i++)
+        budget->values -= Py_SIZE(value);
+        for (Py_ssize_t i = 0; budget->values >= 0 && i < Py_SIZE(value); i++)
             if (!is_plain(PySequence_Fast_ITEMS(value)[i], depth, budget))
                 return false;
     } else {
         return false;
     }
-    return *budget >= 0;
+    return budget->values >= 0;
 }
 
 bool is_plain_json(PyObject *value) {
-    Py_ssize_t budget = MAX_JSON_VALUES;
-    return is_plain(value, 0, &budget);
+    return is_plain(value, 0, &(struct budget){MAX_JSON_VALUES, PY_SSIZE_T_MAX});
+}
+
+bool is_small_plain_json(PyObject *value, Py_ssize_t max_bytes) {
+    return is_plain(value, 0, &(struct budget){Py_MIN(max_bytes, MAX_JSON_VALUES), max_bytes});
 }
 
 static PyObject *py_is_plain_json(PyObject *Py_UNUSED(module), PyObject *value) {
     return PyBool_FromLong(is_plain_json(value));
+}
+
+/* True only if its JSON is surely longer, which it finds without looking at the rest. */
+static PyObject *outweighs(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *value;
+    struct budget budget;
+    if (!PyArg_ParseTuple(args, "On", &value, &budget.values))
+        return NULL;
+    budget.characters = budget.values;
+    is_plain(value, 0, &budget);
+    return PyBool_FromLong(budget.values < 0 || budget.characters < 0);
 }
 
 static bool is_digit(char character) {
@@ -82,6 +104,7 @@ static PyObject *has_long_integer(PyObject *Py_UNUSED(module), PyObject *bytes) 
 int add_json(PyObject *module) {
     static PyMethodDef functions[] = {
         {"is_plain_json", py_is_plain_json, METH_O, NULL},
+        {"outweighs", outweighs, METH_VARARGS, NULL},
         {"has_long_integer", has_long_integer, METH_O, NULL},
         {0},
     };

@@ -51,8 +51,14 @@ void restore_exception(PyObject *exception);
 /* UTF-8 that lets surrogates pass. Returns the object that owns the bytes of `text`. */
 PyObject *encode_text(PyObject *string, struct text *text);
 
+/* Runs no Python. A surrogate makes the codec build an exception, which could start the collector.
+ */
 static inline PyObject *decode_text(struct text text) {
-    return PyUnicode_DecodeUTF8(text.bytes, (Py_ssize_t)text.length, "surrogatepass");
+    int was_enabled = PyGC_Disable();
+    PyObject *string = PyUnicode_DecodeUTF8(text.bytes, (Py_ssize_t)text.length, "surrogatepass");
+    if (was_enabled)
+        PyGC_Enable();
+    return string;
 }
 
 #endif

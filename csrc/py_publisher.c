@@ -65,19 +65,22 @@ static int adopt_payload(PyObject *bytes, struct record *record, struct owners *
     return 0;
 }
 
+/* Empty if it is too large to be worth encoding whole. */
 static PyObject *encode_data(Publisher *self, PyObject *context) {
+    Py_ssize_t max_bytes = (Py_ssize_t)self->max_payload_bytes;
     if (shape_of(context)->role != UNKNOWN_KIND) {
         PyObject *data = context_data(context);
         if (!data)
             return NULL;
-        PyObject *json = is_plain_json(data) ? PyObject_CallOneArg(self->dumps, data) : NULL;
+        PyObject *json =
+            is_small_plain_json(data, max_bytes) ? PyObject_CallOneArg(self->dumps, data) : NULL;
         Py_DECREF(data);
         /* orjson raises a TypeError for a lone surrogate. */
         if (json || (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_TypeError)))
             return json;
         PyErr_Clear();
     }
-    return PyObject_CallMethod((PyObject *)self, "_encode", "O", context);
+    return PyObject_CallMethod((PyObject *)self, "_encode", "On", context, max_bytes);
 }
 
 static int fill_record(Publisher *self, PyObject *context, const Envelope *origin,
@@ -108,7 +111,8 @@ static int fill_record(Publisher *self, PyObject *context, const Envelope *origi
 static int cut_to_fit(Publisher *self, PyObject *context, struct record *record,
                       struct owners *owners) {
     size_t limit = self->writer.ring.max_record_bytes, bytes = record_bytes(record);
-    if (likely(bytes <= limit && record->payload.length <= self->max_payload_bytes))
+    bool was_encoded = record->form != RECORD_JSON || record->payload.length;
+    if (likely(was_encoded && bytes <= limit && record->payload.length <= self->max_payload_bytes))
         return 0;
     Py_ssize_t room = (Py_ssize_t)limit - (Py_ssize_t)(bytes - record->payload.length);
     room = Py_MIN(room, (Py_ssize_t)self->max_payload_bytes);

@@ -81,8 +81,10 @@ static inline int take_record(Reader *self, struct item *item) {
     if (unlikely(!record_parse(words, length, &record)))
         return fail_source(self, source);
     source->position++;
-    if (unlikely(record.missed))
+    if (unlikely(record.missed)) {
         count_loss(self, source, record.missed);
+        source->announced += source->position > source->announced_from ? record.missed : 0;
+    }
 
     bool passes_filters = false;
     if (likely(record.form <= RECORD_THINKING)) {
@@ -159,7 +161,7 @@ static int refill(Reader *self) {
             more = 1;
             break;
         case RING_EMPTY:
-            if (is_spent(source))
+            if (is_spent(source) || overwritten_losses(source))
                 more = self->tend_now = true;
             break;
         case RING_DAMAGED:
@@ -183,7 +185,6 @@ static int tend(Reader *self) {
     self->rings_seen = channel_rings(channel_of(self));
     Py_CLEAR(self->current);
     PyObject *result = PyObject_CallMethod((PyObject *)self, "_tend", NULL);
-    self->tend_now |= !result;
     Py_XDECREF(result);
     return result ? 0 : -1;
 }
@@ -318,7 +319,6 @@ int add_reader(PyObject *module) {
     static PyMemberDef members[] = {
         {"_missed", T_ULONGLONG, offsetof(Reader, missed), 0, NULL},
         {"_carried", T_ULONGLONG, offsetof(Reader, carried), 0, NULL},
-        {"_tend_now", T_BOOL, offsetof(Reader, tend_now), 0, NULL},
         {0},
     };
     static PyType_Slot slots[] = {

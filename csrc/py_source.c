@@ -43,7 +43,25 @@ static PyObject *source_seek(Source *self, PyObject *position) {
     if (PyErr_Occurred())
         return NULL;
     self->position = self->reader.next = index;
+    self->announced_from = ring_head(&self->reader.ring);
+    self->announced = atomic_load(&self->reader.ring.header->announced) & INT64_MAX;
     Py_RETURN_NONE;
+}
+
+/* These two return a number of losses, which they have added to `pending`. */
+static PyObject *source_give_up(Source *self, PyObject *Py_UNUSED(unused)) {
+    uint64_t unread =
+        self->end > self->reader.next ? (self->end - self->reader.next) & INT64_MAX : 0;
+    self->end = self->reader.next;
+    self->pending += unread;
+    return PyLong_FromUnsignedLongLong(unread);
+}
+
+static PyObject *source_count_overwritten(Source *self, PyObject *Py_UNUSED(unused)) {
+    uint64_t lost = overwritten_losses(self);
+    self->announced += lost;
+    self->pending += lost;
+    return PyLong_FromUnsignedLongLong(lost);
 }
 
 /* seq_cst: each pairs with the producer's store to the same word. */
@@ -56,7 +74,12 @@ static PyObject *get_shared(Source *self, void *offset) {
     { #name, (getter)get_shared, NULL, NULL, (void *)offsetof(struct ring_header, name) }
 
 int add_source(PyObject *module) {
-    static PyMethodDef methods[] = {{"seek", METHOD(source_seek), METH_O, NULL}, {0}};
+    static PyMethodDef methods[] = {
+        {"seek", METHOD(source_seek), METH_O, NULL},
+        {"give_up", METHOD(source_give_up), METH_NOARGS, NULL},
+        {"count_overwritten_losses", METHOD(source_count_overwritten), METH_NOARGS, NULL},
+        {0},
+    };
     static PyGetSetDef getset[] = {
         SHARED(head),        SHARED(tail), SHARED(closed), SHARED(serial), SHARED(capacity),
         SHARED(arena_bytes), {0},

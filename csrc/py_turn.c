@@ -97,8 +97,7 @@ static int check_batch(Dispatcher *host, PyObject **turns, PyObject **deltas, Py
 
 /* Publishes from the start until one needs Python, and returns how many that were. */
 static Py_ssize_t publish_batch(Publisher *hub, PyObject **turns, PyObject **deltas,
-                                Py_ssize_t count) {
-    int64_t time_ns = clock_now_ns();
+                                Py_ssize_t count, int64_t time_ns) {
     Py_ssize_t done = 0;
     for (; done < count; done++) {
         const struct delta_header *header = &((Turn *)turns[done])->header;
@@ -113,6 +112,21 @@ static Py_ssize_t publish_batch(Publisher *hub, PyObject **turns, PyObject **del
         wake_readers(hub->wake);
     }
     return done;
+}
+
+static Py_ssize_t publish_to_all(const struct route *route, PyObject **turns, PyObject **deltas,
+                                 Py_ssize_t count) {
+    int64_t time_ns = clock_now_ns();
+    if (route->only_hub)
+        return publish_batch(route->only_hub, turns, deltas, count, time_ns);
+    struct text text;
+    Py_ssize_t quick = 0;
+    while (quick < count && can_publish(route, (Turn *)turns[quick], deltas[quick], &text))
+        quick++;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(route->callbacks); i++)
+        publish_batch((Publisher *)PyTuple_GET_ITEM(route->callbacks, i), turns, deltas, quick,
+                      time_ns);
+    return quick;
 }
 
 /* Observers run here and may change the caller's lists, so this works on copies. */
@@ -149,8 +163,8 @@ static PyObject *emit_batch(Dispatcher *host, PyObject *turn_list, PyObject *del
     if (check_batch(host, turns, deltas, count) < 0)
         return NULL;
     const struct route *route = route_of(host, TEXT_DELTA);
-    if (route->only_hub && !is_dispatching(host))
-        done = publish_batch(route->only_hub, turns, deltas, count);
+    if (route->only_hubs && !is_dispatching(host))
+        done = publish_to_all(route, turns, deltas, count);
     if (done == count || !route->callbacks)
         Py_RETURN_NONE;
     return emit_one_by_one(turn_list, delta_list, done);

@@ -35,6 +35,9 @@ void record_write(struct ring_writer *writer, const struct record *record) {
         put_text(&draft, record->kind);
     ring_put_bytes(&draft, record->payload.bytes, record->payload.length);
     ring_commit(writer, memory_order_seq_cst);
+    /* Pairs with overwritten_losses in py_source.h. After the commit, so it never runs ahead. */
+    if (record->missed)
+        atomic_fetch_add(&writer->ring.header->announced, record->missed);
 }
 
 struct unread {

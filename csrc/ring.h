@@ -26,6 +26,7 @@ struct ring_header {
     alignas(LINE_BYTES) shared_word head; /* records published */
     shared_word tail;                     /* the oldest record that is intact */
     shared_word closed;
+    shared_word announced; /* the sum of `missed` over all records, which outlasts them */
 };
 _Static_assert(offsetof(struct ring_header, head) == 128, "the layout is fixed");
 _Static_assert(sizeof(struct ring_header) == 256, "the layout is fixed");

@@ -33,15 +33,33 @@ def close_at_exit(closable: Closable, stage: Stage) -> None:
     _child_exit.watch()
 
 
+def _close(stage: Stage) -> None:
+    # keyrefs() copies in one step, so other threads may go on registering.
+    for reference in reversed(_registered.keyrefs()):
+        if (closable := reference()) is not None and _registered.get(closable) is stage:
+            try:
+                closable.close()
+            except Exception:
+                logger.exception("could not close %r at exit", closable)
+
+
+def let_emitters_finish() -> None:
+    """At exit only: wait for the threads that may still emit, and drain the queues."""
+    if _is_multiprocessing_child() and threading.main_thread().is_alive():
+        # Its finalizers run before it waits for its threads. This is the call that it makes
+        # next; it also stops the idle threads of executors.
+        threading._shutdown()  # type: ignore[attr-defined]
+    _close(Stage.QUEUES)
+
+
 def _close_all() -> None:
-    for stage in Stage:
-        # Looked up afresh, as draining a queue may open a sink. keyrefs() copies in one step.
-        for reference in reversed(_registered.keyrefs()):
-            if (closable := reference()) is not None and _registered.get(closable) is stage:
-                try:
-                    closable.close()
-                except Exception:
-                    logger.exception("could not close %r at exit", closable)
+    let_emitters_finish()
+    _close(Stage.SINKS)
+
+
+def _is_multiprocessing_child() -> bool:
+    process = sys.modules.get("multiprocessing.process")
+    return process is not None and process.parent_process() is not None
 
 
 class _ChildExit:
@@ -64,12 +82,8 @@ class _ChildExit:
 
     @staticmethod
     def _finalize() -> None:
-        if sys.modules["multiprocessing.process"].parent_process() is None:
-            return
-        # Finalizers run before the child waits for its threads, which may still be emitting.
-        # This is the call that it makes next; it also stops the idle threads of executors.
-        threading._shutdown()  # type: ignore[attr-defined]
-        _close_all()
+        if _is_multiprocessing_child():
+            _close_all()
 
 
 _child_exit = _ChildExit()

@@ -13,7 +13,7 @@ from tests.support import ROOT, require
 
 SNAPSHOTS = ROOT / "tests" / "public_api"
 INTEGRATIONS = ["langchain", "nats", "openai_agents", "otel", "pydantic_ai", "web"]
-# Exported for annotations. Users get them from a function, so their constructors are ours to change.
+# Exported for annotations. Users never construct them, so that may change.
 MADE_BY_US = {"Call", "Columns", "LedgerReader", "Run", "Subscription", "Turn"}
 PROTOCOLS = {"__call__", "__enter__", "__aenter__", "__iter__", "__aiter__", "__len__"}
 

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Set, ValuesView
 from typing import Any
 
-from pyobserver._core import MAX_JSON_DEPTH, MAX_JSON_VALUES
+from pyobserver._core import MAX_JSON_DEPTH, MAX_JSON_VALUES, is_plain_json
 from pyobserver.events.values import describe_error
 
 # Python itself refuses to read or write more than 4,300 digits.
@@ -46,6 +46,8 @@ class _Conversion:
         self._path.add(id(value))
         try:
             simpler = _simplify(value)
+            if _is_numpy(value) and value.dtype.kind in "biuf" and is_plain_json(simpler):
+                return simpler  # fresh lists, and an image has too many items to visit here
             if isinstance(simpler, dict):
                 return self._object(simpler)
             return self._array(simpler) if isinstance(simpler, list) else self.convert(simpler)
@@ -68,7 +70,8 @@ class _Conversion:
     def _object(self, items: dict[Any, Any]) -> dict[str, Any]:
         converted: dict[str, Any] = {}
         for key, item in items.items():
-            if self._budget <= 0:
+            # The outer two levels are a row and its data, whose later fields must stay.
+            if self._budget <= 0 and len(self._path) > 2:
                 converted["<too large>"] = None
                 break
             name = key if type(key) is str else self._key(key)
@@ -136,13 +139,17 @@ def _simplify_record(value: Any) -> Any:
         return _attributes(value, (field.name for field in kind.__attrs_attrs__))
     if hasattr(kind, "__struct_fields__"):
         return _attributes(value, kind.__struct_fields__)
-    numpy = sys.modules.get("numpy")
-    if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
+    if _is_numpy(value):
         if value.dtype.kind == "M":
             value = value.astype(str)
         if type(listed := value.tolist()) is not kind:
             return listed
     return _printed(value)
+
+
+def _is_numpy(value: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, numpy.ndarray | numpy.generic)
 
 
 def _attributes(value: object, names: Iterable[str]) -> dict[str, Any]:

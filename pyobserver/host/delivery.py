@@ -22,7 +22,7 @@ def deliver(events: Iterable[ObservedEvent], obs: object, *, raise_errors: bool 
     # A subscription can learn of losses that no event will ever carry.
     has_orphans = hasattr(events, "orphaned")
     source: Any = events
-    orphaned: int = source.orphaned if has_orphans else 0
+    orphaned = 0
 
     def call(method: Method, argument: object) -> None:
         try:
@@ -38,6 +38,8 @@ def deliver(events: Iterable[ObservedEvent], obs: object, *, raise_errors: bool 
         if count and recipient.on_missed is not None:
             call(recipient.on_missed, count)
 
+    if has_orphans:
+        report_orphans()
     for seen in events:
         if type(seen) is not ObservedEvent:
             raise TypeError(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pyobserver import _core
 from pyobserver._log import Throttle
 from pyobserver.events.contexts import LoopEvent, RunStartContext, new_id
+from pyobserver.events.payload import snapshot
 from pyobserver.events.table import KIND_OF_TYPE
 from pyobserver.host.callbacks import Callbacks
 from pyobserver.host.handles import Run
@@ -38,6 +39,7 @@ class ObserverHost(_core.Dispatcher, Callbacks):
     """
 
     __slots__ = ("__weakref__", "_entries", "_throttle")
+    _snapshot = staticmethod(snapshot)
 
     def __init__(self, *, raise_errors: bool = False) -> None:
         self._raise_errors = bool(raise_errors)

@@ -11,7 +11,9 @@ from typing import Any
 
 from pyobserver import _core
 from pyobserver._core import ffi, lib
+from pyobserver._log import logger
 from pyobserver.hub import tombstones
+from pyobserver.hub.errors import HubError
 from pyobserver.hub.folder import CONTROL, DRAFT, Address, list_files, remove
 from pyobserver.hub.segment import Segment, unreadable
 
@@ -42,32 +44,43 @@ class Channel:
 
     @classmethod
     def join(cls, folder: str, name: str) -> Channel:
+        ignored: set[Address] = set()
         for attempt in itertools.count(1):
             with contextlib.suppress(FileNotFoundError):
-                return cls._join_existing(folder, name) or cls._found(folder, name)
+                return cls._join_existing(folder, name, ignored) or cls._found(
+                    folder, name, ignored
+                )
             # Rivals have undone each other's drafts. The `random` module's state is the user's.
             time.sleep(os.urandom(1)[0] / 255 * min(attempt, 50) / 1000)
-            os.makedirs(folder, 0o700, exist_ok=True)
         raise AssertionError
 
     @classmethod
-    def _join_existing(cls, folder: str, name: str) -> Channel | None:
+    def _join_existing(cls, folder: str, name: str, ignored: set[Address]) -> Channel | None:
         for address, files in list_files(folder, name).items():
-            if not files[CONTROL]:
+            if not files[CONTROL] or address in ignored:
                 continue
             with contextlib.ExitStack() as undo:
                 control = undo.enter_context(Segment.open(address.path(CONTROL), writable=True))
+                try:
+                    mapping = control.map_apart()
+                    check_control(control, mapping)
+                except HubError as error:
+                    if error.errno is not None or not control.try_lock(fcntl.LOCK_EX):
+                        raise
+                    # Left by a crash before an upgrade, say. It must not block the name.
+                    logger.warning("ignoring a segment that nobody uses: %s", error)
+                    ignored.add(address)
+                    continue
                 if not control.try_lock(fcntl.LOCK_SH):
                     remove(control.path)  # for a sweeper that has found it abandoned
                     continue
-                mapping = control.map_apart()
-                check_control(control, mapping)
+                os.stat(control.path)  # it may have been swept just before we had the lock
                 undo.pop_all()
                 return cls(address, control, mapping)
         return None
 
     @classmethod
-    def _found(cls, folder: str, name: str) -> Channel:
+    def _found(cls, folder: str, name: str, ignored: set[Address]) -> Channel:
         """Of two founders at least one sees the other's draft, and spoils it by removing it."""
         address = Address(folder, name, os.urandom(6).hex())
         control = Segment.draft(address.path(DRAFT), tombstones.CONTROL_BYTES, fcntl.LOCK_SH)
@@ -77,7 +90,7 @@ class Channel:
             for rival, files in list_files(folder, name).items():
                 if rival != address and "" in files[DRAFT]:
                     remove(rival.path(DRAFT))
-            if any(files[CONTROL] for files in list_files(folder, name).values()):
+            if {one for one, files in list_files(folder, name).items() if files[CONTROL]} - ignored:
                 raise FileNotFoundError("a rival was first")
             control.rename(address.path(CONTROL))
         except BaseException:

@@ -28,8 +28,11 @@ def check_name(name: str) -> str:
 
 
 def hub_folder() -> str:
-    """The folder, made if need be. Raises HubError unless it is this user's alone."""
-    folder = os.path.abspath(os.environ.get("PYOBSERVER_DIR") or _default_folder())
+    return ensure_folder(os.path.abspath(os.environ.get("PYOBSERVER_DIR") or _default_folder()))
+
+
+def ensure_folder(folder: str) -> str:
+    """Make it if need be. Raises HubError unless it is this user's alone."""
     try:
         with contextlib.suppress(FileExistsError):
             os.makedirs(folder, 0o700)
@@ -90,12 +93,17 @@ class Files:
 def list_files(folder: str, name: str | None = None) -> dict[Address, Files]:
     prefix = "" if name is None else f"{name}@"
     found: dict[tuple[str, str], Files] = {}
-    with contextlib.suppress(FileNotFoundError):
-        for file_name in os.listdir(folder):
-            if file_name.startswith(prefix) and (match := _FILE.fullmatch(file_name)):
-                hub, channel, member, role = match.groups("")
-                files = found.get((hub, channel)) or found.setdefault((hub, channel), Files())
-                files.by_role.setdefault(role, []).append(member)
+    try:
+        file_names = os.listdir(folder)
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise HubError(error.errno, f"cannot list {folder}: {error.strerror}") from None
+    for file_name in file_names:
+        if file_name.startswith(prefix) and (match := _FILE.fullmatch(file_name)):
+            hub, channel, member, role = match.groups("")
+            files = found.get((hub, channel)) or found.setdefault((hub, channel), Files())
+            files.by_role.setdefault(role, []).append(member)
     return {Address(folder, *key): found[key] for key in sorted(found)}
 
 

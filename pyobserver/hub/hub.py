@@ -48,7 +48,6 @@ class EventHub(EventObserver):
         self._publisher = Publisher(
             hub_folder(), name, capacity, 1 << (arena_bytes - 1).bit_length()
         )
-        self._missed_upstream = 0
 
     @property
     def name(self) -> str:
@@ -69,18 +68,14 @@ class EventHub(EventObserver):
         return self._publisher.dropped
 
     def _inline(self) -> Callable[[Any], object]:
-        return self._publisher
+        return self._publisher if type(self).on_event is EventHub.on_event else super()._inline()
 
     def on_event(self, seen: ObservedEvent, /) -> None:
         """Publish an event that was numbered elsewhere, in its own envelope."""
-        # What `on_missed` was told comes again in the envelope, unless no event could carry it.
-        unclaimed, self._missed_upstream = self._missed_upstream - seen.missed, 0
-        if unclaimed > 0:
-            self._publisher.announce_loss(unclaimed)
         self._publisher.relay(seen)
 
     def on_missed(self, count: int, /) -> None:
-        self._missed_upstream += count
+        self._publisher.expect_loss(count)
 
     def subscribe(
         self,
@@ -108,8 +103,6 @@ class EventHub(EventObserver):
 
     def close(self) -> None:
         """End this process's ring. Readers drain it first. Closing twice is harmless."""
-        unclaimed, self._missed_upstream = self._missed_upstream, 0
-        self._publisher.announce_loss(unclaimed)
         self._publisher.close()
 
     def __enter__(self) -> Self:

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 from typing import Any
 
+from pyobserver._core import outweighs
 from pyobserver.events import jsontext
 from pyobserver.events.contexts import LoopEvent, TextDeltaContext, ThinkingDeltaContext, Unknown
-from pyobserver.events.convert import to_json_value
 from pyobserver.events.observed import ObservedEvent, to_row
 from pyobserver.events.payload import event_from, is_known, payload_of
 from pyobserver.hub.truncation import cut_fields, cut_text
 
 
-def encode(event: LoopEvent) -> bytes:
-    """An object of the fields; for an `Unknown`, an array that holds its envelope."""
-    return jsontext.dumps([event.envelope] if type(event) is Unknown else payload_of(event))
+def encode(event: LoopEvent, max_bytes: int) -> bytes:
+    """An object of the fields, or an array of an `Unknown` envelope. Empty if too large."""
+    data = [event.envelope] if type(event) is Unknown else payload_of(event)
+    return b"" if outweighs(data, max_bytes) else jsontext.dumps(data)
 
 
 def encode_cut(event: LoopEvent, max_bytes: int) -> bytes:
     if isinstance(event, TextDeltaContext | ThinkingDeltaContext):
         return cut_text(event.delta, max_bytes)
     if type(event) is Unknown:
-        return jsontext.dumps([cut_fields(to_json_value(event.envelope), max_bytes - 2)])
-    return jsontext.dumps(cut_fields(to_json_value(payload_of(event)), max_bytes))
+        return jsontext.dumps([cut_fields(event.envelope, max_bytes - 2)])
+    return jsontext.dumps(cut_fields(payload_of(event), max_bytes))
 
 
 def decode(

@@ -15,6 +15,7 @@ from pyobserver._core import lib
 from pyobserver._exit import Stage, close_at_exit
 from pyobserver._log import Throttle
 from pyobserver.events.contexts import LoopEvent
+from pyobserver.events.observed import ObservedEvent
 from pyobserver.hub import payloads
 from pyobserver.hub.channel import Channel
 from pyobserver.hub.errors import HubClosed, HubError
@@ -42,6 +43,8 @@ class Publisher(_core.Publisher):
         self._pid = os.getpid()
         self._locks: dict[int, threading.RLock] = {}
         self._throttle = Throttle()
+        self._missed_upstream = 0
+        sweep_folder(folder)
         self.open()
         close_at_exit(self, Stage.SINKS)
 
@@ -52,7 +55,7 @@ class Publisher(_core.Publisher):
     def _forget_the_parent(self) -> None:
         if self._pid != os.getpid():
             self._pid, self._held, self._opening, self._retry_at = os.getpid(), None, False, 0.0
-            self.dropped = self._unannounced = 0
+            self.dropped = self._unannounced = self._missed_upstream = 0
 
     def open(self) -> Address:
         """Make this process's ring, unless it has one."""
@@ -66,10 +69,14 @@ class Publisher(_core.Publisher):
                     self._held = self._join_and_start()
                 finally:
                     self._opening = False
+            elif os.fstat(self._held[0].control.fd).st_nlink == 0:
+                raise HubError(
+                    f"the files of the hub {self.name!r} were removed from {self.folder} while it "
+                    "was open, so no new reader can find it: open it again"
+                )
             return self._held[0].address
 
     def _join_and_start(self) -> tuple[Channel, Segment]:
-        sweep_folder(self.folder)
         channel = Channel.join(self.folder, self.name)
         try:
             ring = self._create_ring(channel.address)
@@ -120,9 +127,27 @@ class Publisher(_core.Publisher):
         message = "the hub %r dropped a %s event: %s"
         self._throttle.warning(type(error).__name__, message, self.name, event.kind, cause)
 
+    def expect_loss(self, count: int) -> None:
+        """It comes again in the next envelope, unless no event could carry it."""
+        self._missed_upstream += count
+
+    def relay(self, seen: ObservedEvent, /) -> None:
+        self._announce_unclaimed(seen.missed)
+        super().relay(seen)
+
+    def _announce_unclaimed(self, claimed: int) -> None:
+        unclaimed, self._missed_upstream = self._missed_upstream - claimed, 0
+        if unclaimed > 0:
+            self.announce_loss(unclaimed)
+
     def close(self) -> None:
         with self._lock():
             self._forget_the_parent()
+            self._announce_unclaimed(0)
+            if self._unannounced:
+                # A ring that could not be made earlier gets a last chance to tell of the loss.
+                with contextlib.suppress(OSError):
+                    self.open()
             self.closed = True
             self._stop()
             if self._held is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 
 from pyobserver._log import logger
@@ -12,9 +13,14 @@ from pyobserver.hub.cursor import Cursor, Place
 from pyobserver.hub.errors import HubError
 from pyobserver.hub.folder import RING, files_of, pid_of
 from pyobserver.hub.members import ReaderFile, Ring
-from pyobserver.hub.sweep import KEPT_RINGS, sweep_channel, sweep_folder
+from pyobserver.hub.sweep import KEPT_BYTES, KEPT_RINGS, sweep_channel, sweep_folder
 
 _PROBE_INTERVAL_S = 0.15
+
+# A mapping keeps an ended ring's memory, so a slow reader may hold only so much of the tmpfs.
+_BACKLOG_SHARE = 1 / 4
+_MAX_BACKLOG_BYTES = 256 << 20
+_MAX_BACKLOG_RINGS = 2 * KEPT_RINGS
 
 
 class Roster:
@@ -30,7 +36,9 @@ class Roster:
         self._done: dict[str, Place] = {}
         self._watermark = 0
         self._probed_at = time.monotonic()
-        sweep_folder(folder)
+        # What a cursor asks for may be the ring of a dead producer, which a sweep would remove.
+        if not isinstance(start, Cursor):
+            sweep_folder(folder)
         self.channel = Channel.join(folder, name)
         self._file: ReaderFile | None = None
         try:
@@ -77,22 +85,34 @@ class Roster:
         """Retire the rings that are drained, and adopt those that are new."""
         if probe or time.monotonic() - self._probed_at > _PROBE_INTERVAL_S:
             probe, self._probed_at = True, time.monotonic()
+        self._give_up_excess_backlog()
         retired = False
         for ring in list(self.rings.values()):
             ring.look_for_end(probe=probe)
+            self.newly_missed += ring.count_overwritten_losses()
             if ring.damaged or ring.position >= ring.end:
                 self._end_of(ring.producer, ring.pending, died=ring.died and not ring.damaged)
                 self._forget(ring)
                 retired = True
-        # A mapping keeps its memory, so a reader that is far behind leaves new rings in the folder.
-        backlog = sum(ring.has_ended for ring in self.rings.values())
         announced = self.channel.rings_announced
-        if announced != self._watermark and not self.sealed and backlog < KEPT_RINGS:
+        if announced != self._watermark and not self.sealed:
             self._adopt_new_rings()
             self._advance_watermark(announced)
             sweep_channel(self.channel.address)
-        elif retired and not backlog:
+        elif retired and not any(ring.has_ended for ring in self.rings.values()):
             sweep_channel(self.channel.address)
+
+    def _give_up_excess_backlog(self) -> None:
+        ended = [ring for ring in self.rings.values() if ring.stored_bytes]
+        if len(ended) < 2:
+            return
+        space = os.fstatvfs(self.channel.control.fd)
+        share = int(space.f_blocks * space.f_frsize * _BACKLOG_SHARE)
+        room = min(max(share, KEPT_BYTES), _MAX_BACKLOG_BYTES)
+        for newer, ring in enumerate(sorted(ended, key=lambda ring: -ring.serial)):
+            room -= ring.stored_bytes
+            if newer and (room < 0 or newer >= _MAX_BACKLOG_RINGS):
+                self.newly_missed += ring.give_up()
 
     def _adopt_new_rings(self) -> None:
         listed = files_of(self.channel.address)[RING]
@@ -175,6 +195,7 @@ class Roster:
         for ring in self.rings.values():
             if not ring.has_ended:
                 ring.stop_at_head()
+        self.channel.wake()
 
     def is_drained(self) -> bool:
         if self.rings or self.notices:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from pyobserver import _core
 from pyobserver._core import lib
 from pyobserver.hub.errors import HubError
-from pyobserver.hub.folder import check_private, remove
+from pyobserver.hub.folder import check_private, ensure_folder, remove
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -56,6 +56,9 @@ class Segment(_core.PrivateFile):
         """
         try:
             segment = cls(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        except FileNotFoundError:
+            ensure_folder(os.path.dirname(path))
+            raise
         except OSError as error:
             raise _cannot_create(path, size, error.errno or 0) from None
         segment.path, segment.size = path, size

@@ -16,6 +16,7 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
+from pyobserver._exit import let_emitters_finish
 from pyobserver._log import logger
 from pyobserver.events.filters import kind_filter, run_filter
 from pyobserver.hub import subscriber_child
@@ -107,7 +108,9 @@ class SubscriberProcess:
             raise RuntimeError(f"the subscriber {self._label} has already been started")
         self._process = process = self._spawn()
         self._owner, self.pid = os.getpid(), process.pid
-        self._at_exit = multiprocessing.util.Finalize(None, self.stop, exitpriority=_EXIT_PRIORITY)
+        self._at_exit = multiprocessing.util.Finalize(
+            None, self._stop_at_exit, exitpriority=_EXIT_PRIORITY
+        )
         self._monitor = threading.Thread(target=self._watch, name="pyobserver-child", daemon=True)
         self._monitor.start()
         try:
@@ -187,6 +190,10 @@ class SubscriberProcess:
         self._pipe.close()
         with contextlib.suppress(ValueError):
             self._process.close()
+
+    def _stop_at_exit(self) -> None:
+        let_emitters_finish()
+        self.stop()
 
     def __enter__(self) -> Self:
         return self if self._process is not None else self.start()

@@ -63,6 +63,7 @@ class Subscription(_core.Reader):
         self._follow, self._poll_interval = follow, poll_interval
         self._orphaned = 0
         self._yield_at = 0.0
+        self._is_updating = self._close_wanted = False
         self._last_cursor = ""
         self._join(parse_start(start, name))
         close_at_exit(self, Stage.SINKS)
@@ -108,6 +109,9 @@ class Subscription(_core.Reader):
 
     def recv_columns(self, max_events: int = 65_536, timeout: float | None = None) -> Columns:
         """As `recv_batch`, but as arrays, with no object for an event."""
+        # Loaded first: Ctrl-C during the import would otherwise cost the batch.
+        import numpy  # noqa: F401
+
         take = functools.partial(self._take_columns, _at_least_one(max_events))
         return Columns(self._wait_for(take, timeout))
 
@@ -140,12 +144,18 @@ class Subscription(_core.Reader):
             raise StopIteration from None
 
     def _wait_for(self, take: Callable[[], Taken], timeout: float | None) -> Taken:
-        deadline = Deadline(timeout)
+        deadline, heads = Deadline(timeout), None
         while not (taken := take()):
             roster = self._unless_over()
-            if deadline.has_passed():
+            if not deadline.has_passed():
+                self._pause(roster, deadline)
+            elif not self._has_news():
                 break
-            self._pause(roster, deadline)
+            else:
+                # A filter may hide an event far down. Look as far as was published by now.
+                heads = heads or [(ring, ring.head) for ring in list(roster.rings.values())]
+                if all(ring.damaged or ring.position >= min(at, ring.end) for ring, at in heads):
+                    break
         return taken
 
     async def _await_for(self, take: Callable[[], Taken], timeout: float | None) -> Taken:
@@ -189,7 +199,7 @@ class Subscription(_core.Reader):
     def _own_lock(self) -> threading.RLock:
         """The child of a fork holds none of our files, so it attaches anew at the same place."""
         if self._pid != os.getpid():
-            self._lock, self._pid = threading.RLock(), os.getpid()
+            self._lock, self._pid, self._is_updating = threading.RLock(), os.getpid(), False
             if self._roster is not None:
                 self._carried += sum(ring.pending for ring in self._roster.rings.values())
                 self._join(self._roster.cursor())
@@ -197,12 +207,20 @@ class Subscription(_core.Reader):
 
     def _tend(self) -> None:
         """The C reader calls this when a ring has come or ended, and five times a second."""
+        self._update(Roster.update)
+
+    def _update(self, change: Callable[[Roster], None]) -> None:
         with self._own_lock():
-            if roster := self._roster:
-                try:
-                    roster.update()
-                finally:
-                    self._collect(roster)
+            if (roster := self._roster) is None or self._is_updating:
+                return
+            self._is_updating = True
+            try:
+                change(roster)
+            finally:
+                self._collect(roster)
+                self._is_updating = False
+                if self._close_wanted:
+                    self.close()
 
     def _collect(self, roster: Roster) -> None:
         self._set_sources(tuple(roster.rings.values()))
@@ -225,12 +243,7 @@ class Subscription(_core.Reader):
 
     def _seal(self) -> None:
         """End iteration after what has been published so far."""
-        with self._own_lock():
-            if roster := self._roster:
-                roster.seal()
-                self._collect(roster)
-                self._tend_now = True
-                roster.channel.wake()
+        self._update(Roster.seal)
 
     def _abandon(self) -> None:
         """Close, and count what a sealed subscription has not read as missed."""
@@ -245,7 +258,12 @@ class Subscription(_core.Reader):
         """Let go of the hub. `missed` and `cursor` stay readable. Closing twice is harmless."""
         if self._pid != os.getpid():
             self._lock, self._pauser, self._pid = threading.RLock(), AsyncPauser(), os.getpid()
+            self._is_updating = False
         with self._lock:
+            # We hold the lock, so this is a signal handler or a finalizer in the middle of that.
+            self._close_wanted = self._is_updating
+            if self._close_wanted:
+                return
             roster, self._roster = self._roster, None
             if roster is None:
                 return

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
+from pyobserver._core import outweighs
+from pyobserver.events.convert import to_json_value
 from pyobserver.events.jsontext import dumps
 
 # What joins an event to others, at the depths where our own fields stand.
@@ -16,6 +19,7 @@ _IDS = frozenset(
 _OURS = frozenset({"event", "tool_calls"})
 # Below this it is better to keep the first items of a container than scraps of them all.
 _LEAST_ITEM_BYTES = 64
+_MOST_ITEMS_CUT = 256
 
 
 def cut_text(text: str, max_bytes: int) -> bytes:
@@ -28,16 +32,22 @@ def cut_text(text: str, max_bytes: int) -> bytes:
 
 
 def cut_fields(fields: dict[str, Any], max_bytes: int) -> dict[str, Any]:
-    """Takes JSON values. Every field stays; the result is too large only if its ids are."""
+    """Every field stays. The result is too large only if its ids are."""
     names = [name for name in fields if name not in _IDS or not isinstance(fields[name], str | int)]
-    sizes = [len(dumps(fields[name])) for name in names]
-    share = _fair_share(sizes, max_bytes - (len(dumps(fields)) - sum(sizes)))
+    sizes = [_size(fields[name], max_bytes) for name in names]
+    frame = len(dumps(fields | dict.fromkeys(names, 0))) - len(names)
+    share = _fair_share(sizes, max_bytes - frame)
     cut = {
         name: _cut_ours(fields[name], share) if name in _OURS else _cut(fields[name], share)
         for name, size in zip(names, sizes, strict=True)
         if size > share
     }
     return fields | cut
+
+
+def _size(value: Any, max_bytes: int) -> int:
+    """Exact up to `max_bytes`, so that the work follows what is kept, not what was given."""
+    return max(max_bytes, 0) + 1 if outweighs(value, max_bytes) else len(dumps(value))
 
 
 def _fair_share(sizes: list[int], budget: int) -> int:
@@ -55,18 +65,24 @@ def _cut_ours(value: Any, max_bytes: int) -> Any:
         return cut_fields(value, max_bytes)
     if not isinstance(value, list):
         return _cut(value, max_bytes)
-    share = _fair_share([len(dumps(item)) for item in value], max_bytes - len(value) - 1)
+    share = _fair_share([_size(item, max_bytes) for item in value], max_bytes - len(value) - 1)
     return [_cut_ours(item, share) for item in value]
 
 
 def _cut(value: Any, max_bytes: int) -> Any:
+    if not isinstance(value, str | list | tuple | dict) or _has_other_keys(value):
+        value = to_json_value(value)
     if isinstance(value, str):
         return _cut_string(value, max_bytes)
-    if isinstance(value, list):
-        return [item for _, item in _cut_items([(None, item) for item in value], max_bytes)]
+    if isinstance(value, list | tuple):
+        return [item for _, item in _cut_items(((None, item) for item in value), max_bytes)]
     if isinstance(value, dict):
         return dict(_cut_items(list(value.items()), max_bytes))
     return value if len(dumps(value)) <= max(max_bytes, 24) else None
+
+
+def _has_other_keys(value: Any) -> bool:
+    return isinstance(value, dict) and not all(type(key) is str for key in value)
 
 
 def _cut_string(text: str, max_bytes: int) -> str:
@@ -76,18 +92,16 @@ def _cut_string(text: str, max_bytes: int) -> str:
     return text
 
 
-def _cut_items(items: list[tuple[Any, Any]], max_bytes: int) -> list[tuple[Any, Any]]:
-    room, sizes, least = max_bytes - 1, [], 0
+def _cut_items(items: Iterable[tuple[Any, Any]], max_bytes: int) -> list[tuple[Any, Any]]:
+    least_each = max(_LEAST_ITEM_BYTES, max_bytes // _MOST_ITEMS_CUT)
+    room, least, kept = max_bytes - 1, 0, []
     for key, item in items:
         punctuation = 1 if key is None else len(dumps(key)) + 2
-        size = len(dumps(item))
-        least += min(size, _LEAST_ITEM_BYTES)
+        size = _size(item, max_bytes)
+        least += min(size, least_each)
         if least > room - punctuation:
             break
         room -= punctuation
-        sizes.append(size)
-    share = _fair_share(sizes, room)
-    return [
-        (key, item if size <= share else _cut(item, share))
-        for (key, item), size in zip(items, sizes, strict=False)
-    ]
+        kept.append((key, item, size))
+    share = _fair_share([size for _, _, size in kept], room)
+    return [(key, item if size <= share else _cut(item, share)) for key, item, size in kept]

@@ -199,3 +199,13 @@ def test_a_snapshot_keeps_our_wrappers_around_what_cannot_be_copied():
     copy = snapshot(UserEventContext(Structured("s", data), run_id="r"))
     data["items"].append(2)
     assert (copy.run_id, copy.event.name, copy.event.data["items"]) == ("r", "s", [1])
+
+
+def test_a_value_past_the_limit_costs_no_later_field(monkeypatch):
+    monkeypatch.setattr("pyobserver.events.convert.MAX_JSON_VALUES", 100)
+    row = to_json_value({"data": {"output": [*range(1000)], "is_error": True}, "missed": 2})
+    assert (row["data"]["output"][-1], row["data"]["is_error"], row["missed"]) == (
+        "<too large>",
+        True,
+        2,
+    )

@@ -23,6 +23,7 @@ from pyobserver import (
 from pyobserver.events.table import KIND_OF_TYPE
 from pyobserver.testing import EventLog
 from tests.samples import EVERY_KIND
+from tests.support import require
 
 DELTA = TextDeltaContext(0, "a")
 
@@ -267,3 +268,31 @@ def test_dispatch_leaks_no_reference():
         gc.collect()
         after = sys.getrefcount(delta), sys.getrefcount(run.id), sys.getrefcount(TextDeltaContext)
     assert after == counts
+
+
+def test_an_event_that_has_to_wait_is_copied_at_once():
+    def count_up(_):
+        state = {}
+        for state["count"] in range(3):
+            host.emit(CustomContext("n", state))
+
+    host = host_of(on_delta(count_up), log := EventLog())
+    host.emit(DELTA)
+    assert [ctx.data["count"] for ctx in log.of(CustomContext)] == [0, 1, 2]
+
+
+def test_a_greenlet_that_yields_inside_a_callback_holds_up_no_other():
+    greenlet = require("greenlet")
+    main, log = greenlet.getcurrent(), EventLog()
+    host = host_of(on_delta(lambda _: main.switch()), log)
+
+    def agent():
+        with host.run():
+            host.emit(DELTA)
+
+    other = greenlet.greenlet(agent)
+    other.switch()
+    host.emit(CustomContext("meanwhile", 1))
+    assert log.kinds == ["run.start", "custom"]
+    other.switch()
+    assert log.kinds[2:] == ["text.delta", "run.end"]

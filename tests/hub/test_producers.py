@@ -3,6 +3,7 @@ import os
 import signal
 import threading
 
+import psutil
 import pytest
 
 from pyobserver import ProducerLostContext, attach, list_hubs
@@ -260,3 +261,31 @@ def test_a_reader_in_another_process_keeps_count_through_a_burst(open_hub, start
     publish(turn, range(1, 1_000_001))
     hub.close()
     assert reader.communicate(timeout=60)[0] == "1000000\n"
+
+
+def test_a_cursor_drains_a_producer_that_was_killed_meanwhile(start_process):
+    code = "input(); turn.text('1'); os.kill(os.getpid(), 9)"
+    producer = start_process(PRODUCER + code)
+    with attach("chat", timeout=60) as sub:
+        cursor = sub.cursor
+    producer.communicate("\n")
+    assert [seen.kind for seen in attach("chat", start=cursor)] == ["text.delta", "producer.lost"]
+
+
+def test_a_slow_reader_holds_a_bounded_backlog_of_ended_rings(open_hub, monkeypatch, hub_folder):
+    monkeypatch.setattr("pyobserver.hub.roster._MAX_BACKLOG_BYTES", 1 << 20)
+    sub, received = attach("chat", follow=True), 0
+    for _ in range(30):
+        hub, turn = open_hub()
+        publish(turn, range(5000))
+        hub.close()
+        received += len(sub.recv_batch(1024))
+    mapped = [one for one in psutil.Process().memory_maps() if str(hub_folder) in one.path]
+    assert len(mapped) < 10
+    assert received + len(drain(sub)) + sub.missed == 30 * 5000
+
+
+def test_a_loss_that_no_event_carried_is_announced_at_exit():
+    sub = attach("chat", follow=True)
+    run_python(PRODUCER + "hub.on_missed(7)")
+    assert (drain(sub), sub.missed) == ([], 7)

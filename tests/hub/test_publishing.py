@@ -3,6 +3,7 @@ import pickle
 import sys
 import threading
 import time
+import tracemalloc
 
 import psutil
 import pytest
@@ -17,6 +18,7 @@ from pyobserver import (
     TextDeltaContext,
     ThinkingDeltaContext,
     ToolCall,
+    ToolPostContext,
     ToolPreContext,
     Unknown,
     deliver,
@@ -246,3 +248,47 @@ def test_memory_stays_flat_over_50_million_events(open_hub):
     assert rounds(1000) - warm < 2 << 20
     after = sys.getrefcount(deltas[0])
     assert after == references
+
+
+def test_a_loss_stays_counted_when_the_record_that_told_of_it_is_overwritten(open_hub):
+    hub, _ = open_hub(4)
+    sub = hub.subscribe()
+    delta = TextDeltaContext(0, "a")
+    deliver(
+        [ObservedEvent(delta, "far", 501 + n, 0, missed=500 * (n == 0)) for n in range(10)], hub
+    )
+    assert (len(drain(sub)), sub.missed) == (4, 506)
+
+
+def test_a_subclass_sees_each_event_before_it_is_published(open_hub):
+    class Hushed(EventHub):
+        def on_event(self, seen):
+            super().on_event(seen.__replace__(event=TextDeltaContext(0, "***")))
+
+    _, turn = open_hub()
+    with Hushed() as hub, hub.subscribe() as sub:
+        turn.run.host.register(hub)
+        turn.text("secret")
+        assert sub.recv(0).event.delta == "***"
+
+
+def test_a_batch_has_one_time_in_every_hub(open_hub):
+    (first, turn), (second, _) = open_hub(), open_hub()
+    turn.run.host.register(second)
+    sub = first.subscribe()
+    turn.run.host.text_batch([turn] * 100, ["a"] * 100)
+    events = drain(sub)
+    assert (len(events), len({seen.time_ns for seen in events})) == (200, 1)
+
+
+def test_cutting_needs_memory_for_what_is_kept_and_not_for_what_was_given(open_hub):
+    hub, turn = open_hub()
+    sub, output = hub.subscribe(), {"pages": ["x" * 1_000_000] * 300, "count": 300}
+    tracemalloc.start()
+    try:
+        turn.emit(ToolPostContext(0, "c", "t", output=output, is_error=True))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    event = sub.recv(0).event
+    assert (event.is_error, event.output["count"], peak < 100 << 20) == (True, 300, True)

@@ -18,6 +18,7 @@ from pyobserver import (
     deliver,
     list_hubs,
 )
+from pyobserver.hub import roster
 from pyobserver.testing import EventLog
 from tests.hub.helpers import drain, numbers, publish
 from tests.samples import EVERY_KIND
@@ -295,3 +296,57 @@ def test_a_waiting_reader_uses_almost_no_cpu_and_answers_ctrl_c(open_hub, start_
     reader.send_signal(signal.SIGINT)
     assert reader.communicate(timeout=20)[0] == "interrupted\n"
     assert not hub.wait_for_subscribers(timeout=0)
+
+
+def test_try_recv_finds_a_match_behind_any_number_of_filtered_events(open_hub):
+    hub, turn = open_hub(1 << 20, arena_bytes=32 << 20)
+    sub = hub.subscribe(kinds="usage")
+    turn.run.host.text_batch([turn] * 600_000, ["a"] * 600_000)
+    turn.usage(1, 2)
+    assert sub.try_recv().seq == 600_001
+
+
+def test_deliver_reports_the_losses_that_resuming_a_cursor_found(open_hub):
+    hub, _ = open_hub()
+    with hub.subscribe() as sub:
+        gone, turn = open_hub()
+    publish(turn, range(20))
+    gone.close()
+    resumed = attach("chat", start=sub.cursor)
+    hub.close()
+    deliver(resumed, log := EventLog())
+    assert log.missed == 20
+
+
+def test_a_signal_handler_may_close_it_in_the_middle_of_housekeeping(open_hub, monkeypatch):
+    sub = open_hub()[0].subscribe()
+    open_hub()
+    listing = roster.files_of
+    monkeypatch.setattr(roster, "files_of", lambda address: sub.close() or listing(address))
+    assert list(sub) == []
+
+
+def test_a_finalizer_cannot_close_it_in_the_middle_of_decoding():
+    code = """
+        import gc
+        from pyobserver import *
+
+        class Closer:
+            def __del__(self):
+                sub.close()
+
+        hub = EventHub()
+        for threshold in range(1, 30):
+            sub = hub.subscribe()
+            for _ in range(40):
+                hub.on_text_delta(TextDeltaContext(0, "a\\udc00", run_id="r\\udc00"))
+            sub.recv()
+            gc.collect()
+            closer = Closer()
+            closer.cycle = closer
+            del closer
+            gc.set_threshold(threshold)
+            assert all(seen.run_id == "r\\udc00" for seen in sub._take_batch(39))
+            gc.collect()
+    """
+    assert run_python(code, env=os.environ | {"PYTHONMALLOC": "debug"}).stderr == ""

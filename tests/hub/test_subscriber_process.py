@@ -99,3 +99,23 @@ def test_when_its_parent_dies_it_drains_for_a_while_closes_and_exits(start_proce
     tally = json.loads(result.read_text())
     assert tally["missed"] == 1000 - tally["deltas"] > 0
     wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_at_exit_it_outlasts_a_queue_that_feeds_the_hub(result):
+    code = """
+        import sys, time
+        from pyobserver import *
+        from tests.hub.observers import Tally
+
+        class Slow:
+            def on_text_delta(self, ctx):
+                time.sleep(0.002)
+                hub.on_text_delta(ctx)
+
+        hub, queue = EventHub(), BackgroundObserver(Slow())
+        SubscriberProcess(hub, Tally, sys.argv[1]).start()
+        for _ in range(50):
+            queue.on_text_delta(TextDeltaContext(0, "a"))
+    """
+    run_python(code, result, cwd=ROOT)
+    assert json.loads(result.read_text())["deltas"] == 50

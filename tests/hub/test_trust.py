@@ -214,3 +214,43 @@ def test_nothing_is_left_after_10_000_hubs_and_subscriptions(hub_folder):
         del hub, sub
     after = resources()
     assert (after[0] <= before[0], after[1], after[2] <= before[2], after[3]) == (True, 0, True, [])
+
+
+def test_a_dead_segment_of_another_layout_does_not_block_its_name(open_hub, hub_folder, caplog):
+    run_python(PRODUCER + "os._exit(0)")
+    [control] = hub_folder.glob("*.hub")
+    overwrite(control, 8, b"\x63")
+    publish(open_hub()[1], [1])
+    assert numbers(drain(attach("chat", start="oldest"))) == [1]
+    assert control.exists()
+    assert "layout version 99" in caplog.text
+
+
+def test_a_hub_whose_files_were_removed_says_so(open_hub, hub_folder):
+    hub, _ = open_hub()
+    shutil.rmtree(hub_folder)
+    with pytest.raises(HubError, match="were removed"):
+        hub.subscribe()
+
+
+def test_a_ring_that_cannot_be_opened_for_now_holds_up_no_other():
+    done = run_python(
+        PRODUCER
+        + """
+import resource
+sub = hub.subscribe()
+turn.text("mapped")
+EventHub(name="chat").on_text_delta(TextDeltaContext(0, "later"))
+limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+while True:
+    try:
+        print(sub.recv().event.delta)
+        break
+    except HubError as error:
+        failure = error.errno
+resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+print(sub.recv().event.delta, failure)
+"""
+    )
+    assert done.stdout == f"mapped\nlater {errno.EMFILE}\n"
