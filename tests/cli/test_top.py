@@ -43,11 +43,11 @@ class Screen:
         lines = widget.render_lines(widget.region.reset_offset)
         return " ".join(" ".join(line.text for line in lines).split())
 
-    async def shows(self, pane, *parts):
+    async def shows(self, pane, *parts, without=None):
         deadline = time.monotonic() + 40
         while time.monotonic() < deadline:
             text = self.text(pane)
-            if all(part in text for part in parts):
+            if all(part in text for part in parts) and (without is None or without not in text):
                 return text
             await asyncio.sleep(0.05)
         raise AssertionError(f"{parts} is not in {text!r}")
@@ -61,7 +61,7 @@ def test_it_shows_producers_runs_calls_and_rates(watch):
         await screen.shows("runs", "done 3 47")
         await screen.shows("tool-calls", "write_file confirmed ok", "delete_file denied refused")
         await screen.shows("stream", "I may not delete files")
-        assert "peak 0" not in await screen.shows("rates", " 0 tokens/s")
+        await screen.shows("rates", " 0 tokens/s", without="peak 0")
 
     host = po.ObserverHost()
     with po.EventHub(name="chat") as hub:
