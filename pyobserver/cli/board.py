@@ -210,7 +210,8 @@ class Board:
 
     def newest_runs(self, most: int) -> list[Run]:
         """Those that are live, and then those that have ended."""
-        return sorted(reversed(self.runs.values()), key=lambda run: run.state != "live")[:most]
+        newest_first = reversed(self.runs.values())
+        return sorted(newest_first, key=lambda run: run.state != "live")[:most]
 
 
 def _deltas_in(columns: po.Columns, order: np.ndarray) -> tuple[bytes, np.ndarray]:

@@ -90,7 +90,9 @@ class Source:
             if self.kind == "nats":
                 from pyobserver.integrations import nats
 
-                reader = nats.subscribe(self.url, self.name, start, follow=not stored_only, **filters)
+                reader = nats.subscribe(
+                    self.url, self.name, start, follow=not stored_only, **filters
+                )
                 return Events(reader, is_live=not stored_only)
             return self._read_ledger(follow, strict=strict, **filters)
         except ValueError as error:
