@@ -1,5 +1,6 @@
 # ruff: noqa: E402
 import json
+import os
 import signal
 import subprocess
 import threading
@@ -14,7 +15,7 @@ from tests.support import cli_command, require, wait_until
 
 require("nats")
 
-from pyobserver.integrations.nats import subscribe
+from pyobserver.integrations.nats import Forwarder, subscribe
 
 
 def open_hub(capacity=65_536):
@@ -149,8 +150,6 @@ def test_a_ledger_forwarded_twice_is_stored_once(server, ledger):
 
 @pytest.fixture
 def source(server, ledger):
-    from pyobserver.integrations.nats import Forwarder
-
     with Forwarder(server.url, "chat") as forwarder:
         forwarder.send(read_ledger(ledger))
     return f"{server.url}/chat"
@@ -167,6 +166,30 @@ def test_reports_take_a_nats_url_and_end(source, command, shown):
     done = run_cli(command, source, "--json")
     assert done.returncode == 0, done.stderr
     assert shown in done.stdout
+
+
+def test_top_takes_a_nats_url(source, start_process, monkeypatch):
+    require("textual")
+    for name, value in {"TERM": "xterm", "COLUMNS": "160", "LINES": "50"}.items():
+        monkeypatch.setenv(name, value)
+    ours, theirs = os.openpty()
+    top = start_process(cli_command("top", source), stdin=theirs, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    with open(ours, "r+b", buffering=0) as terminal:
+        screen = b""
+        while b"search" not in screen:
+            screen += terminal.read(65_536)
+        top.kill()
+
+
+def test_a_second_bridge_exports_a_nats_url_by_otlp(source, start_bridge):
+    require("opentelemetry.exporter.otlp.proto.http")
+    from tests.bridges.collector import Collector
+
+    with Collector() as collector:
+        bridge = start_bridge(source, "--otlp", collector.url)
+        wait_until(lambda: len(collector.spans) == 3)
+        bridge.kill()
 
 
 def test_serve_takes_a_nats_url(source, start_process):
