@@ -102,8 +102,8 @@ def _to_nats(args: argparse.Namespace) -> None:
 
 
 def _to_otlp(args: argparse.Namespace) -> None:
+    from pyobserver.cli.bridge_otlp import Pipeline
     from pyobserver.integrations.otel import OpenTelemetryObserver
-    from pyobserver.integrations.otel.export import Pipeline
 
     source: Source = args.source
     service = "pyobserver" if source.kind == "ledger" else source.name

@@ -17,7 +17,7 @@ from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from pyobserver.integrations.otel import values
+from pyobserver.cli.terminal import harmless
 
 _BATCH_SPANS = 512
 _BATCH_CHARS = 1 << 20
@@ -105,9 +105,9 @@ class Pipeline:
     """Providers that export to one collector. The usual OTEL_ variables apply."""
 
     def __init__(self, url: str, service: str | None, fallback: str, with_metrics: bool) -> None:
-        resource = Resource.create({SERVICE_NAME: values.text(service)} if service else {})
+        resource = Resource.create({SERVICE_NAME: harmless(service)} if service else {})
         if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
-            resource = resource.merge(Resource({SERVICE_NAME: values.text(fallback)}))
+            resource = resource.merge(Resource({SERVICE_NAME: harmless(fallback)}))
         self.spans = PatientProcessor(OTLPSpanExporter(endpoint(url, "traces")))
         self.tracer_provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self.tracer_provider.add_span_processor(self.spans)
