@@ -25,7 +25,7 @@ def turn():
 
 def test_a_token_into_a_hub(race, turn, tmp_path):
     items = tokens(COUNT)
-    floor = build("cc", Path(__file__).with_name("ring_floor.c"), tmp_path / "floor", "-O3")
+    floor = build("cc", Path(__file__).with_name("ring_floor.c"), tmp_path / "floor")
     alone = {"the C ring alone": lambda: float(subprocess.check_output(floor))}
     work = "`turn.text(token)` into a hub"
     ours = looping("text", turn, items)

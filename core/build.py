@@ -27,5 +27,5 @@ ffi.set_source(
     define_macros=[("_CFFI_NO_LIMITED_API", None)],
     py_limited_api=False,
     # The last two make calls between our files, and into CPython, direct.
-    extra_compile_args=["-std=c11", "-O3", "-fvisibility=hidden", "-fno-plt"],
+    extra_compile_args=["-std=c11", "-O2", "-fvisibility=hidden", "-fno-plt"],
 )

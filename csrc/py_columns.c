@@ -46,9 +46,7 @@ static int resize_arrays(struct columns *columns, Py_ssize_t rows) {
     return 0;
 }
 
-static inline int32_t code_of(struct table *table, PyObject *name) {
-    if (likely(name == table->last))
-        return table->last_code;
+static NOINLINE int32_t look_up(struct table *table, PyObject *name) {
     PyObject *code = PyDict_GetItemWithError(table->codes, name);
     if (code) {
         table->last_code = (int32_t)PyLong_AsLong(code);
@@ -62,6 +60,10 @@ static inline int32_t code_of(struct table *table, PyObject *name) {
     }
     Py_XSETREF(table->last, Py_NewRef(name));
     return table->last_code;
+}
+
+static inline int32_t code_of(struct table *table, PyObject *name) {
+    return likely(name == table->last) ? table->last_code : look_up(table, name);
 }
 
 /* Room for `length` more bytes, and for the padding of a record after them. */
@@ -82,9 +84,13 @@ static inline int append_payload(struct columns *columns, const struct item *ite
     if (item->form == RECORD_JSON) {
         memcpy(copy, text.bytes, text.length);
     } else {
-        for (size_t at = 0; at < text.length; at += 8)
-            memcpy(copy + at, text.bytes + at, 8);
-        if (!is_ascii(text) && !utf8_mend((unsigned char *)copy, text.length)) {
+        uint64_t bits = 0, word;
+        for (size_t at = 0; at < text.length; at += 8) {
+            memcpy(&word, text.bytes + at, 8);
+            memcpy(copy + at, &word, 8);
+            bits |= word;
+        }
+        if (unlikely(bits & HIGH_BITS) && !utf8_mend((unsigned char *)copy, text.length)) {
             PyErr_SetString(PyExc_ValueError, "a delta is not UTF-8");
             return -1;
         }
@@ -128,7 +134,7 @@ static void fill(Reader *self, struct columns *columns, Py_ssize_t max_events) {
            columns->deltas.used + columns->data.used < MAX_TEXT_BYTES &&
            reader_next_item(self, &item) > 0) {
         if (unlikely(append_row(columns, &item) < 0)) {
-            reader_lose_item(self, &item);
+            reader_lose_item(self, item.producer, item.stamp.missed);
             return;
         }
     }

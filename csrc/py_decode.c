@@ -3,18 +3,53 @@
 
 #include "py_context.h"
 
-static inline PyObject *decode_delta(struct text text) {
+/* Most tokens are short and common, so their strings are kept instead of made again. */
+#define TOKEN_BITS 12
+static struct token {
+    uint64_t word;
+    PyObject *string;
+} tokens[1 << TOKEN_BITS];
+
+static inline bool is_ascii(struct text padded) {
+    uint64_t bits = 0, word;
+    for (size_t at = 0; at < padded.length; at += 8) {
+        memcpy(&word, padded.bytes + at, 8);
+        bits |= word;
+    }
+    return !(bits & HIGH_BITS);
+}
+
+static PyObject *new_string(struct text text) {
     /* For one character the interpreter has a string ready. */
     if (text.length < 2 || !is_ascii(text))
         return decode_text(text);
-    PyObject *delta = PyUnicode_New((Py_ssize_t)text.length, 127);
-    if (delta)
-        memcpy((PyASCIIObject *)delta + 1, text.bytes, text.length);
-    return delta;
+    PyObject *string = PyUnicode_New((Py_ssize_t)text.length, 127);
+    if (string)
+        memcpy((PyASCIIObject *)string + 1, text.bytes, text.length);
+    return string;
+}
+
+static inline PyObject *decode_delta(struct text text) {
+    if (text.length - 1 >= 8)
+        return new_string(text);
+    uint64_t word;
+    memcpy(&word, text.bytes, 8);
+    struct token *token = &tokens[word * HASH_MULTIPLIER >> (64 - TOKEN_BITS)];
+    /* The length tells padding from NUL characters. */
+    if (token->word == word && token->string &&
+        (size_t)PyUnicode_GET_LENGTH(token->string) == text.length)
+        return Py_NewRef(token->string);
+    PyObject *string = new_string(text);
+    if (string && PyUnicode_IS_ASCII(string)) {
+        token->word = word;
+        Py_XSETREF(token->string, Py_NewRef(string));
+    }
+    return string;
 }
 
 /* Everything borrowed is copied or owned before any Python can run. */
-static NOINLINE PyObject *decode_json(Reader *self, const struct item *item, PyObject *turn) {
+static NOINLINE PyObject *decode_json(Reader *self, struct item copy, PyObject *turn) {
+    const struct item *item = &copy;
     static PyObject *method;
     if (!method && !(method = PyUnicode_InternFromString("_decode")))
         return NULL;
@@ -45,7 +80,7 @@ static inline PyObject *decode_event(Reader *self, const struct item *item) {
         return NULL;
     PyObject *event = NULL, *delta;
     if (unlikely(item->form == RECORD_JSON))
-        event = decode_json(self, item, turn);
+        event = decode_json(self, *item, turn);
     else if (likely(delta = decode_delta(item->payload)))
         return new_delta((enum role)item->form, Py_NewRef(item->run_id), turn, delta);
     Py_DECREF(turn);
@@ -53,7 +88,7 @@ static inline PyObject *decode_event(Reader *self, const struct item *item) {
 }
 
 /* NULL without an exception if there is none now. */
-static inline PyObject *next_envelope(Reader *self) {
+static PyObject *next_envelope(Reader *self) {
     struct item item;
     if (reader_next_item(self, &item) <= 0)
         return NULL;
@@ -61,7 +96,7 @@ static inline PyObject *next_envelope(Reader *self) {
     PyObject *event = decode_event(self, &item);
     if (likely(event))
         return new_envelope(event, item.producer, item.stamp);
-    reader_lose_item(self, &item);
+    reader_lose_item(self, item.producer, item.stamp.missed);
     Py_DECREF(item.producer);
     return NULL;
 }

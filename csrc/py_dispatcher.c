@@ -276,6 +276,11 @@ static PyObject *dispatcher_is_dispatching(Dispatcher *self, PyObject *Py_UNUSED
     return PyBool_FromLong(is_dispatching(self));
 }
 
+static PyObject *dispatcher_implied_run(Dispatcher *self, PyObject *Py_UNUSED(unused)) {
+    PyObject *run_id = implied_run(self);
+    return run_id ? Py_NewRef(run_id) : PyUnicode_New(0, 0);
+}
+
 static PyMethodDef hot_methods[] = {
     {"emit", METHOD(dispatcher_emit), METH_O,
      "emit($self, ctx, /)\n--\n\nNotify the observers of any context, by the callback of its "
@@ -324,6 +329,7 @@ static void dispatcher_dealloc(PyObject *self) {
 int add_dispatcher(PyObject *module) {
     static PyMethodDef methods[] = {
         {"_set_route", METHOD(dispatcher_set_route), METH_VARARGS, NULL},
+        {"_implied_run_id", METHOD(dispatcher_implied_run), METH_NOARGS, NULL},
         {"_is_dispatching", METHOD(dispatcher_is_dispatching), METH_NOARGS, NULL},
         {0},
     };

@@ -21,7 +21,7 @@ static inline PyObject *name_of(Reader *self, struct text text, int long_name) {
     uint64_t hash = text.length, word;
     for (size_t at = 0; at < text.length; at += 8) {
         memcpy(&word, text.bytes + at, 8);
-        hash = (hash ^ word) * UINT64_C(0x9E3779B97F4A7C15);
+        hash = (hash ^ word) * HASH_MULTIPLIER;
     }
     /* Each use has places of its own, so that one name of an item cannot evict another. */
     size_t place = long_name == 0 ? 64 + (hash >> 32) % (CACHED_NAMES - 64)
@@ -52,12 +52,12 @@ static int fail_source(Reader *self, Source *source) {
     return -1;
 }
 
-void reader_lose_item(Reader *self, const struct item *item) {
+void reader_lose_item(Reader *self, PyObject *producer, long long its_missed) {
     self->missed++;
-    self->carried += 1 + (uint64_t)item->stamp.missed;
+    self->carried += 1 + (uint64_t)its_missed;
     if (PyErr_ExceptionMatches(PyExc_ValueError)) {
         PyErr_Clear();
-        PyErr_SetObject(segment_error, item->producer);
+        PyErr_SetObject(segment_error, producer);
     }
 }
 
@@ -68,6 +68,17 @@ void reader_postpone_error(Reader *self) {
 static bool has_run_id(Reader *self, struct text run_id) {
     return (size_t)PyBytes_GET_SIZE(self->run_id) == run_id.length &&
            memcmp(PyBytes_AS_STRING(self->run_id), run_id.bytes, run_id.length) == 0;
+}
+
+static void learn_stream(Reader *self, const uint64_t *words, size_t length, PyObject *run_id) {
+    struct known_stream *stream = stream_place(self, words, length);
+    if (!stream)
+        return;
+    size_t count = ring_words((uint16_t)(words[1] >> 32));
+    stream->signature = (uint32_t)(words[1] >> 32);
+    stream->header_bytes = (uint32_t)(2 + count) * 8;
+    memcpy(stream->words, words + 2, count * 8);
+    Py_XSETREF(stream->run_id, Py_NewRef(run_id));
 }
 
 /* As reader_next_item, but 0 means that this one record is not wanted. */
@@ -111,12 +122,12 @@ static inline int take_record(Reader *self, struct item *item) {
     item->turn = record.turn;
     item->form = record.form;
     item->payload = record.payload;
-    item->stamp =
-        (struct stamp){.seq = (long long)(relayed ? record.seq : source->position),
-                       .time_ns = record.time_ns,
-                       .missed = (long long)((source->pending + self->carried) & INT64_MAX),
-                       .truncated = record.flags & RECORD_TRUNCATED};
-    source->pending = self->carried = 0;
+    item->stamp = (struct stamp){.seq = (long long)(relayed ? record.seq : source->position),
+                                 .time_ns = record.time_ns,
+                                 .missed = claim_losses(self, source),
+                                 .truncated = record.flags & RECORD_TRUNCATED};
+    if (record.form <= RECORD_THINKING && !record.flags)
+        learn_stream(self, words, length, item->run_id);
     return 1;
 }
 
@@ -189,7 +200,7 @@ static int tend(Reader *self) {
     return result ? 0 : -1;
 }
 
-static NOINLINE int next_item_slowly(Reader *self, struct item *item) {
+int reader_find_item(Reader *self, struct item *item) {
     if (self->error) {
         PyObject *error = self->error;
         self->error = NULL;
@@ -213,13 +224,6 @@ static NOINLINE int next_item_slowly(Reader *self, struct item *item) {
         }
     }
     return 0;
-}
-
-int reader_next_item(Reader *self, struct item *item) {
-    int status;
-    if (likely(reader_has_batch(self) && !self->error) && (status = take_record(self, item)))
-        return status;
-    return next_item_slowly(self, item);
 }
 
 /* Its loads are seq_cst, as it is the last look between wake_arm and wake_wait. */
@@ -261,6 +265,8 @@ static int reader_clear(PyObject *object) {
         Py_CLEAR(self->long_names[i]);
     for (size_t i = 0; i < CACHED_NAMES; i++)
         Py_CLEAR(self->names[i]);
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(self->streams); i++)
+        Py_CLEAR(self->streams[i].run_id);
     return 0;
 }
 

@@ -3,11 +3,25 @@
 #define PYOBSERVER_PY_READER_H
 
 #include "channel.h"
+#include "py_context.h"
 #include "py_envelope.h"
 #include "py_source.h"
 
-/* Enough that the runs of a busy server seldom share a place. A power of two. */
-#define CACHED_NAMES 2048
+#define HASH_MULTIPLIER UINT64_C(0x9E3779B97F4A7C15)
+#define HIGH_BITS UINT64_C(0x8080808080808080)
+#define CACHED_NAMES 256
+
+/* Enough that the runs of a busy server seldom share a place. */
+#define KNOWN_STREAM_BITS 10
+#define KNOWN_RUN_ID_WORDS 5
+
+/* Deltas of one form and run that have passed the filters before, and so need no parsing. */
+struct known_stream {
+    PyObject *run_id;
+    uint32_t signature; /* the upper half of a record's summary */
+    uint32_t header_bytes;
+    uint64_t words[KNOWN_RUN_ID_WORDS];
+};
 
 typedef struct {
     PyObject_HEAD
@@ -28,6 +42,7 @@ typedef struct {
     int64_t tended_ns;
     PyObject *long_names[3]; /* the run id, kind and producer, where the cache cannot hold them */
     PyObject *names[CACHED_NAMES];
+    struct known_stream streams[1 << KNOWN_STREAM_BITS];
     struct ring_batch batch;
 } Reader;
 
@@ -42,28 +57,80 @@ struct item {
     struct text payload;
 };
 
-/* 1 with the next item, 0 if there is none now, -1 with an exception. */
-int reader_next_item(Reader *self, struct item *item);
-
-/* Whether the next item comes without a look at the rings. */
 static inline bool reader_has_batch(const Reader *self) {
     return self->batch.index < self->batch.count;
 }
 
+/* The place for the stream of a record, or NULL if it cannot have one. */
+static inline struct known_stream *stream_place(Reader *self, const uint64_t *words,
+                                                size_t length) {
+    if (unlikely(length < 16))
+        return NULL;
+    size_t count = ring_words((uint16_t)(words[1] >> 32));
+    if (unlikely(count > KNOWN_RUN_ID_WORDS || (2 + count) * 8 > length))
+        return NULL;
+    uint64_t hash = words[1] >> 32;
+    for (size_t i = 0; i < count; i++)
+        hash = (hash << 7 | hash >> 57) ^ words[2 + i];
+    return &self->streams[hash * HASH_MULTIPLIER >> (64 - KNOWN_STREAM_BITS)];
+}
+
+static inline bool is_of_stream(const struct known_stream *stream, const uint64_t *words) {
+    if (!stream || !stream->run_id || stream->signature != words[1] >> 32)
+        return false;
+    uint64_t difference = 0;
+    for (size_t i = 2; i < stream->header_bytes / 8; i++)
+        difference |= stream->words[i - 2] ^ words[i];
+    return !difference && (int32_t)words[1] >= RECORD_NO_TURN;
+}
+
+static inline long long claim_losses(Reader *self, Source *source) {
+    uint64_t missed = source->pending + self->carried;
+    if (unlikely(missed))
+        source->pending = self->carried = 0;
+    return (long long)(missed & INT64_MAX);
+}
+
+int reader_find_item(Reader *self, struct item *item);
+
+/* 1 with the next item, 0 if there is none now, -1 with an exception. */
+static inline __attribute__((always_inline)) int reader_next_item(Reader *self, struct item *item) {
+    struct ring_batch *batch = &self->batch;
+    if (likely(reader_has_batch(self) && !self->error)) {
+        const uint64_t *words = batch->words + batch->offset;
+        uint32_t length = batch->lengths[batch->index];
+        const struct known_stream *stream = stream_place(self, words, length);
+        if (likely(is_of_stream(stream, words))) {
+            Source *source = self->current;
+            uint8_t form = (uint8_t)(stream->signature >> 16);
+            batch->index++;
+            batch->offset += ring_words(length);
+            *item = (struct item){
+                .producer = source->producer,
+                .run_id = stream->run_id,
+                .kind = delta_shapes[form]->kind,
+                .turn = (int32_t)words[1],
+                .form = form,
+                .stamp = {(long long)++source->position, (long long)words[0],
+                          claim_losses(self, source), false},
+                .payload = {(const char *)words + stream->header_bytes,
+                            length - stream->header_bytes},
+            };
+            return 1;
+        }
+    }
+    /* Through a copy, so that the caller's item can stay in registers on the path above. */
+    struct item found = {0};
+    int status = reader_find_item(self, &found);
+    *item = found;
+    return status;
+}
+
 /* Count an item that could not be handed on, and turn bad text into a SegmentError. */
-void reader_lose_item(Reader *self, const struct item *item);
+void reader_lose_item(Reader *self, PyObject *producer, long long its_missed);
 
 /* Keep the exception for the next call. */
 void reader_postpone_error(Reader *self);
-
-static inline bool is_ascii(struct text padded) {
-    uint64_t bits = 0, word;
-    for (size_t at = 0; at < padded.length; at += 8) {
-        memcpy(&word, padded.bytes + at, 8);
-        bits |= word;
-    }
-    return !(bits & UINT64_C(0x8080808080808080));
-}
 
 /* Defined in py_decode.c and py_columns.c. */
 PyObject *reader_explain(Reader *self);

@@ -92,6 +92,10 @@ void ring_evict_for(struct ring_writer *writer, uint32_t end) {
     writer->tail_position = writer->position;
 }
 
+static uint64_t smaller(uint64_t a, uint64_t b) {
+    return a < b ? a : b;
+}
+
 /* The records that a batch will hold, as their slots describe them. */
 struct span {
     uint32_t position;
@@ -100,21 +104,33 @@ struct span {
     bool torn; /* the slot after them made no sense */
 };
 
-static struct span copy_slots(const struct ring *ring, uint64_t first, uint64_t available,
+static struct span copy_slots(struct ring ring, uint64_t first, uint64_t available,
                               uint32_t *lengths) {
-    struct span span = {.position = (uint32_t)load_slot(ring, first)};
-    uint64_t wanted = available < RING_BATCH_RECORDS ? available : RING_BATCH_RECORDS;
+    struct span span = {.position = (uint32_t)load_slot(&ring, first)};
+    uint64_t wanted = smaller(available, RING_BATCH_RECORDS);
+    /* No batch of good records is larger than the arena. */
+    uint64_t max_words = smaller(BATCH_WORDS, ring.arena_mask + 1);
     while (span.count < wanted) {
-        uint64_t slot = load_slot(ring, first + span.count);
+        uint64_t slot = load_slot(&ring, first + span.count);
         uint32_t length = (uint32_t)(slot >> 32);
-        span.torn = (uint32_t)slot != (uint32_t)(span.position + span.words) ||
-                    length > ring->max_record_bytes;
-        if (span.torn || (span.count > 0 && span.words + ring_words(length) > BATCH_WORDS))
+        if ((uint32_t)slot != (uint32_t)(span.position + span.words) ||
+            length > ring.max_record_bytes) {
+            span.torn = true;
+            break;
+        }
+        if (span.words + ring_words(length) > max_words && span.count > 0)
             break;
         lengths[span.count++] = length;
         span.words += ring_words(length);
     }
     return span;
+}
+
+/* The writer may be storing here, which makes memcpy undefined. Relaxed loads are not. */
+static void copy_shared(uint64_t *to, shared_word *from, size_t count) {
+#pragma GCC unroll 8
+    for (size_t i = 0; i < count; i++)
+        to[i] = atomic_load_explicit(&from[i], memory_order_relaxed);
 }
 
 static bool copy_words(const struct ring *ring, struct span span, struct ring_batch *batch) {
@@ -125,12 +141,10 @@ static bool copy_words(const struct ring *ring, struct span span, struct ring_ba
             return false;
         batch->word_capacity = wanted;
     }
-    shared_word *arena = ring->arena;
-    uint64_t *words = batch->words;
-    uint32_t mask = ring->arena_mask;
-    /* The writer may be storing here, which makes memcpy undefined. Relaxed loads are not. */
-    for (uint32_t i = 0; i < span.words; i++)
-        words[i] = atomic_load_explicit(&arena[(span.position + i) & mask], memory_order_relaxed);
+    size_t start = span.position & ring->arena_mask;
+    size_t before_end = smaller(span.words, ring->arena_mask + 1 - start);
+    copy_shared(batch->words, ring->arena + start, before_end);
+    copy_shared(batch->words + before_end, ring->arena, span.words - before_end);
     return true;
 }
 
@@ -139,10 +153,6 @@ static void skip_to(struct ring_reader *reader, uint64_t index, struct ring_batc
         batch->lost += index - reader->next;
         reader->next = index;
     }
-}
-
-static uint64_t smaller(uint64_t a, uint64_t b) {
-    return a < b ? a : b;
 }
 
 enum ring_read_status ring_read(struct ring_reader *reader, uint64_t end,
@@ -163,7 +173,7 @@ enum ring_read_status ring_read(struct ring_reader *reader, uint64_t end,
         return RING_EMPTY;
 
     uint64_t first = reader->next;
-    struct span span = copy_slots(ring, first, end - first, batch->lengths);
+    struct span span = copy_slots(*ring, first, end - first, batch->lengths);
     if (!copy_words(ring, span, batch))
         return RING_NO_MEMORY;
 

@@ -50,6 +50,7 @@ class Dispatcher:
         """Notify the observers of any context, by the callback of its kind."""
     def text_batch(self, turns: Sequence[TurnCore], deltas: Sequence[str]) -> None:
         """Report one text delta for each turn, with one clock read and one wake-up of a hub."""
+    def _implied_run_id(self) -> str: ...
     def _is_dispatching(self) -> bool: ...
     def _set_route(
         self, context: type[Any], callbacks: tuple[Callable[..., object], ...], /
