@@ -10,6 +10,7 @@ import urllib.request
 import pytest
 
 from pyobserver import EventHub, EventLedgerObserver, ObserverHost, read_ledger
+from pyobserver.cli import main
 from tests.bridges.helpers import DOOMED_AGENT, numbers, run_cli, take
 from tests.support import cli_command, require, wait_until
 
@@ -141,10 +142,10 @@ def test_sigterm_forwards_what_was_published_first(server, start_bridge):
     assert stored(server)[-1].event.delta == "last"
 
 
-def test_a_ledger_forwarded_twice_is_stored_once(server, ledger):
+def test_a_ledger_forwarded_twice_is_stored_once(server, ledger, capsys):
     for events in (8, 0):
-        done = run_cli("bridge", ledger, "--nats", server.url, "--name", "chat")
-        assert (done.returncode, done.stdout) == (0, f"events: {events}, missed: 0\n")
+        assert main(["bridge", str(ledger), "--nats", server.url, "--name", "chat"]) == 0
+        assert capsys.readouterr().out == f"events: {events}, missed: 0\n"
     assert stored(server) == list(read_ledger(ledger))
 
 
@@ -211,7 +212,6 @@ def test_serve_takes_a_nats_url(source, start_process):
         (["--name", "a", "--max-bytes", "9000000TB"], 1, "insufficient storage"),
     ],
 )
-def test_mistakes_get_a_message_and_no_traceback(server, ledger, options, code, message):
-    done = run_cli("bridge", ledger, "--nats", server.url, *options)
-    assert (done.returncode, "Traceback" in done.stderr) == (code, False)
-    assert message in done.stderr
+def test_mistakes_get_a_message(server, ledger, capsys, options, code, message):
+    assert main(["bridge", str(ledger), "--nats", server.url, *options]) == code
+    assert message in capsys.readouterr().err
