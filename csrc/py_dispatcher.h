@@ -40,6 +40,13 @@ typedef struct {
 
 extern PyTypeObject *dispatcher_type;
 
+static inline bool opens_or_ends_a_run(const struct shape *shape) {
+    return shape->role == RUN_START || shape->role == RUN_END;
+}
+
+/* The run for an event that names none. Borrowed; NULL when there is none, or several. */
+PyObject *implied_run(Dispatcher *self);
+
 /* Notify every observer of a context. Returns None, or NULL with an exception. */
 PyObject *dispatch(Dispatcher *self, PyObject *context);
 

@@ -25,6 +25,7 @@ int add_contexts(PyObject *module);
 int add_envelope(PyObject *module);
 int add_numbering(PyObject *module);
 int add_json(PyObject *module);
+int add_dispatch(PyObject *module);
 int add_dispatcher(PyObject *module);
 int add_turn(PyObject *module);
 int add_files(PyObject *module);

@@ -169,6 +169,11 @@ class Turn(_core.TurnCore, _Span):
         )
         return self
 
+    @property
+    def outcome(self) -> tuple[str | None, str | None]:
+        """Its error and stop reason. While it is open, those of a tapped stream that broke off."""
+        return self._default_outcome
+
     def tool(self, name: str, input: Any, *, call_id: str | None = None) -> Call:
         """Start a tool call. Without a `call_id` it gets a fresh one."""
         return Call(self, name, input, f"call_{new_id()}" if call_id is None else call_id)
@@ -205,6 +210,7 @@ class Turn(_core.TurnCore, _Span):
     def _emit_end(self, error: str | None, stop_reason: str | None) -> None:
         if error is None and stop_reason is None:
             error, stop_reason = self._default_outcome
+        self._default_outcome = error, stop_reason
         self.emit(
             contexts.TurnEndContext(
                 self.index,

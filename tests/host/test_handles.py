@@ -58,6 +58,7 @@ def test_an_error_ends_everything_once_and_passes_on(host, log):
     with pytest.raises(KeyError), host.run() as run, run.turn() as turn, turn.tool("t", {}):
         raise KeyError("k")
     run.end()
+    assert turn.outcome == ("KeyError: 'k'", None)
     ends = log.of(TurnEndContext) + log.of(RunEndContext)
     assert [(end.success, end.error) for end in ends] == [(False, "KeyError: 'k'")] * 2
     assert [(p.output, p.is_error) for p in log.of(ToolPostContext)] == [("KeyError: 'k'", True)]
