@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from pyobserver import ObservedEvent
 from pyobserver.cli import options
-from pyobserver.cli.sources import Events, Source, add_source
+from pyobserver.cli.sources import BATCH, Events, Source, add_source
 from pyobserver.cli.terminal import say
 
 _HUB_TIMEOUT_S = 5.0
@@ -62,7 +62,10 @@ class _HubStream:
         for batch in self._events.batches(_IDLE_S):
             yield from batch
             # Only a batch that was asked for after the end can tell that nothing is left.
-            if end_ns is not None and all(seen.time_ns > end_ns for seen in batch):
+            # Times alone cannot: replayed and relayed events keep their old ones.
+            if end_ns is not None and (
+                len(batch) < BATCH or all(seen.time_ns > end_ns for seen in batch)
+            ):
                 return
             yield None
             end_ns = self._end_ns

@@ -164,6 +164,15 @@ def test_a_snapshot_does_not_wait_for_the_hub_to_end(cli):
         assert cli("stats", "chat", "--snapshot", "--json").json["events"] == 5002
 
 
+def test_a_snapshot_does_not_wait_for_a_replay_to_end(cli, start_cli, tmp_path):
+    old = [seen.__replace__(time_ns=seen.seq * 10**7) for seen in stamped(*[delta()] * 9000)]
+    replay = start_cli("replay", write_ledger(tmp_path, old), "--hub", "chat")
+    with po.attach("chat", start="oldest", timeout=60) as sub:
+        sub.recv(60)
+    assert 0 < cli("stats", "chat", "--snapshot", "--json").json["events"] < 9000
+    assert replay.poll() is None
+
+
 def test_an_absent_hub_is_an_error_that_lists_the_others(cli, monkeypatch):
     monkeypatch.setattr(reporting, "_HUB_TIMEOUT_S", 0.01)
     with po.EventHub(name="chat"):
