@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import multiprocessing
 import os
+import shlex
 import tempfile
 import time
 from collections.abc import Iterator
@@ -87,7 +88,7 @@ def run(args: argparse.Namespace) -> None:
         folder = args.ledger or stack.enter_context(tempfile.TemporaryDirectory())
         _show_agent(args, folder)
     _show_bursts(args.burst, args.capacity)
-    folder = terminal.harmless(args.ledger or "runs")
+    folder = terminal.harmless(shlex.quote(args.ledger or "runs"))
     first = "" if args.ledger else "pyobserver demo --ledger runs, then "
     print(f"\nNext: {first}pyobserver audit {folder}, or stats, tail or top.")
 
