@@ -66,7 +66,6 @@ def run(args: argparse.Namespace) -> None:
                 write(output.line(call))
 
     with reporting.reading(args, _KINDS) as (events, stream), progress(events.reader) as write:
-        write(output.head())
         for seen in stream:
             if seen is None:
                 release(write, len(waiting))
@@ -116,9 +115,6 @@ class _Text:
     def __init__(self, colour: bool) -> None:
         self._colour = colour
 
-    def head(self) -> str:
-        return ""
-
     def line(self, call: Call) -> str:
         return _line(call, self._colour) + "\n"
 
@@ -148,32 +144,32 @@ class _Json:
     """An array that is written as it grows, with one call on each line."""
 
     def __init__(self) -> None:
-        self._separator = "\n"
-
-    def head(self) -> str:
-        return "["
+        self._separator = "[\n"
 
     def line(self, call: Call) -> str:
         before, self._separator = self._separator, ",\n"
         return before + terminal.harmless_json(json.dumps(_record(call), ensure_ascii=False))
 
     def foot(self) -> str:
-        return "]\n" if self._separator == "\n" else "\n]\n"
+        return "[]\n" if self._separator == "[\n" else "\n]\n"
 
 
 class _Csv:
-    def head(self) -> str:
-        return ",".join(_FIELDS) + "\r\n"
+    """The header waits for the first call, so that a source that is refused prints nothing."""
+
+    def __init__(self) -> None:
+        self._header = ",".join(_FIELDS) + "\r\n"
 
     def line(self, call: Call) -> str:
         record = _record(call) | {"verdicts": " ".join(call.verdicts)}
         text = io.StringIO()
         # Quoting all text keeps a cell whole where the separator is taken to be a semicolon.
         csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerow(map(_cell, record.values()))
-        return text.getvalue()
+        header, self._header = self._header, ""
+        return header + text.getvalue()
 
     def foot(self) -> str:
-        return ""
+        return self._header
 
 
 def _cell(value: object) -> object:

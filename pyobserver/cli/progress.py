@@ -6,17 +6,16 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
-
-from pyobserver import LedgerReader
+from typing import Any
 
 _DELAY_S = 0.5
 _REFRESH_S = 0.1
 
 
 @contextlib.contextmanager
-def progress(reader: object) -> Iterator[Callable[[str], object]]:
+def progress(reader: Any) -> Iterator[Callable[[str], object]]:
     """Show how much of a ledger is read. Gives a way to write to stdout that spares the bar."""
-    if not (isinstance(reader, LedgerReader) and sys.stderr and sys.stderr.isatty()):
+    if not (hasattr(reader, "bytes_read") and sys.stderr and sys.stderr.isatty()):
         yield sys.stdout.write
         return
     from tqdm import tqdm

@@ -67,9 +67,8 @@ class _Paced:
 
 
 def run(args: argparse.Namespace) -> None:
-    source = Source("ledger", "/dev/stdin" if args.ledger == "-" else args.ledger)
     with (
-        source.open(run_id=args.run, strict=args.strict) as events,
+        Source.ledger(args.ledger).open(run_id=args.run, strict=args.strict) as events,
         publishing.open_hub(args.hub, args.capacity) as hub,
     ):
         if args.wait:

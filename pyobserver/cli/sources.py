@@ -18,6 +18,7 @@ from typing import Any, Literal
 import pyobserver
 from pyobserver import HubClosed, HubNotFound, ObservedEvent
 from pyobserver.cli.errors import UserError
+from pyobserver.cli.ledger_check import STDIN, PipedLedger, require_a_row
 from pyobserver.cli.pump import Pump
 from pyobserver.cli.terminal import say
 
@@ -25,8 +26,7 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(?:(.*)@)?([^/]*)/?(.*?)/?", re.
 _NATS_SCHEMES = ("nats", "tls")
 _HUB_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 _LEDGER_SUFFIXES = (".jsonl", ".ndjson", ".json", ".gz")
-_BATCH = 4096
-_MAX_LINES_BEFORE_A_ROW = 10_000
+BATCH = 4096
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
@@ -57,9 +57,13 @@ class Source:
         if url := _URL.fullmatch(text):
             return _nats_source(*url.groups(""))
         if not _HUB_NAME.fullmatch(text):
-            return Source("ledger", "/dev/stdin" if text == "-" else text)
+            return Source.ledger(text)
         is_ledger = _looks_like_ledger(text) and not _is_open_hub(text)
         return Source("ledger" if is_ledger else "hub", text)
+
+    @staticmethod
+    def ledger(path: str) -> Source:
+        return Source("ledger", STDIN if path == "-" else os.path.expanduser(path))
 
     def __str__(self) -> str:
         if self.kind == "nats":
@@ -94,20 +98,21 @@ class Source:
                     self.url, self.name, start, follow=not stored_only, **filters
                 )
                 return Events(reader, is_live=not stored_only)
-            return self._read_ledger(follow, strict=strict, **filters)
+            return self._read_ledger(follow, strict, **filters)
         except ValueError as error:
             raise UserError(str(error)) from None
 
-    def _read_ledger(self, follow: bool, **options: Any) -> Events:
-        # A pipe cannot be read twice, and ends when its writer does.
+    def _read_ledger(self, follow: bool, strict: bool, **filters: Any) -> Events:
         is_stored = os.path.isfile(self.name) or os.path.isdir(self.name)
         if is_stored:
-            _require_a_row(self.name, follow)
+            require_a_row(self.name, follow)
         elif follow and not os.path.exists(self.name):
             say(f"waiting for the ledger {self.name}")
+        elif strict:
+            follow = False  # a pipe ends when its writer does
         else:
-            follow = False
-        reader = pyobserver.read_ledger(self.name, follow=follow, **options)
+            return Events(PipedLedger(self.name, **filters))
+        reader = pyobserver.read_ledger(self.name, follow=follow, strict=strict, **filters)
         return Events(reader, is_live=follow or not is_stored)
 
     def _attach(self, timeout: float | None, **options: Any) -> pyobserver.Subscription:
@@ -137,23 +142,6 @@ def _looks_like_ledger(word: str) -> bool:
         # A project's package is often named as its hub is, and holds no ledger.
         return not os.listdir(word) or bool(glob.glob(f"{word}/events*"))
     return os.path.exists(word) or word.endswith(_LEDGER_SUFFIXES)
-
-
-def _require_a_row(path: str, follow: bool) -> None:
-    """Refuse a file of some other kind at once, and not with a warning for each of its lines."""
-    faults: list[Exception] = []
-
-    def note(fault: Exception) -> None:
-        faults.append(fault)
-        if len(faults) == _MAX_LINES_BEFORE_A_ROW:
-            reader.close()
-
-    with contextlib.suppress(FileNotFoundError):
-        with pyobserver.read_ledger(path, on_damage=note) as reader:
-            has_a_row = next(reader, None) is not None
-        # A follower may have come while the first row is half written.
-        if len(faults) > (1 if follow else 0) and not has_a_row:
-            raise UserError(f"{path} is no ledger, as no line of it is a row: {faults[0]}")
 
 
 class Events:
@@ -189,7 +177,7 @@ class Events:
             self._pump = Pump(self)
         with contextlib.suppress(HubClosed):
             while True:
-                yield (self._pump or self.reader).recv_batch(_BATCH, idle_s)
+                yield (self._pump or self.reader).recv_batch(BATCH, idle_s)
 
     def with_pauses(self) -> Iterator[ObservedEvent | None]:
         """The events, and None wherever the next may be long in coming: the time to flush."""

@@ -1,3 +1,4 @@
+import re
 import signal
 import subprocess
 
@@ -10,6 +11,7 @@ from tests.cli.helpers import Output, run_process, sse, stamped, write_ledger
 from tests.support import python_command, run_python
 
 CALL = po.ToolPreContext(0, "c", "t", run_id="r")
+CLOCK = r"\d\d:\d\d:\d\d\.\d+"
 
 
 def test_the_module_runs_and_tells_its_version():
@@ -83,6 +85,41 @@ def test_bad_input_exits_with_1_and_one_line(cli, tmp_path, line, cause):
     assert (code, out) == (1, "")
     assert cause in err.splitlines()[-1]
     assert "Traceback" not in err
+
+
+@pytest.mark.parametrize("line", ["tail -", "stats -", "audit - --json", "replay - --hub h"])
+def test_junk_on_a_pipe_is_refused_as_a_junk_file_is(line):
+    done = run_process(*line.split(), input="milk\neggs\n")
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert "standard input is no ledger" in done.stderr
+
+
+def test_junk_is_refused_before_its_pipe_ends(start_cli):
+    process = start_cli("stats", "-")
+    process.stdin.write("y\n" * 10_000)
+    process.stdin.flush()
+    assert process.wait(60) == 1
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["tail --json", "tail --json --kind tool.call", "tail --kind usage", "stats --json --run r"],
+)
+def test_a_damaged_ledger_reads_the_same_from_a_pipe(cli, tmp_path, line):
+    other = po.TurnStartContext(0, run_id="other")
+    rows = [seen.__replace__(missed=3).to_json() for seen in stamped(other, CALL, other)]
+    text = "\n".join(["junk", *rows, *["junk"] * 150]) + "\n"
+    (tmp_path / "a.jsonl").write_text(text)
+    stored, piped = cli(*line.split(), "a.jsonl"), run_process(*line.split(), "-", input=text)
+    assert (stored.code, piped.returncode) == (0, 0)
+    assert re.sub(CLOCK, "", piped.stdout) == re.sub(CLOCK, "", stored.out)
+    assert piped.stderr.count("is skipped") == stored.err.count("is skipped") == 100
+    assert "151 damaged lines in all" in piped.stderr
+
+
+def test_an_empty_pipe_is_an_empty_ledger():
+    done = run_process("audit", "-", "--json", input="")
+    assert (done.returncode, done.stdout) == (0, "[]\n")
 
 
 def test_a_missing_extra_names_its_install_command():
