@@ -15,7 +15,8 @@ from pyobserver import (
     TextDeltaContext,
     deliver,
 )
-from tests.support import wait_until
+from tests.bridges.nats_server import NatsServer
+from tests.support import cli_command, wait_until
 from tests.web.client import Reply, counted, text_of
 from tests.web.test_feed import OPEN_RUN, speak
 
@@ -205,3 +206,19 @@ def test_every_id_resumes_a_run_of_two_producers_whatever_their_names(serve, tmp
             with resume(server, path, last_id) as reply:
                 assert reply.rows(1) == [json.loads(seen.to_json())]
             last_id = reply.last_id
+
+
+def test_a_hub_on_another_machine_is_served_through_nats(serve, host, start_process, tmp_path):
+    nats = NatsServer(tmp_path)
+    try:
+        speak(host, "a", "old")
+        start_process(cli_command("bridge", "chat", "--nats", nats.url))
+        server = serve(f"{nats.url}/chat")
+        with Reply(server.port, "/events") as reply:
+            assert text_of(reply.rows_until("run.end")) == "old"
+            speak(host, "b", "new")
+            assert text_of(reply.rows_until("run.end")) == "new"
+        server.terminate()
+        assert "Traceback" not in server.communicate(timeout=30)[1]
+    finally:
+        nats.kill()
