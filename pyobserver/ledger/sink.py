@@ -78,16 +78,21 @@ class Sink:
                 result = step(*args)
             finally:
                 self._busy = False
-            while self._postponed:
-                step, args = self._postponed.popleft()
-                try:
-                    self._busy = True
-                    step(*args)
-                finally:
-                    self._busy = False
+                # Also when the step raised: a handler often reports an event and then exits.
+                if self._postponed:
+                    self._do_postponed()
         if self._notes:
             self._log_notes()
         return result
+
+    def _do_postponed(self) -> None:
+        while self._postponed:
+            step, args = self._postponed.popleft()
+            try:
+                self._busy = True
+                step(*args)
+            finally:
+                self._busy = False
 
     def _note(self, message: str, topic: str = "") -> None:
         # Not logged at once: a handler may hold its own lock while it waits for ours.

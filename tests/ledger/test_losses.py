@@ -169,3 +169,18 @@ def test_the_losses_on_deltas_that_are_left_out_stay(tmp_path):
     with po.EventLedgerObserver(tmp_path, deltas=False) as ledger:
         po.deliver(events, ledger)
     assert missed(tmp_path) == [2, 4]
+
+
+def test_a_row_from_a_handler_that_then_exits_is_written(tmp_path):
+    def interrupt(row):
+        """As a signal handler does in the middle of a write."""
+        if row["data"]["data"] == "interrupted":
+            ledger.on_event(stamped(note("last words"), 2))
+            raise SystemExit
+        return row
+
+    with po.EventLedgerObserver(tmp_path, redact=interrupt) as ledger:
+        with pytest.raises(SystemExit):
+            ledger.on_event(stamped(note("interrupted"), 1))
+        assert notes(po.read_ledger(tmp_path)) == ["last words"]
+    assert (ledger.dropped, missed(tmp_path)) == (1, [1])
