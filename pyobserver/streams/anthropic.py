@@ -51,6 +51,8 @@ class AnthropicFold(Fold):
         if kind == "text_delta" and piece and type(piece) is str and self.text:
             self.text.append(piece)
             self._emit_text(piece)
+        elif kind == "thinking_delta":
+            self.add_thinking(piece)
         else:
             self._take_delta(kind, piece, index)
         return True

@@ -20,9 +20,12 @@ class CallRouter:
         self._maybe_open: list[PendingCall] = []
         self._announced_again: PendingCall | None = None
 
-    def skim(self, piece: Any) -> bool:
-        """Take a piece that only carries on the arguments of a known index."""
+    def skim(self, sent: Any) -> bool:
+        """Take a list of one piece that only carries on the arguments of a known index."""
+        if not sent:
+            return False
         try:
+            (piece,) = sent
             if type(piece) is dict:
                 function = piece["function"]
             else:

@@ -63,7 +63,7 @@ class ChatFold(Fold):
         if has_one_field and content and type(content) is str and self.text:
             self.text.append(content)
             self._emit_text(content)
-        else:
+        elif not (has_one_field and self._router.skim(delta.get("tool_calls"))):
             self._take_delta(delta)
         return True
 
@@ -127,7 +127,7 @@ class ChatFold(Fold):
             if self.first_token_at is None:
                 self.note_token()
             for call in items(calls) or (calls,):
-                if not self._router.skim(call):
+                if not self._router.skim((call,)):
                     self._router.take(fields(call))
         elif function := delta.get("function_call"):
             self.note_token()

@@ -21,7 +21,8 @@ _DELTAS = {f"{prefix}.delta": channel for prefix, channel in _CHANNELS.items()}
 _WHOLE_PARTS = {f"{prefix}.done": channel for prefix, channel in _CHANNELS.items()}
 _CALL_EVENTS = ("response.function_call_arguments.", "response.custom_tool_call_input.")
 _SAYS_NOTHING_NEW = frozenset(
-    {"response.in_progress", "response.content_part.added", "response.reasoning_summary_part.added"}
+    {"response.in_progress", "response.content_part.added", "response.content_part.done"}
+    | {"response.reasoning_summary_part.added", "response.reasoning_summary_part.done"}
 )
 _LAST_EVENTS = ("completed", "incomplete", "failed", "cancelled", "done")
 # The items that the client must run, and where each keeps its input.
@@ -75,6 +76,10 @@ class ResponsesFold(Fold):
             pieces.append(delta)
             self.text.append(delta)
             self._emit_text(delta)
+        elif channel is not _TEXT and delta and self.thinking:
+            pieces.append(delta)
+            self.thinking.append(delta)
+            self._emit_thinking(delta)
         else:
             self._add(channel, pieces, delta)
         return True

@@ -158,39 +158,46 @@ class Reply:
         return tuple(calls)
 
     def _emit_end(self) -> None:
-        turn, model = self.turn, self.fold.model
+        # Straight to the host: `Turn.emit` would copy each context to fill in its run.
+        fold, response, emit = self.fold, self.response, self.turn.run.host.emit
+        index, run_id, model = response.turn, response.run_id, fold.model
         if self.failure is None:
-            turn.emit(
+            emit(
                 contexts.StreamContext(
-                    turn.index,
+                    index,
                     model=model,
                     duration_ms=self._ms_until(time.perf_counter()),
-                    first_token_ms=self._ms_until(self.fold.first_token_at),
+                    first_token_ms=self._ms_until(fold.first_token_at),
+                    run_id=run_id,
                 )
             )
         else:
-            turn.emit(contexts.StreamFailureContext(turn.index, self.failure, model=model))
-        turn.emit(self.response)
-        for call in self.response.tool_calls if self.failure is None else ():
-            turn.emit(
+            emit(contexts.StreamFailureContext(index, self.failure, model=model, run_id=run_id))
+        emit(response)
+        for call in response.tool_calls if self.failure is None else ():
+            emit(
                 contexts.ToolCallReceivedContext(
-                    turn.index, call.call_id, call.name, input=call.input
+                    index, call.call_id, call.name, input=call.input, run_id=run_id
                 )
             )
-        if (usage := self.fold.usage()) != NO_USAGE:
-            turn.usage(
-                usage.input_tokens,
-                usage.output_tokens,
-                cached_input_tokens=usage.cached_input_tokens,
-                cache_write_tokens=usage.cache_write_tokens,
-                reasoning_tokens=usage.reasoning_tokens,
-                model=model,
+        if (usage := fold.usage()) != NO_USAGE:
+            emit(
+                contexts.UsageContext(
+                    index,
+                    usage.input_tokens,
+                    usage.output_tokens,
+                    cached_input_tokens=usage.cached_input_tokens,
+                    cache_write_tokens=usage.cache_write_tokens,
+                    reasoning_tokens=usage.reasoning_tokens,
+                    model=model,
+                    run_id=run_id,
+                )
             )
 
     def _ms_until(self, moment: float | None) -> float | None:
         if moment is None or not self._streamed:
             return None
-        return round((moment - self._began) * 1000, 3)
+        return round((moment - self._began) * 1e6) / 1000  # round(x, 3) goes through text
 
 
 def set_default_outcome(turn: Turn, error: str | None, stop_reason: str | None) -> None:

@@ -23,7 +23,7 @@ def tap(stream: Stream, turn: Turn, format: str | None = None) -> Stream:
     quietly gives `stream.failure` and no exception. If the reply fails or is left early, the turn
     says so when it ends, unless a later reply in it goes well.
     """
-    if not (_is_iterable(stream) or _is_manager(stream)) or isinstance(stream, _NO_STREAMS):
+    if not (_is_manager(stream) or _is_iterable(stream)) or isinstance(stream, _NO_STREAMS):
         hint = "await it first" if inspect.isawaitable(stream) else _HINT
         raise TypeError(f"tap() needs a stream, not {type(stream).__name__}: {hint}")
     return cast(Stream, _wrap(stream, Watch(turn, format)))
