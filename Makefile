@@ -9,6 +9,7 @@ CORE_TESTS := tests/events tests/host tests/hub tests/ledger tests/tools tests/t
 	tests/test_public_api.py::test_the_api_is_as_pinned
 
 .PHONY: demo test test-core lint bench soak fuzz clean
+.NOTPARALLEL:
 
 demo: $(VENV)/.built
 	$(VENV)/bin/pyobserver demo

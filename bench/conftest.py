@@ -35,6 +35,9 @@ def pytest_terminal_summary(terminalreporter: Any, exitstatus: int, config: Any)
         return
     terminalreporter.section("ratios to peers")
     terminalreporter.write(report.table(_results))
-    # Part of a run would replace the whole table.
-    if config.option.write_docs and exitstatus == 0 and not config.option.keyword:
+    if not config.option.write_docs:
+        return
+    if exitstatus or {"skipped", "deselected"} & terminalreporter.stats.keys():
+        terminalreporter.write_line("docs/ is left as it was, since some rows are missing")
+    else:
         terminalreporter.write_line(f"written to {report.write_docs(_results)}")

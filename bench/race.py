@@ -34,7 +34,7 @@ class Result:
 
 
 class Race:
-    """The `race` fixture. pytest-benchmark times our side, so its compare flags work."""
+    """The `race` fixture. pytest-benchmark keeps our costs, so its compare flags work."""
 
     def __init__(self, benchmark: Any, results: list[Result]) -> None:
         self._benchmark = benchmark
@@ -77,6 +77,9 @@ class Race:
             for contestant in (*peers.values(), ours):
                 contestant()
         self._benchmark.pedantic(lambda: play(OURS, ours), setup=play_peers, rounds=rounds)
+        if self._benchmark.stats:
+            # It has timed whole rounds. What should be compared between commits is their cost.
+            self._benchmark.stats.stats.data[:] = [cost / 1e9 for cost in result.costs[OURS]]
         self._benchmark.extra_info.update(work=work, unit=unit, cost=result.median())
         self._results.append(result)
         return result

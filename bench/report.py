@@ -47,7 +47,7 @@ def _rows(result: Result) -> Iterator[tuple[str, ...]]:
             *((result.work, ours) if position == 0 else ("", "")),
             peer,
             f"{figure(result.median(peer))} {result.unit}",
-            f"{_ratio(ratio)} ({_ratio(low)} to {_ratio(high)})",
+            _ratio(ratio) + f" ({_ratio(low)} to {_ratio(high)})" * (len(ratios) > 1),
             verdict,
         )
 

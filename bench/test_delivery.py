@@ -1,6 +1,7 @@
 """How many events reach another process, and how soon."""
 
 import contextlib
+import itertools
 import mmap
 import statistics
 import time
@@ -11,7 +12,6 @@ from bench.tokens import looping, tokens
 from bench.transports import (
     FORK,
     Hub,
-    HubColumns,
     Iceoryx,
     Pipe,
     Queue,
@@ -48,7 +48,7 @@ def lossless_cost_ns(transport):
     return (time.perf_counter() - began) * 1e9 / received
 
 
-def attempt(kind, rate, seconds):
+def attempt(as_columns, rate, seconds):
     """The events a second that arrived, and whether any were missed. A loss ends it at once."""
     lost = mmap.mmap(-1, 1)
 
@@ -56,25 +56,29 @@ def attempt(kind, rate, seconds):
         received = 0
         with contextlib.suppress(HubClosed):
             while True:
-                received += len(sub.recv_columns(8192) if kind is HubColumns else sub.recv_batch())
+                if as_columns:
+                    received += len(sub.recv_columns(8192))
+                else:
+                    for _ in sub.recv_batch(1024):
+                        received += 1
                 if sub.missed and rate:
                     lost[0] = 1
         return received, sub.missed, time.perf_counter()
 
-    with link(kind(), consume) as (turn, outcomes):
+    with link(Hub(), consume) as (turn, outcomes):
         began = stream(turn, seconds, rate, stop=lambda: lost[0])
     [(received, missed, ended)] = outcomes
     return received / (ended - began), missed > 0
 
 
-def held_cost_ns(kind):
+def held_cost_ns(as_columns):
     """Step down from the reader's top speed until a rate holds without a loss."""
-    rate, _ = attempt(kind, None, 0.5)
-    while True:
-        arrived, has_lost = attempt(kind, rate, HOLD_S)
+    rate, _ = attempt(as_columns, None, 0.5)
+    for tries in itertools.count(1):
+        arrived, has_lost = attempt(as_columns, rate, HOLD_S)
         if not has_lost:
             return 1e9 / arrived
-        rate *= 0.9
+        rate *= 0.87 if tries < 10 else 0.5
 
 
 @pytest.fixture(scope="module")
@@ -83,10 +87,8 @@ def peer_costs():
     return {}
 
 
-@pytest.mark.parametrize(
-    ("kind", "how", "target"), [(Hub, "as objects", 1 / 15), (HubColumns, "as columns", 1 / 40)]
-)
-def test_the_highest_rate_held_without_loss(race, peer_costs, kind, how, target):
+@pytest.mark.parametrize(("how", "target"), [("as objects", 1 / 15), ("as columns", 1 / 40)])
+def test_the_highest_rate_held_without_loss(race, peer_costs, how, target):
     if not peer_costs:
         with redis_server() as socket_path:
             peers = {"pyzmq": Zmq(), "iceoryx2": Iceoryx(), "`multiprocessing.Pipe`": Pipe()}
@@ -94,7 +96,7 @@ def test_the_highest_rate_held_without_loss(race, peer_costs, kind, how, target)
             peer_costs |= {name: lossless_cost_ns(peer) for name, peer in peers.items()}
     race(
         f"events to another process {how}, held for {HOLD_S} s without loss",
-        lambda: held_cost_ns(kind),
+        lambda: held_cost_ns(how == "as columns"),
         {name: lambda cost=cost: cost for name, cost in peer_costs.items()},
         targets={min(peer_costs, key=peer_costs.get): target},
         rounds=1,
@@ -119,7 +121,7 @@ def test_events_received_in_a_burst(race):
 
 
 def paced(transport):
-    """1,000 tokens a second: latencies, and the producer's CPU beyond that of only sleeping."""
+    """1,000 tokens a second: latencies, and the producer's CPU, with its sleep and without."""
 
     def consume(events):
         return [time.time_ns() - transport.time_ns_of(event) for event in events]
@@ -135,7 +137,13 @@ def paced(transport):
     with link(transport, consume) as (sender, outcomes):
         sleeping, sending = cpu_ns(len), cpu_ns(sender.text)
     cuts = statistics.quantiles(outcomes[0], n=100)
-    return {"p50 latency": cuts[49], "p99 latency": cuts[98], "producer's CPU": sending - sleeping}
+    return {
+        "p50 latency": cuts[49],
+        "p99 latency": cuts[98],
+        "producer's CPU, its sleep included": sending,
+        # A difference of two noisy figures: under a microsecond, it cannot be told from none.
+        "producer's CPU": max(sending - sleeping, 1000),
+    }
 
 
 @pytest.fixture(scope="module")
@@ -150,6 +158,7 @@ def paced_rounds():
         ("sleeps", "p50 latency", 1 / 2),
         ("sleeps", "p99 latency", None),
         ("sleeps", "producer's CPU", 1 / 3),
+        ("sleeps", "producer's CPU, its sleep included", None),
         ("polls every 10 ms", "p50 latency", None),
         ("polls every 10 ms", "producer's CPU", None),
     ],

@@ -97,6 +97,28 @@ def pluggy_hook(count):
     return manager.hook.on_text_delta
 
 
+def plain_function():
+    def on_text_delta(ctx):
+        pass
+
+    return on_text_delta
+
+
+def test_a_bare_token_beside_langchain(race):
+    """Its handlers get a string, so here we build the context too."""
+    host, items = ObserverHost(), tokens(10_000)
+    for _ in range(4):
+        host.register(Listens())
+    peer = "LangChain's manager"
+    race(
+        "`turn.text(token)` to 4 Python observers",
+        looping("text", host.run().turn(), items),
+        {peer: looping("on_llm_new_token", langchain_manager(4), items)},
+        per=len(items),
+        targets={peer: 1 / 20},
+    )
+
+
 def test_four_observers_beside_other_libraries(race):
     observers, items = [Listens() for _ in range(4)], contexts(10_000)
     signal, blink, emitter = (
@@ -105,7 +127,7 @@ def test_four_observers_beside_other_libraries(race):
         pyee.EventEmitter(),
     )
     for observer in observers:
-        signal.connect(observer.on_text_delta)
+        signal.connect(plain_function())  # which it calls faster than a bound method
         blink.connect(observer.on_text_delta, weak=False)
         emitter.on("delta", observer.on_text_delta)
     hook = pluggy_hook(4)
@@ -120,13 +142,10 @@ def test_four_observers_beside_other_libraries(race):
 
     peers = {
         "psygnal `emit_fast`": looping("emit_fast", signal, items),
-        "LangChain's manager": looping(
-            "on_llm_new_token", langchain_manager(4), tokens(len(items))
-        ),
         "blinker": looping("send", blink, items),
         "pyee": by_pyee,
         "pluggy": by_pluggy,
     }
-    targets = {"psygnal `emit_fast`": 1 / 5, "LangChain's manager": 1 / 20}
+    targets = {"psygnal `emit_fast`": 1 / 5}
     work = "4 Python observers, beside other libraries"
     race(work, ours(observers, items), peers, per=len(items), targets=targets)

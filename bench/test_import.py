@@ -1,5 +1,6 @@
 """What it costs to load the package."""
 
+import os
 import subprocess
 import sys
 
@@ -8,7 +9,10 @@ import pytest
 
 def import_ms(statement):
     code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
-    return lambda: float(subprocess.check_output([sys.executable, "-c", code])) * 1000
+    # With bytecode cached, as it is once installed.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-c", code]
+    return lambda: float(subprocess.check_output(command, env=environment)) * 1000
 
 
 @pytest.mark.parametrize(

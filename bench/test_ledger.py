@@ -17,20 +17,23 @@ CALL = {"call_id": "c1", "tool": "search", "input": {"query": "weather in Oslo",
 BY_HAND = "json.dumps + write + flush"
 
 
+def row_of(seq, kind, data):
+    return {
+        "v": 1,
+        "seq": seq,
+        "ts": time.time(),
+        "producer": "4242-9f3c1a",
+        "run_id": RUN_ID,
+        "turn": 0,
+        "kind": kind,
+        "data": data,
+    }
+
+
 def write_by_hand(path, kind, payloads):
     with path.open("w", encoding="utf-8") as file:
         for seq, data in enumerate(payloads):
-            row = {
-                "v": 1,
-                "seq": seq,
-                "ts": time.time(),
-                "producer": "4242-9f3c1a",
-                "run_id": RUN_ID,
-                "turn": 0,
-                "kind": kind,
-                "data": data,
-            }
-            file.write(json.dumps(row) + "\n")
+            file.write(json.dumps(row_of(seq, kind, data)) + "\n")
             file.flush()
 
 
@@ -49,10 +52,18 @@ def write_by_structlog(path, kind, payloads):
             log.info(kind, seq=seq, data=data)
 
 
+def write_buffered(path, kind, payloads):
+    """It promises nothing: what is in the buffer dies with the process."""
+    with path.open("wb") as file:
+        for seq, data in enumerate(payloads):
+            file.write(orjson.dumps(row_of(seq, kind, data), option=orjson.OPT_APPEND_NEWLINE))
+
+
 def peers(folder, kind, payloads):
     return {
         BY_HAND: lambda: write_by_hand(folder / "by-hand", kind, payloads),
         "structlog": lambda: write_by_structlog(folder / "structlog", kind, payloads),
+        "orjson, never flushed": lambda: write_buffered(folder / "buffered", kind, payloads),
     }
 
 

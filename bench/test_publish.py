@@ -35,7 +35,7 @@ def test_a_token_into_a_hub(race, turn, tmp_path):
 def test_a_token_into_a_hub_that_is_being_read(race):
     items = tokens(COUNT * 5)
     with link(Hub()) as (turn, _):
-        work = "the same, with a reader process draining"
+        work = "`turn.text(token)` into a hub, with a reader process draining"
         ours = looping("text", turn, items)
         race(work, ours, empty_method(items), per=len(items), targets={EMPTY: 1.4}, rounds=31)
 
@@ -123,7 +123,7 @@ def test_cpu_in_a_burst(race):
 def test_cpu_against_readers(race, readers):
     items = tokens(5_000_000)
     race(
-        f"the same with {readers} reader{'s' * (readers > 1)}",
+        f"CPU for a token in a burst with {readers} reader{'s' * (readers > 1)}",
         lambda: burst_cpu_ns(Hub(), items, readers),
         {"one reader": lambda: burst_cpu_ns(Hub(), items)} if readers > 1 else {},
         targets={"one reader": 1.3} if readers == 8 else {},

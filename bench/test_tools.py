@@ -119,6 +119,15 @@ def test_a_background_observer(race):
             logger.info("token")
         listener.stop()
 
+    def by_bare_queue():
+        items = queue.SimpleQueue()
+        thread = threading.Thread(target=lambda: [None for _ in iter(items.get, None)])
+        thread.start()
+        for _ in range(EVENTS):
+            items.put("token")
+        items.put(None)
+        thread.join()
+
     with BackgroundObserver(Listener()) as background:
         turn = open_turn(background)
 
@@ -127,6 +136,6 @@ def test_a_background_observer(race):
                 turn.text("token")
             background.flush()
 
-        peers = {"logging.QueueHandler": by_logging}
+        peers = {"logging.QueueHandler": by_logging, "a bare `SimpleQueue`": by_bare_queue}
         race("a delta, to an observer on another thread", ours, peers, per=EVENTS)
         assert background.dropped == 0

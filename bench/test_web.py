@@ -22,7 +22,8 @@ EVENTS = 1500
 MARK = b'"kind":"text.delta"'
 
 # The usual recipe at its best: one subscription, each row encoded once, a queue for each client,
-# and all that is queued sent in one write. It keeps no history and counts no loss.
+# and all that is queued sent in one write, as often as we do. It keeps
+# no history and counts no loss.
 QUEUES = """
 import asyncio, contextlib, socket, uvicorn
 from starlette.applications import Starlette
@@ -46,6 +47,7 @@ async def chunks():
         while True:
             first = await queue.get()
             yield b"".join([first, *(queue.get_nowait() for _ in range(queue.qsize()))])
+            await asyncio.sleep(0.025)
     finally:
         queues.discard(queue)
 

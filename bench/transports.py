@@ -70,15 +70,6 @@ class Hub(Transport):
         return super().count(events)[0], events.missed
 
 
-class HubColumns(Hub):
-    def count(self, events) -> tuple[int, int]:
-        received = 0
-        with contextlib.suppress(OSError):
-            while True:
-                received += len(events.recv_columns())
-        return received, events.missed
-
-
 class JsonSender:
     def __init__(self, send: Callable[[bytes], object]) -> None:
         self.send = send

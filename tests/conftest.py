@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from pyobserver import ObserverHost
+from pyobserver.testing import EventLog
 from tests.support import python_command
 
 settings.register_profile(
@@ -44,3 +46,15 @@ def start_process():
     for process in started:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def log():
+    return EventLog()
+
+
+@pytest.fixture
+def host(log):
+    host = ObserverHost(raise_errors=True)
+    host.register(log)
+    return host

@@ -15,6 +15,8 @@ SNAPSHOTS = ROOT / "tests" / "public_api"
 INTEGRATIONS = ["langchain", "nats", "openai_agents", "otel", "pydantic_ai", "web"]
 # Exported for annotations. Users never construct them, so that may change.
 MADE_BY_US = {"Call", "Columns", "LedgerReader", "Run", "Subscription", "Turn"}
+MADE_BY_US |= {"ActionHandle", "AsyncEffectStream", "Dispatch", "EffectStream", "Record"}
+MADE_BY_US |= {"NatsSubscription"}
 PROTOCOLS = {"__call__", "__enter__", "__aenter__", "__iter__", "__aiter__", "__len__"}
 
 

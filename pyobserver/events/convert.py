@@ -11,13 +11,15 @@ import os
 import sys
 from collections import deque
 from collections.abc import Iterable, Mapping, Set, ValuesView
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyobserver._core import MAX_JSON_DEPTH, MAX_JSON_VALUES, is_plain_json
 from pyobserver.events.values import describe_error
 
 # Python itself refuses to read or write more than 4,300 digits.
 _MAX_INT_BITS = 13_288
+_WORTH_REMEMBERING = 32
+_CYCLE = "<cycle>"
 _PRINTED_TYPES = {("decimal", "Decimal"), ("fractions", "Fraction"), ("uuid", "UUID")}
 
 
@@ -26,9 +28,20 @@ def to_json_value(value: object) -> Any:
     return _Conversion().convert(value)
 
 
+class _Done(NamedTuple):
+    """A container that may come again. Walking every path of a graph would take for ever."""
+
+    original: object  # held, so that its id stays its own
+    result: Any
+    values: int
+    depth: int
+
+
 class _Conversion:
     def __init__(self) -> None:
         self._path: set[int] = set()
+        self._done: dict[int, _Done] = {}
+        self._cycles = 0
         self._budget = MAX_JSON_VALUES
 
     def convert(self, value: Any) -> Any:
@@ -39,10 +52,24 @@ class _Conversion:
             return value if value.bit_length() <= _MAX_INT_BITS else hex(value)
         if type(value) is float:
             return value if math.isfinite(value) else _non_finite(value)
-        if id(value) in self._path:
-            return "<cycle>"
-        if len(self._path) >= MAX_JSON_DEPTH:
+        depth, done = len(self._path), self._done.get(id(value))
+        if id(value) in self._path or (done and done.result is _CYCLE):
+            self._cycles += 1
+            return _CYCLE
+        if done and depth <= done.depth:
+            self._budget -= done.values
+            return done.result if self._budget >= 0 else "<too large>"
+        if depth >= MAX_JSON_DEPTH:
             return "<too deep>"
+        budget, cycles = self._budget, self._cycles
+        result = self._expand(value)
+        if self._cycles != cycles:
+            self._done[id(value)] = _Done(value, _CYCLE, 0, depth)
+        elif budget - self._budget > _WORTH_REMEMBERING:
+            self._done[id(value)] = _Done(value, result, budget - self._budget, depth)
+        return result
+
+    def _expand(self, value: Any) -> Any:
         self._path.add(id(value))
         try:
             simpler = _simplify(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import sys
 import time
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -45,12 +46,12 @@ class _Span:
     """Something with a start, one end, and children that end with it."""
 
     # Subclasses hold the slots, since Turn also has a C base and only one base may have a layout.
-    _SLOTS = ("__weakref__", "_began", "_children", "_open", "_siblings")
+    _SLOTS = ("__weakref__", "_began", "_children", "_open", "_pid", "_siblings")
     if not TYPE_CHECKING:
         __slots__ = ()
 
     def _begin(self, parent: _Span | None, start: LoopEvent, host: ObserverHost) -> None:
-        self._began = time.perf_counter()
+        self._began, self._pid = time.perf_counter(), os.getpid()
         self._children: dict[_Span, None] = {}
         self._siblings: dict[_Span, None] = parent._children if parent else {}
         # Popping is atomic, so of two threads that end it only one does.
@@ -100,7 +101,16 @@ class _Span:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.end(error)
+        self._leave(error)
+
+    def _leave(self, error: BaseException | None) -> None:
+        if self._pid == os.getpid():
+            self.end(error)
+            return
+        # The child of a fork unwinds its parent's `with` blocks, but ends only what it began.
+        for child in reversed(list(self._children)):
+            if isinstance(child, _Span):
+                child._leave(error)
 
 
 class Run(_Span):
@@ -142,7 +152,7 @@ class Run(_Span):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            self.end(error)
+            self._leave(error)
         finally:
             if self._scopes:
                 scope.leave(*self._scopes.pop())

@@ -33,6 +33,8 @@ class Recipient:
     def __init__(self, observer: object) -> None:
         if isinstance(observer, type):
             raise TypeError(f"expected an observer, not its class: use {observer.__name__}()")
+        if observer is None:
+            raise TypeError("expected an observer, not None")
         self.observer = observer
         self.name = type(observer).__qualname__
         self.methods = {name: method for name in _METHODS if (method := self._own(name))}

@@ -1,8 +1,6 @@
 import pytest
 
-from pyobserver import ObserverHost
 from pyobserver.effects import Recording
-from pyobserver.testing import EventLog
 
 
 @pytest.fixture
@@ -19,15 +17,3 @@ def reloaded(tmp_path):
         return Recording.load(tmp_path / "run.jsonl")
 
     return through_file
-
-
-@pytest.fixture
-def log():
-    return EventLog()
-
-
-@pytest.fixture
-def host(log):
-    host = ObserverHost(raise_errors=True)
-    host.register(log)
-    return host

@@ -209,3 +209,17 @@ def test_a_value_past_the_limit_costs_no_later_field(monkeypatch):
         True,
         2,
     )
+
+
+def test_each_node_of_a_graph_is_written_once():
+    nodes = [{"id": number} for number in range(30)]
+    for node in nodes:
+        node["peers"] = [other for other in nodes if other is not node]
+    assert jsontext.dumps(nodes[0]).count(b'"id"') == 30
+
+
+def test_a_value_that_doubles_at_each_level_is_cut_at_the_limit():
+    value = [1]
+    for _ in range(60):
+        value = [value, value]
+    assert b"<too large>" in jsontext.dumps(value)

@@ -174,7 +174,9 @@ def test_a_near_miss_gets_a_warning(typo, meant):
         host_of(type("Typo", (LoopObserver,), {typo: lambda self, ctx: None})())
 
 
-@pytest.mark.parametrize(("wrong", "words"), [(EventLog, "not its class"), (print, "function")])
+@pytest.mark.parametrize(
+    ("wrong", "words"), [(EventLog, "not its class"), (print, "function"), (None, "not None")]
+)
 def test_what_is_no_observer_is_refused(wrong, words):
     with pytest.raises(TypeError, match=words):
         host_of(wrong)

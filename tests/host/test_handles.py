@@ -15,19 +15,7 @@ from pyobserver import (
     UsageContext,
     current_run,
 )
-from pyobserver.testing import EventLog
-
-
-@pytest.fixture
-def log():
-    return EventLog()
-
-
-@pytest.fixture
-def host(log):
-    host = ObserverHost(raise_errors=True)
-    host.register(log)
-    return host
+from tests.support import run_python
 
 
 def run_of_next_event(host, log):
@@ -176,3 +164,23 @@ def test_a_bad_batch_emits_nothing(host, log):
         with pytest.raises(error, match=words):
             host.text_batch(turns, deltas)
     assert log.text == ""
+
+
+def test_a_forked_child_that_exits_ends_only_what_it_began():
+    done = run_python("""
+        import os, sys
+        from pyobserver import EventObserver, ObserverHost
+
+        class Printer(EventObserver):
+            def on_event(self, seen):
+                print(seen.kind, flush=True)
+
+        host = ObserverHost()
+        with host.run() as run, run.turn() as turn:
+            host.register(Printer())
+            if os.fork() == 0:
+                turn.tool("t", {})
+                sys.exit()
+            os.wait()
+    """)
+    assert done.stdout.split() == ["tool.call", "tool.result", "turn.end", "run.end"]

@@ -209,10 +209,11 @@ def test_async_iteration_lets_the_loop_run_under_load(open_hub):
         sub, ticks = await aattach("chat"), []
         publish(turn, range(200))
         hub.close()
-        async for seen in sub:
-            time.sleep(0.0005)
-            asyncio.get_running_loop().call_soon(ticks.append, seen)
-            assert seen.seq - len(ticks) < 10
+        async with sub:
+            async for seen in sub:
+                time.sleep(0.0005)
+                asyncio.get_running_loop().call_soon(ticks.append, seen)
+                assert seen.seq - len(ticks) < 10
         return len(ticks)
 
     assert asyncio.run(main()) > 190

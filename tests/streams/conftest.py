@@ -2,21 +2,7 @@ import socket
 
 import pytest
 
-from pyobserver import ObserverHost
-from pyobserver.testing import EventLog
 from tests.model_server import ModelServer
-
-
-@pytest.fixture
-def log():
-    return EventLog()
-
-
-@pytest.fixture
-def host(log):
-    host = ObserverHost(raise_errors=True)
-    host.register(log)
-    return host
 
 
 @pytest.fixture
