@@ -138,6 +138,41 @@ def test_a_durable_subscription_goes_on_from_the_middle_of_a_batch(server):
     assert len(all_stored(server, durable="another")) == 11
 
 
+def test_the_event_that_a_durable_reader_failed_on_comes_again(server):
+    events = [*deltas(1, 4), lost()]
+    forward(server, events[:2], events[2:])
+    for place, failed_on in enumerate(events):
+        reader = subscribe(server.url, "chat", "oldest", durable="d")
+        with pytest.raises(ZeroDivisionError), reader:
+            if place:
+                assert reader.recv(20) == events[place - 1]
+            assert reader.recv(20) == failed_on
+            raise ZeroDivisionError
+    assert all_stored(server, durable="d") == [lost()]
+
+
+def test_the_batch_that_a_durable_reader_failed_on_comes_again(server):
+    async def fail():
+        async with await asubscribe(server.url, "chat", "oldest", durable="d") as reader:
+            await reader.arecv(20)
+            await asyncio.sleep(0.3)
+            raise LookupError(await reader.arecv_batch(timeout=20))
+
+    forward(server, deltas(1, 2), deltas(3, 4), deltas(5, 6))
+    with pytest.raises(LookupError):
+        asyncio.run(fail())
+    assert all_stored(server, durable="d") == deltas(2, 6)
+
+
+def test_a_durable_reader_that_fails_while_it_waits_gets_nothing_again(server):
+    forward(server, deltas(1, 2))
+    reader = subscribe(server.url, "chat", "oldest", durable="d")
+    with pytest.raises(TimeoutError), reader:
+        assert take(reader, 2) == deltas(1, 2)
+        reader.recv(0.01)
+    assert all_stored(server, durable="d") == []
+
+
 def test_a_durable_subscription_saves_its_place_at_exit(server):
     forward(server, deltas(1, 3))
     code = """

@@ -9,6 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from nats.aio.client import Client
 
@@ -46,6 +47,8 @@ class Reading:
         self._missed = self._carried = 0
         self._saving: concurrent.futures.Future[None] | None = None
         self._saved_at, self._has_moved = time.monotonic(), False
+        # What the reader may still be working on: one event, or the checkpoint before a batch.
+        self._in_hand: ObservedEvent | dict[str, Any] | None = None
         self._sequencer, last_seq = link.run(functools.partial(self._begin, start, follow))
         self._until = None if follow else last_seq
         self._fetcher = Fetcher(link, name, self._sequencer.place, self._until, self._wake)
@@ -94,12 +97,15 @@ class Reading:
                 raise HubClosed(f"no more events will come from {self.name!r} on NATS")
             if self._key and time.monotonic() - self._saved_at >= _SAVE_INTERVAL_S:
                 self._save_progress()
-            ready = self._ready
+            ready, self._in_hand = self._ready, None
             if ready and max_events == 1:
                 self._has_moved = True
-                return [ready.popleft()]
+                self._in_hand = seen = ready.popleft()
+                return [seen]
             end = self._fetcher.end
+            before = self._checkpoint() if self._key and max_events > 1 else None
             if taken := self._take_from_messages(max_events):
+                self._in_hand = before or taken[0]
                 return taken
             if end is None or self._fetcher.has_messages():
                 return []
@@ -141,10 +147,16 @@ class Reading:
                 self._carried += seen.missed
         return wanted
 
-    def _saver(self) -> Work[None]:
+    def _checkpoint(self, upcoming: ObservedEvent | None = None) -> dict[str, Any]:
+        if upcoming is None and self._ready:
+            upcoming = self._ready[0]
+        carried = self._carried if upcoming is None else 0
+        return self._sequencer.checkpoint(upcoming) | {"carried": carried}
+
+    def _saver(self, is_unfinished: bool = False) -> Work[None]:
         assert self._key is not None
-        checkpoint = self._sequencer.checkpoint(self._ready[0] if self._ready else None)
-        checkpoint["carried"] = 0 if self._ready else self._carried
+        in_hand = self._in_hand if is_unfinished else None
+        checkpoint = in_hand if isinstance(in_hand, dict) else self._checkpoint(in_hand)
         return functools.partial(store.save, key=self._key, document=checkpoint)
 
     def _save_progress(self) -> None:
@@ -154,7 +166,8 @@ class Reading:
             self._has_moved = False
             self._saving = self._link.submit(self._link.insist(self._saver()))
 
-    def close(self) -> None:
+    def close(self, is_unfinished: bool = False) -> None:
+        """If the reader `is_unfinished` with what it took last, a durable one gets that again."""
         if self._pid != os.getpid():
             return
         with self._lock:
@@ -165,4 +178,4 @@ class Reading:
             self._fetcher.stop()
             if self._saving is not None:
                 self._saving.cancel()
-            self._link.close(self._saver() if self._key else None)
+            self._link.close(self._saver(is_unfinished) if self._key else None)

@@ -75,7 +75,8 @@ class NatsSubscription:
     """What `subscribe` returns. It reads as a hub's `Subscription` does, but has no columns.
 
     Events are in order for each producer, and none comes twice. `close`, from any thread, ends
-    iteration, after which the `recv` family raises `HubClosed`.
+    iteration, after which the `recv` family raises `HubClosed`. If an exception leaves the `with`
+    of a durable one, the event or batch that was being handled comes again next time.
     """
 
     def __init__(self, reading: Reading) -> None:
@@ -179,11 +180,12 @@ class NatsSubscription:
     def __enter__(self) -> NatsSubscription:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        # GeneratorExit comes to a generator around us whose caller has had enough: no failure.
+        self._reading.close(is_unfinished=kind not in (None, GeneratorExit))
 
     async def __aenter__(self) -> NatsSubscription:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await asyncio.to_thread(self.close)
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        await asyncio.to_thread(self.__exit__, kind)
