@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -64,7 +64,7 @@ class Board:
 
     def __init__(self) -> None:
         self.events = self.run_count = self.call_count = self.tool_errors = 0
-        self.missed = self.orphaned = self.damaged = 0
+        self.missed = self.orphaned = self.damaged = self.lost_producers = 0
         self.producers: dict[str, Producer] = {}
         self.runs: dict[str, Run] = {}
         self.calls: collections.deque[Call] = collections.deque(maxlen=_MAX_CALLS)
@@ -201,12 +201,20 @@ class Board:
         self._tracker.end_run(run.id)
 
     def _lose(self, name: str) -> None:
+        self.lost_producers += 1
         if producer := self.producers.get(name):
             producer.is_lost = True
         for run in self.runs.values():
-            if run.producer == name and run.state == "live":
+            if run.producer == name and run.state in ("live", "gone"):
                 run.append("lost", "its producer died", "red")
                 self._end(run, "lost")
+
+    def end_runs_of(self, producers: Container[str]) -> None:
+        """They have gone, and their runs' ends were never published, or were missed."""
+        for run in self.runs.values():
+            if run.producer in producers and run.state == "live" and run.id:
+                run.append("gone", "its producer left, and no end of the run came", "red")
+                self._end(run, "gone")
 
     def newest_runs(self, most: int) -> list[Run]:
         """Those that are live, and then those that have ended."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -25,7 +26,7 @@ from pyobserver.cli.terminal import harmless, harmless_lines
 _REFRESH_S = 1.0
 _SHOWN_RUNS = 100
 _SHOWN_CALLS = 30
-_STATE_STYLES = {"live": "green", "failed": "red", "lost": "red"}
+_STATE_STYLES = {"live": "green", "failed": "red", "lost": "red", "gone": "yellow"}
 _PRODUCER_COLUMNS = {"pid": 7, "state": 5, "CPU": 5, "memory": 9, "events": 11, "missed": 11}
 _RUN_COLUMNS = {"run": 8, "state": 6, "turn": 4, "tokens": 11, "first token": 11}
 _CALL_COLUMNS = {"run": 8, "tool": 14, "verdict": 9, "outcome": 10, "time": 8}
@@ -79,6 +80,7 @@ class Dashboard(App[None]):
     CSS_PATH = "dashboard.tcss"
     ENABLE_COMMAND_PALETTE = False
     AUTO_FOCUS = "#runs"
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (32, "-tall")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("q,ctrl+c", "quit", "quit", key_display="q", priority=True),
         Binding("n", "newest", "follow the newest run"),
@@ -137,7 +139,8 @@ class Dashboard(App[None]):
                 self._show_stream(board.runs.get(run_id or ""))
 
     def redraw(self) -> None:
-        if self._feed.error is not None:
+        # Without a SIGHUP, as under nohup, Textual would spin for ever on a terminal that is gone.
+        if self._feed.error is not None or not (self.is_headless or os.isatty(0)):
             self.exit()
         # A key may have moved the cursor, with its message still on the way.
         if self._runs.cursor_row:
@@ -170,7 +173,10 @@ class Dashboard(App[None]):
         self._rates.border_subtitle = f"last {len(rates)} s, peak {max(rates):,}"
         ended = " (ended)" if self._feed.has_ended else ""
         self._summary.border_title = _cell(f"{self._source.kind} {self._source}{ended}")
-        self._summary.update(_summary(board))
+        summary = _summary(board)
+        if notice := self._feed.notice.text:
+            summary.append(f"\n{harmless(preview(notice, 200))}", "yellow")
+        self._summary.update(summary)
 
     def _show_stream(self, run: Run | None) -> None:
         self._stream_pane.border_title = _cell(f"run {run.id or '-'}" if run else "stream")
@@ -189,7 +195,7 @@ def _summary(board: Board) -> Text:
     waits = [run.first_token_ms for run in board.runs.values() if run.first_token_ms is not None]
     p50, p99 = np.percentile(waits, [50, 99]) if waits else (None, None)
     missed = board.missed + board.orphaned
-    lost = sum(producer.is_lost for producer in board.producers.values())
+    lost = board.lost_producers
     return Text.assemble(
         (f"missed {missed:,}", "bold red" if missed else "green"),
         (f"   lost producers {lost:,}" if lost else "", "bold red"),

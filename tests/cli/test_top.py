@@ -1,4 +1,5 @@
 import asyncio
+import logging
 import os
 import time
 
@@ -14,7 +15,7 @@ from pyobserver.cli.demo_agent import run_agent
 from pyobserver.cli.sources import Source
 from tests.cli.helpers import Output, stamped, write_ledger
 from tests.cli.test_tail import HARMFUL, NASTY, one_of_each_kind
-from tests.support import require
+from tests.support import require, wait_until
 
 
 @pytest.fixture
@@ -25,13 +26,16 @@ def watch(monkeypatch):
 
     monkeypatch.setattr("pyobserver.cli.dashboard._REFRESH_S", 0.3)
 
-    async def play(source, scenario):
-        with source.open(follow=True) as events, BoardFeed(events) as feed:
-            async with Dashboard(source, feed).run_test(size=(140, 44)) as pilot:
+    async def play(source, scenario, size):
+        with source.open(follow=True) as events, BoardFeed(events, source.name) as feed:
+            async with Dashboard(source, feed).run_test(size=size) as pilot:
                 await scenario(Screen(pilot))
         assert feed.error is None
 
-    return lambda text, scenario: asyncio.run(play(Source.parse(str(text)), scenario))
+    def watch(text, scenario, size=(140, 44)):
+        asyncio.run(play(Source.parse(str(text)), scenario, size))
+
+    return watch
 
 
 class Screen:
@@ -67,6 +71,47 @@ def test_it_shows_producers_runs_calls_and_rates(watch):
     with po.EventHub(name="chat") as hub:
         host.register(hub)
         watch("chat", scenario)
+
+
+def test_every_pane_shows_rows_on_a_terminal_of_80_by_24(watch):
+    async def scenario(screen):
+        run_agent(host, speed=100)
+        await screen.shows("producers", f"{os.getpid()} live", " MB")
+        await screen.shows("runs", "done")
+        await screen.shows("tool-calls", "delete_file denied")
+
+    host = po.ObserverHost()
+    with po.EventHub(name="chat") as hub:
+        host.register(hub)
+        watch("chat", scenario, size=(80, 24))
+
+
+def test_a_run_is_not_live_once_its_producer_has_closed(watch):
+    async def scenario(screen):
+        host.emit(po.RunStartContext(run_id="left"))
+        await screen.shows("runs", "left live")
+        hub.close()
+        await screen.shows("runs", "left gone")
+        await screen.shows("summary", "(0 live)")
+
+    host = po.ObserverHost()
+    with po.EventHub(name="chat") as hub:
+        host.register(hub)
+        watch("chat", scenario)
+
+
+def test_a_warning_of_the_source_is_on_the_screen(watch, tmp_path):
+    async def scenario(screen):
+        logging.getLogger("pyobserver").warning("NATS at %s: closed", "[/x]\x1b")
+        await screen.shows("summary", "NATS at [/x]\\x1b: closed")
+
+    watch(write_ledger(tmp_path, stamped(po.TextDeltaContext(0, "Hello"))), scenario)
+
+
+def test_lost_producers_stay_counted_when_they_are_forgotten():
+    board = Board()
+    board.add_events(po.ObservedEvent(po.ProducerLostContext(n), str(n), 0, 1) for n in range(500))
+    assert len(board.producers) < board.lost_producers == 500
 
 
 def test_a_chosen_run_stays_chosen_as_others_come(watch, tmp_path):
@@ -142,6 +187,16 @@ def test_it_runs_on_a_real_terminal_and_refuses_a_pipe(cli, start_cli, terminal,
     os.write(ours, b"q")
     output.until("\x1b[?1049l")  # back to the normal screen
     assert process.wait(60) == 0
+
+
+def test_it_ends_when_its_terminal_goes_without_a_signal(start_cli, tmp_path):
+    require("textual")
+    path = write_ledger(tmp_path, stamped(po.TextDeltaContext(0, "Hello")))
+    ours, theirs = os.openpty()
+    with open(ours, "rb"), open(theirs, "rb"):
+        process = start_cli("top", path, stdin=theirs, stdout=theirs, stderr=theirs)
+        wait_until(lambda: b"Hello" in os.read(ours, 1 << 16))
+    wait_until(lambda: process.poll() is not None)
 
 
 _RUNS, _TURNS = st.sampled_from("abc"), st.integers(0, 1)
