@@ -98,7 +98,7 @@ def _to_nats(args: argparse.Namespace) -> None:
         for batch, orphaned in intake:
             forwarder.send(batch, orphaned)
         forwarder.flush()
-        _report(args, events=forwarder.forwarded, missed=forwarder.missed)
+        _report(args, events.damaged, events=forwarder.forwarded, missed=forwarder.missed)
 
 
 def _to_otlp(args: argparse.Namespace) -> None:
@@ -134,7 +134,8 @@ def _to_otlp(args: argparse.Namespace) -> None:
             spans.stop_waiting()
             observer.close()
             pipeline.close()
-        _report(args, events=count, missed=missed, spans=spans.exported, spans_failed=spans.failed)
+        counts = {"spans": spans.exported, "spans_failed": spans.failed}
+        _report(args, events.damaged, events=count, missed=missed, **counts)
     if spans.failed:
         raise UserError(f"{spans.failed:,} spans did not reach the collector")
 
@@ -144,7 +145,9 @@ def _open(args: argparse.Namespace) -> Events:
     return source.open(start=args.start, follow=args.follow)
 
 
-def _report(args: argparse.Namespace, **counts: int) -> None:
+def _report(args: argparse.Namespace, damaged_lines: int, **counts: int) -> None:
+    if damaged_lines:
+        counts["damaged_lines"] = damaged_lines
     if args.json:
         terminal.print_json(counts)
     else:

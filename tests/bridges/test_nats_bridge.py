@@ -149,6 +149,13 @@ def test_a_ledger_forwarded_twice_is_stored_once(server, ledger, capsys):
     assert stored(server) == list(read_ledger(ledger))
 
 
+def test_damaged_lines_are_in_the_final_counts(server, ledger, tmp_path, capsys):
+    row = next(iter(read_ledger(ledger))).to_json()
+    (path := tmp_path / "cut.jsonl").write_text(f"{row}\n{row[:30]}\n")
+    assert main(["bridge", str(path), "--nats", server.url, "--name", "chat"]) == 0
+    assert capsys.readouterr().out == "events: 1, missed: 0, damaged lines: 1\n"
+
+
 @pytest.fixture
 def source(server, ledger):
     with Forwarder(server.url, "chat") as forwarder:

@@ -143,10 +143,10 @@ def test_the_event_that_a_durable_reader_failed_on_comes_again(server):
     forward(server, events[:2], events[2:])
     for place, failed_on in enumerate(events):
         reader = subscribe(server.url, "chat", "oldest", durable="d")
+        if place:
+            assert reader.recv(20) == events[place - 1]
+        assert reader.recv(20) == failed_on
         with pytest.raises(ZeroDivisionError), reader:
-            if place:
-                assert reader.recv(20) == events[place - 1]
-            assert reader.recv(20) == failed_on
             raise ZeroDivisionError
     assert all_stored(server, durable="d") == [lost()]
 
@@ -167,8 +167,8 @@ def test_the_batch_that_a_durable_reader_failed_on_comes_again(server):
 def test_a_durable_reader_that_fails_while_it_waits_gets_nothing_again(server):
     forward(server, deltas(1, 2))
     reader = subscribe(server.url, "chat", "oldest", durable="d")
+    assert take(reader, 2) == deltas(1, 2)
     with pytest.raises(TimeoutError), reader:
-        assert take(reader, 2) == deltas(1, 2)
         reader.recv(0.01)
     assert all_stored(server, durable="d") == []
 

@@ -27,6 +27,13 @@ def scrape(serve, host):
     return scrape
 
 
+def test_damaged_lines_of_a_ledger_are_counted(serve, tmp_path):
+    row = po.ObservedEvent(po.RunStartContext(), "p", 1, 1).to_json()
+    (tmp_path / "events.jsonl").write_text(f"{row}\n{row[:30]}\n")
+    port = serve(tmp_path).port
+    wait_until(lambda: "pyobserver_damaged_lines_total 1.0" in Reply(port, "/metrics").text())
+
+
 def test_metrics_count_what_happened(scrape, host):
     with host.run() as run, run.turn() as turn:
         turn.text("a"), turn.text("b")

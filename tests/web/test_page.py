@@ -138,6 +138,23 @@ def test_losses_are_shown_and_a_restart_repeats_nothing(page, serve, hub, host, 
     expect(page.locator(".reply")).to_have_text("so far")
 
 
+def test_a_lost_producer_is_counted_once_across_a_restart(page, serve, tmp_path):
+    def append(*event):
+        with path.open("a") as file:
+            print(po.ObservedEvent(*event).to_json(), file=file)
+
+    path = tmp_path / "events.jsonl"
+    append(po.ProducerLostContext(5), "dead", 0, 1)
+    server = serve(path)
+    page.goto(server.url)
+    expect(page.locator("#loss")).to_have_text("1 producer lost")
+    server.kill(), server.wait()
+    append(po.TextDeltaContext(0, "later", run_id="r"), "other", 1, 2)
+    serve(path, "--port", server.port)
+    expect(page.locator(".reply")).to_have_text("later")
+    assert page.locator("#loss").inner_text() == "1 producer lost"
+
+
 def test_the_page_stays_small_however_many_runs_pass(page, serve, host):
     for index in range(1500):
         with host.run() as run, run.turn(f"question {index}") as turn:

@@ -126,5 +126,6 @@ class _StreamCollector(Collector):
         stream, counter, gauge = self._stream, CounterMetricFamily, GaugeMetricFamily
         yield counter("pyobserver_missed_events", "Events lost before this server.", stream.missed)
         yield counter("pyobserver_skipped_events", "Events that clients lost.", stream.skipped)
+        yield counter("pyobserver_damaged_lines", "Lines of a ledger skipped.", stream.damaged)
         yield gauge("pyobserver_open_runs", "Runs that have not ended.", stream.feed.open_runs)
         yield gauge("pyobserver_clients", "Clients of /events.", stream.clients)

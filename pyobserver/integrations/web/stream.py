@@ -68,6 +68,11 @@ class EventStream:
         self._older_rows = self._rows
 
     @property
+    def damaged(self) -> int:
+        """Lines of a ledger that were skipped."""
+        return int(getattr(self._source, "damaged", 0))
+
+    @property
     def feed(self) -> RunFeed:
         """The feed behind it, which is made on first use: after a server has forked."""
         if self._feed is None:

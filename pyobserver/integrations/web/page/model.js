@@ -13,7 +13,7 @@ const VERDICT_TONES = new Map([
 
 const state = {
   runs: new Map(), audit: [], tokensBySecond: new Map(), firstTokenMs: [],
-  lastSeq: new Map(), seenBefore: new Map(),
+  lastSeq: new Map(), seenBefore: new Map(), lost: new Map(),
   missed: 0, lostProducers: 0, droppedRuns: 0, failedRuns: 0, toolCalls: 0,
   tokensIn: null, tokensOut: null, latest: 0, chars: 0,
 };
@@ -195,6 +195,10 @@ function noteOther({ turn, data, kind }) {
 
 // After a restart the server may send some rows again.
 function isRepeat(row) {
+  if (row.kind === "producer.lost") {
+    if (state.lost.has(row.producer)) return true;
+    setBounded(state.lost, row.producer, true, LIMITS.producers);
+  }
   if (!row.seq) return false;
   if (row.seq <= (state.seenBefore.get(row.producer) ?? 0)) return true;
   setBounded(state.lastSeq, row.producer, row.seq, LIMITS.producers);
