@@ -27,7 +27,7 @@ __all__ = ["ConvergenceDetector", "LoopDetector", "text_similarity"]
 
 # Thai, Lao, kana and Han put no spaces between words, so each character stands for one.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[^\W{_UNSPACED}]+|\S")
+_WORD = re.compile(rf"[^\W{_UNSPACED}]+|[^\s.,;:!?\u3001\u3002\uff01\uff0c\uff1f]")
 
 
 @dataclass
@@ -86,7 +86,7 @@ def _repeats_shorter(streaks: Counter[int], length: int) -> bool:
 def text_similarity(first: str, second: str) -> float:
     """The share of pairs of neighbouring words that two texts have in common, from 0 to 1.
 
-    Case and spacing are ignored. It takes linear time.
+    Case, spacing and the marks that end a clause are ignored. It takes linear time.
     """
     ours, theirs = _word_pairs(first), _word_pairs(second)
     return 2 * (ours & theirs).total() / (ours.total() + theirs.total())

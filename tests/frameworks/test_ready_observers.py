@@ -157,6 +157,8 @@ def test_the_similarity_can_be_replaced(host, log):
 
 def test_text_similarity_minds_order_and_scripts_without_spaces():
     assert text_similarity("", "") == text_similarity("A  b", "a b") == 1
+    assert text_similarity("Well, the answer is 42.", "well the answer is 42!") == 1
+    assert text_similarity("x + y", "x - y") < 1
     assert text_similarity("dog bites man", "man bites dog") == 0
     assert 0.7 < text_similarity("今日は東京の天気を調べます", "今日は京都の天気を調べます") < 1
 
