@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import traceback
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ from agents import (
     ModelResponse,
     RunHooks,
     RunResultStreaming,
+    UserError,
 )
 from agents.models import get_default_model
 from agents.tool import default_tool_timeout_error_message
@@ -142,6 +144,16 @@ class ReportingHooks(RunHooks[Any]):
     def note_error(self, context: Any, error: Exception) -> None:
         if call := self._running.get(id(context)):
             call.note_error(error)
+
+    @harmless
+    def note_fatal_error(self, error: BaseException) -> None:
+        """No hook tells of a tool that fails the run. Its context is in the error's frames."""
+        cause = (isinstance(error, UserError) and error.__cause__) or error
+        if isinstance(cause, Exception):
+            for frame, _ in traceback.walk_tb(cause.__traceback__):
+                if (context := frame.f_locals.get("tool_context")) is not None:
+                    self.note_error(context, cause)
+                    return
 
     @harmless
     def _end_tool(self, context: Any, tool: Any, result: object) -> None:

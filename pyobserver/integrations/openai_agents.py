@@ -108,6 +108,8 @@ class _Relay:
         context.run(active_hooks.set, hooks)
 
         def end(error: BaseException | None) -> None:
+            if error is not None:
+                hooks.note_fatal_error(error)
             hooks.agent.end(error)
             context.run(hooks.agent.run.__exit__, None, None, None)
 
@@ -145,6 +147,7 @@ def _observing(agent: Agent[Any], options: dict[str, Any]) -> Iterator[list[Any]
         try:
             yield results
         except BaseException as error:
+            hooks.note_fatal_error(error)
             hooks.agent.end(error)
             raise
         finally:

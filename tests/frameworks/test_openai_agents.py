@@ -171,3 +171,17 @@ def test_the_applications_events_land_in_the_run_of_their_tool(model, host, log)
     driver.finish(both())
     asked = {(s.run_id, s.event.query) for s in log.events if s.kind == "turn.start" and not s.turn}
     assert {(note.run_id, note.data) for note in log.of(CustomContext)} == asked
+
+
+@each_manner
+def test_the_tool_that_fails_the_run_is_told_from_the_one_beside_it(stream, driver, model, log):
+    async def act(key: str) -> str:
+        return await (lookup(key) if key == "bad" else fetch(key, 60_000))
+
+    driver.agent.tools = [agents.function_tool(act, failure_error_function=None)]
+    calls = [("call_1", "act", {"key": "slow"}), ("call_2", "act", {"key": "bad"})]
+    with pytest.raises(agents.UserError):
+        driver.run(model.script("Go", Say(calls=calls)), stream)
+    assert results(log)["call_1"].output.startswith("Unfinished")
+    assert results(log)["call_2"].output == "KeyError: 'bad'"
+    assert_well_formed(log)
