@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,9 @@ class OpenCall:
     def turn(self) -> int | None:
         return self.asked_by.turn.index if self.asked_by else None
 
+    def is_passed_over(self, past_calls: Container[str] | None) -> bool:
+        return not self.began and (past_calls is None or self.call.call_id in past_calls)
+
     def note_error(self, error: BaseException) -> None:
         self.error, self.failed_at = describe_error(error), time.perf_counter()
 
@@ -63,27 +67,37 @@ class AgentRun:
         self._calls: dict[str, list[OpenCall]] = {}
         self._has_ended = False
 
-    def ask(self, query: str, model: str, request: object) -> ModelCall:
-        """A model call begins: the next turn, or another attempt at one that failed."""
+    def ask(
+        self, query: str, model: str, request: object, past_calls: Container[str] | None = None
+    ) -> ModelCall:
+        """A model call begins: the next turn, or another attempt at one that failed.
+
+        Where a run can hold several conversations, `past_calls` has the ids of the calls in this
+        one. The tools of another may be yet to begin, so its turn stays open.
+        """
         with self._lock:
             for asked, calls in list(self._open_turns.items()):
                 if asked.error is not None and asked.request == request:
                     asked.try_again(model)
                     return asked
-                if not asked.is_running and not any(call.began for call in calls):
+                if not asked.is_running and all(call.is_passed_over(past_calls) for call in calls):
+                    for call in list(calls):
+                        self._emit_result(call, "Unanswered: the model was called again", True)
                     self._end_turn(asked)
             asked = ModelCall(self.run.turn(query), model, request)
             self._open_turns[asked] = set()
             return asked
 
-    def answered(self, asked: ModelCall, reply: Reply) -> None:
+    def answered(self, asked: ModelCall, reply: Reply, *, is_output: bool = False) -> None:
+        """With `is_output`, the reply's calls only carry structured output, and nothing runs."""
         with self._lock:
             if not asked.is_running:
                 return
-            for call in reply.tool_calls:
+            calls = () if is_output else reply.tool_calls
+            for call in calls:
                 self._open_turns[asked].add(self._add(OpenCall(call, asked)))
             asked.succeed(reply)
-            if not reply.tool_calls:
+            if not calls:
                 self._end_turn(asked)
 
     def failed(
@@ -97,7 +111,8 @@ class AgentRun:
     def _end_turn(self, asked: ModelCall, error: Any = None, reason: str | None = None) -> None:
         if self._open_turns.pop(asked, None) is not None:
             asked.request = None
-            if asked.error or asked.stop_reason:
+            # A reply is also left when the run fails around it, which is then the turn's cause.
+            if asked.error or (asked.stop_reason and error is None):
                 error, reason = asked.error, asked.stop_reason
             asked.turn.end(error, reason)
 
@@ -134,14 +149,19 @@ class AgentRun:
     def _emit_start(self, call: OpenCall, input: Any) -> None:
         self.run.emit(ToolPreContext(call.turn, call.call.call_id, call.call.name, input=input))
 
-    def end_tool(self, call: OpenCall | None, output: Any, is_error: bool = False) -> None:
-        """Only the first end counts. A noted error takes the place of the output."""
+    def end_tool(
+        self, call: OpenCall | None, output: Any, is_error: bool = False, *, may_fail: bool = False
+    ) -> None:
+        """Only the first end counts. A noted error takes the place of the output.
+
+        With `may_fail`, the error is on its way up, so the turn waits to learn if the run survives.
+        """
         with self._lock:
             if call is None or self._has_ended or not self._emit_result(call, output, is_error):
                 return
             if call.asked_by and (rest := self._open_turns.get(call.asked_by)) is not None:
                 rest.discard(call)
-                if not rest and not self._has_late_events:
+                if not (rest or may_fail or self._has_late_events):
                     self._end_turn(call.asked_by)
 
     def _emit_result(self, call: OpenCall, output: Any, is_error: bool) -> bool:

@@ -19,6 +19,11 @@ def query_of(messages: Sequence[BaseMessage]) -> str:
     return text_of(last.content) if isinstance(last, HumanMessage) else ""
 
 
+def call_ids(messages: Sequence[BaseMessage]) -> set[str]:
+    replies = (message for message in messages if isinstance(message, AIMessage))
+    return {call.call_id for reply in replies for call in _tool_calls(reply)}
+
+
 def text_and_thinking(message: BaseMessage) -> tuple[str, str]:
     """Of a whole message, or of a chunk."""
     content, extras = message.content, message.additional_kwargs

@@ -28,6 +28,7 @@ class Node:
     may_be_agent: bool = False
     agent: AgentRun | None = None
     asked: ModelCall | None = None
+    wants_structured_output: bool = False
     # A model may send its deltas in both forms. The first to come is the one that is used.
     has_tokens: bool = False
     has_events: bool = False
@@ -98,7 +99,7 @@ class Tree:
         if is_control_flow(error):
             error = None
         for call in node.failed_calls:
-            agent.end_tool(call, None)
+            agent.end_tool(call, None, may_fail=error is not None)
         # A graph's node can return while a stream that it began is read elsewhere.
         if node.agent is not None:
             self._leave_children(node, error)

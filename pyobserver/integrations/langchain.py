@@ -59,6 +59,8 @@ class ObserverCallbackHandler(BaseCallbackHandler):
         try:
             if node := self._tree.get(run_id):
                 _settle(node.nearest_agent(), outputs)
+                if node.agent and node.may_be_agent:
+                    _refuse_unreadable_calls(node.agent)
         finally:
             self._tree.leave(run_id, None)
 
@@ -86,13 +88,16 @@ class ObserverCallbackHandler(BaseCallbackHandler):
         agent = self._tree.agent_for_model(node)
         _settle(agent, history)
         request = len(history), history[-1].content if history else None
-        node.asked = agent.ask(messages_.query_of(history), _model_name(info), request)
+        past_calls = messages_.call_ids(history) if agent.has_open_calls else ()
+        node.wants_structured_output = "ls_structured_output_format" in (info.get("options") or ())
+        node.asked = agent.ask(messages_.query_of(history), _model_name(info), request, past_calls)
 
     def on_llm_start(
         self, serialized: Any, prompts: list[str], *, run_id: UUID, **info: Any
     ) -> None:
         node = self._tree.enter(run_id, serialized, info, joins=True)
-        node.asked = self._tree.agent_for_model(node).ask(prompts[0], _model_name(info), prompts[0])
+        agent = self._tree.agent_for_model(node)
+        node.asked = agent.ask(prompts[0], _model_name(info), prompts[0], ())
 
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, run_id: UUID, **info: Any) -> None:
         if (node := self._tree.get(run_id)) and (asked := node.asked) and not node.has_events:
@@ -125,7 +130,8 @@ class ObserverCallbackHandler(BaseCallbackHandler):
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **info: Any) -> None:
         try:
             if (node := self._tree.get(run_id)) and node.asked:
-                node.nearest_agent().answered(node.asked, messages_.reply_of(response))
+                reply, is_output = messages_.reply_of(response), node.wants_structured_output
+                node.nearest_agent().answered(node.asked, reply, is_output=is_output)
         finally:
             self._tree.leave(run_id, None)
 
@@ -186,6 +192,13 @@ def _settle(agent: AgentRun, output: object) -> None:
         call = agent.find(message.tool_call_id)
         if call is not None and (not call.began or call.error):
             agent.end_tool(call, message.content, message.status == "error")
+
+
+def _refuse_unreadable_calls(agent: AgentRun) -> None:
+    """A graph passes over a call whose arguments are no JSON, and says nothing."""
+    for call in agent.open_calls():
+        if not call.began and isinstance(call.call.input, str):
+            agent.end_tool(call, "InvalidToolCall: the arguments are not a JSON object", True)
 
 
 def _model_name(info: dict[str, Any]) -> str:

@@ -16,8 +16,9 @@ from tests.frameworks.checks import (
     results,
     turn_outcomes,
 )
-from tests.frameworks.drivers import LangChain, mul
+from tests.frameworks.drivers import LangChain, lookup, mul
 from tests.frameworks.scripted import Refuse, Say
+from tests.frameworks.scripted import chat as chat_reply
 from tests.support import require
 
 create_agent = require("langchain.agents").create_agent
@@ -226,3 +227,50 @@ def test_a_cached_reply_uses_no_tokens(driver, model, log):
     for _ in range(2):
         chat.invoke("Hi", driver.config)
     assert (len(log.of(ResponseContext)), len(log.of(UsageContext))) == (2, 1)
+
+
+def test_a_turn_waits_for_its_tools_while_another_conversation_calls_a_model(driver, model, log):
+    @middleware.after_model
+    def judge(state, runtime):
+        driver.model().invoke(model.script("Is it safe?", HELLO))
+
+    def act() -> str:
+        """Act."""
+        return "done"
+
+    agent = create_agent(driver.model(), [act], middleware=[judge])
+    agent.invoke(ask(model.script("Go", ONE_CALL, HELLO)), driver.config)
+    assert (results(log)["call_1"].turn, results(log)["call_1"].output) == (0, "done")
+    assert_well_formed(log)
+
+
+def test_structured_output_is_no_call_that_a_later_failure_leaves_unfinished(driver, model, log):
+    schema = {"title": "act", "type": "object", "properties": {}}
+    router = driver.model().with_structured_output(schema, method="function_calling")
+    chain = router | (lambda _: model.script("Next", Refuse(400))) | driver.model()
+    with pytest.raises(Exception, match="not now") as failure:
+        chain.invoke(model.script("Go", ONE_CALL), driver.config)
+    assert (turn_outcomes(log), results(log)) == (["ok", failure.typename], {})
+    assert_well_formed(log)
+
+
+@pytest.mark.parametrize(
+    "others", [[], [("call_2", "mul", {"x": 2, "y": 3})]], ids=["alone", "two"]
+)
+def test_a_call_whose_arguments_are_no_json_gets_an_error(others, driver, model, log):
+    reply, _ = chat_reply(Say(calls=[("call_1", "mul", {}), *others]))
+    reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"] = '{"x":'
+    model.queue(reply)
+    driver.run(model.script("Go", HELLO), stream=False)
+    assert [result.is_error for _, result in sorted(results(log).items())] == [True] + [
+        False for _ in others
+    ]
+    assert_well_formed(log)
+
+
+def test_a_tool_that_fails_the_run_fails_its_turn(driver, model, log):
+    prompt = model.script("Go", Say(calls=[("call_1", "lookup", {"key": "k"})]))
+    with pytest.raises(KeyError):
+        driver.finish(create_agent(driver.model(), [lookup]).ainvoke(ask(prompt), driver.config))
+    assert results(log)["call_1"].output == "KeyError: 'k'"
+    assert turn_outcomes(log) == outcomes(log) == ["KeyError"]
