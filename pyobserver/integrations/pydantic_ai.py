@@ -180,6 +180,7 @@ class _Report:
         self.agent = agent
         self._asked: ModelCall | None = None
         self._attempts_told = 0
+        self._output_call_id = ""
 
     @harmless
     def ask(self, history: list[messages.ModelMessage], model: Model) -> ModelCall:
@@ -232,6 +233,8 @@ class _Report:
             self._see_piece(event.part, getattr(event.part, "content", ""))
         elif isinstance(event, messages.ToolResultEvent):
             self._settle([event.part])
+        elif isinstance(event, messages.FinalResultEvent):
+            self._output_call_id = event.tool_call_id or ""
         elif isinstance(event, messages.CustomEvent):
             data = {name: value for name, value in vars(event).items() if name not in _EVENT_FIELDS}
             agent.custom(event.name, data, agent.find(event.tool_call_id or ""))
@@ -268,15 +271,21 @@ class _Report:
         self.agent.is_interrupted = isinstance(result.output, DeferredToolRequests)
         for message in result.all_messages()[-1:]:
             self._settle(message.parts)
+        if not self.agent.is_interrupted:
+            # `run_stream` answers its last calls in a copy of the history, and with no events.
+            self.agent.end_tool(self.agent.find(self._output_call_id), "Final result processed.")
+            for call in self.agent.open_calls():
+                self.agent.end_tool(call, "Unanswered: the run already had its output", True)
 
 
 def _reply_of(response: messages.ModelResponse) -> Reply:
-    parts = response.parts
+    parts, details = response.parts, response.provider_details or {}
+    text = "".join(part.content for part in parts if isinstance(part, messages.TextPart))
     return Reply(
-        "".join(part.content for part in parts if isinstance(part, messages.TextPart)),
+        text or text_of(details.get("refusal")),
         "".join(part.content for part in parts if isinstance(part, messages.ThinkingPart)),
         [ToolCall(c.tool_call_id, c.tool_name, parsed_input(c.args)) for c in response.tool_calls],
-        (response.provider_details or {}).get("finish_reason") or response.finish_reason,
+        details.get("finish_reason") or response.finish_reason,
         response.model_name or "",
         _tokens(response.usage),
     )

@@ -12,7 +12,7 @@ from tests.frameworks.checks import (
 )
 from tests.frameworks.drivers import PydanticAI, mul
 from tests.frameworks.scripted import Refuse, Say
-from tests.support import require
+from tests.support import require, shared
 
 pydantic_ai = require("pydantic_ai")
 ObserverCapability = require("pyobserver.integrations.pydantic_ai").ObserverCapability
@@ -140,3 +140,33 @@ def test_the_capability_given_twice_reports_once(driver, model, host, log):
         driver.agent.run(model.script("Hi", HELLO), capabilities=[ObserverCapability(host)])
     )
     assert turn_outcomes(log) == outcomes(log) == ["ok"]
+
+
+def test_a_limit_that_stops_a_stream_is_the_turns_error(driver, model, host, log):
+    rebuild(driver, capabilities=[ObserverCapability(host, stream=True)])
+    limits = pydantic_ai.UsageLimits(total_tokens_limit=5)
+    with pytest.raises(pydantic_ai.UsageLimitExceeded):
+        driver.finish(driver.agent.run(model.script("Hi", HELLO), usage_limits=limits))
+    assert turn_outcomes(log) == outcomes(log) == ["UsageLimitExceeded"]
+
+
+def test_the_output_call_of_run_stream_has_its_result(driver, model, log):
+    async def main():
+        prompt = model.script("Go", Say(calls=[("call_1", "final_result", {"response": 6})]))
+        async with driver.agent.run_stream(prompt, output_type=int) as result:
+            return await result.get_output()
+
+    assert driver.finish(main()) == 6
+    assert not results(log)["call_1"].is_error
+    assert_well_formed(log)
+
+
+def test_a_refusal_is_the_text_of_the_response(driver, model, log):
+    model.queue(
+        shared("streams", "openrouter", "refusal_matrix-streaming_azure_routed_refusal-0.sse")
+    )
+    with pytest.raises(pydantic_ai.exceptions.ContentFilterError):
+        driver.run("Hi")
+    assert (
+        log.of(ResponseContext)[0].text == "I'm very sorry, but I can't assist with this request."
+    )
