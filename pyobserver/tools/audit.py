@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Protocol
 
 from pyobserver._log import Throttle
@@ -11,6 +12,7 @@ from pyobserver.events.values import describe_error
 from pyobserver.host.background import BackgroundObserver
 from pyobserver.host.host import ObserverHost
 from pyobserver.ledger.trajectory import TrajectoryObserver
+from pyobserver.ledger.writer import EventLedgerObserver
 
 
 class AuditLedger(Protocol):
@@ -33,6 +35,9 @@ class Audit:
                 "tell whether a decision is in the file"
             )
         self._ledger = ledger
+        self._write: Callable[[GateDecisionContext], object] = ledger.on_gate_decision
+        if isinstance(ledger, EventLedgerObserver) and ledger.only_kinds is not None:
+            self._write = ledger._inline()  # its callback might filter the decision out
         self._throttle = Throttle()
 
     def record(self, decision: GateDecisionContext, host: ObserverHost) -> str | None:
@@ -42,14 +47,26 @@ class Audit:
             # `flush` reports an old loss once, and that says nothing of this decision.
             with contextlib.suppress(Exception):
                 ledger.flush()
-        # Inside one of its callbacks a host postpones events, which is too late for the audit.
-        is_written_by_host = not host._is_dispatching() and any(
-            entry.recipient.observer is ledger for entry in host._entries
-        )
+        if self._is_reached_by(host):
+            host.on_gate_decision(decision)
+            return self._settle(None, dropped)
+        # The ledger first, since an observer may raise.
+        fault = self._settle(decision, dropped)
         host.on_gate_decision(decision)
+        return fault
+
+    def _is_reached_by(self, host: ObserverHost) -> bool:
+        # Inside one of its callbacks a host postpones events, which is too late for the audit.
+        return not host._is_dispatching() and any(
+            entry.recipient.observer is self._ledger and GateDecisionContext in entry.callbacks
+            for entry in host._entries
+        )
+
+    def _settle(self, unwritten: GateDecisionContext | None, dropped: int) -> str | None:
+        ledger = self._ledger
         try:
-            if not is_written_by_host:
-                ledger.on_gate_decision(decision)
+            if unwritten is not None:
+                self._write(unwritten)
             ledger.flush()
             if getattr(ledger, "dropped", 0) != dropped:
                 raise OSError("the ledger dropped a row")

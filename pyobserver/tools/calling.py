@@ -24,7 +24,7 @@ class Calling:
 
     async def policy(self, function: Callable[[], Any], token: CancellationToken) -> Outcome:
         value, error = outcome = outcome_of(function)
-        if error is None and hasattr(value, "__await__"):
+        if error is None and inspect.isawaitable(value):
             if inspect.iscoroutine(value):
                 value.close()
             return None, TypeError("an async function needs `await gate.arun(...)`, not `run`")

@@ -25,6 +25,8 @@ _BLOCKING = Calling()
 _ATOMS = frozenset({str, int, float, bool, type(None)})
 # However small the budget, this much of an exception's text is kept.
 _MIN_ERROR_CHARS = 200
+# Far from Python's own limit, so that an input that was copied once can be copied again.
+_MAX_INPUT_DEPTH = 200
 
 
 class ToolGate:
@@ -109,7 +111,7 @@ class ToolGate:
             is_object = type(call.input) is dict and all(isinstance(k, str) for k in call.input)
             fault = None if is_object else f"the input is {type(call.input).__name__}, no object"
         except RecursionError:
-            fault = "the input is nested too deeply"
+            fault = f"the input is nested too deeply: the limit is {_MAX_INPUT_DEPTH} levels"
         trail = Trail(call, ctx, turn, actor, self.surface, self._audit)
         try:
             if trail.token.cancelled:
@@ -170,7 +172,8 @@ class ToolGate:
 async def _execute(
     calling: Calling, tool: Callable[..., Any], call: ToolCall, trail: Trail
 ) -> ToolPostContext:
-    if trail.token.cancelled:
+    # A turn that is ending on another thread silences the trail before it cancels the token.
+    if trail.ended or trail.token.cancelled:
         return trail.stop()
     budget = trail.ctx.max_output_chars
     trail.has_started = True
@@ -220,15 +223,17 @@ def _copy_call(call: ToolCall) -> ToolCall:
     given = call.input
     if type(given) is not dict and isinstance(given, Mapping):
         given = dict(given)
-    return ToolCall(call.call_id, call.name, _copy(given))
+    return ToolCall(call.call_id, call.name, _copy(given, _MAX_INPUT_DEPTH))
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: Any, levels: int) -> Any:
     """A deep copy in which what cannot be copied, such as a connection, is still itself."""
+    if (levels := levels - 1) < 0:
+        raise RecursionError
     if type(value) is dict:
-        return {key: one if type(one) in _ATOMS else _copy(one) for key, one in value.items()}
+        return {k: one if type(one) in _ATOMS else _copy(one, levels) for k, one in value.items()}
     if type(value) is list:
-        return [one if type(one) in _ATOMS else _copy(one) for one in value]
+        return [one if type(one) in _ATOMS else _copy(one, levels) for one in value]
     try:
         return copy.deepcopy(value)
     except RecursionError:

@@ -12,9 +12,8 @@ from pyobserver.events.convert import to_json_value
 from pyobserver.events.kinds import Verdict
 from pyobserver.events.payload import copy_of
 from pyobserver.events.values import ToolCall
-from pyobserver.host.handles import Turn, _Span
+from pyobserver.host.handles import Turn, _Span, current_run
 from pyobserver.host.host import ObserverHost
-from pyobserver.host.scope import enclosing_runs
 from pyobserver.tools.actions import announce
 from pyobserver.tools.context import ToolContext
 from pyobserver.tools.texts import TEXTS
@@ -143,8 +142,8 @@ def _bind(ctx: ToolContext, call_id: str, turn: Turn | None) -> ToolContext:
         bound.host, bound.run_id, bound.turn = turn.run.host, turn.run.id, turn.index
     elif not bound.run_id:
         # Looked up now: the tool's own threads, and action observers, are outside the `with`.
-        for run in enclosing_runs():
-            if not run.ended and (bound.host is None or bound.host is run.host):
-                bound.run_id = run.id
-                break
+        if bound.host is not None:
+            bound.run_id = bound.host._implied_run_id()
+        elif (run := current_run()) is not None:
+            bound.run_id = run.id
     return bound

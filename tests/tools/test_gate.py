@@ -18,6 +18,7 @@ from pyobserver import (
 from pyobserver.tools import (
     Allow,
     Ask,
+    CancellationToken,
     Deny,
     Language,
     PatternPolicy,
@@ -366,3 +367,53 @@ def test_the_standard_library_gives_the_same_digest(host, log, value):
     OPEN.run(mul, ToolCall("c1", "mul", given), ToolContext("s", host=host))
     text = json.dumps(given, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
     assert log.decisions[0].args_digest == hashlib.sha256(text.encode()).hexdigest()
+
+
+@pytest.mark.parametrize("lookup", [dict.get, dict.__getitem__])
+def test_output_whose_keys_are_attributes_is_not_taken_for_a_coroutine(run, lookup):
+    output = type("Attributes", (dict,), {"__getattr__": lookup})(n=1)
+    result = run(OPEN, lambda ctx, x, y: output, CALL, ToolContext.for_test())
+    assert (result.is_error, result.output) == (False, {"n": 1})
+
+
+def test_no_depth_of_input_raises_into_the_run(run):
+    gate = ToolGate(lambda call: Ask("sure?"), confirm=lambda call, reason: True)
+    nested, ran = [], []
+    for depth in range(3, 1100):
+        nested = [nested]
+        call = ToolCall("c1", "work", {"x": nested})
+        if depth > 190 and not run(gate, lambda ctx, x: 1, call, ToolContext("s")).is_error:
+            ran.append(depth)
+    assert ran == list(range(191, 201))
+
+
+def test_a_call_whose_turn_is_just_ending_does_not_run(host, log, monkeypatch):
+    ending, judged, ran = threading.Event(), threading.Event(), []
+    turn = host.run().turn()
+    ender = threading.Thread(target=turn.end)
+    cancel = CancellationToken.cancel
+
+    def cancel_late(token):
+        if threading.current_thread() is ender:
+            ending.set()
+            judged.wait(20)
+        cancel(token)
+
+    def policy(call):
+        ender.start()
+        ending.wait(20)
+        return Allow()
+
+    monkeypatch.setattr(CancellationToken, "cancel", cancel_late)
+    result = ToolGate(policy).run(
+        lambda ctx, x, y: ran.append(1), CALL, ToolContext("s"), turn=turn
+    )
+    judged.set()
+    ender.join()
+    assert (ran, result.is_error, log.verdicts) == ([], True, ["stopped"])
+
+
+def test_a_call_without_a_turn_belongs_to_the_only_open_run(host):
+    only = host.run()
+    result = OPEN.run(lambda ctx, x, y: ctx.run_id, CALL, ToolContext("s", host=host))
+    assert result.run_id == result.output == only.id

@@ -151,3 +151,25 @@ def test_the_action_ledger_is_complete_after_an_ordinary_exit(tmp_path):
     """
     run_python(code, tmp_path)
     assert verdicts_in(tmp_path) == ["allowed", "executed"] * 100
+
+
+def test_the_audit_has_a_decision_that_the_host_filters_out(ledger, tmp_path):
+    host = ObserverHost()
+    ledger.only_kinds = {"tool.call", "tool.result"}
+    host.register(ledger)
+    gate = ToolGate(lambda call: Allow(), audit=ledger)
+    result = gate.run(lambda ctx: verdicts_in(tmp_path), CALL, ToolContext("s", host=host))
+    assert result.output == ["allowed"]
+
+
+def test_the_audit_has_a_decision_at_which_an_observer_raised(ledger, tmp_path):
+    class Interrupted:
+        def on_gate_decision(self, ctx):
+            raise KeyboardInterrupt
+
+    host = ObserverHost()
+    host.register(Interrupted())
+    gate = ToolGate(lambda call: Deny("no"), audit=ledger)
+    with pytest.raises(KeyboardInterrupt):
+        gate.run(print, CALL, ToolContext("s", host=host))
+    assert verdicts_in(tmp_path) == ["denied"]
