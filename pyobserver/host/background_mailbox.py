@@ -215,7 +215,7 @@ class Mailbox:
         while (job := self._next_overdue()) is not None:
             message = "observer %s is still in %s after %g s, and is no longer awaited"
             self._throttle.warning("overdue", message, self.name, job.name, self._call_timeout)
-            _stop(job)
+            job.stop()
             with self.lock:
                 self._advanced.notify_all()
                 self._start_threads()
@@ -296,7 +296,7 @@ class Mailbox:
         message = "observer %s did not finish in time for closing: %d events dropped"
         self._throttle.warning("close", message, self.name, count)
         if running and running.is_event:
-            _stop(running)
+            running.stop_from_afar()
 
     def report(self, job: Job, error: BaseException) -> None:
         report_failure(self._throttle, self.name, job.name, error)
@@ -314,8 +314,3 @@ class Mailbox:
 
     def report_cancelled(self, job: Job) -> None:
         self._throttle.warning("cancelled", "observer %s was cancelled in %s", self.name, job.name)
-
-
-def _stop(job: Job) -> None:
-    if stop := job.ask_to_stop or job.cancel:
-        stop()

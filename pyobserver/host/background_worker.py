@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import threading
 import time
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 # How long a stretch of async calls may keep the application's loop from its other tasks.
 _STRETCH_S = 0.001
+_STOP_WAIT_S = 0.01
 
 
 class Job:
@@ -58,6 +60,18 @@ class Job:
     @property
     def name(self) -> str:
         return getattr(self.method, "__name__", "a call")
+
+    def stop(self) -> None:
+        """Ask it to end. This may run the observer's cancellation callbacks."""
+        if stop := self.ask_to_stop or self.cancel:
+            stop()
+
+    def stop_from_afar(self) -> None:
+        """`stop` for a thread of the application, which those callbacks must not hold up."""
+        stopper = threading.Thread(target=self.stop, name="pyobserver stop", daemon=True)
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts none at exit
+            stopper.start()
+            stopper.join(_STOP_WAIT_S)
 
 
 class Worker(threading.Thread):
@@ -102,8 +116,17 @@ class Worker(threading.Thread):
                 self._mailbox.report_cancelled(job)
                 return
             except BaseException as error:
+                if _is_ctrl_c(error):
+                    self._mailbox.report_cancelled(job)
+                    raise
                 self._mailbox.report(job, error)
             if time.monotonic() > stretch_ends:
                 await asyncio.sleep(0)
                 stretch_ends = time.monotonic() + _STRETCH_S
             job = self._mailbox.next_job(self, wait=False)
+
+
+def _is_ctrl_c(error: BaseException) -> bool:
+    """On the application's loop it lands in whichever task is running, and is not ours to keep."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and isinstance(error, KeyboardInterrupt)

@@ -186,3 +186,21 @@ def test_observers_handle_each_decision_in_registration_order(observe, monkeypat
     assert all(handle.flush(20) for handle in handles)
     for call_id in map(str, range(30)):
         assert [place for one, place in handled if one == call_id] == [0, 1, 2, 3]
+
+
+def test_a_hung_cancellation_callback_does_not_hold_up_removal(observe, release):
+    entered = threading.Event()
+
+    class Hung:
+        def on_decision(self, decision, cancel_token):
+            with cancel_token.on_cancel(release.wait):
+                entered.set()
+                release.wait()
+
+    handle = observe(Hung(), timeout=None)
+    ToolGate(lambda call: Allow()).run(lambda ctx: 1, ToolCall("c", "t", {}), ToolContext("s"))
+    assert entered.wait(20)
+    remover = threading.Thread(target=handle.remove, args=(0.01,))
+    remover.start()
+    remover.join(5)
+    assert not remover.is_alive()

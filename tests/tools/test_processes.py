@@ -116,3 +116,26 @@ def test_a_loss_that_no_event_follows_is_told_at_exit():
     background.on_missed(7)
     """
     assert run_python(PRELUDE + textwrap.dedent(code)).stdout == "7\n"
+
+
+def test_ctrl_c_during_a_callback_on_the_applications_loop_is_not_swallowed():
+    code = """
+        import asyncio, signal
+        from pyobserver import BackgroundObserver, CustomContext
+
+        class Busy:
+            async def on_custom(self, ctx):
+                loop.call_later(1, loop.stop)
+                signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        loop = asyncio.new_event_loop()
+        background = BackgroundObserver(Busy(), loop=loop)
+        background.on_custom(CustomContext("x", 1))
+        try:
+            loop.run_forever()
+        except KeyboardInterrupt:
+            print("interrupted")
+        loop.close()
+    """
+    assert run_python(code).stdout == "interrupted\n"
