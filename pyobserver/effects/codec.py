@@ -140,8 +140,11 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "error": objects.build_error,
     "object": _object_from,
 }
-# For checking a file: its classes need not be imported until a record is replayed.
-_CHECKERS = _READERS | {"object": lambda parts: (parts["class"] + "", len(parts["fields"]))}
+# For checking a file: no class is looked up, let alone built, until a record is used.
+_CHECKERS = _READERS | {
+    "object": lambda parts: (parts["class"] + "", len(parts["fields"])),
+    "error": objects.check_error,
+}
 
 
 def decode(stored: Any, readers: Mapping[str, Callable[[Any], Any]] = _READERS) -> Any:

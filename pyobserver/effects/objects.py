@@ -1,7 +1,7 @@
 """Exceptions and data classes taken apart and put together again, without pickle.
 
-A file only names a class. The class is looked up among those already imported, so that loading a
-recording imports nothing, and no constructor of the application's runs on what the file says.
+A file only names a class. The class is looked up among those already imported, and only once its
+record is used, so loading imports and builds nothing. No `__init__` of the application's is called.
 """
 
 from __future__ import annotations
@@ -11,8 +11,10 @@ import contextlib
 import dataclasses
 import enum
 import sys
+import types
 import weakref
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 from pyobserver.events.values import describe_error
 
@@ -33,9 +35,16 @@ def find_class(name: str) -> type[Any] | None:
     module, _, qualified = name.partition(":")
     found: object = sys.modules.get(module)
     for part in qualified.split("."):
-        # Not getattr: a module's `__getattr__` may import.
-        found = getattr(found, "__dict__", {}).get(part)
-    return found if isinstance(found, type) else _seen.get(name)
+        found = _namespace(found).get(part)
+    return cast(type[Any], found) if issubclass(type(found), type) else _seen.get(name)
+
+
+def _namespace(holder: object) -> Mapping[str, Any]:
+    """Not by getattr or isinstance: a lazy module or a proxy would import, or run code."""
+    for kind in type, types.ModuleType:
+        if issubclass(type(holder), kind):
+            return cast(Mapping[str, Any], vars(kind)["__dict__"].__get__(holder))
+    return {}
 
 
 def _is_pydantic(kind: type[Any]) -> bool:
@@ -115,11 +124,22 @@ def _is_data(value: Any, depth: int = 0) -> bool:
     return value is None or type(value) in (str, bytes, int, float, bool)
 
 
+def check_error(parts: dict[str, Any]) -> None:
+    """Raise unless `build_error` can use `parts`. It touches no class."""
+    names = parts["classes"]
+    if type(names) is not list or {type(one) for one in [parts["message"], *names]} != {str}:
+        raise TypeError("an error's classes and message are strings")
+    if not names or type(parts.get("args", [])) is not list:
+        raise TypeError("an error has a list of classes and a list of arguments")
+    if type(parts.get("attributes", {})) is not dict:
+        raise TypeError("an error's attributes are an object")
+    if "cause" in parts:
+        check_error(parts["cause"])
+
+
 def build_error(parts: dict[str, Any]) -> Exception:
     """An exception of the recorded name and message, and of the nearest class that is at hand."""
     names, message = parts["classes"], parts["message"]
-    if not isinstance(message, str):
-        raise TypeError("an error's message is a string")
     found = (find_class(name) for name in names)
     bases = [kind for kind in found if kind is not None and issubclass(kind, Exception)]
     module, _, qualified = names[0].partition(":")
@@ -136,8 +156,12 @@ def build_error(parts: dict[str, Any]) -> Exception:
 
 def _fill(kind: type[Exception], parts: dict[str, Any]) -> Exception:
     args = tuple(parts.get("args", [parts["message"]]))
-    # A built-in class keeps state in C fields that only its own constructor sets.
-    error = kind(*args) if kind.__module__ == "builtins" else kind.__new__(kind)
+    error: Exception
+    if vars(builtins).get(kind.__name__) is kind:
+        error = kind(*args)  # it keeps state in C fields that only its own constructor sets
+    else:
+        makers = (vars(base).get("__new__") for base in kind.__mro__)
+        error = next(new for new in makers if isinstance(new, types.BuiltinFunctionType))(kind)
     error.args = args
     for name, value in parts.get("attributes", {}).items():
         if isinstance(error, OSError) and name in _OS_ERROR_FIELDS:

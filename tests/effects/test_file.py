@@ -227,3 +227,62 @@ def test_a_wrong_file_gets_an_error_that_names_the_cause(tmp_path, old, new, mes
     path.write_text(SAMPLE.read_text("utf-8").replace(old, new, 1), "utf-8")
     with pytest.raises(RecordingError, match=message):
         Recording.load(path)
+
+
+class NosyError(Exception):
+    calls = []  # noqa: RUF012
+
+    def __new__(cls, *args):
+        cls.calls.append("new")
+        return super().__new__(cls)
+
+    def __init__(self, *args):
+        self.calls.append("init")
+
+    def __str__(self):
+        self.calls.append("str")
+        return "nosy"
+
+
+def file_with_error(path, parts):
+    rows = [
+        {"kind": "pyobserver.recording", "v": 1, "records": 1},
+        {"id": "1", "family": "tool", "request": {}},
+        {"end": "error", "error": {"$": "error", "v": parts}},
+    ]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.mark.parametrize("before", [[], ["builtins:Other"]])
+def test_loading_runs_no_method_of_a_class_and_replaying_no_constructor(tmp_path, before):
+    parts = {"classes": [*before, f"{__name__}:NosyError"], "message": "nosy", "args": ["x"]}
+    NosyError.calls.clear()
+    recording = Recording.load(file_with_error(tmp_path / "run.jsonl", parts))
+    assert NosyError.calls == []
+    with pytest.raises(NosyError):
+        Dispatcher(Replayer(recording)).call(ASK)
+    assert set(NosyError.calls) <= {"str"}
+
+
+def test_looking_for_a_class_does_not_wake_a_lazy_module(tmp_path, monkeypatch):
+    woken = []
+
+    class Lazy(type(sys)):
+        def __getattribute__(self, name):
+            woken.append(name)
+            return super().__getattribute__(name)
+
+    path = file_with_error(tmp_path / "run.jsonl", {"classes": ["lazy:Error"], "message": "m"})
+    monkeypatch.setitem(sys.modules, "lazy", Lazy("lazy"))
+    assert describe_error(Recording.load(path).records[0].error) == "Error: m"
+    assert woken == []
+
+
+@pytest.mark.parametrize(
+    "damage", [{"classes": []}, {"classes": [1]}, {"message": 1}, {"args": 1}, {"cause": {}}]
+)
+def test_a_damaged_error_is_refused_on_loading(tmp_path, damage):
+    parts = {"classes": ["builtins:KeyError"], "message": "m"} | damage
+    with pytest.raises(RecordingError, match="line 3"):
+        Recording.load(file_with_error(tmp_path / "run.jsonl", parts))
