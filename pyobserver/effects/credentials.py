@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import base64
 import bisect
+import contextlib
 import functools
 import itertools
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
-from urllib.parse import unquote, unquote_plus, urlsplit
+from urllib.parse import quote, quote_plus, unquote, unquote_plus, urlsplit
 
 from pyobserver.effects.codec import TAG, decode, encode
 
@@ -16,12 +19,13 @@ _MASK = "<redacted>"
 # Shorter values are stand-ins such as "test", and masking those would damage ordinary text.
 _MIN_SECRET_CHARS = 8
 # A request must match under any stand-in key, also one such as "placeholder" that a prompt holds.
-MIN_SECRET_CHARS_IN_REQUEST = 16
+_MIN_SECRET_CHARS_IN_REQUEST = 16
 _SECRET_NAME = re.compile(
     r"(key|token|secret|password|passwd|pwd|signature|credentials?|cookie2?|jwt|assertion"
     r"|auth|authorization|authentication|bearer|session(id)?)(-|$)|^(sig|code|pass)$"
 )
-_PAGING_NAME = re.compile(r"page|next|continuation|idempotency")
+_PAGING_NAME = re.compile(r"(page|next|continuation|idempotency)-?(token|key)$")
+_PARAMETER = re.compile(r'([\w-]{1,64})="([^"]+)"')
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
 
@@ -36,7 +40,7 @@ def split_url(url: str) -> tuple[str, list[str]]:
     """The URL without its credentials, and those."""
     parts = urlsplit(url)
     user, _, host = parts.netloc.rpartition("@")
-    kept, secrets = [], [user.partition(":")[2] or user]
+    kept, secrets = [], [_secret_of(user)]
     for pair in filter(None, parts.query.split("&")):
         name, _, value = pair.partition("=")
         if is_secret(unquote_plus(name)):
@@ -45,6 +49,12 @@ def split_url(url: str) -> tuple[str, list[str]]:
             kept.append(pair)
     clean = parts._replace(netloc=host, query="&".join(kept), fragment="").geturl()
     return clean, [*secrets, *map(unquote, secrets)]
+
+
+def _secret_of(login: str) -> str:
+    """Of `user:password`. Without a password the user is the key."""
+    user, _, password = login.partition(":")
+    return password or user
 
 
 def without_loopback_port(url: str) -> str:
@@ -61,6 +71,10 @@ def in_headers(headers: Iterable[tuple[str, str]]) -> list[str]:
             secrets += [pair.partition("=")[2] for pair in value.split(";")]
         elif is_secret(name):
             secrets += value.split()[-1:]  # less a scheme, such as "Bearer"
+            secrets += [text for key, text in _PARAMETER.findall(value) if is_secret(key)]
+            if value.lower().startswith("basic "):
+                with contextlib.suppress(ValueError):
+                    secrets.append(_secret_of(base64.b64decode(value[6:]).decode()))
     return secrets
 
 
@@ -72,23 +86,48 @@ def public_headers(headers: Iterable[list[str]]) -> list[list[str]]:
     ]
 
 
+def _spellings(secrets: Iterable[str]) -> list[str]:
+    """Each as it is, and as a URL or JSON would have it. The longest come first."""
+    found = set()
+    for secret in filter(None, secrets):
+        raw, escaped = secret.encode("utf-8", "replace"), json.dumps(secret)[1:-1]
+        found |= {secret, quote(raw), quote(raw, safe=""), quote_plus(raw)}
+        found |= {
+            escaped,
+            escaped.replace("/", "\\/"),
+            json.dumps(secret, ensure_ascii=False)[1:-1],
+        }
+    return sorted(found, key=lambda text: (-len(text), text))
+
+
+def _masked(data: bytes, secrets: list[str]) -> bytes:
+    for secret in secrets:
+        data = data.replace(secret.encode("utf-8", "replace"), _MASK.encode())
+    return data
+
+
 class Mask:
-    """Replaces known secrets wherever a server or an error message repeats them."""
+    """Replaces known secrets wherever a server or an error message repeats them.
 
-    def __init__(self, secrets: Iterable[str]) -> None:
-        long_enough = {secret for secret in secrets if len(secret) >= _MIN_SECRET_CHARS}
-        self._secrets = sorted(long_enough, key=len, reverse=True)
+    Those that the user `named` count at any length. Those `found` in a request may be stand-ins.
+    """
 
-    def in_bytes(self, data: bytes, min_chars: int = 0) -> bytes:
-        for secret in self._secrets:
-            if len(secret) >= min_chars:
-                data = data.replace(secret.encode("utf-8", "replace"), _MASK.encode())
-        return data
+    def __init__(self, named: Sequence[str], found: Sequence[str]) -> None:
+        def from_length(chars: int) -> list[str]:
+            return _spellings([*named, *(secret for secret in found if len(secret) >= chars)])
+
+        self._secrets = from_length(_MIN_SECRET_CHARS)
+        self._secrets_in_request = from_length(_MIN_SECRET_CHARS_IN_REQUEST)
+
+    def in_request(self, body: bytes) -> bytes:
+        return _masked(body, self._secrets_in_request)
 
     def across(self, sent: list[Any]) -> list[Any]:
         """The stored items of a stream, with the secrets that span several chunks masked."""
+        if not self._secrets:
+            return sent
+        chunks = [item if type(item) is bytes else b"" for item in decode(sent)]
         for secret in self._secrets:
-            chunks = [item if type(item) is bytes else b"" for item in decode(sent)]
             wanted, whole = secret.encode("utf-8", "replace"), b"".join(chunks)
             if wanted not in whole:
                 continue
@@ -117,8 +156,8 @@ class Mask:
             return [self(item) for item in stored]
         elif type(stored) is dict:
             if stored.get(TAG) == "base64":
-                return encode(self.in_bytes(decode(stored)))
+                return encode(_masked(decode(stored), self._secrets))
             if stored.keys() == {"status", "version", "headers"}:  # the head of a response
                 stored = stored | {"headers": public_headers(stored["headers"])}
-            return {key: self(item) for key, item in stored.items()}
+            return {key: item if key == TAG else self(item) for key, item in stored.items()}
         return stored

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 from pyobserver.effects import credentials
@@ -23,19 +23,19 @@ _BOUNDARY = re.compile(r'multipart/.*boundary="?([^";]+)')
 class Exchange:
     """One request of httpx or httpx2, whose content has been read."""
 
-    def __init__(self, request: Any, secrets: Iterable[str]) -> None:
+    def __init__(self, request: Any, secrets: Sequence[str]) -> None:
         self.request = request
         self.live_response: Any = None
         url, in_url = credentials.split_url(str(request.url))
         headers = dict(request.headers.items())
-        self._mask = credentials.Mask([*secrets, *in_url, *credentials.in_headers(headers.items())])
+        self._mask = credentials.Mask(secrets, [*in_url, *credentials.in_headers(headers.items())])
         asked = {
             "method": request.method,
             "url": self._mask(credentials.without_loopback_port(url)),
         }
         if matched := {name: headers[name] for name in _MATCHED_HEADERS if name in headers}:
-            asked["headers"] = matched
-        if content := self._mask.in_bytes(request.content, credentials.MIN_SECRET_CHARS_IN_REQUEST):
+            asked["headers"] = self._mask(matched)
+        if content := self._mask.in_request(request.content):
             asked["body"] = _body(content, headers.get("content-type", ""))
         self.effect = Effect("http", asked)
 
@@ -47,7 +47,7 @@ class Exchange:
     def _announce(self, dispatch: Dispatch) -> None:
         body = self.effect.request.get("body")
         model = body.get("model") if isinstance(body, dict) else None
-        dispatch.origin(self.request.url.host, model if isinstance(model, str) else "")
+        dispatch.origin(self._mask(self.request.url.host), model if isinstance(model, str) else "")
 
     def send(self, client: Any, dispatch: Dispatch) -> Iterator[Any]:
         self._announce(dispatch)

@@ -1,5 +1,7 @@
 import asyncio
 import gzip
+import json
+from urllib.parse import quote, urlencode
 
 import pytest
 
@@ -260,3 +262,58 @@ def test_a_key_that_a_body_repeats_is_masked_however_it_is_cut(recording, reload
         assert client.get("http://127.0.0.1/").content == body
     replayed = http_client(Replayer(reloaded(recording))).get("http://127.0.0.1/")
     assert replayed.text == "€ bad key <redacted><redacted>, not <redacted>"
+
+
+def stored_and_replayed(tmp_path, reply, url="http://127.0.0.1/", body=b"", **options):
+    """The file of one exchange, and what its replay answers."""
+    httpx2 = require("httpx2")
+    recording, path = Recording(), tmp_path / "run.jsonl"
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, content=iter([reply])))
+    with http_client(recording, transport=transport, **options) as client:
+        client.post(url, content=body)
+    recording.save(path)
+    with http_client(Replayer(Recording.load(path)), **options) as client:
+        return path.read_text(), client.post(url, content=body).content
+
+
+@pytest.mark.parametrize("secret", ["hunter2", "hunter2-twelve", "hunter2/é+1 longer than most"])
+def test_a_named_secret_is_masked_however_short_and_however_spelled(tmp_path, secret):
+    body = json.dumps({"password": secret}).encode()
+    url = f"http://127.0.0.1/{quote(secret, safe='')}?{urlencode({'q': secret})}"
+    text, _ = stored_and_replayed(tmp_path, body.replace(b"/", b"\\/"), url, body, secrets=[secret])
+    assert "hunter2" not in text
+
+
+def test_a_secret_in_the_origin_is_masked(tmp_path):
+    body = b'{"model": "private-model"}'
+    text, _ = stored_and_replayed(tmp_path, b"", body=body, secrets=["private-model", "127.0.0.1"])
+    assert "private-model" not in text
+    assert "127.0.0.1" not in text
+
+
+def test_a_secret_that_is_a_word_of_the_format_damages_nothing(tmp_path):
+    _, replayed = stored_and_replayed(tmp_path, b"in utf8", secrets=["utf8", "status", ""])
+    assert replayed == b"in <redacted>"
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"auth": ("me", KEY)},
+        {"auth": (KEY, "")},
+        {"url": f"http://{KEY}:@127.0.0.1/"},
+        {"url": f"http://127.0.0.1/?page_access_token={KEY}"},
+        {"url": f"http://127.0.0.1/?nextcloud_password={KEY}"},
+        {"headers": {"x-pagerduty-token": KEY}},
+        {"headers": {"authorization": f'Token token="{KEY}"'}},
+    ],
+)
+def test_a_credential_is_found_in_whatever_form_it_was_sent(tmp_path, how):
+    text, replayed = stored_and_replayed(tmp_path, f"bad key {KEY}".encode(), **how)
+    assert KEY not in text
+    assert replayed == b"bad key <redacted>"
+
+
+@pytest.mark.parametrize("name", ["pageToken", "next_page_token", "continuation-token"])
+def test_a_paging_token_is_part_of_the_request(tmp_path, name):
+    assert f"{name}=2" in stored_and_replayed(tmp_path, b"", f"http://127.0.0.1/?{name}=2")[0]
