@@ -194,25 +194,28 @@ class _Report:
         return self._asked
 
     @harmless
-    def opened(self, asked: ModelCall, stream: StreamedResponse) -> None:
-        self._tell_attempts(asked, stream.get())
+    def opened(self, asked: ModelCall | None, stream: StreamedResponse) -> None:
+        if asked:
+            self._tell_attempts(asked, stream.get())
 
     @harmless
-    def closed(self, asked: ModelCall, stream: StreamedResponse) -> None:
+    def closed(self, asked: ModelCall | None, stream: StreamedResponse) -> None:
         response = stream.get()
-        if response.state in ("incomplete", "interrupted"):
+        if asked and response.state in ("incomplete", "interrupted"):
             self.agent.failed(asked, GeneratorExit(), _reply_of(response))
         else:
             self.answered(asked, response)
 
     @harmless
-    def answered(self, asked: ModelCall, response: messages.ModelResponse) -> None:
-        self._tell_attempts(asked, response)
-        self.agent.answered(asked, _reply_of(response))
+    def answered(self, asked: ModelCall | None, response: messages.ModelResponse) -> None:
+        if asked:
+            self._tell_attempts(asked, response)
+            self.agent.answered(asked, _reply_of(response))
 
     @harmless
-    def failed(self, asked: ModelCall, error: BaseException, stream: Any) -> None:
-        self.agent.failed(asked, error, _reply_of(stream.get()) if stream else None)
+    def failed(self, asked: ModelCall | None, error: BaseException, stream: Any) -> None:
+        if asked:
+            self.agent.failed(asked, error, _reply_of(stream.get()) if stream else None)
 
     def _tell_attempts(self, asked: ModelCall, response: messages.ModelResponse) -> None:
         """A `FallbackModel` tries its models out of our sight, and lists those that failed."""
