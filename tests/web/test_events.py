@@ -222,3 +222,41 @@ def test_a_hub_on_another_machine_is_served_through_nats(serve, host, start_proc
         assert "Traceback" not in server.communicate(timeout=30)[1]
     finally:
         nats.kill()
+
+
+def test_a_bare_id_skips_no_event_of_a_producer_that_the_client_has_not_seen(serve, tmp_path):
+    """The worker that sent the id 2 had yet to read the child's ring."""
+    events = [
+        ObservedEvent(RunStartContext(run_id="a"), "parent", 1, 0),
+        ObservedEvent(TextDeltaContext(0, "child", run_id="a"), "child", 1, 0),
+        ObservedEvent(TextDeltaContext(0, "parent", run_id="a"), "parent", 2, 0),
+        ObservedEvent(RunEndContext(True, run_id="a"), "parent", 3, 0),
+    ]
+    server = serve(write_ledger(tmp_path / "events.jsonl", events))
+    with resume(server, "/events?run=a", "2") as reply:
+        assert text_of(reply.rows()) == "child"
+
+
+def test_another_servers_id_is_told_only_of_what_was_lost_after_it(serve, tmp_path):
+    delta = TextDeltaContext(0, "x", run_id="a")
+    stamps = [(1, 0), (9, 0), (110, 100)]  # a filter left the first hole
+    events = [ObservedEvent(delta, "p", seq, 0, missed) for seq, missed in stamps]
+    server = serve(write_ledger(tmp_path / "events.jsonl", events))
+    for after, expected in [(1, (9, 0)), (9, (110, 100)), (100, (110, 9))]:
+        with resume(server, "/events", f"00000000-1-{after}-p") as reply:
+            [row] = reply.rows(1)
+        assert (row["seq"], row.get("missed", 0)) == expected
+
+
+def test_a_damaged_line_is_a_loss_which_a_reconnect_does_not_repeat(serve, tmp_path):
+    first, second = (ObservedEvent(TextDeltaContext(0, "x"), "p", seq, 0) for seq in (1, 3))
+    path = write_ledger(tmp_path / "events.jsonl", [first])
+    server = serve(path)
+    with path.open("a", buffering=1) as file:
+        with Reply(server.port, "/events") as reply:
+            reply.rows(1)
+            file.write("half a row\n")
+            assert reply.rows(1) == [{"missed": 1}]
+        file.write(f"{second.to_json()}\n")
+    with resume(server, "/events", reply.last_id) as again:
+        assert again.rows(1) == [json.loads(second.to_json())]

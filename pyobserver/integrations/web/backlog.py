@@ -14,6 +14,7 @@ from pyobserver.integrations.web import wire
 
 _FRAME_BYTES = 250
 _FRAMES_AT_ONCE = 1024
+_NEVER_FILTERED = ("", EventKind.PRODUCER_LOST)
 _ID = re.compile(r"([0-9a-f]{8})-(\d{1,30})-(\d{1,20})-(\S*)", re.ASCII)
 
 
@@ -49,12 +50,16 @@ class Backlog:
             producer, seq = wire.word(seen.producer), seen.seq
             if seq:  # one that a reader made marks no place for another worker
                 self._last_published = f"{seq}-{producer}"
-            name = f"{self._epoch}-{self._totals[-1] + 1 + seen.missed}-{self._last_published}"
-            self._append(Frame(wire.frame(name, row), seen.kind, producer, seq, seen.missed), 1)
+            text = wire.frame(self._id(1 + seen.missed), row)
+            self._append(Frame(text, seen.kind, producer, seq, seen.missed), 1)
         if orphaned:
-            self._append(Frame(wire.loss_notice(orphaned), "", "", 0, orphaned), 0)
+            text = wire.loss_notice(self._id(orphaned), orphaned)
+            self._append(Frame(text, "", "", 0, orphaned), 0)
         if batch or orphaned:
             self._wake()
+
+    def _id(self, events_ahead: int) -> str:
+        return f"{self._epoch}-{self._totals[-1] + events_ahead}-{self._last_published}"
 
     def _append(self, frame: Frame, events: int) -> None:
         self._frames.append(frame)
@@ -114,21 +119,21 @@ class Backlog:
             texts = []
             for frame in frames:
                 if resume and frame.producer == resume[0] and frame.seq:
-                    if frame.seq <= resume[1]:
+                    ahead = frame.seq - resume[1]
+                    if ahead >= 0:
+                        resume = None
+                    if ahead <= 0:
                         continue
-                    owed += max(frame.seq - frame.missed - resume[1] - 1, 0)
-                    resume = None
-                if not frame.kind:
-                    texts.append(wire.loss_notice(owed + frame.missed))
-                    owed = 0
-                elif kinds is None or frame.kind in kinds or frame.kind == EventKind.PRODUCER_LOST:
+                    # The client's event is not held, so only the numbers tell what it lacks.
+                    owed += ahead - 1 - frame.missed
+                if kinds is None or frame.kind in kinds or frame.kind in _NEVER_FILTERED:
                     texts.append(wire.add_missed(frame.text, owed))
                     owed = 0
                 else:
                     owed += frame.missed
             yield b"".join(texts)
         if owed:
-            yield wire.loss_notice(owed)
+            yield wire.loss_notice(self._id(0), owed)
 
     async def _wait(self) -> None:
         waiter = asyncio.get_running_loop().create_future()

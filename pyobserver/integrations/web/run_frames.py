@@ -31,14 +31,11 @@ class RunFrames:
 
     def __init__(
         self,
-        producer: str,
-        after: int | dict[str, int] | None,
+        places: dict[str, int],
         kinds: frozenset[str] | None,
         row_of: Callable[[ObservedEvent], bytes],
     ) -> None:
-        self._places = {producer: 0} | (
-            after if isinstance(after, dict) else {producer: after or 0}
-        )
+        self._places = dict(places)
         self._kinds, self._row_of = kinds, row_of
         self._owed = 0
 
@@ -65,7 +62,7 @@ class RunFrames:
             self._owed += seen.missed
             if seen.kind == EventKind.RUN_END:
                 if self._owed:
-                    texts.append(wire.loss_notice(self._owed))
+                    texts.append(wire.loss_notice(self._id(seen), self._owed))
                 # An id alone is no message, but a browser that reconnects with it is told to stop.
                 texts.append(b"id: %s\n\n" % self._id(seen).encode())
         return b"".join(texts)

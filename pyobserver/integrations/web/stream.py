@@ -62,7 +62,7 @@ class EventStream:
         self._backlog = Backlog(self._half_bytes, self._count_skipped)
         self._feed: RunFeed | None = None
         self._ending: asyncio.Task[None] | None = None
-        self._orphaned = self._row_bytes = 0
+        self._orphaned = self._damaged = self._row_bytes = 0
         # By identity, which holds while the entry keeps its event alive.
         self._rows: dict[int, tuple[ObservedEvent, bytes]] = {}
         self._older_rows = self._rows
@@ -102,7 +102,9 @@ class EventStream:
         orphaned = getattr(self._source, "orphaned", 0) - self._orphaned
         self._orphaned += orphaned
         self.missed += orphaned + sum([seen.missed for seen in batch])
-        self._backlog.add(batch, rows, orphaned)
+        damaged = self.damaged - self._damaged
+        self._damaged += damaged
+        self._backlog.add(batch, rows, orphaned + damaged)
         if self._on_batch:
             self._on_batch(batch)
 
@@ -128,16 +130,25 @@ class EventStream:
             if run_id is None:
                 chunks = self._backlog.read(last_id, start == "now", wanted)
             else:
-                after = parse_id(last_id)
+                after = await self._places(run_id, last_id)
                 batches = self.feed.batches(run_id, after)
                 if (first := await anext(batches, None)) is None:
                     return Response(status_code=204)  # a browser's sign to stop reconnecting
-                producer = self.feed.producer_of(run_id) or ""
-                chunks = RunFrames(producer, after, wanted, self._row_of).chunks(first, batches)
+                places = {self.feed.producer_of(run_id) or "": 0} | (after or {})
+                chunks = RunFrames(places, wanted, self._row_of).chunks(first, batches)
         except (ValueError, RunNotFound, RunEvicted, HubClosed) as error:
             status = {RunNotFound: 404, RunEvicted: 410, HubClosed: 503}.get(type(error), 400)
             return PlainTextResponse(f"{error}\n", status, {"x-content-type-options": "nosniff"})
         return wire.EventResponse(self._paced(chunks))
+
+    async def _places(self, run_id: str, last_id: str | None) -> dict[str, int] | None:
+        """A bare seq says that the client has nothing yet of the run's other producers."""
+        if not isinstance(after := parse_id(last_id), int):
+            return after
+        if self.feed.producer_of(run_id) is None:
+            async with contextlib.aclosing(self.feed.batches(run_id, 0)) as search:
+                await anext(search, None)
+        return {self.feed.producer_of(run_id) or "": after}
 
     async def _paced(self, chunks: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
         self.clients += 1

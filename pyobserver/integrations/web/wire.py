@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import json
 from collections.abc import AsyncGenerator
 from urllib.parse import quote
 
@@ -35,8 +36,9 @@ def frame(event_id: str, row: bytes) -> bytes:
     return b"id: %s\ndata: %s\n\n" % (event_id.encode(), row)
 
 
-def loss_notice(count: int) -> bytes:
-    return b'event: missed\ndata: {"missed":%d}\n\n' % count
+def loss_notice(event_id: str, count: int) -> bytes:
+    """It has an id, so that a client which resumes after it is not told again."""
+    return b'id: %s\nevent: missed\ndata: {"missed":%d}\n\n' % (event_id.encode(), count)
 
 
 def add_missed(text: bytes, count: int) -> bytes:
@@ -44,8 +46,12 @@ def add_missed(text: bytes, count: int) -> bytes:
     if not count:
         return text
     head, _, row = text.partition(b"\ndata: ")
-    seen = ObservedEvent.from_json(row)
-    row = dataclasses.replace(seen, missed=min(seen.missed + count, 2**63 - 1)).to_json().encode()
+    if head.endswith(b"\nevent: missed"):
+        row = b'{"missed":%d}' % (json.loads(row)["missed"] + count)
+    else:
+        seen = ObservedEvent.from_json(row)
+        missed = min(seen.missed + count, 2**63 - 1)
+        row = dataclasses.replace(seen, missed=missed).to_json().encode()
     return b"%s\ndata: %s\n\n" % (head, row)
 
 

@@ -109,7 +109,8 @@ function connect(after) {
     stale = true;
     takeRow(parseRow(data), data.length);
   };
-  events.addEventListener("missed", ({ data }) => {
+  events.addEventListener("missed", ({ data, lastEventId }) => {
+    after = lastEventId;
     state.missed += JSON.parse(data).missed;
     stale = true;
   });
