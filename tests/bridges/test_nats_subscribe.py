@@ -309,3 +309,31 @@ def test_mistakes_are_named(server):
         subscribe(f"{server.url}/chat", "chat")
     with pytest.raises(TypeError, match="'durible' is no option"):
         subscribe(server.url, "chat", durible="d")
+
+
+@pytest.mark.parametrize(
+    ("kinds", "stamps"),
+    [
+        pytest.param("custom", [(1, 0), (10, 8), (12, 0)], id="past a filter"),
+        pytest.param(None, [(1, 0), (2, 8)], id="lost before it was numbered"),
+    ],
+)
+def test_a_durable_subscription_that_stops_before_a_loss_is_told_it_exactly(server, kinds, stamps):
+    events = [deltas(seq, seq)[0].__replace__(missed=missed) for seq, missed in stamps]
+    for place in (0, -1):
+        events[place] = events[place].__replace__(event=CustomContext("wanted", None))
+    forward(server, events)
+    with subscribe(server.url, "chat", "oldest", kinds=kinds, durable="d") as first:
+        assert numbers(take(first, 1)) == [(1, 0)]
+    assert numbers(all_stored(server, kinds=kinds, durable="d")) == [(events[-1].seq, 8)]
+
+
+@pytest.mark.parametrize("wanted", [deltas(3, 3)[0], deltas(9, 9)[0], lost()])
+def test_an_event_that_comes_again_tells_of_the_same_loss(server, wanted):
+    unwanted = ObservedEvent(CustomContext("x", None), "p", 2, 0, missed=1)
+    forward(server, [unwanted], [wanted.__replace__(missed=5)])
+    reader = subscribe(server.url, "chat", "oldest", kinds="text.delta", durable="d")
+    assert reader.recv(20).missed == 6
+    with pytest.raises(ZeroDivisionError), reader:
+        raise ZeroDivisionError
+    assert numbers(all_stored(server, kinds="text.delta", durable="d")) == [(wanted.seq, 6)]

@@ -93,8 +93,8 @@ def test_overlapping_batches_add_up_wherever_a_durable_reader_stops(batches, max
     for message in messages[checkpoint["seq"] :]:
         events += sequencer.read(message)
     before = 0
-    for seq, missed in numbers(events):
-        assert seq == before + missed + 1
+    for place, (seq, missed) in enumerate(numbers(events)):
+        assert seq == before + missed + 1 + (checkpoint["carried"] if place == stop else 0)
         before = seq
     assert before == max(last for _, last in ranges)
 

@@ -69,7 +69,7 @@ class Reading:
             marks = await marks_at(client, self.name, place)
         sequencer = Sequencer(self.name, place, marks)
         if self._key:
-            await store.save(client, self._key, sequencer.checkpoint(None) | {"carried": 0})
+            await store.save(client, self._key, sequencer.checkpoint(None))
         return sequencer, last_seq
 
     def _wake(self) -> None:
@@ -150,8 +150,7 @@ class Reading:
     def _checkpoint(self, upcoming: ObservedEvent | None = None) -> dict[str, Any]:
         if upcoming is None and self._ready:
             upcoming = self._ready[0]
-        carried = self._carried if upcoming is None else 0
-        return self._sequencer.checkpoint(upcoming) | {"carried": carried}
+        return self._sequencer.checkpoint(upcoming, self._carried)
 
     def _saver(self, is_unfinished: bool = False) -> Work[None]:
         assert self._key is not None

@@ -43,6 +43,8 @@ class Sequencer:
         self._unexplained = 0
         # The newest batch: its producer's token, where it began, and the mark before it.
         self._newest = "", place.seq, Mark()
+        # By seq, the `missed` that its events keep if a reader resumes just before them.
+        self._told_again: dict[int, int] = {}
         self._quiet_until = 0.0
 
     def read(self, stored: Stored) -> list[ObservedEvent]:
@@ -126,10 +128,13 @@ class Sequencer:
             self.orphaned += unread
             return []
         try:
-            return _unseen(wire.decode(body), label.after, mark)
+            events = wire.decode(body)
         except ValueError as error:
             self._skip(stored, error, unread)
             return []
+        ends = events[:1] + events[-1:]
+        self._told_again = {e.seq: e.missed for e in ends if e.seq in (0, label.after + 1)}
+        return _unseen(events, label.after, mark)
 
     def _skip(self, stored: Stored, cause: Exception, events: int) -> None:
         self.orphaned += events
@@ -141,19 +146,25 @@ class Sequencer:
             self._quiet_until = time.monotonic() + 1.0
             _logger.warning("%s", message)
 
-    def checkpoint(self, upcoming: ObservedEvent | None) -> dict[str, Any]:
-        """Where to go on from, if `upcoming` is the first event not handed out yet."""
+    def checkpoint(self, upcoming: ObservedEvent | None, carried: int = 0) -> dict[str, Any]:
+        """Where to go on from, if `upcoming` is the first event not handed out yet.
+
+        Its `carried` is the loss that the reader must add to the first event after resuming.
+        """
         marks = dict(self._marks)
         firsts = [self.place.seq + 1, *(batch.first for batch in self._unfinished.values())]
         if upcoming is not None:
             token, first, before = self._newest
             firsts.append(first)
-            seq = upcoming.seq - 1 - upcoming.missed if upcoming.seq else marks[token].seq
+            # Going back by `missed` would be wrong: it need not be the gap before this seq.
+            seq = upcoming.seq - 1 if upcoming.seq else marks[token].seq
+            carried = upcoming.missed - self._told_again.get(upcoming.seq, 0)
             marks[token] = Mark(max(seq, before.seq), before.lost)
         return {
             "created": self.place.created,
             "seq": min(firsts) - 1,
             "has_gaps": self._has_gaps,
+            "carried": carried,
             "producers": [[token, *mark] for token, mark in marks.items()][-_SAVED_PRODUCERS:],
         }
 
