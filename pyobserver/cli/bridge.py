@@ -95,9 +95,14 @@ def _to_nats(args: argparse.Namespace) -> None:
     linger_s = min(20 if args.linger is None else args.linger, 10_000) / 1000
     with forwarder, _open(args) as events, Intake(events, linger_s) as intake:
         terminal.say(f"forwarding {source} to NATS as {forwarder.name!r}")
+        read = 0
         for batch, orphaned in intake:
             forwarder.send(batch, orphaned)
+            read += len(batch)
         forwarder.flush()
+        if source.kind == "ledger" and (left_out := read - forwarder.forwarded):
+            cause = "as the server has them, or later ones of their producers"
+            terminal.say(f"events left out: {left_out:,}, {cause}")
         _report(args, events.damaged, events=forwarder.forwarded, missed=forwarder.missed)
 
 

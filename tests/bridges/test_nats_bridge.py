@@ -222,3 +222,11 @@ def test_serve_takes_a_nats_url(source, start_process):
 def test_mistakes_get_a_message(server, ledger, capsys, options, code, message):
     assert main(["bridge", str(ledger), "--nats", server.url, *options]) == code
     assert message in capsys.readouterr().err
+
+
+def test_the_bridge_tells_of_events_that_are_older_than_those_stored(server, ledger, capsys):
+    first, *rest = (ledger / "events.jsonl").read_text().splitlines(keepends=True)
+    for rows, is_left_out in [(rest, False), ([first], True)]:
+        (part := ledger / "part.jsonl").write_text("".join(rows))
+        assert main(["bridge", str(part), "--nats", server.url, "--name", "chat"]) == 0
+        assert ("left out: 1," in capsys.readouterr().err) == is_left_out
