@@ -69,7 +69,7 @@ class Board:
         self.runs: dict[str, Run] = {}
         self.calls: collections.deque[Call] = collections.deque(maxlen=_MAX_CALLS)
         self.verdicts: collections.Counter[str] = collections.Counter()
-        self._ended: collections.deque[Run] = collections.deque(maxlen=MAX_RUNS)
+        self._ended: dict[str, Run] = {}
         self._tracker = CallTracker(_VALUE_CHARS)
         self._tokens_by_second: collections.Counter[int] = collections.Counter()
         self._newest_ns, self._newest_came_ns = 0, time.monotonic_ns()
@@ -145,8 +145,9 @@ class Board:
 
     def _run(self, run_id: str, producer: str, missed: int) -> Run:
         if (run := self.runs.get(run_id)) is None:
-            while len(self.runs) >= MAX_RUNS:
-                self.runs.pop(self._ended.popleft().id if self._ended else next(iter(self.runs)), 0)
+            if len(self.runs) >= MAX_RUNS:
+                oldest = self.runs.pop(next(iter(self._ended or self.runs)))
+                self._ended.pop(oldest.id, None)
             run = self.runs[run_id] = Run(run_id, producer)
             self.run_count += bool(run_id)
         if missed:
@@ -170,6 +171,9 @@ class Board:
             return
         run = self._run(seen.run_id, seen.producer, seen.missed)
         match event:
+            case po.RunStartContext():
+                run.state, run.producer = "live", seen.producer
+                self._ended.pop(run.id, None)
             case po.TurnStartContext() | po.AttemptResetContext():
                 run.turn, run.asked_ns, run.has_streamed = event.turn, seen.time_ns, False
             case po.StreamContext() if is_amount(event.first_token_ms):
@@ -195,8 +199,7 @@ class Board:
             self.verdicts[verdict if has_room else "other"] += 1
 
     def _end(self, run: Run, state: str) -> None:
-        if run.state == "live":
-            self._ended.append(run)
+        self._ended[run.id] = run
         run.state = state
         self._tracker.end_run(run.id)
 

@@ -233,3 +233,11 @@ def test_the_board_forgets_ended_runs_first_and_old_text(monkeypatch):
     board.add_events(stamped(*chatter, *ends))
     assert list(board.runs) == ["long", "496", "497", "498", "499"]
     assert sum(len(text) for _, text, _ in board.runs["long"].pieces) == board_module.KEPT_CHARS
+
+
+def test_a_run_that_starts_again_under_its_id_is_live_and_is_kept_as_such(monkeypatch):
+    monkeypatch.setattr(board_module, "MAX_RUNS", 5)
+    board, start = Board(), po.RunStartContext(run_id="again")
+    ends = [po.RunEndContext(True, run_id=str(number)) for number in range(20)]
+    board.add_events(stamped(start, po.RunEndContext(False, run_id="again"), start, *ends))
+    assert board.runs["again"].state == "live"
