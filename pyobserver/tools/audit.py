@@ -48,8 +48,11 @@ class Audit:
             with contextlib.suppress(Exception):
                 ledger.flush()
         if self._is_reached_by(host):
+            errors = host.errors
             host.on_gate_decision(decision)
-            return self._settle(None, dropped)
+            # The host keeps errors to itself, and a subclass's own code may be what raised.
+            is_in_doubt = host.errors != errors and type(ledger) is not EventLedgerObserver
+            return self._settle(decision if is_in_doubt else None, dropped)
         # The ledger first, since an observer may raise.
         fault = self._settle(decision, dropped)
         host.on_gate_decision(decision)

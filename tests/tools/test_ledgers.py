@@ -173,3 +173,17 @@ def test_the_audit_has_a_decision_at_which_an_observer_raised(ledger, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         gate.run(print, CALL, ToolContext("s", host=host))
     assert verdicts_in(tmp_path) == ["denied"]
+
+
+def test_a_tool_does_not_run_when_a_subclass_of_the_ledger_raises(tmp_path):
+    class Broken(EventLedgerObserver):
+        def on_event(self, seen):
+            raise LookupError
+
+    host, ran = ObserverHost(), []
+    with Broken(tmp_path) as ledger:
+        host.register(ledger)
+        gate = ToolGate(lambda call: Allow(), audit=ledger)
+        result = gate.run(ran.append, CALL, ToolContext("s", host=host))
+    assert (ran, result.is_error) == ([], True)
+    assert "LookupError" in result.output
