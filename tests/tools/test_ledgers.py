@@ -186,4 +186,4 @@ def test_a_tool_does_not_run_when_a_subclass_of_the_ledger_raises(tmp_path):
         gate = ToolGate(lambda call: Allow(), audit=ledger)
         result = gate.run(ran.append, CALL, ToolContext("s", host=host))
     assert (ran, result.is_error) == ([], True)
-    assert "LookupError" in result.output
+    assert "audit record could not be written" in result.output
