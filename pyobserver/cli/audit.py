@@ -18,7 +18,7 @@ from pyobserver.cli.describe import OUTCOME_STYLES
 from pyobserver.cli.formats import counted, duration, short_id, utc_time
 from pyobserver.cli.progress import progress
 
-_KINDS = "tool.call", "gate.decision", "tool.result", "run.end", "producer.lost"
+_KINDS = "tool.received", "tool.call", "gate.decision", "tool.result", "run.end", "producer.lost"
 _FIELDS = (
     *("ts", "run_id", "turn", "call_id", "tool", "actor", "surface", "session_id"),
     *("verdict", "verdicts", "reason", "rule", "outcome", "duration_ms"),
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
     output = _Json() if args.json else _Csv() if args.csv else _Text(terminal.wants_colour())
     tracker = CallTracker(None if args.full else _VALUE_CHARS)
     waiting: list[Call] = []
-    missed, crowded_at = 0, 2 * _REORDER
+    missed, requests, calls, crowded_at = 0, 0, 0, 2 * _REORDER
 
     def release(write: Write, among: int, *, even_pending: bool = False) -> None:
         older, waiting[:among] = waiting[:among], []
@@ -77,15 +77,21 @@ def run(args: argparse.Namespace) -> None:
                     tracker.end_run(seen.run_id)
                 case po.ProducerLostContext():
                     tracker.end_producer(seen.producer)
+                case po.ToolCallReceivedContext():
+                    requests += 1
                 case po.ToolPreContext() | po.GateDecisionContext() | po.ToolPostContext():
                     call, is_new = tracker.add(seen, event)
                     if is_new:
+                        calls += 1
                         waiting.append(call)
             if len(waiting) >= crowded_at:
                 release(write, len(waiting) - _REORDER)
                 crowded_at = len(waiting) + _REORDER
     release(lambda text: print(text, end=""), len(waiting), even_pending=True)
     print(output.foot(), end="")
+    if requests and not calls:
+        asked = counted(requests, "tool call")
+        terminal.say(f"a model asked for {asked}, but the source shows none being run or judged")
     if missed := missed + events.orphaned:
         terminal.say(
             f"the source missed {counted(missed, 'event')}: calls may be absent or in part"

@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=_BURST_TOKENS,
         help="the size of the burst (default: %(default)s)",
     )
+    options.add_json(parser, "only the figures, as one JSON document")
 
 
 class _Screen(Printer):
@@ -86,7 +87,11 @@ def _counting(hub: po.EventHub) -> Iterator[list[int]]:
 def run(args: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
         folder = args.ledger or stack.enter_context(tempfile.TemporaryDirectory())
-        _show_agent(args, folder)
+        agent = _run_agent(args, folder)
+    if args.json:
+        bursts = [_burst(args.burst, size) for size in (args.capacity, _TINY_RING)]
+        terminal.print_json({**agent, "bursts": bursts})
+        return
     _show_bursts(args.burst, args.capacity)
     folder = terminal.harmless(shlex.quote(args.ledger or "runs"))
     first = "" if args.ledger else "pyobserver demo --ledger runs, then "
@@ -97,7 +102,7 @@ def _heading(text: str) -> None:
     print(terminal.paint(text, "bold" if terminal.wants_colour() else ""), end="\n\n", flush=True)
 
 
-def _show_agent(args: argparse.Namespace, folder: str) -> None:
+def _run_agent(args: argparse.Namespace, folder: str) -> dict[str, object]:
     host = po.ObserverHost()
     with (
         publishing.open_hub(args.hub or f"demo-{os.getpid()}", args.capacity) as hub,
@@ -107,27 +112,34 @@ def _show_agent(args: argparse.Namespace, folder: str) -> None:
         host.register(ledger)
         if args.wait:
             publishing.await_subscriber(hub)
-        _heading(f"A scripted agent (no model, no network) streams to the hub {hub.name!r}.")
-        with _counting(hub) as figures, po.SubscriberProcess(hub, _Screen) as screen:
+        if not args.json:
+            _heading(f"A scripted agent (no model, no network) streams to the hub {hub.name!r}.")
+        observer = po.LoopObserver if args.json else _Screen
+        with _counting(hub) as figures, po.SubscriberProcess(hub, observer) as screen:
             run_id = run_agent(host, args.speed)
         ledger.flush()
     pid, received, missed = figures
     rows = sum(1 for _ in po.read_ledger(ledger.path, run_id=run_id))
-    print(
-        f"\nThe agent ran in process {os.getpid()}. Subscriber process {screen.pid} printed that."
-    )
-    print(f"Subscriber process {pid} counted {counted(received, 'event')} and missed {missed:,}.")
-    print(f"The ledger got {counted(rows, 'row')}.\n")
+    if not args.json:
+        print(
+            f"\nThe agent ran in process {os.getpid()}. "
+            f"Subscriber process {screen.pid} printed that.\n"
+            f"Subscriber process {pid} counted {counted(received, 'event')} "
+            f"and missed {missed:,}.\nThe ledger got {counted(rows, 'row')}.\n"
+        )
+    return {"run_id": run_id, "received": received, "missed": missed, "ledger_rows": rows}
 
 
 def _show_bursts(tokens: int, capacity: int) -> None:
     _heading(f"A burst of {counted(tokens, 'token')}, with a subscriber process reading along.")
     header = "ring", "events/s", "CPU ns/token", "published", "received", "missed", "loss"
-    print(table(header, [_burst(tokens, size) for size in (capacity, _TINY_RING)]))
+    bursts = (_burst(tokens, size) for size in (capacity, _TINY_RING))
+    rows = [[*map(amount, burst.values()), f"{burst['missed'] / tokens:.1%}"] for burst in bursts]
+    print(table(header, rows))
     print("\nThe agent never waits. A reader that a ring outruns is told exactly what it missed.")
 
 
-def _burst(tokens: int, capacity: int) -> list[str]:
+def _burst(tokens: int, capacity: int) -> dict[str, int]:
     host = po.ObserverHost()
     with (
         publishing.open_hub(f"burst-{os.getpid()}-{capacity}", capacity) as hub,
@@ -142,5 +154,11 @@ def _burst(tokens: int, capacity: int) -> list[str]:
         seconds, cpu_s = time.perf_counter() - began, time.thread_time() - cpu_began
         host.unregister(hub)
     _, received, missed = figures
-    counts = capacity, tokens / seconds, cpu_s / tokens * 1e9, tokens, received, missed
-    return [*(amount(round(count)) for count in counts), f"{missed / tokens:.1%}"]
+    return {
+        "capacity": capacity,
+        "events_per_s": round(tokens / seconds),
+        "cpu_ns_per_token": round(cpu_s / tokens * 1e9),
+        "published": tokens,
+        "received": received,
+        "missed": missed,
+    }

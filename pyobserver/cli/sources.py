@@ -65,6 +65,14 @@ class Source:
     def ledger(path: str) -> Source:
         return Source("ledger", STDIN if path == "-" else os.path.expanduser(path))
 
+    def is_awaited(self) -> bool:
+        """Whether it is a hub that is not open yet."""
+        return self.kind == "hub" and not _is_open_hub(self.name)
+
+    def has_become_a_ledger(self) -> bool:
+        """Whether a bare word that was taken for a hub yet to open now names a ledger."""
+        return bool(glob.glob(f"{self.name}/events*")) and self.is_awaited()
+
     def __str__(self) -> str:
         if self.kind == "nats":
             return f"{re.sub('://.*@', '://', self.url)}/{self.name}"
@@ -116,7 +124,7 @@ class Source:
         return Events(reader, is_live=follow or not is_stored)
 
     def _attach(self, timeout: float | None, **options: Any) -> pyobserver.Subscription:
-        if not _is_open_hub(self.name):
+        if self.is_awaited():
             say(f"waiting for the hub {self.name!r} (for a ledger, write ./{self.name})")
         try:
             return pyobserver.attach(self.name, timeout=timeout, **options)

@@ -8,7 +8,7 @@ import argparse
 from pyobserver import EventKind
 from pyobserver.cli import options, terminal
 from pyobserver.cli.errors import UsageError
-from pyobserver.cli.sources import add_source
+from pyobserver.cli.sources import Source, add_source
 from pyobserver.cli.transcript import VALUE_CHARS, Rows, Transcript
 
 
@@ -33,7 +33,15 @@ def run(args: argparse.Namespace) -> None:
         terminal.say(f"{kind!r} is none of the kinds that this version knows")
     limit = None if args.full else VALUE_CHARS
     output = Rows() if args.json else Transcript(terminal.wants_colour(args.color), limit)
-    with args.source.open(
+    if not _show(args.source, output, args):
+        terminal.say(f"following the ledger ./{args.source}, which came first")
+        _show(Source.ledger(args.source.name), output, args)
+
+
+def _show(source: Source, output: Rows | Transcript, args: argparse.Namespace) -> bool:
+    """False if it gave up waiting for a hub, because a ledger of that name appeared."""
+    may_switch = args.follow and args.start == "oldest" and source.is_awaited()
+    with source.open(
         start=args.start, follow=args.follow, kinds=args.kind, run_id=args.run, strict=args.strict
     ) as events:
         told = 0
@@ -47,10 +55,14 @@ def run(args: argparse.Namespace) -> None:
         try:
             for seen in events.with_pauses():
                 if seen is not None:
+                    may_switch = False
                     output.show(seen)
+                elif may_switch and source.has_become_a_ledger():
+                    return False
                 else:
                     tell_orphans()
                     output.pause()
         finally:
             tell_orphans()
             output.end()
+    return True

@@ -153,3 +153,9 @@ def test_on_a_hub_each_call_is_printed_once_it_is_over(start_cli):
         po.deliver(events, hub)
         assert "[open]" not in output.until("[quick]")
     assert "[open]" in output.until("never finished")
+
+
+def test_calls_that_were_only_asked_for_get_a_notice(cli, tmp_path):
+    done = cli("audit", write_ledger(tmp_path, stamped(po.ToolCallReceivedContext(0, "c", "t"))))
+    assert (done.code, done.out) == (0, "")
+    assert "asked for 1 tool call," in done.err

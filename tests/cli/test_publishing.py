@@ -116,3 +116,9 @@ def test_ctrl_c_ends_the_demo_and_its_subscribers(start_cli, hub_folder):
     os.killpg(process.pid, signal.SIGINT)
     assert (process.stderr.read(), process.wait()) == ("", 130)
     assert not os.listdir(hub_folder)
+
+
+def test_the_demo_gives_its_figures_as_json():
+    report = json.loads(run_process("demo", "--speed", 1000, "--burst", 2000, "--json").stdout)
+    assert report["received"] == report["ledger_rows"] > 0
+    assert [burst["received"] + burst["missed"] for burst in report["bursts"]] == [2000, 2000]

@@ -188,3 +188,11 @@ def test_follow_waits_for_the_rest_of_a_first_row(tmp_path):
 def test_a_dash_reads_rows_from_standard_input():
     rows = "".join(seen.to_json() + "\n" for seen in stamped(text("pi"), text("ped")))
     assert run_process("tail", "-", "--follow", input=rows).stdout.endswith(" piped\n")
+
+
+def test_following_a_bare_word_takes_a_ledger_that_appears_first(start_cli):
+    process = start_cli("tail", "runs", "--follow", "--json")
+    assert "waiting" in process.stderr.readline()
+    with po.EventLedgerObserver("runs") as ledger:
+        po.deliver(stamped(po.CustomContext("hello", 1)), ledger)
+    assert '"hello"' in process.stdout.readline()
