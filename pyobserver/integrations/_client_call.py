@@ -148,7 +148,7 @@ class ClientCall:
                 read_reply(whole_reply, turn)
             else:
                 self._feed.stop(self._tap or tap(self._feed, turn), error)
-                outcome = turn._default_outcome  # how the tap found that the reply ended
+                outcome = turn.outcome  # how the tap found that the reply ended
         except StreamError as failure:
             outcome = failure, None
         finally:
