@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
 from collections.abc import Container
@@ -64,6 +65,8 @@ class AgentRun:
         self._has_late_events = has_late_events
         self._lock = threading.RLock()
         self._open_turns: dict[ModelCall, set[OpenCall]] = {}
+        # Those of them whose reply has ended, so that a wide fan-out is not searched at each call.
+        self._replied: dict[ModelCall, set[OpenCall]] = {}
         self._calls: dict[str, list[OpenCall]] = {}
         self._has_ended = False
 
@@ -76,7 +79,7 @@ class AgentRun:
         one. The tools of another may be yet to begin, so its turn stays open.
         """
         with self._lock:
-            for asked, calls in list(self._open_turns.items()):
+            for asked, calls in list(self._replied.items()):
                 if asked.error is not None and asked.request == request:
                     asked.try_again(model)
                     return asked
@@ -96,6 +99,7 @@ class AgentRun:
             calls = () if is_output else reply.tool_calls
             for call in calls:
                 self._open_turns[asked].add(self._add(OpenCall(call, asked)))
+            self._replied[asked] = self._open_turns[asked]
             asked.succeed(reply)
             if not calls:
                 self._end_turn(asked)
@@ -106,9 +110,11 @@ class AgentRun:
         """The turn stays open, in case the call is tried again."""
         with self._lock:
             if asked.is_running:
+                self._replied[asked] = self._open_turns.get(asked, set())
                 asked.fail(error, partial)
 
     def _end_turn(self, asked: ModelCall, error: Any = None, reason: str | None = None) -> None:
+        self._replied.pop(asked, None)
         if self._open_turns.pop(asked, None) is not None:
             asked.request = None
             # A reply is also left when the run fails around it, which is then the turn's cause.
@@ -188,12 +194,12 @@ class AgentRun:
 
     def custom(self, name: str, data: Any, during: OpenCall | None = None) -> None:
         with self._lock:
-            turn = during.turn if during else self.current_turn()
+            turn = during.turn if during else self._only_turn()
             self.run.emit(CustomContext(name, data, turn=turn))
 
-    def current_turn(self) -> int | None:
+    def _only_turn(self) -> int | None:
         """The open turn, if there is exactly one."""
-        turns = list(self._open_turns)
+        turns = list(itertools.islice(self._open_turns, 2))
         return turns[0].turn.index if len(turns) == 1 else None
 
     def end(self, error: BaseException | None = None) -> None:
