@@ -13,7 +13,7 @@ from pyobserver import (
     RunStartContext,
     UsageContext,
 )
-from pyobserver.integrations._run_watcher import RunWatcher, check_fraction
+from pyobserver.integrations._run_watcher import ENDINGS, RunWatcher, check_fraction
 
 __all__ = ["TimeBudget", "TokenBudget"]
 
@@ -57,7 +57,7 @@ class TokenBudget(_Budget):
     """
 
     _name = "tokens"
-    only_kinds = (EventKind.RUN_START, EventKind.USAGE, EventKind.RUN_END)
+    only_kinds = (EventKind.RUN_START, EventKind.USAGE, *ENDINGS)
 
     def _conclude(self, state: _Account, seen: ObservedEvent) -> Iterator[BudgetWarnContext]:
         if isinstance(usage := seen.event, UsageContext):
@@ -80,7 +80,7 @@ class TimeBudget(_Budget):
 
     def on_event(self, seen: ObservedEvent, /) -> None:
         # Without its start, a run's age is not known.
-        if seen.run_id in self._runs or seen.kind == EventKind.RUN_START:
+        if seen.run_id in self._runs or seen.kind in (EventKind.RUN_START, *ENDINGS):
             super().on_event(seen)
 
     def _conclude(self, state: _Account, seen: ObservedEvent) -> Iterator[BudgetWarnContext]:

@@ -21,7 +21,12 @@ from pyobserver import (
     ToolPreContext,
     to_json_value,
 )
-from pyobserver.integrations._run_watcher import RunWatcher, check_fraction, check_whole_number
+from pyobserver.integrations._run_watcher import (
+    ENDINGS,
+    RunWatcher,
+    check_fraction,
+    check_whole_number,
+)
 
 __all__ = ["ConvergenceDetector", "LoopDetector", "text_similarity"]
 
@@ -45,7 +50,7 @@ class LoopDetector(RunWatcher[_Calls]):
     streak is reported once, to `host`, and `pattern` names its tools.
     """
 
-    only_kinds = (EventKind.TOOL_RECEIVED, EventKind.TOOL_CALL, EventKind.RUN_END)
+    only_kinds = (EventKind.TOOL_RECEIVED, EventKind.TOOL_CALL, *ENDINGS)
 
     def __init__(self, host: ObserverHost, repetitions: int = 3, *, max_cycle: int = 8) -> None:
         super().__init__(host)
@@ -109,7 +114,7 @@ class ConvergenceDetector(RunWatcher[_Replies]):
     that failed, are passed over. Each streak is reported once, to `host`, with `action`.
     """
 
-    only_kinds = (EventKind.RESPONSE, EventKind.RUN_END)
+    only_kinds = (EventKind.RESPONSE, *ENDINGS)
     _shares_state = False  # or a slow `similarity` would hold up other runs
 
     def __init__(

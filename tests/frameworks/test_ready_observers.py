@@ -6,9 +6,13 @@ from pyobserver import (
     BudgetWarnContext,
     ConvergenceDetectedContext,
     LoopDetectedContext,
+    ObservedEvent,
     ObserverHost,
+    ProducerLostContext,
     ResponseContext,
+    RunStartContext,
     ToolCallReceivedContext,
+    ToolPreContext,
     deliver,
 )
 from pyobserver.integrations import (
@@ -128,6 +132,19 @@ def test_runs_do_not_add_up_and_are_forgotten(host, log):
             turn.tool("t", {})
     assert not {"loop.detected", "convergence.detected", "budget.warn"} & set(log.kinds)
     assert not any(observer._runs for observer in observers)
+
+
+def test_the_runs_of_a_lost_producer_are_forgotten(host):
+    events = [
+        ObservedEvent(dataclasses.replace(event, run_id=producer), producer, 1, 1)
+        for producer in ("1-dead", "2-live")
+        for event in (RunStartContext(), ResponseContext(0, "Hi"), ToolPreContext(0, "c", "t"))
+    ]
+    events.append(ObservedEvent(ProducerLostContext(1), "1-dead", 0, 2))
+    budgets = TokenBudget(host, 10), TimeBudget(host, 10)
+    for observer in LoopDetector(host), ConvergenceDetector(host), *budgets:
+        deliver(events, observer)
+        assert list(observer._runs) == ["2-live"]
 
 
 def say(host, *texts):
