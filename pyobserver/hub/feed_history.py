@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from pyobserver._log import Throttle
 from pyobserver.events.contexts import (
     ProducerLostContext,
     RunEndContext,
@@ -95,6 +96,7 @@ class History:
         self._ended: collections.OrderedDict[str, RunHistory] = collections.OrderedDict()
         self._forgotten: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._missed_by_producer: dict[str, int] = {}
+        self._throttle = Throttle()
 
     def find(self, run_id: str) -> RunHistory | None:
         return self.open.get(run_id) or self._ended.get(run_id)
@@ -146,6 +148,8 @@ class History:
             return None
         if earlier := self._ended.get(run_id):
             if not is_start:
+                message = "the feed read a %s event after the end of its run %r, and left it out"
+                self._throttle.warning("late", message, seen.kind, run_id)
                 return None
             self._forget(earlier, evict=False)
         run = self.open[run_id] = RunHistory(run_id, seen.producer, is_start)

@@ -407,3 +407,14 @@ async def test_bad_arguments_name_their_cause(hub):
             await collect(feed.stream("a", after="7"))
         with pytest.raises(TypeError, match="run_id"):
             await collect(feed.stream(7))
+
+
+@in_loop
+async def test_an_event_that_is_read_after_its_runs_end_is_logged(caplog):
+    contexts = RunStartContext(run_id="r"), RunEndContext(True, run_id="r")
+    contexts += (TextDeltaContext(0, "late", run_id="r"),)
+    events = [ObservedEvent(ctx, "p", seq, seq) for seq, ctx in enumerate(contexts, 1)]
+    async with RunFeed(events) as feed:
+        await feed.wait_ended()
+        assert await collect(feed.stream("r")) == events[:2]
+    assert "a text.delta event after the end of its run 'r'" in caplog.text
