@@ -78,6 +78,7 @@ def parsed_input(arguments: object) -> Any:
     if not isinstance(arguments, str):
         return {} if arguments is None else arguments
     try:
-        return json.loads(arguments.strip() or "{}")
+        value = json.loads(arguments.strip() or "{}")
     except (ValueError, RecursionError):
         return arguments
+    return {} if value is None else value

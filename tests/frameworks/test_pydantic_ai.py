@@ -170,3 +170,14 @@ def test_a_refusal_is_the_text_of_the_response(driver, model, log):
     assert (
         log.of(ResponseContext)[0].text == "I'm very sorry, but I can't assist with this request."
     )
+
+
+def test_null_arguments_are_an_empty_input_as_in_a_stream(driver, model, log):
+    def act() -> str:
+        return "done"
+
+    prompt = model.script("Go", Say(calls=[("call_1", "act", None)]), Say(("Done",)))
+    capability = require("pyobserver.integrations.pydantic_ai").ObserverCapability(driver.host)
+    agent = require("pydantic_ai").Agent("openai:test-model", tools=[act])
+    agent.run_sync(prompt, capabilities=[capability])
+    assert [seen.event.input for seen in log.events if seen.kind == "tool.received"] == [{}]
