@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from typing import Any
 
 from pyobserver.events.contexts import ResponseContext
@@ -16,6 +17,7 @@ MAX_PREAMBLE_BYTES = 1 << 20
 _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
 _DONE_BYTES = len(" [DONE]")
 _CR = ord("\r")
+_RUN_TOGETHER = re.compile(rb"(?:data|event|id|retry)?:.*?data: ?[{\[]")
 _NOT_JSON: Any = object()
 
 
@@ -167,6 +169,12 @@ class SseParser:
     def flush(self) -> bool:
         """The bytes have ended: take the line and the event that were left open."""
         last_line = self._head or bytes(self._unended)
+        if not self._reply.is_detected and _has_lost_its_line_ends(last_line):
+            self._reply.fail(
+                "the stream has no line ends between its events: give its bytes as they come, "
+                "with iter_bytes() or iter_content(), not iter_lines() or splitlines()"
+            )
+            return True
         return self._take_lines([last_line] if last_line else []) or (
             bool(self._data) and self._take_gathered_data(is_cut=True)
         )
@@ -182,6 +190,10 @@ class SseParser:
                 reply.fail(error)
         reply.end()
         return reply.result()
+
+
+def _has_lost_its_line_ends(line: bytes) -> bool:
+    return bool(_RUN_TOGETHER.match(line)) and _parse(line.removeprefix(b"data:")) is _NOT_JSON
 
 
 def _parse(data: bytes) -> Any:

@@ -259,3 +259,16 @@ def test_values_of_the_wrong_type_never_cost_a_reply_its_end(format, chance):
         assert list(tap(events, turn)) == events
     assert log.text == outcome(log)[0]
     assert len(log.of(StreamContext) + log.of(StreamFailureContext)) == 1
+
+
+def test_lines_without_their_ends_are_named_as_the_cause(turn):
+    streams = [row.body for row in recordings() if row.body.count(b"data: {") > 1]
+    assert streams
+    for body in streams[::10]:
+        with pytest.raises(StreamError, match=r"no line ends.*iter_lines"):
+            read_sse(body.splitlines(), turn)
+
+
+def test_one_unended_event_that_quotes_a_stream_is_read(turn):
+    choice = {"index": 0, "delta": {"content": "data: {}"}, "finish_reason": "stop"}
+    assert read_sse("data: " + json.dumps({"choices": [choice]}), turn).text == "data: {}"
