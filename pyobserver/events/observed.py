@@ -111,11 +111,18 @@ def from_row(row: Any) -> ObservedEvent:
     """The reverse of `to_row`. Raises ValueError if `row` is none."""
     if not isinstance(row, dict):
         raise ValueError(f"a row must be a JSON object, not {type(row).__name__}")
-    if (version := row.get("v", ROW_VERSION)) != ROW_VERSION:
+    try:
+        return _parsed(row)
+    except ValueError as error:
+        if (version := row.get("v", ROW_VERSION)) == ROW_VERSION:
+            raise
         raise ValueError(
-            f"the row has format version {version!r:.20} and this pyobserver reads "
-            f"{ROW_VERSION}: upgrade it"
-        )
+            f"the row has format version {version!r:.20}, and does not read as version "
+            f"{ROW_VERSION} ({error}): upgrade pyobserver"
+        ) from None
+
+
+def _parsed(row: dict[str, Any]) -> ObservedEvent:
     try:
         kind, turn, run_id = row["kind"], row.get("turn"), row.get("run_id") or ""
         if not isinstance(kind, str):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import errno
 import fcntl
@@ -11,10 +12,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from pyobserver.ledger.names import part_name, part_pattern
+from pyobserver.events import jsontext
+from pyobserver.ledger.lines import takes_appended_lines
+from pyobserver.ledger.names import MAX_ROW_BYTES, part_name, part_pattern
 
 _LOCK_PATIENCE_S = 1.0
 _MAX_UNSYNCED_FILES = 32
+_LOOK_BYTES = 4096
 
 
 class Appender:
@@ -97,7 +101,12 @@ class Appender:
         if begun:
             size, count = os.fstat(self._fd).st_size, lines.index(b"\n") + 1
         elif lines:
-            size = self._end_last_line(self._size())
+            size = self._size()
+            is_changed = size not in (0, self._own_end)
+            if is_changed and not takes_appended_lines(os.pread(self._fd, _LOOK_BYTES, 0)):
+                self._rotate()
+                return
+            size = self._end_last_line(size)
             count = self._fitting(lines, size) if may_rotate else len(lines)
             if not count:
                 self._rotate()
@@ -151,6 +160,18 @@ class Appender:
         self._open()
         return os.fstat(self._fd).st_size
 
+    def _is_last_row_whole(self, size: int) -> bool:
+        count = _LOOK_BYTES
+        while b"\n" not in (tail := os.pread(self._fd, count, max(size - count, 0))):
+            if count >= min(size, MAX_ROW_BYTES):
+                break
+            count *= 4
+        try:
+            jsontext.loads(tail.rpartition(b"\n")[2].removeprefix(codecs.BOM_UTF8).strip() or b"{}")
+        except ValueError:
+            return False
+        return True
+
     def _end_last_line(self, size: int) -> int:
         while size not in (0, self._own_end) and os.pread(self._fd, 1, size - 1).strip(b"\n"):
             # A writer without the lock may be in the middle of its row. Linux lets one write into
@@ -158,7 +179,8 @@ class Appender:
             os.write(self._fd, b"")
             looked_at, size = size, os.fstat(self._fd).st_size
             if size == looked_at:
-                self._warn(f"{self.path} ended within a row, at byte {size}: that row may be lost")
+                if not self._is_last_row_whole(size):
+                    self._warn(f"{self.path} ended within a row, at byte {size}: it may be lost")
                 return size + os.write(self._fd, b"\n")
         return size
 

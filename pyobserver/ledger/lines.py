@@ -18,8 +18,21 @@ from pyobserver.ledger.names import MAX_ROW_BYTES
 
 _CHUNK_BYTES = 128 << 10
 _HEAD_BYTES = 512
+_GZIP_MAGIC = b"\x1f\x8b"
 # What `jq -s` and `jq .` write: an array of rows, or rows that spread over several lines.
 _DOCUMENT = re.compile(rb'\s*(?:\[\s*(?:\{|\]\s*\Z)|\{\s*\n[ \t]*")')
+
+
+def takes_appended_lines(head: bytes) -> bool:
+    """Whether a file that starts so is still read rightly with lines of UTF-8 at its end."""
+    head = head.removeprefix(codecs.BOM_UTF8)
+    is_packed, ends_lines_by_cr = head.startswith(_GZIP_MAGIC), b"}\r{" in head
+    return not (is_packed or ends_lines_by_cr or _DOCUMENT.match(head)) and _codec(head) == "utf-8"
+
+
+def _codec(head: bytes) -> str:
+    # A power cut can leave zeros at the start, which are no sign of UTF-32.
+    return json.detect_encoding(head) if head[:4].strip(b"\0") else "utf-8"
 
 
 class Block(NamedTuple):
@@ -98,15 +111,14 @@ class Part:
                 return None
             self._raw_head = head
             self._stream = (
-                gzip.GzipFile(fileobj=self._raw) if head[:2] == b"\x1f\x8b" else self._raw
+                gzip.GzipFile(fileobj=self._raw) if head[:2] == _GZIP_MAGIC else self._raw
             )
         assert self._stream is not None
         chunk = self._stream.read1(_CHUNK_BYTES)
         if not chunk or self.was_emptied():
             return None
         self.bytes_read = self._raw.tell() if self._is_regular else self.bytes_read + len(chunk)
-        # A power cut can leave zeros at the start, which are no sign of UTF-32.
-        if is_first and chunk[:4].strip(b"\0") and (name := json.detect_encoding(chunk)) != "utf-8":
+        if is_first and (name := _codec(chunk)) != "utf-8":
             if name == "utf-8-sig":
                 chunk = chunk.removeprefix(codecs.BOM_UTF8)
             else:

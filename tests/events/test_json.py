@@ -173,7 +173,7 @@ def test_a_row_of_an_unknown_kind_is_written_again_whole():
     [
         ("[]", "must be a JSON object"),
         ("{}", "has no 'kind'"),
-        (row(v=2), "format version 2"),
+        (row(v=2, data={}), "format version 2"),
         (row(data={}), "has no 'name'"),
         (row(ts="yesterday"), "ts must be a time"),
         (row(seq="1"), "wrong type"),

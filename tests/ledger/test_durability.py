@@ -54,7 +54,7 @@ def test_a_file_cut_at_any_byte_of_its_last_row_loses_only_that_row(tmp_path, ca
         caplog.clear()
         with po.EventLedgerObserver(tmp_path) as ledger:
             ledger.on_custom(note("new"))
-        assert "ended within a row" in caplog.text
+        assert ("ended within a row" in caplog.text) == (size < len(whole) - 1)
         damage = []
         got = notes(po.read_ledger(tmp_path, on_damage=damage.append))
         if size == len(whole) - 1:

@@ -131,7 +131,7 @@ GOOD = lines(7).rstrip()
         (GOOD.replace(b"note", b"n\xe9"), "not UTF-8"),
         (b"[1, 2]", "must be a JSON object"),
         (b"{}", "has no 'kind'"),
-        (GOOD.replace(b'"v":1', b'"v":2'), "format version 2"),
+        (GOOD.replace(b'"v":1', b'"v":2').replace(b'"seq"', b'"n"'), "format version 2"),
         (GOOD.replace(b"-12-", b"-13-"), "month"),
         (GOOD.replace(b"2026", b"9999"), "wrong type or size"),
         (GOOD.replace(b'"name"', b'"x"'), "has no 'name'"),
@@ -289,3 +289,38 @@ def test_a_mutated_file_gives_events_and_reports_but_no_other_error(form, saved)
         events, damage = read_with_damage(path)
         assert events or damage
         assert all(seen.to_json() for seen in events)
+
+
+def test_rows_of_a_newer_version_are_read_where_they_parse(tmp_path):
+    known = json.loads(GOOD) | {"v": 2, "extra": 1}
+    known["data"]["new"] = 1
+    unknown = known | {"kind": "newer"}
+    (tmp_path / "events.jsonl").write_text(f"{json.dumps(known)}\n{json.dumps(unknown)}\n")
+    first, second = po.read_ledger(tmp_path, strict=True)
+    assert first == po.ObservedEvent.from_json(GOOD)
+    assert json.loads(second.to_json()) == unknown
+
+
+@pytest.mark.parametrize(
+    ("save", "is_set_aside"),
+    [
+        (lambda rows: b"".join(rows).decode().encode("utf-16"), True),
+        (lambda rows: b"".join(rows).decode().encode("utf-32-be"), True),
+        (lambda rows: b"\xef\xbb\xbf[" + b",".join(rows) + b"]", True),
+        (lambda rows: "".join(json.dumps(json.loads(r), indent=2) for r in rows).encode(), True),
+        (lambda rows: b"".join(rows).replace(b"\n", b"\r"), True),
+        (lambda rows: gzip.compress(b"".join(rows)), True),
+        (lambda rows: b"\xef\xbb\xbf" + b"".join(rows).replace(b"\n", b"\r\n"), False),
+        (lambda rows: b"".join(rows).strip() + b" " * 10_000, False),
+    ],
+)
+def test_rows_added_to_a_file_that_another_tool_saved_are_read(
+    save, is_set_aside, tmp_path, caplog
+):
+    saved = save([lines(1), lines(2)])
+    (tmp_path / "events.jsonl").write_bytes(saved)
+    with po.EventLedgerObserver(tmp_path) as ledger:
+        ledger.on_custom(po.CustomContext("note", 3))
+    assert notes(po.read_ledger(tmp_path, strict=True)) == [1, 2, 3]
+    assert [part.read_bytes() for part in tmp_path.glob("events.0*")] == [saved] * is_set_aside
+    assert not caplog.text
