@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Collection
 from typing import Any
 
 from pyobserver.events import jsontext
-from pyobserver.events.contexts import Unknown
+from pyobserver.events.contexts import LoopEvent, Unknown
 from pyobserver.events.kinds import Verdict
-from pyobserver.events.observed import ObservedEvent, to_row
+from pyobserver.events.observed import ObservedEvent, from_row, to_row
 from pyobserver.events.table import KIND_OF_TYPE
 from pyobserver.hub.truncation import cut_fields
 from pyobserver.ledger.names import MAX_ROW_BYTES
@@ -26,11 +27,18 @@ def check_redact(redact: Redact | None) -> Redact | None:
     return redact
 
 
-def redacted(row: Row, redact: Redact, warn: Callable[[str], None]) -> Row | None:
-    """None if `redact` failed. It gets a copy in JSON values, so it sees all that is written."""
+def redacted(
+    row: Row, redact: Redact, warn: Callable[[str], None], other_keys: Collection[str] = ()
+) -> Row | None:
+    """None if `redact` failed. It gets a copy in JSON values, so it sees all that is written.
+
+    If it asks for one of `other_keys`, it is meant for another shape, and `row` itself comes back.
+    """
     try:
         result = redact(jsontext.loads(jsontext.dumps(row)))
     except Exception as error:
+        if isinstance(error, KeyError) and any(error.args == (key,) for key in other_keys):
+            return row
         # Its message may quote the secret.
         warn(f"redact raised {type(error).__name__}, so the data of a row is withheld")
         return None
@@ -38,6 +46,24 @@ def redacted(row: Row, redact: Redact, warn: Callable[[str], None]) -> Row | Non
         return result
     warn(f"redact returned no row ({type(result).__name__}), so the data of a row is withheld")
     return None
+
+
+def readable(seen: ObservedEvent, row: Row, result: Row | None) -> tuple[Row, LoopEvent]:
+    """What `redact` made of `row`, with what a reader needs put back, and the event it reads as."""
+    if result is not None:
+        if "missed" in row:
+            result = result | {"missed": row["missed"]}
+        with contextlib.suppress(ValueError):
+            return result, from_row(result).event
+    withheld = _withheld(seen, row)
+    if result is not None:
+        data = result.get("data")
+        data = withheld["data"] | (data if isinstance(data, dict) else {})
+        for filled in (data, withheld["data"]):
+            mended = withheld | result | {"data": filled, "truncated": True}
+            with contextlib.suppress(ValueError):
+                return mended, from_row(mended).event
+    return withheld, from_row(withheld).event
 
 
 def encode_event(
@@ -49,7 +75,7 @@ def encode_event(
     elif seen.missed:
         del row["missed"]
     if redact is not None:
-        row = redacted(row, redact, warn) or _withheld(seen, row)
+        row, _ = readable(seen, row, redacted(row, redact, warn))
     line = jsontext.dumps(row)
     if len(line) >= MAX_ROW_BYTES:
         warn(f"a {seen.kind} row is over {MAX_ROW_BYTES >> 20} MiB, so its largest values are cut")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from typing import Any, TypeVar, cast
 
@@ -20,7 +21,7 @@ _SECRET_NAME = re.compile(rf"(?:{_NAME}|authorization|cookie)\Z", re.IGNORECASE)
 # Not within a word, unless the letter before belongs to an escape, as in JSON held in a string.
 _START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
 _KEYS = (
-    r"sk-[\w-]{16,}",  # OpenAI, Anthropic, OpenRouter, DeepSeek
+    r"sk-(?!learn\b)[\w-]{4,}",  # OpenAI, Anthropic, OpenRouter; a proxy's may be short
     r"(?:gsk_|xai-|pplx-|hf_|r8_|npm_|whsec_|[sr]k_(?:live|test)_)[A-Za-z0-9]{16,}",
     r"(?:AIza|ya29\.|glpat-|pypi-AgE|nvapi-|tvly-|lsv2_|github_pat_|gh[pousr]_)[\w-]{20,}",
     r"(?:xox[a-z]|xapp)-[A-Za-z0-9-]{10,}",  # Slack
@@ -33,6 +34,9 @@ _KEY = re.compile(
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----(?s:.*?)(?:-----END [A-Z ]{0,40}-----|\Z)",
     re.ASCII,
 )
+_OPTION = rf"(?<![\w-])--?(?:[a-z]{{1,20}}-){{0,3}}{_NAME}"
+_USER_OPTION = r"(?<![\w-])(?:-u|--(?:proxy-)?user)"
+_ANY_OPTION = re.compile(f"(?P<secret>{_OPTION})|{_USER_OPTION}", re.ASCII | re.IGNORECASE)
 # What stands before a secret that has no form of its own. The first group stays.
 _LABELLED = [
     re.compile(pattern, re.ASCII | re.IGNORECASE)
@@ -40,12 +44,20 @@ _LABELLED = [
         r"""(authorization\\?["']?[ \t]{0,4}[:=][ \t]{0,4}\\?["']?(?:basic|bearer|token) )"""
         r"[\w.~+/=-]+",
         r"(\bbearer )[\w.~+/=-]{16,}",
+        r"([?&](?:key|auth|sig|(?:x-amz-|x-goog-)?signature)=)[\w.~+/=%-]{8,}",
+        rf"""({_USER_OPTION}(?:[ \t]{{1,4}}|=)?\\?["']?(?!\d+:\d+\b)[\w.@-]{{0,200}}:(?!//))"""
+        r"""[^\s"'\\]+""",
+        rf"""({_OPTION}[ \t]{{1,4}}\\?(["']))(?:(?!\\?\2).)+""",
+        rf"""({_OPTION}[ \t]{{1,4}})(?!-)[^\s"'\\]+""",
+        # In a sentence, only a long word with a digit is taken for the secret.
+        rf"""({_NAME}(?: (?:provided|given|supplied|received|used|is|was))?:? \\?["'`]?)"""
+        r"(?=[\w.~+/=*-]{12})(?=[\w.~+/=*-]{0,200}\d)[\w.~+/=*-]*[\w=]",
         r"(://[^\s/:@]{0,200}:)[^\s/@]{1,500}(?=@)",
         rf"""({_NAME}\\?["']?[ \t]{{0,4}}[:=][ \t]{{0,4}}\\?(["']))(?:(?!\\?\2).)+""",
         rf"""({_NAME}(?:=|(?:[ \t]{{1,4}}=|:)[ \t]{{0,4}}(?=[^\s"'&,;]{{8}})))[^\s"'&,;\\]+""",
     )
 ]
-_LABEL = re.compile(rf"{_NAME}|authorization|bearer |://", re.ASCII | re.IGNORECASE)
+_LABEL = re.compile(rf"{_NAME}|authorization|bearer |://|[?&][akxs]|-u", re.ASCII | re.IGNORECASE)
 
 
 def redact_secrets(row: _Row) -> _Row:
@@ -70,7 +82,8 @@ def _clean(value: Any, is_secret: bool = False) -> Any:
         # A header is often a pair of name and value.
         if len(value) == 2 and isinstance(value[0], str) and _is_secret_name(value[0]):
             return [_clean(value[0], is_secret), _clean(value[1], True)]
-        return [_clean(item, is_secret) for item in value]
+        pairs = itertools.pairwise([None, *value])
+        return [_clean(_as_argument(before, item), is_secret) for before, item in pairs]
     if not isinstance(value, dict):
         return REDACTED if is_secret and type(value) is int else value
     cleaned: dict[Any, Any] = {}
@@ -80,6 +93,15 @@ def _clean(value: Any, is_secret: bool = False) -> Any:
             name = f"{name} {len(cleaned)}"
         cleaned[name] = _clean(item, is_secret or (isinstance(key, str) and _is_secret_name(key)))
     return cleaned
+
+
+def _as_argument(before: Any, item: Any) -> Any:
+    """A command is often a list, in which an option labels the next item."""
+    if not (isinstance(before, str) and isinstance(item, str)) or item.startswith("-"):
+        return item
+    if (option := _ANY_OPTION.fullmatch(before)) is None:
+        return item
+    return REDACTED if option["secret"] else _clean_text(f"-u {item}").removeprefix("-u ")
 
 
 def _is_secret_name(name: str) -> bool:

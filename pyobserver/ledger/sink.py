@@ -106,8 +106,8 @@ class Sink:
                 return
             self._throttle.warning(topic, "%s", message)
 
-    def warn(self, message: str) -> None:
-        self._throttle.warning(message, "%s", message)
+    def warn(self, message: str, topic: str = "") -> None:
+        self._throttle.warning(topic or message, "%s", message)
 
     def append(self, line: bytes) -> None:
         self._exclusively(self._append, line)

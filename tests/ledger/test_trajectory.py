@@ -6,6 +6,7 @@ import pytest
 
 import pyobserver as po
 from pyobserver.ledger import sink
+from pyobserver.ledger import trajectory as module
 from tests.ledger.helpers import SAMPLES, full_disk, host_of, one_of_each_kind, rows, stamped
 
 
@@ -114,3 +115,66 @@ def test_a_full_disk_spares_the_run_and_is_counted(trajectory, monkeypatch):
             host_of(trajectory).run().end()
     trajectory.close()
     assert 0 < trajectory.dropped == 20 - len(records(trajectory)) < 20
+
+
+def of_run(event, seq, producer="parent", run_id="r"):
+    return stamped(event.__replace__(run_id=run_id), seq, producer=producer)
+
+
+@pytest.mark.parametrize("opens_turn", [False, True])
+def test_events_of_a_child_that_come_before_the_start_are_kept(trajectory, opens_turn):
+    child = [po.TurnStartContext(0)] * opens_turn
+    child += [po.ToolPostContext(0, "c", "t", output=1), po.UsageContext(0, 5, 6)]
+    events = [of_run(event, seq, "child") for seq, event in enumerate(child, 3)]
+    events += [of_run(po.RunStartContext(session_id="s"), 1)]
+    events += [of_run(po.ToolPreContext(0, "c", "t"), 2), of_run(po.RunEndContext(True), 9)]
+    po.deliver(events, trajectory, raise_errors=True)
+    (record,) = records(trajectory)
+    assert (record["session_id"], record["usage"]["input_tokens"]) == ("s", 5)
+    assert [call["output"] for call in record["turns"][0]["tool_calls"]] == [1]
+    assert trajectory.unrecorded == 0
+
+
+def test_events_that_come_after_the_end_are_counted_and_logged(trajectory, caplog):
+    events = [of_run(po.RunStartContext(), 1), of_run(po.RunEndContext(True), 9)]
+    late = [po.TurnStartContext(0), po.UsageContext(0, 5, 6), po.CustomContext("in no record", 1)]
+    po.deliver(events + [of_run(event, 2, "child") for event in late], trajectory)
+    assert (len(records(trajectory)), trajectory.unrecorded) == (1, 2)
+    assert "after the end of their run" in caplog.text
+
+
+def test_early_events_are_bounded_and_counted_if_they_wait_in_vain(trajectory, monkeypatch, caplog):
+    monkeypatch.setattr(module, "_MAX_EARLY_EVENTS", 3)
+    po.deliver(
+        [of_run(po.UsageContext(0, 1, 1), n, run_id=str(n)) for n in range(1, 6)], trajectory
+    )
+    assert trajectory.unrecorded == 2
+    trajectory.close()
+    assert trajectory.unrecorded == 5
+    assert "neither the start nor the end" in caplog.text
+
+
+def test_a_call_whose_events_name_different_turns_stands_once(trajectory):
+    host = host_of(trajectory)
+    with host.run():
+        for event in [
+            po.ToolPreContext(0, "x", "across"),
+            po.GateDecisionContext(None, "x", "across", "allowed"),
+            po.ToolCallReceivedContext(0, "z", "no turn"),
+            po.ToolPreContext(None, "z", "no turn"),
+            po.ToolPostContext(None, "z", "no turn"),
+            po.ToolPreContext(0, "again", "never ends"),
+            po.ToolPostContext(1, "x", "across"),
+            po.ToolPreContext(1, "again", "never ends"),
+            po.ToolPostContext(1, "again", "never ends"),
+        ]:
+            host.emit(event)
+    (record,) = records(trajectory)
+    assert record["tool_calls"] == []
+    assert [
+        [(call["call_id"], call["verdict"], call["finished"]) for call in turn["tool_calls"]]
+        for turn in record["turns"]
+    ] == [
+        [("x", "allowed", True), ("z", None, True), ("again", None, False)],
+        [("again", None, True)],
+    ]
