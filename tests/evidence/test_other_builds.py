@@ -34,7 +34,18 @@ def build_and_test(copy, flags, tests, selection, **environment):
     environment = os.environ | environment | {"PYTHONPATH": str(copy), "PYOBSERVER_REQUIRE_ALL": ""}
     which = "import pyobserver._core as core; print(core.__file__)"
     assert run(sys.executable, "-c", which, cwd=copy, env=environment).stdout.startswith(str(copy))
-    run(sys.executable, "-m", "pytest", "-qx", *tests, "-k", selection, cwd=copy, env=environment)
+    run(
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qx",
+        "--capture=sys",
+        *tests,
+        "-k",
+        selection,
+        cwd=copy,
+        env=environment,
+    )
 
 
 def test_the_posix_path_passes_the_hubs_tests(copy):
@@ -50,8 +61,9 @@ def test_the_extension_is_clean_under_address_sanitizer(copy):
         copy,
         ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g"],
         CORE_TESTS,
-        # The sanitizer's own memory and time would fail the tests that measure those.
-        f"{LONG} and not mapping_error and not no_cpu and not memory",
+        # The sanitizer's own memory and time would fail the tests that measure those, and it
+        # takes greenlet's copying of stacks for an overflow.
+        f"{LONG} and not mapping_error and not no_cpu and not memory and not greenlet",
         LD_PRELOAD=":".join(libraries),
         ASAN_OPTIONS="detect_leaks=0",
         PYTHONMALLOC="malloc",
