@@ -20,6 +20,12 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def _cost(value: float, unit: str) -> str:
+    if unit == "ns" and value >= 10_000:
+        value, unit = (value / 1e6, "ms") if value >= 1e6 else (value / 1e3, "µs")
+    return f"{figure(value)} {unit}"
+
+
 def _ratio(value: float) -> str:
     return f"1/{figure(1 / value)}" if 0 < value < 0.25 else f"{value:.2f}"
 
@@ -32,7 +38,7 @@ def _spread(values: list[float]) -> tuple[float, float]:
 
 
 def _rows(result: Result) -> Iterator[tuple[str, ...]]:
-    ours = f"{figure(result.median())} {result.unit}"
+    ours = _cost(result.median(), result.unit)
     peers = [name for name in result.costs if name != OURS]
     if not peers:
         yield result.work, ours, "", "", "", ""
@@ -46,7 +52,7 @@ def _rows(result: Result) -> Iterator[tuple[str, ...]]:
         yield (
             *((result.work, ours) if position == 0 else ("", "")),
             peer,
-            f"{figure(result.median(peer))} {result.unit}",
+            _cost(result.median(peer), result.unit),
             _ratio(ratio) + f" ({_ratio(low)} to {_ratio(high)})" * (len(ratios) > 1),
             verdict,
         )

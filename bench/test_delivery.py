@@ -1,6 +1,7 @@
 """How many events reach another process, and how soon."""
 
 import contextlib
+import importlib
 import itertools
 import mmap
 import statistics
@@ -49,7 +50,7 @@ def lossless_cost_ns(transport):
 
 
 def attempt(as_columns, rate, seconds):
-    """The events a second that arrived, and whether any were missed. A loss ends it at once."""
+    """The events a second that were sent, and whether any were missed. A loss ends it at once."""
     lost = mmap.mmap(-1, 1)
 
     def consume(sub):
@@ -68,17 +69,18 @@ def attempt(as_columns, rate, seconds):
     with link(Hub(), consume) as (turn, outcomes):
         began = stream(turn, seconds, rate, stop=lambda: lost[0])
     [(received, missed, ended)] = outcomes
-    return received / (ended - began), missed > 0
+    return (received + missed) / (ended - began), missed > 0
 
 
 def held_cost_ns(as_columns):
-    """Step down from the reader's top speed until a rate holds without a loss."""
+    """Step down from the producer's top speed until a rate holds without a loss."""
+    importlib.import_module("numpy")  # or the reader would load it while events come
     rate, _ = attempt(as_columns, None, 0.5)
     for tries in itertools.count(1):
-        arrived, has_lost = attempt(as_columns, rate, HOLD_S)
+        sent, has_lost = attempt(as_columns, rate, HOLD_S)
         if not has_lost:
-            return 1e9 / arrived
-        rate *= 0.87 if tries < 10 else 0.5
+            return 1e9 / sent
+        rate *= 0.87 if tries < 14 else 0.5
 
 
 @pytest.fixture(scope="module")

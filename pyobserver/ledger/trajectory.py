@@ -58,6 +58,7 @@ class TrajectoryObserver(FileObserver):
         self._early_events = 0
         self._ends = _RecentEnds()
         self._missed = self._unrecorded = 0
+        self._pid = os.getpid()
         self._sink = Sink(directory, TRAJECTORY_FILE)
 
     @property
@@ -137,5 +138,9 @@ class TrajectoryObserver(FileObserver):
 
     def close(self) -> None:
         """Write what waits and let go of the file. A run that is still open gets no record."""
+        # The runs that a forked child has inherited are still its parent's to record.
+        if self._runs and self._pid == os.getpid():
+            message = f"{self.path} lacks {len(self._runs)} runs that were open when it was closed"
+            self._sink.warn(message, "open runs")
         self.reset()
         super().close()

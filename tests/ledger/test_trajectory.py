@@ -178,3 +178,9 @@ def test_a_call_whose_events_name_different_turns_stands_once(trajectory):
         [("x", "allowed", True), ("z", None, True), ("again", None, False)],
         [("again", None, True)],
     ]
+
+
+def test_runs_that_are_open_at_close_are_logged(trajectory, caplog):
+    po.deliver([of_run(po.RunStartContext(), 1)], trajectory)
+    trajectory.close()
+    assert "lacks 1 runs that were open" in caplog.text

@@ -225,7 +225,7 @@ def test_async_callbacks_can_run_on_the_loop_of_the_application():
     asyncio.run(main())
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")  # of sockets that other tests left
 def test_events_for_a_closed_loop_are_counted(caplog):
     loop = asyncio.new_event_loop()
     host, background = behind_host(keeper := AsyncKeeper(), loop=loop)

@@ -101,7 +101,7 @@ def test_a_broken_policy_fails_closed(run, host, log, policy, caplog):
     assert "policy failed" in caplog.text
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")  # of sockets that other tests left
 def test_the_blocking_gate_takes_no_coroutine_for_an_answer(host, log):
     async def yes(*args, **arguments):
         return True
