@@ -72,7 +72,9 @@ class Race:
             for name, peer in peers.items():
                 play(name, peer)
 
+        # Otherwise a full collection walks every SDK that other rows have loaded.
         gc.collect()
+        gc.freeze()
         if warm_up:
             for contestant in (*peers.values(), ours):
                 contestant()
