@@ -81,9 +81,14 @@ static PyMethodDef hot_methods[] = {
 
 static PyObject *install_callbacks(PyObject *Py_UNUSED(module), PyObject *type) {
     static PyMethodDef callbacks[MAX_KINDS + 1];
-    for (int i = 0; i < shape_count; i++)
-        callbacks[i] = (PyMethodDef){PyUnicode_AsUTF8(shapes[i].callback), on_kinds[i], METH_O,
-                                     "Notify the observers of a context of this kind."};
+    static char docs[MAX_KINDS][128];
+    for (int i = 0; i < shape_count; i++) {
+        const char *name = PyUnicode_AsUTF8(shapes[i].callback);
+        if (!name)
+            return NULL;
+        snprintf(docs[i], sizeof docs[i], "%s($self, ctx, /)\n--\n\nNotify the observers.", name);
+        callbacks[i] = (PyMethodDef){name, on_kinds[i], METH_O, docs[i]};
+    }
     if (install_methods(type, dispatcher_type, callbacks) < 0 ||
         install_methods(type, dispatcher_type, hot_methods) < 0)
         return NULL;
