@@ -21,9 +21,9 @@ ffi.cdef(Path("core/declarations.h").read_text(encoding="utf-8"))
 ffi.set_source(
     "pyobserver._core",
     PREAMBLE,
-    sources=sorted(map(str, SOURCES.glob("*.c"))),
-    depends=sorted(map(str, SOURCES.glob("*.h"))),
-    include_dirs=[str(SOURCES)],
+    sources=sorted(map(str, SOURCES.rglob("*.c"))),
+    depends=sorted(map(str, SOURCES.rglob("*.h"))),
+    include_dirs=[str(SOURCES / "include")],
     define_macros=[("_CFFI_NO_LIMITED_API", None)],
     py_limited_api=False,
     # The last two make calls between our files, and into CPython, direct.

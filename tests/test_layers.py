@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 
 import pytest
 
@@ -84,9 +85,10 @@ def test_the_check_catches_a_wrong_import(layer, statement):
 
 
 def test_the_ring_needs_no_python():
-    for path in (ROOT / "csrc").iterdir():
-        text = path.read_text(encoding="utf-8")
-        assert path.name.startswith("py_") or ("Python.h" not in text and '"py_' not in text), path
+    plain = [path for path in (ROOT / "csrc").rglob("*.[ch]") if path.parent.name != "python"]
+    assert plain
+    for path in plain:
+        assert not re.search(r'Python\.h|"py_', path.read_text(encoding="utf-8")), path
 
 
 def test_using_the_core_loads_no_heavy_package():

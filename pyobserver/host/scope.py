@@ -7,7 +7,7 @@ from typing import Any
 
 from pyobserver._core import current_scope
 
-# A scope is a list, so that csrc/py_dispatch.c can walk the chain without calling Python.
+# A scope is a list, so that csrc/python/py_dispatch.c can walk the chain without calling Python.
 Scope = list[Any]
 _HOST, _RUN_ID, _OUTER, _RUN = range(4)
 

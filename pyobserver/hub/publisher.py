@@ -27,7 +27,7 @@ _RETRY_S = 1.0
 
 
 class Publisher(_core.Publisher):
-    """csrc/py_publisher.c calls `_encode`, `_cut`, `_reopen` and `_report`."""
+    """csrc/python/py_publisher.c calls `_encode`, `_cut`, `_reopen` and `_report`."""
 
     _encode = staticmethod(payloads.encode)
     _cut = staticmethod(payloads.encode_cut)

@@ -1,4 +1,4 @@
-"""Subscription: every way of reading a hub. The merging and decoding are in csrc/py_reader.c."""
+"""Subscription: every way of reading a hub. The merging and decoding are in csrc/python/py_reader.c."""
 
 from __future__ import annotations
 

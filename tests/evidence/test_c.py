@@ -50,7 +50,7 @@ def test_the_reader_survives_the_fuzzer(tmp_path):
 
 
 def test_the_c_sources_are_formatted():
-    sources = [*CSRC.glob("*.[ch]"), *HERE.glob("*.c"), *CSRC.parent.glob("bench/*.c")]
+    sources = [*CSRC.rglob("*.[ch]"), *HERE.glob("*.c"), *CSRC.parent.glob("bench/*.c")]
     assert run(program("clang-format"), "--dry-run", "--Werror", *sources).stderr == ""
 
 

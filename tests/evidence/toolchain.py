@@ -8,7 +8,7 @@ from tests.support import ROOT, unavailable
 
 HERE = Path(__file__).parent
 CSRC = ROOT / "csrc"
-PLAIN_C = [path for path in sorted(CSRC.glob("*.c")) if not path.name.startswith("py_")]
+PLAIN_C = sorted(CSRC.glob("lib/**/*.c"))
 STRICT = ["-Wall", "-Wextra", "-Werror"]
 
 
@@ -23,7 +23,7 @@ def run(*command, **options):
 
 
 def build(compiler, source, output, *flags):
-    common = ["-std=c11", "-O2", "-g", "-pthread", *STRICT, f"-I{CSRC}"]
+    common = ["-std=c11", "-O2", "-g", "-pthread", *STRICT, f"-I{CSRC}/include"]
     run(program(compiler), *common, *flags, source, *PLAIN_C, "-o", output)
     return output
 
