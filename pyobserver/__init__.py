@@ -3,6 +3,7 @@
 # Type checkers and editors read `__init__.pyi`, which has the same names as plain imports.
 # A name is loaded when it is first used, so that importing the package costs next to nothing.
 _NAMES_BY_MODULE = {
+    "events.columns": ["Columns"],
     "events.contexts": [
         "AttemptResetContext",
         "BudgetWarnContext",
@@ -36,8 +37,10 @@ _NAMES_BY_MODULE = {
         "UserEventContext",
     ],
     "events.convert": ["to_json_value"],
+    "events.errors": ["HubClosed", "HubError", "HubNotFound"],
     "events.kinds": ["EventKind", "Verdict"],
     "events.observed": ["ObservedEvent", "TrajectoryEvent"],
+    "events.reader": ["EventReader"],
     "events.values": [
         "PartialResult",
         "Progress",
@@ -52,9 +55,7 @@ _NAMES_BY_MODULE = {
     "host.handles": ["Call", "Run", "Turn", "current_run"],
     "host.host": ["ObserverHost"],
     "host.observers": ["EventObserver", "LoopObserver"],
-    "hub.columns": ["Columns"],
     "hub.discovery": ["HubInfo", "ProducerInfo", "aattach", "attach", "list_hubs"],
-    "hub.errors": ["HubClosed", "HubError", "HubNotFound"],
     "hub.feed": ["RunEvicted", "RunFeed", "RunNotFound"],
     "hub.hub": ["EventHub"],
     "hub.subscriber": ["SubscriberProcess"],

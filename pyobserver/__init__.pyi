@@ -1,3 +1,4 @@
+from pyobserver.events.columns import Columns as Columns
 from pyobserver.events.contexts import AttemptResetContext as AttemptResetContext
 from pyobserver.events.contexts import BudgetWarnContext as BudgetWarnContext
 from pyobserver.events.contexts import CompactedContext as CompactedContext
@@ -29,10 +30,14 @@ from pyobserver.events.contexts import Unknown as Unknown
 from pyobserver.events.contexts import UsageContext as UsageContext
 from pyobserver.events.contexts import UserEventContext as UserEventContext
 from pyobserver.events.convert import to_json_value as to_json_value
+from pyobserver.events.errors import HubClosed as HubClosed
+from pyobserver.events.errors import HubError as HubError
+from pyobserver.events.errors import HubNotFound as HubNotFound
 from pyobserver.events.kinds import EventKind as EventKind
 from pyobserver.events.kinds import Verdict as Verdict
 from pyobserver.events.observed import ObservedEvent as ObservedEvent
 from pyobserver.events.observed import TrajectoryEvent as TrajectoryEvent
+from pyobserver.events.reader import EventReader as EventReader
 from pyobserver.events.values import PartialResult as PartialResult
 from pyobserver.events.values import Progress as Progress
 from pyobserver.events.values import Structured as Structured
@@ -49,15 +54,11 @@ from pyobserver.host.handles import current_run as current_run
 from pyobserver.host.host import ObserverHost as ObserverHost
 from pyobserver.host.observers import EventObserver as EventObserver
 from pyobserver.host.observers import LoopObserver as LoopObserver
-from pyobserver.hub.columns import Columns as Columns
 from pyobserver.hub.discovery import HubInfo as HubInfo
 from pyobserver.hub.discovery import ProducerInfo as ProducerInfo
 from pyobserver.hub.discovery import aattach as aattach
 from pyobserver.hub.discovery import attach as attach
 from pyobserver.hub.discovery import list_hubs as list_hubs
-from pyobserver.hub.errors import HubClosed as HubClosed
-from pyobserver.hub.errors import HubError as HubError
-from pyobserver.hub.errors import HubNotFound as HubNotFound
 from pyobserver.hub.feed import RunEvicted as RunEvicted
 from pyobserver.hub.feed import RunFeed as RunFeed
 from pyobserver.hub.feed import RunNotFound as RunNotFound

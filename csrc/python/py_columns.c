@@ -6,7 +6,7 @@
 /* Keeps the offsets within the 32 bits of an Arrow string array, whatever the last record holds. */
 #define MAX_TEXT_BYTES (256 << 20)
 
-/* In the order that hub/columns.py unpacks them. Offsets have one more row than the rest. */
+/* In the order that events/columns.py unpacks them. Offsets have one more row than the rest. */
 enum { SEQ, TIME, MISSED, TURN, KIND, RUN, PRODUCER, TRUNCATED, OFFSETS, DATA_OFFSETS, ARRAYS };
 static const size_t row_bytes[ARRAYS] = {8, 8, 8, 4, 4, 4, 4, 1, 4, 4};
 

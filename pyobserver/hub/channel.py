@@ -12,8 +12,8 @@ from typing import Any
 from pyobserver import _core
 from pyobserver._core import ffi, lib
 from pyobserver._log import logger
+from pyobserver.events.errors import HubError
 from pyobserver.hub import tombstones
-from pyobserver.hub.errors import HubError
 from pyobserver.hub.folder import CONTROL, DRAFT, Address, list_files, remove
 from pyobserver.hub.segment import Segment, unreadable
 

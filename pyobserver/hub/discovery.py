@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pyobserver._log import logger
-from pyobserver.hub.errors import HubError, HubNotFound
+from pyobserver.events.deadline import Deadline
+from pyobserver.events.errors import HubError, HubNotFound
 from pyobserver.hub.folder import RING, Address, check_name, hub_folder, list_files, pid_of
 from pyobserver.hub.members import Ring, count_subscribers
 from pyobserver.hub.subscription import Subscription
 from pyobserver.hub.sweep import sweep_folder
-from pyobserver.hub.waiting import Deadline
 
 
 @dataclass(frozen=True)

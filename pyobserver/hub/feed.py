@@ -10,8 +10,8 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, M
 from typing import TYPE_CHECKING
 
 from pyobserver._log import Throttle, logger
+from pyobserver.events.errors import HubClosed
 from pyobserver.events.observed import ObservedEvent
-from pyobserver.hub.errors import HubClosed
 from pyobserver.hub.feed_history import History, RunHistory
 from pyobserver.hub.feed_intake import BATCH, HubIntake, IterableIntake, wait_in, wake
 from pyobserver.hub.feed_listener import Listener

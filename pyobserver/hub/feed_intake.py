@@ -13,8 +13,8 @@ from collections.abc import AsyncIterable, Iterable
 from typing import Any
 
 from pyobserver._log import Throttle
+from pyobserver.events.errors import HubClosed, HubError
 from pyobserver.events.observed import ObservedEvent
-from pyobserver.hub.errors import HubClosed, HubError
 from pyobserver.hub.subscription import Subscription
 
 BATCH = 1024

@@ -8,7 +8,7 @@ import re
 import stat
 from dataclasses import dataclass, field
 
-from pyobserver.hub.errors import HubError
+from pyobserver.events.errors import HubError
 
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}"
 _FILE = re.compile(rf"({_NAME})@([0-9a-f]{{12}})(?:\.(\d{{1,10}}-[0-9a-f]{{12}}))?\.([a-z]+)")

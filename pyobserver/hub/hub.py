@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from pyobserver._core import lib
+from pyobserver.events.deadline import Deadline
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.host.observers import EventObserver
 from pyobserver.hub.folder import check_name, files_of, hub_folder
 from pyobserver.hub.members import count_subscribers
 from pyobserver.hub.publisher import Publisher
 from pyobserver.hub.subscription import Subscription
-from pyobserver.hub.waiting import Deadline
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -14,11 +14,11 @@ from pyobserver import _core
 from pyobserver._core import lib
 from pyobserver._exit import Stage, close_at_exit
 from pyobserver._log import Throttle
+from pyobserver.events import records
 from pyobserver.events.contexts import LoopEvent
+from pyobserver.events.errors import HubClosed, HubError
 from pyobserver.events.observed import ObservedEvent
-from pyobserver.hub import payloads
 from pyobserver.hub.channel import Channel
-from pyobserver.hub.errors import HubClosed, HubError
 from pyobserver.hub.folder import DRAFT, RING, Address
 from pyobserver.hub.segment import NO_ROOM, Segment
 from pyobserver.hub.sweep import could_make_room, sweep_channel, sweep_folder
@@ -29,8 +29,8 @@ _RETRY_S = 1.0
 class Publisher(_core.Publisher):
     """csrc/python/py_publisher.c calls `_encode`, `_cut`, `_reopen` and `_report`."""
 
-    _encode = staticmethod(payloads.encode)
-    _cut = staticmethod(payloads.encode_cut)
+    _encode = staticmethod(records.encode)
+    _cut = staticmethod(records.encode_cut)
 
     def __init__(self, folder: str, name: str, capacity: int, arena_bytes: int) -> None:
         self.folder, self.name = folder, name

@@ -6,11 +6,11 @@ import os
 import time
 
 from pyobserver._log import logger
+from pyobserver.events.errors import HubError
 from pyobserver.events.kinds import EventKind
 from pyobserver.hub import tombstones
 from pyobserver.hub.channel import Channel
 from pyobserver.hub.cursor import Cursor, Place
-from pyobserver.hub.errors import HubError
 from pyobserver.hub.folder import RING, files_of, pid_of
 from pyobserver.hub.members import ReaderFile, Ring
 from pyobserver.hub.sweep import KEPT_BYTES, KEPT_RINGS, sweep_channel, sweep_folder

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from pyobserver import _core
 from pyobserver._core import lib
-from pyobserver.hub.errors import HubError
+from pyobserver.events.errors import HubError
 from pyobserver.hub.folder import check_private, ensure_folder, remove
 
 if TYPE_CHECKING:

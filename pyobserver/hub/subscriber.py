@@ -18,10 +18,10 @@ from typing import TYPE_CHECKING, Any
 
 from pyobserver._exit import let_emitters_finish
 from pyobserver._log import logger
+from pyobserver.events.errors import HubError
 from pyobserver.events.filters import kind_filter, run_filter
 from pyobserver.hub import subscriber_child
 from pyobserver.hub.cursor import parse_start
-from pyobserver.hub.errors import HubError
 from pyobserver.hub.folder import check_name
 from pyobserver.hub.hub import EventHub
 

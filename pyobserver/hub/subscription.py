@@ -1,4 +1,4 @@
-"""Subscription: every way of reading a hub. The merging and decoding are in csrc/python/py_reader.c."""
+"""Subscription: a hub as a source of events. The merging and decoding are in py_reader.c."""
 
 from __future__ import annotations
 
@@ -8,35 +8,19 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, TypeVar
 
 from pyobserver import _core
 from pyobserver._exit import Stage, close_at_exit
+from pyobserver.events import records
+from pyobserver.events.errors import HubError
 from pyobserver.events.filters import kind_filter, run_filter
-from pyobserver.events.observed import ObservedEvent
-from pyobserver.hub import payloads
-from pyobserver.hub.columns import Columns
+from pyobserver.events.reader import EventReader
 from pyobserver.hub.cursor import Cursor, parse_start
-from pyobserver.hub.errors import HubClosed, HubError
 from pyobserver.hub.roster import Roster
-from pyobserver.hub.waiting import AsyncPauser, Deadline, pause
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
-
-Taken = TypeVar("Taken")
-
-# How long `async for` may keep the event loop while events keep coming.
-_TIME_SLICE_S = 0.001
+from pyobserver.hub.waiting import AsyncPauser, pause
 
 
-def _at_least_one(max_events: int) -> int:
-    if max_events < 1:
-        raise ValueError(f"max_events must be at least 1, not {max_events}")
-    return max_events
-
-
-class Subscription(_core.Reader):
+class Subscription(_core.Reader, EventReader):
     """One reader of a hub, from `attach` or `EventHub.subscribe`.
 
     It merges the rings of all producers, in order for each. Iteration ends once they have all
@@ -44,7 +28,7 @@ class Subscription(_core.Reader):
     GIL and answers Ctrl-C, and `close` from another thread ends it.
     """
 
-    _decode = staticmethod(payloads.decode)
+    _decode = staticmethod(records.decode)
 
     def __init__(
         self,
@@ -62,7 +46,7 @@ class Subscription(_core.Reader):
         self._kinds, self._run_id = kind_filter(kinds), run_filter(run_id)
         self._follow, self._poll_interval = follow, poll_interval
         self._orphaned = 0
-        self._yield_at = 0.0
+        self._source_name = f"the hub {name!r}"
         self._is_updating = self._close_wanted = False
         self._last_cursor = ""
         self._join(parse_start(start, name))
@@ -92,109 +76,38 @@ class Subscription(_core.Reader):
         with self._own_lock():
             return str(self._roster.cursor()) if self._roster else self._last_cursor
 
-    def try_recv(self) -> ObservedEvent | None:
-        """The next event, or None if there is none now."""
-        return self._take() or self._wait_for(self._take, 0)
-
-    def recv(self, timeout: float | None = None) -> ObservedEvent:
-        """The next event. Raises TimeoutError after `timeout` seconds."""
-        return self._take() or self._wait_for(self._take, timeout) or self._time_out(timeout)
-
-    def recv_batch(
-        self, max_events: int = 4096, timeout: float | None = None
-    ) -> list[ObservedEvent]:
-        """What is there, once there is anything. Empty after `timeout` seconds."""
-        take = functools.partial(self._take_batch, _at_least_one(max_events))
-        return self._wait_for(take, timeout)
-
-    def recv_columns(self, max_events: int = 65_536, timeout: float | None = None) -> Columns:
-        """As `recv_batch`, but as arrays, with no object for an event."""
-        # Loaded first: Ctrl-C during the import would otherwise cost the batch.
-        import numpy  # noqa: F401
-
-        take = functools.partial(self._take_columns, _at_least_one(max_events))
-        return Columns(self._wait_for(take, timeout))
-
-    async def arecv(self, timeout: float | None = None) -> ObservedEvent:
-        """As `recv`. Cancelling it loses nothing."""
-        return await self._await_for(self._take, timeout) or self._time_out(timeout)
-
-    async def arecv_batch(
-        self, max_events: int = 4096, timeout: float | None = None
-    ) -> list[ObservedEvent]:
-        take = functools.partial(self._take_batch, _at_least_one(max_events))
-        return await self._await_for(take, timeout)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> ObservedEvent:
-        if time.monotonic() < self._yield_at and (seen := self._take()):
-            return seen
-        try:
-            return await self.arecv()
-        except HubClosed:
-            raise StopAsyncIteration from None
-
-    def _wait_for_next(self) -> ObservedEvent:
-        """`__next__`, which is in C, has found nothing."""
-        try:
-            return self.recv()
-        except HubClosed:
-            raise StopIteration from None
-
-    def _wait_for(self, take: Callable[[], Taken], timeout: float | None) -> Taken:
-        deadline, heads = Deadline(timeout), None
-        while not (taken := take()):
-            roster = self._unless_over()
-            if not deadline.has_passed():
-                self._pause(roster, deadline)
-            elif not self._has_news():
-                break
-            else:
-                # A filter may hide an event far down. Look as far as was published by now.
-                heads = heads or [(ring, ring.head) for ring in list(roster.rings.values())]
-                if all(ring.damaged or ring.position >= min(at, ring.end) for ring, at in heads):
-                    break
-        return taken
-
-    async def _await_for(self, take: Callable[[], Taken], timeout: float | None) -> Taken:
-        import asyncio
-
-        deadline = Deadline(timeout)
-        while True:
-            # Before taking, never after: a cancellation here must not drop an event.
-            if time.monotonic() >= self._yield_at:
-                await asyncio.sleep(0)
-                self._yield_at = time.monotonic() + _TIME_SLICE_S
-            if taken := take():
-                return taken
-            roster = self._unless_over()
-            if deadline.has_passed():
-                return taken
-            if self._poll_interval is not None:
-                await asyncio.sleep(deadline.at_most(self._poll_interval))
-            elif not self._has_news():
-                await self._pauser.pause(functools.partial(self._pause, roster, deadline), deadline)
-
-    def _pause(self, roster: Roster, deadline: Deadline) -> None:
-        if self._poll_interval is not None:
-            time.sleep(deadline.at_most(self._poll_interval))
-        elif not self._has_news():
-            pause(roster.channel, self._has_news, deadline)
-
-    def _time_out(self, timeout: float | None) -> ObservedEvent:
-        raise TimeoutError(f"no event came from the hub {self._name!r} within {timeout} s")
-
-    def _unless_over(self) -> Roster:
+    def _is_over(self) -> bool:
         with self._own_lock():
             roster = self._roster
             may_end = roster and (roster.sealed or (roster.has_had_producer and not self._follow))
             if roster and may_end and roster.is_drained():
                 self.close()
-            if self._roster is None:
-                raise HubClosed(f"no more events will come from the hub {self._name!r}")
-            return self._roster
+            return self._roster is None
+
+    def _backlog(self) -> Callable[[], bool]:
+        heads = (
+            [(ring, ring.head) for ring in list(self._roster.rings.values())]
+            if self._roster
+            else []
+        )
+        return lambda: (
+            self._has_news()
+            and not all(ring.damaged or ring.position >= min(at, ring.end) for ring, at in heads)
+        )
+
+    def _pause(self, seconds: float) -> None:
+        if self._poll_interval is not None:
+            time.sleep(min(seconds, self._poll_interval))
+        elif (roster := self._roster) and not self._has_news():
+            pause(roster.channel, self._has_news, seconds)
+
+    async def _apause(self, seconds: float) -> None:
+        import asyncio
+
+        if self._poll_interval is not None:
+            await asyncio.sleep(min(seconds, self._poll_interval))
+        elif not self._has_news():
+            await self._pauser.pause(functools.partial(self._pause, seconds), seconds)
 
     def _own_lock(self) -> threading.RLock:
         """The child of a fork holds none of our files, so it attaches anew at the same place."""
@@ -273,18 +186,6 @@ class Subscription(_core.Reader):
             self._pauser.close()
             roster.channel.wake()
             roster.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.close()
 
     def __del__(self) -> None:
         if getattr(self, "_roster", None) is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import queue
 import threading
 import time
@@ -18,35 +17,18 @@ if TYPE_CHECKING:
 # Waking a sleeper costs the producer a system call, and a napper costs it nothing.
 _NAPS = 2
 _NAP_S = 50e-6
-# A producer can die between publishing and waking, and its death wakes nobody.
-_LONGEST_SLEEP_S = 0.25
 _HELPER_IDLE_S = 2.0
 
 
-class Deadline:
-    __slots__ = ("_at",)
-
-    def __init__(self, timeout: float | None) -> None:
-        if timeout is not None and math.isnan(timeout):
-            raise ValueError("timeout must be a number of seconds, or None")
-        self._at = math.inf if timeout is None else time.monotonic() + timeout
-
-    def has_passed(self) -> bool:
-        return time.monotonic() >= self._at
-
-    def at_most(self, seconds: float) -> float:
-        return max(min(seconds, self._at - time.monotonic()), 0.0)
-
-
-def pause(channel: Channel, has_news: Callable[[], bool], deadline: Deadline) -> None:
-    """Return when there may be news, and in a quarter of a second at the latest."""
+def pause(channel: Channel, has_news: Callable[[], bool], seconds: float) -> None:
+    """Return when there may be news, and after `seconds` at the latest."""
     for _ in range(_NAPS):
         time.sleep(_NAP_S)
         if has_news():
             return
     ticket = channel.arm()
     if not has_news():
-        channel.wait(ticket, deadline.at_most(_LONGEST_SLEEP_S))
+        channel.wait(ticket, seconds)
 
 
 class AsyncPauser:
@@ -61,7 +43,7 @@ class AsyncPauser:
         self._lock = threading.RLock()
         self._has_thread = False
 
-    async def pause(self, blocking_pause: Callable[[], None], deadline: Deadline) -> None:
+    async def pause(self, blocking_pause: Callable[[], None], seconds: float) -> None:
         import asyncio
 
         loop = asyncio.get_running_loop()
@@ -72,7 +54,7 @@ class AsyncPauser:
                 threading.Thread(target=self._serve, name="pyobserver-wait", daemon=True).start()
                 self._has_thread = True
         # The thread may still be in the pause of a call that was cancelled.
-        timer = loop.call_later(deadline.at_most(2 * _LONGEST_SLEEP_S), _finish, done)
+        timer = loop.call_later(seconds, _finish, done)
         try:
             await done
         finally:

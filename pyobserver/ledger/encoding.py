@@ -11,7 +11,7 @@ from pyobserver.events.contexts import LoopEvent, Unknown
 from pyobserver.events.kinds import Verdict
 from pyobserver.events.observed import ObservedEvent, from_row, to_row
 from pyobserver.events.table import KIND_OF_TYPE
-from pyobserver.hub.truncation import cut_fields
+from pyobserver.events.truncation import cut_fields
 from pyobserver.ledger.names import MAX_ROW_BYTES
 
 Row = dict[str, Any]

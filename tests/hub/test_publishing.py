@@ -23,8 +23,8 @@ from pyobserver import (
     Unknown,
     deliver,
 )
-from pyobserver.hub import payloads
-from pyobserver.hub.truncation import cut_fields
+from pyobserver.events import records
+from pyobserver.events.truncation import cut_fields
 from tests.hub.helpers import drain, numbers, publish
 from tests.samples import EVERY_KIND
 
@@ -183,7 +183,7 @@ def test_a_relayed_event_keeps_its_envelope(open_hub):
 
 
 def test_a_kind_from_a_newer_producer_arrives_as_unknown():
-    event = payloads.decode("new.kind", 2, "r", b'{"a":1}', "p", 9, 0)
+    event = records.decode("new.kind", 2, "r", b'{"a":1}', "p", 9, 0)
     assert type(event) is Unknown
     assert ObservedEvent.from_json(json.dumps(event.envelope)) == ObservedEvent(event, "p", 9, 0)
     assert (event.envelope["data"], event.turn) == ({"a": 1}, 2)

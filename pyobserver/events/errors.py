@@ -1,4 +1,4 @@
-"""What can go wrong with a hub. None of these ever reaches the code that emits."""
+"""What can go wrong with a hub, a journal or a reader. None of it reaches the code that emits."""
 
 
 class HubError(OSError):

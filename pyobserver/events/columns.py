@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from pyobserver.events import records
 from pyobserver.events.contexts import LoopEvent
+from pyobserver.events.errors import HubError
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.table import KINDS
-from pyobserver.hub import payloads
-from pyobserver.hub.errors import HubError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -19,7 +19,7 @@ _EMPTY: tuple[Any, ...] = ((b"",) * 8 + (_NO_OFFSET,) * 2, (), (), (), b"", b"")
 
 
 class Columns:
-    """What `Subscription.recv_columns` returns: one read-only array for each field.
+    """What `EventReader.recv_columns` returns: one read-only array for each field.
 
     `kind`, `run` and `producer` are codes into `kinds`, `runs` and `producers`, which belong to
     this batch. `turn` is -1 for none. The delta of row `i` is `deltas[offsets[i]:offsets[i + 1]]`,
@@ -59,7 +59,7 @@ class Columns:
         event: LoopEvent
         try:
             if data := self._data[self._data_offsets[row] : self._data_offsets[row + 1]]:
-                event = payloads.decode(str(kind), turn, run_id, data, *stamp)
+                event = records.decode(str(kind), turn, run_id, data, *stamp)
             else:
                 delta = self.deltas[self.offsets[row] : self.offsets[row + 1]].decode()
                 event = KINDS[kind].context(turn, delta, run_id=run_id)

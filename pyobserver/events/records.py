@@ -9,7 +9,7 @@ from pyobserver.events import jsontext
 from pyobserver.events.contexts import LoopEvent, TextDeltaContext, ThinkingDeltaContext, Unknown
 from pyobserver.events.observed import ObservedEvent, to_row
 from pyobserver.events.payload import event_from, is_known, payload_of
-from pyobserver.hub.truncation import cut_fields, cut_text
+from pyobserver.events.truncation import cut_fields, cut_text
 
 
 def encode(event: LoopEvent, max_bytes: int) -> bytes:

@@ -1,0 +1,211 @@
+"""EventReader: every way of receiving events, written once over the few methods of a source."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pyobserver.events.columns import Columns
+from pyobserver.events.deadline import Deadline
+from pyobserver.events.errors import HubClosed, HubError
+from pyobserver.events.observed import ObservedEvent
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Taken = TypeVar("Taken")
+
+# This is how long `async for` may keep the event loop while events keep coming.
+_TIME_SLICE_S = 0.001
+# A source is asked again at least this often, since not all news can wake its reader.
+LONGEST_PAUSE_S = 0.25
+
+
+def _at_least_one(max_events: int) -> int:
+    if max_events < 1:
+        raise ValueError(f"max_events must be at least 1, not {max_events}")
+    return max_events
+
+
+class EventReader(abc.ABC):
+    """Reads the events of a hub, a journal, a ledger or NATS, in order for each producer.
+
+    Where iteration ends, the `recv` family raises `HubClosed`. Waiting releases the GIL and
+    answers Ctrl-C, and `close` from another thread ends it.
+    """
+
+    # A source fills in the members from here to `close`, and users call those after them.
+
+    _source_name: str
+    """What messages call the source, such as "the hub 'chat'"."""
+
+    _yield_at = 0.0
+
+    @abc.abstractmethod
+    def _take_batch(self, max_events: int, /) -> list[ObservedEvent]:
+        """The next events, without waiting for any. It may do a bounded search and find none."""
+
+    def _take(self) -> ObservedEvent | None:
+        return next(iter(self._take_batch(1)), None)
+
+    def _take_columns(self, max_events: int, /) -> tuple[Any, ...] | None:
+        """What `Columns` is made from, or None if there are no events now."""
+        raise NotImplementedError
+
+    @abc.abstractmethod
+    def _is_over(self) -> bool:
+        """Asked after a take that found nothing: whether the reader is closed or has ended."""
+
+    @abc.abstractmethod
+    def _backlog(self) -> Callable[[], bool]:
+        """A test of whether some of what the source holds at this call is still unsearched."""
+
+    @abc.abstractmethod
+    def _pause(self, seconds: float) -> None:
+        """Return when there may be news, and after `seconds` at the latest."""
+
+    @abc.abstractmethod
+    async def _apause(self, seconds: float) -> None:
+        """As `_pause`, in an event loop."""
+
+    @property
+    @abc.abstractmethod
+    def missed(self) -> int:
+        """Events lost so far, of every kind. Unfiltered, received + missed = published."""
+
+    @property
+    @abc.abstractmethod
+    def orphaned(self) -> int:
+        """The part of `missed` that no event will carry, because none came after the loss."""
+
+    @property
+    @abc.abstractmethod
+    def cursor(self) -> str:
+        """The place after the last event received. Any reader of this source can start from it."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Let go of the source. `missed` and `cursor` stay readable. Closing twice is harmless."""
+
+    def commit(self) -> None:
+        """Store the place after the last event received, for the next reader of this `consumer`."""
+        raise HubError(
+            f"this reader of {self._source_name} has no place to commit to: "
+            "open a journal with read_events(path, consumer=NAME)"
+        )
+
+    def try_recv(self) -> ObservedEvent | None:
+        """The next event, or None if there is none now."""
+        return self._take() or self._wait_for(self._take, 0)
+
+    def recv(self, timeout: float | None = None) -> ObservedEvent:
+        """The next event. Raises TimeoutError after `timeout` seconds."""
+        return self._take() or self._wait_for(self._take, timeout) or self._time_out(timeout)
+
+    def recv_batch(
+        self, max_events: int = 4096, timeout: float | None = None
+    ) -> list[ObservedEvent]:
+        """What is there, once there is anything. Empty after `timeout` seconds."""
+        take = functools.partial(self._take_batch, _at_least_one(max_events))
+        return self._wait_for(take, timeout)
+
+    def recv_columns(self, max_events: int = 65_536, timeout: float | None = None) -> Columns:
+        """As `recv_batch`, but as arrays. From a hub or a journal, it makes no object for each."""
+        # It is loaded first, because Ctrl-C during the import would otherwise cost the batch.
+        import numpy  # noqa: F401
+
+        take = functools.partial(self._take_columns, _at_least_one(max_events))
+        return Columns(self._wait_for(take, timeout))
+
+    async def arecv(self, timeout: float | None = None) -> ObservedEvent:
+        """As `recv`. Cancelling it loses nothing."""
+        return await self._await_for(self._take, timeout) or self._time_out(timeout)
+
+    async def arecv_batch(
+        self, max_events: int = 4096, timeout: float | None = None
+    ) -> list[ObservedEvent]:
+        """As `recv_batch`. Cancelling it loses nothing."""
+        take = functools.partial(self._take_batch, _at_least_one(max_events))
+        return await self._await_for(take, timeout)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> ObservedEvent:
+        return self._take() or self._wait_for_next()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> ObservedEvent:
+        if time.monotonic() < self._yield_at and (seen := self._take()):
+            return seen
+        try:
+            return await self.arecv()
+        except HubClosed:
+            raise StopAsyncIteration from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def _wait_for_next(self) -> ObservedEvent:
+        try:
+            return self.recv()
+        except HubClosed:
+            raise StopIteration from None
+
+    def _wait_for(self, take: Callable[[], Taken], timeout: float | None) -> Taken:
+        wait = _Wait(self, timeout)
+        while not (taken := take()) and (seconds := wait.next_pause()) is not None:
+            if seconds:
+                self._pause(seconds)
+        return taken
+
+    async def _await_for(self, take: Callable[[], Taken], timeout: float | None) -> Taken:
+        import asyncio
+
+        wait = _Wait(self, timeout)
+        while True:
+            # This comes before taking, never after, so that a cancellation drops no event.
+            if time.monotonic() >= self._yield_at:
+                await asyncio.sleep(0)
+                self._yield_at = time.monotonic() + _TIME_SLICE_S
+            if (taken := take()) or (seconds := wait.next_pause()) is None:
+                return taken
+            if seconds:
+                await self._apause(seconds)
+
+    def _time_out(self, timeout: float | None) -> ObservedEvent:
+        raise TimeoutError(f"no event came from {self._source_name} within {timeout} s")
+
+
+class _Wait:
+    """Decides what one call does after a take that found nothing."""
+
+    __slots__ = ("_deadline", "_is_behind", "_reader")
+
+    def __init__(self, reader: EventReader, timeout: float | None) -> None:
+        self._reader, self._deadline = reader, Deadline(timeout)
+        self._is_behind: Callable[[], bool] | None = None
+
+    def next_pause(self) -> float | None:
+        """The seconds to pause before the next take, or None to give up."""
+        if self._reader._is_over():
+            raise HubClosed(f"no more events will come from {self._reader._source_name}")
+        if not self._deadline.has_passed():
+            return self._deadline.at_most(LONGEST_PAUSE_S)
+        # A filter may hide an event far down, so the search goes as far as was published by now.
+        self._is_behind = self._is_behind or self._reader._backlog()
+        return 0.0 if self._is_behind() else None
