@@ -15,7 +15,7 @@ import time
 import pytest
 
 import pyobserver as po
-from pyobserver.cli.board import Board
+from pyobserver.cli.top.board import Board
 
 ROWS = 10_000_000 if os.environ.get("BENCH_FULL") else 1_000_000
 RUN_ROWS = 100
@@ -24,7 +24,7 @@ RUNS_AT_ONCE = 20
 # Imports are left out of the time: they would flatter the larger ledger.
 MEASURED_STATS = """
 import sys, time
-import pyobserver.cli.stats
+import pyobserver.cli.stats.command
 began = time.process_time_ns()
 code = pyobserver.cli.main(["stats", sys.argv[1], "--json"])
 cpu_ns = time.process_time_ns() - began

@@ -45,7 +45,10 @@ from pyobserver.events.values import SubAgent as SubAgent
 from pyobserver.events.values import ToolCall as ToolCall
 from pyobserver.events.values import UserEvent as UserEvent
 from pyobserver.events.values import describe_error as describe_error
-from pyobserver.host.background import BackgroundObserver as BackgroundObserver
+from pyobserver.feed.run_feed import RunEvicted as RunEvicted
+from pyobserver.feed.run_feed import RunFeed as RunFeed
+from pyobserver.feed.run_feed import RunNotFound as RunNotFound
+from pyobserver.host.background.observer import BackgroundObserver as BackgroundObserver
 from pyobserver.host.delivery import deliver as deliver
 from pyobserver.host.handles import Call as Call
 from pyobserver.host.handles import Run as Run
@@ -59,18 +62,15 @@ from pyobserver.hub.discovery import ProducerInfo as ProducerInfo
 from pyobserver.hub.discovery import aattach as aattach
 from pyobserver.hub.discovery import attach as attach
 from pyobserver.hub.discovery import list_hubs as list_hubs
-from pyobserver.hub.feed import RunEvicted as RunEvicted
-from pyobserver.hub.feed import RunFeed as RunFeed
-from pyobserver.hub.feed import RunNotFound as RunNotFound
 from pyobserver.hub.hub import EventHub as EventHub
-from pyobserver.hub.subscriber import SubscriberProcess as SubscriberProcess
+from pyobserver.hub.subscriber.process import SubscriberProcess as SubscriberProcess
 from pyobserver.hub.subscription import Subscription as Subscription
-from pyobserver.ledger.reader import LedgerError as LedgerError
-from pyobserver.ledger.reader import LedgerReader as LedgerReader
-from pyobserver.ledger.reader import read_ledger as read_ledger
-from pyobserver.ledger.redaction import redact_secrets as redact_secrets
+from pyobserver.ledger.reading.reader import LedgerError as LedgerError
+from pyobserver.ledger.reading.reader import LedgerReader as LedgerReader
+from pyobserver.ledger.reading.reader import read_ledger as read_ledger
 from pyobserver.ledger.schema import row_schema as row_schema
-from pyobserver.ledger.trajectory import TrajectoryObserver as TrajectoryObserver
-from pyobserver.ledger.writer import EventLedgerObserver as EventLedgerObserver
+from pyobserver.ledger.trajectories.observer import TrajectoryObserver as TrajectoryObserver
+from pyobserver.ledger.writing.writer import EventLedgerObserver as EventLedgerObserver
+from pyobserver.redaction.secrets import redact_secrets as redact_secrets
 
 __version__: str

@@ -11,10 +11,11 @@ from tests.support import ROOT, run_python
 
 PACKAGE = ROOT / "pyobserver"
 LAYERS = [
-    *("_core", "_log", "_exit", "events", "host", "testing", "hub", "ledger", "streams", "tools"),
+    *("_core", "_log", "_exit", "events", "redaction", "host", "testing", "runs", "journal"),
+    *("hub", "ledger", "sources", "feed", "streams", "tools"),
     *("effects", "_pytest_plugin", "integrations", "cli", "__main__"),
 ]
-MAY_USE_CORE = {"events", "host", "hub"}
+MAY_USE_CORE = {"events", "host", "journal", "hub"}
 PUBLIC_ONLY = {"integrations", "cli"}
 SOURCES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
 
@@ -74,7 +75,7 @@ def test_no_import_runs_against_the_layers():
     ("layer", "statement"),
     [
         ("host", "from pyobserver import EventHub"),
-        ("events", "def f():\n import pyobserver.ledger.reader"),
+        ("events", "def f():\n import pyobserver.ledger.reading.reader"),
         ("ledger", "from pyobserver import _core"),
         ("cli", "from pyobserver.hub.hub import EventHub"),
         ("cli", "from pyobserver.integrations._common import x"),

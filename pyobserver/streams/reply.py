@@ -11,8 +11,8 @@ from pyobserver.host.handles import CANCELLED, Turn, is_cancellation
 from pyobserver.streams.anthropic import AnthropicFold
 from pyobserver.streams.fold import NO_USAGE, Fold, Usage
 from pyobserver.streams.gemini import GeminiFold
-from pyobserver.streams.openai_chat import ChatFold
-from pyobserver.streams.openai_responses import ResponsesFold
+from pyobserver.streams.openai.chat import ChatFold
+from pyobserver.streams.openai.responses import ResponsesFold
 from pyobserver.streams.shapes import Fields, error_message, fields, joined
 
 FOLDS = {fold.format: fold for fold in (ChatFold, ResponsesFold, AnthropicFold, GeminiFold)}

@@ -9,7 +9,7 @@ from typing import Any
 from pyobserver.events.contexts import ResponseContext
 from pyobserver.events.jsontext import loads
 from pyobserver.streams.diagnosis import excerpt, looks_like, reported_error
-from pyobserver.streams.openai_chat import ChatFold
+from pyobserver.streams.openai.chat import ChatFold
 from pyobserver.streams.reply import Reply
 
 MAX_EVENT_BYTES = 64 << 20

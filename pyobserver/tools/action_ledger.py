@@ -6,7 +6,7 @@ import os
 
 from pyobserver.events.contexts import GateDecisionContext
 from pyobserver.host.observers import EventObserver
-from pyobserver.ledger.writer import EventLedgerObserver
+from pyobserver.ledger.writing.writer import EventLedgerObserver
 from pyobserver.tools.actions import ActionObserver
 from pyobserver.tools.cancellation import CancellationToken
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from pyobserver.events.contexts import GateDecisionContext
 from pyobserver.events.observed import ObservedEvent
-from pyobserver.host.background_backlog import Item, Order
-from pyobserver.host.background_mailbox import Mailbox
-from pyobserver.host.background_worker import Job
+from pyobserver.host.background.backlog import Item, Order
+from pyobserver.host.background.mailbox import Mailbox
+from pyobserver.host.background.worker import Job
 from pyobserver.host.recipient import is_async
 from pyobserver.tools.cancellation import CancellationToken
 

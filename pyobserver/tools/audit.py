@@ -9,10 +9,10 @@ from typing import Protocol
 from pyobserver._log import Throttle
 from pyobserver.events.contexts import GateDecisionContext
 from pyobserver.events.values import describe_error
-from pyobserver.host.background import BackgroundObserver
+from pyobserver.host.background.observer import BackgroundObserver
 from pyobserver.host.host import ObserverHost
-from pyobserver.ledger.trajectory import TrajectoryObserver
-from pyobserver.ledger.writer import EventLedgerObserver
+from pyobserver.ledger.trajectories.observer import TrajectoryObserver
+from pyobserver.ledger.writing.writer import EventLedgerObserver
 
 
 class AuditLedger(Protocol):

@@ -15,7 +15,7 @@ from pyobserver.events.values import ToolCall, describe_error
 from pyobserver.host.handles import Turn
 from pyobserver.tools.audit import Audit, AuditLedger
 from pyobserver.tools.budget import size_of
-from pyobserver.tools.calling import Calling
+from pyobserver.tools.calling.blocking import Calling
 from pyobserver.tools.cancellation import ToolCancelled
 from pyobserver.tools.context import ToolContext
 from pyobserver.tools.policy import Allow, Ask, Deny, Ruling
@@ -90,7 +90,7 @@ class ToolGate:
         A sync tool or `confirm` runs on a thread. The token cancels an async tool's task.
         Cancelling this task cancels the call's token, reports `stopped`, and passes on.
         """
-        from pyobserver.tools.calling_async import AsyncCalling
+        from pyobserver.tools.calling.awaiting import AsyncCalling
 
         return await self._run(AsyncCalling(), tool, call, ctx, turn, actor)
 

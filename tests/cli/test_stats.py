@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pyobserver as po
-from pyobserver.cli import calls, measures, reporting, tally
+from pyobserver.cli import calls, reporting
+from pyobserver.cli.stats import measures, tally
 from tests.cli.helpers import Output, stamped, write_ledger
 from tests.support import shared
 

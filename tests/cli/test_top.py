@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pyobserver as po
-from pyobserver.cli import board as board_module
-from pyobserver.cli.board import Board
-from pyobserver.cli.board_feed import BoardFeed
-from pyobserver.cli.demo_agent import run_agent
+from pyobserver.cli.demo.agent import run_agent
 from pyobserver.cli.sources import Source
+from pyobserver.cli.top import board as board_module
+from pyobserver.cli.top.board import Board
+from pyobserver.cli.top.feed import BoardFeed
 from tests.cli.helpers import Output, stamped, write_ledger
 from tests.cli.test_tail import HARMFUL, NASTY, one_of_each_kind
 from tests.support import require, wait_until
@@ -22,9 +22,9 @@ from tests.support import require, wait_until
 def watch(monkeypatch):
     """Run an async scenario, which gets a `Screen`, against the dashboard."""
     require("textual")
-    from pyobserver.cli.dashboard import Dashboard
+    from pyobserver.cli.top.dashboard import Dashboard
 
-    monkeypatch.setattr("pyobserver.cli.dashboard._REFRESH_S", 0.3)
+    monkeypatch.setattr("pyobserver.cli.top.dashboard._REFRESH_S", 0.3)
 
     async def play(source, scenario, size):
         with source.open(follow=True) as events, BoardFeed(events, source.name) as feed:

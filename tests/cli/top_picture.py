@@ -8,11 +8,11 @@ import threading
 import time
 
 from pyobserver import EventHub, ObserverHost
-from pyobserver.cli.board import HISTORY_S
-from pyobserver.cli.board_feed import BoardFeed
-from pyobserver.cli.dashboard import Dashboard
-from pyobserver.cli.demo_agent import run_agent
+from pyobserver.cli.demo.agent import run_agent
 from pyobserver.cli.sources import Source
+from pyobserver.cli.top.board import HISTORY_S
+from pyobserver.cli.top.dashboard import Dashboard
+from pyobserver.cli.top.feed import BoardFeed
 from tests.support import ROOT
 
 HUB = "scripted-agents"

@@ -93,7 +93,7 @@ def test_a_busy_producer_starves_no_other(open_hub):
 
 
 def test_a_sleeping_reader_is_woken_by_a_producer_that_it_has_never_seen(open_hub, monkeypatch):
-    monkeypatch.setattr("pyobserver.hub.waiting._LONGEST_SLEEP_S", 600)
+    monkeypatch.setattr("pyobserver.events.reader.LONGEST_PAUSE_S", 600)
     sub = attach("chat", follow=True)
     for number in range(3):
         threading.Timer(0.05, lambda number=number: publish(open_hub()[1], [number])).start()

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 import pyobserver as po
-from pyobserver.ledger import appender
+from pyobserver.ledger.writing import appender
 from tests.ledger.helpers import host_of, note, notes, rows
 from tests.support import run_python, wait_until
 
@@ -77,7 +77,7 @@ def test_eight_processes_append_large_rows_without_mixing_them(
     max_bytes, patience_s, tmp_path, start_process
 ):
     code = PRELUDE + (
-        f"sys.modules['pyobserver.ledger.appender']._LOCK_PATIENCE_S = {patience_s}\n"
+        f"sys.modules['pyobserver.ledger.writing.appender']._LOCK_PATIENCE_S = {patience_s}\n"
         "print(flush=True); input()\n"
         "for n in range(50): host.emit(po.CustomContext('n', sys.argv[2] * (256 << 10), turn=n))"
     )

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import pyobserver as po
-from pyobserver.ledger import event_sink
+from pyobserver.ledger.writing import event_sink
 from tests.ledger.helpers import full_disk, host_of, note, notes, rows, stamped
 from tests.support import wait_until
 

@@ -14,8 +14,8 @@ import pyobserver as po
 from pyobserver.events import jsontext
 from pyobserver.events.observed import from_row
 from pyobserver.events.rows import parse_rows
-from pyobserver.ledger import documents
-from pyobserver.ledger import lines as lines_module
+from pyobserver.ledger.reading import documents
+from pyobserver.ledger.reading import lines as lines_module
 from pyobserver.testing import EventLog
 from tests.ledger.helpers import NOON_NS, SAMPLES, lines, note, notes, one_of_each_kind, stamped
 from tests.support import require, unavailable

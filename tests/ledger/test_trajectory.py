@@ -5,8 +5,8 @@ import tracemalloc
 import pytest
 
 import pyobserver as po
-from pyobserver.ledger import sink
-from pyobserver.ledger import trajectory as module
+from pyobserver.ledger.trajectories import observer as module
+from pyobserver.ledger.writing import sink
 from tests.ledger.helpers import SAMPLES, full_disk, host_of, one_of_each_kind, rows, stamped
 
 

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import pyobserver as po
-from pyobserver.ledger import encoding
+from pyobserver.ledger.writing import encoding
 from tests.ledger.helpers import host_of, note, notes, rows, stamped
 from tests.support import require, wait_until
 

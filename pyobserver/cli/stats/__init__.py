@@ -1,0 +1,74 @@
+"""Sum up SOURCE: runs, turns, tokens by model, time to first token, gaps between tokens, tool
+times and errors, and what was lost."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from pyobserver.cli import options, reporting, terminal
+from pyobserver.cli.formats import amount, counted, duration, table
+from pyobserver.cli.progress import progress
+from pyobserver.cli.stats.tally import TOKEN_FIELDS, Tally
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    reporting.add_arguments(parser)
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    tally = Tally()
+    with reporting.reading(args) as (events, stream), progress(events.reader):
+        tally.add_all(stream)
+    report = tally.report(events.orphaned, events.damaged)
+    if args.json:
+        terminal.print_json(report)
+    else:
+        sections = _overview(report), _latency(report), _models(report), _tools(report)
+        print("\n\n".join(filter(None, sections)))
+
+
+def _overview(report: dict[str, Any]) -> str:
+    span = ""
+    if report["events"]:
+        span = f" over {duration(report['seconds'] * 1000)}, from {report['first_ts'][:19]}Z"
+    lines = {
+        "events": amount(report["events"]) + span,
+        "runs": "{runs:,} ({failed_runs:,} failed)".format(**report),
+        "turns": amount(report["turns"]),
+        "tokens": "{input_tokens:,} in, {output_tokens:,} out".format(**report),
+        "tool calls": f"{report['tool_calls']:,} ({counted(report['tool_errors'], 'error')})",
+        "verdicts": ", ".join(f"{count:,} {name}" for name, count in report["verdicts"].items()),
+        "losses": "{missed:,} missed, {truncated:,} truncated, ".format(**report)
+        + f"{counted(report['lost_producers'], 'lost producer')}, "
+        + counted(report["damaged_lines"], "damaged line"),
+    }
+    return "\n".join(f"{name:12}{terminal.harmless(text)}" for name, text in lines.items() if text)
+
+
+def _spread(summary: dict[str, Any]) -> list[str]:
+    return [duration(summary[name]) for name in ("p50", "p99", "max")]
+
+
+def _latency(report: dict[str, Any]) -> str:
+    measures = {"first token": report["first_token_ms"], "between tokens": report["token_gap_ms"]}
+    rows = [[name, amount(m["count"]), *_spread(m)] for name, m in measures.items() if m["count"]]
+    return table(["LATENCY", "COUNT", "P50", "P99", "MAX"], rows) if rows else ""
+
+
+def _models(report: dict[str, Any]) -> str:
+    rows = [
+        [model, *(amount(sums[name]) for name in ("calls", *TOKEN_FIELDS))]
+        for model, sums in report["models"].items()
+    ]
+    header = ["MODEL", "CALLS", "INPUT", "OUTPUT", "CACHED", "CACHE WRITE", "REASONING"]
+    return table(header, rows) if rows else ""
+
+
+def _tools(report: dict[str, Any]) -> str:
+    rows = [
+        [name, amount(tool["calls"]), amount(tool["errors"]), *_spread(tool["duration_ms"])]
+        for name, tool in report["tools"].items()
+    ]
+    return table(["TOOL", "CALLS", "ERRORS", "P50", "P99", "MAX"], rows) if rows else ""

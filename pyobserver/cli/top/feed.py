@@ -1,0 +1,127 @@
+"""Fills the board of `top` from a thread, so that reading goes on while it is drawn."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterator
+
+from pyobserver import HubClosed, Subscription, list_hubs
+from pyobserver.cli.sources import Events
+from pyobserver.cli.top.board import Board
+
+_IDLE_S = 0.1
+_MAX_ROWS, _MIN_ROWS = 65_536, 256
+# How long one batch may keep the board from the screen.
+_SLICE_S = 0.02
+_ROLL_CALL_S = 1.0
+
+
+class _LatestNotice(logging.Handler):
+    """The screen hides stderr, where a source would tell that its server is down."""
+
+    text = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.text = f"{time.strftime('%H:%M:%S')} {record.getMessage()}"
+
+
+class _Departures:
+    """Producers that were open and are no more. No event tells of one that closes its hub."""
+
+    def __init__(self, hub_name: str | None) -> None:
+        self.gone: set[str] = set()
+        self._hub_name = hub_name
+        self._open: set[str] = set()
+        self._due = 0.0
+
+    def look(self) -> None:
+        if time.monotonic() >= self._due:
+            hubs = [hub for hub in list_hubs() if hub.name == self._hub_name]
+            now = {one.producer for hub in hubs for one in hub.producers if one.state != "closed"}
+            self.gone |= self._open - now
+            self._open, self._due = now, time.monotonic() + _ROLL_CALL_S
+
+
+class BoardFeed:
+    """`error` is what stopped the reading, if anything did. `notice.text` is the last warning."""
+
+    def __init__(self, events: Events, hub_name: str | None = None) -> None:
+        self._events, self._hub_name = events, hub_name
+        self._board = Board()
+        self._lock = threading.Lock()
+        self._is_wanted = self._is_stopped = False
+        self._thread = threading.Thread(target=self._read, name="pyobserver-top", daemon=True)
+        self.error: Exception | None = None
+        self.has_ended = False
+        self.notice = _LatestNotice(logging.WARNING)
+
+    def __enter__(self) -> BoardFeed:
+        logging.getLogger("pyobserver").addHandler(self.notice)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_stopped = True
+        self._thread.join()
+        logging.getLogger("pyobserver").removeHandler(self.notice)
+
+    @contextlib.contextmanager
+    def board(self) -> Iterator[Board]:
+        """The board, which stands still meanwhile."""
+        self._is_wanted = True
+        with self._lock:
+            self._is_wanted = False
+            yield self._board
+
+    def _read(self) -> None:
+        try:
+            if isinstance(self._events.reader, Subscription):
+                with contextlib.suppress(HubClosed):
+                    self._read_columns(self._events.reader)
+            else:
+                self._read_events()
+        except Exception as error:
+            self.error = error
+        self._note_losses()
+        self.has_ended = True
+
+    def _read_columns(self, subscription: Subscription) -> None:
+        rows, departures = _MIN_ROWS, _Departures(self._hub_name)
+        while not self._is_stopped:
+            departures.look()
+            columns = subscription.recv_columns(rows, _IDLE_S)
+            with self._lock:
+                began = time.thread_time()
+                self._board.add_columns(columns)
+                cost_s = time.thread_time() - began
+                is_behind = len(columns) == rows
+                if not is_behind and departures.gone:
+                    self._board.end_runs_of(departures.gone)
+                    departures.gone.clear()
+            if cost_s > _SLICE_S:
+                rows = max(rows // 2, _MIN_ROWS)
+            elif is_behind:
+                rows = min(rows * 2, _MAX_ROWS)
+            self._note_losses()
+            # When it has caught up, a pause makes batches large and spares the producer wake-ups.
+            self._rest(0 if is_behind else 0.005)
+
+    def _read_events(self) -> None:
+        for batch in self._events.batches(_IDLE_S):
+            if self._is_stopped:
+                return
+            with self._lock:
+                self._board.add_events(batch)
+            self._note_losses()
+            self._rest(0)
+
+    def _note_losses(self) -> None:
+        self._board.orphaned, self._board.damaged = self._events.orphaned, self._events.damaged
+
+    def _rest(self, seconds: float) -> None:
+        # Python's locks are not fair: without a pause this thread would win it back every time.
+        if seconds or self._is_wanted:
+            time.sleep(seconds or 0.001)

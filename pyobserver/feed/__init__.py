@@ -1,0 +1,1 @@
+"""One run to one client, for any number of clients."""

@@ -1,0 +1,1 @@
+"""Runs observers off the run's path, each behind a bounded queue."""

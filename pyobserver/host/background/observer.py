@@ -1,0 +1,156 @@
+"""Runs any observer off the run's path."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from pyobserver.events.contexts import LoopEvent
+from pyobserver.events.observed import ObservedEvent
+from pyobserver.events.payload import snapshot
+from pyobserver.events.table import KINDS, UNKNOWN
+from pyobserver.host.background.backlog import Item, Order
+from pyobserver.host.background.mailbox import Mailbox
+from pyobserver.host.background.worker import Job
+from pyobserver.host.observers import EventObserver
+from pyobserver.host.recipient import Recipient, is_async
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+
+class BackgroundObserver(EventObserver):
+    """Calls `obs` on a thread of its own, in order, so that the run never waits for it.
+
+    Events are copied and stamped as they enter. Beyond `max_queue` the oldest are dropped, and
+    `obs` is told by `on_missed` and `missed`. Callbacks may be async: they run on `loop`, or else
+    on a private one. Calls never overlap, unless one outlasts `call_timeout` seconds: then it is
+    no longer awaited, and is cancelled if it is async. What `obs` raises is logged.
+    """
+
+    def __init__(
+        self,
+        obs: object,
+        *,
+        max_queue: int = 10_000,
+        call_timeout: float | None = None,
+        loop: AbstractEventLoop | None = None,
+    ) -> None:
+        if loop is not None and not hasattr(loop, "call_soon_threadsafe"):
+            raise TypeError(f"loop must be an asyncio event loop, not {type(loop).__name__}")
+        recipient = Recipient(obs)
+        calls = _Calls(recipient)
+        self.observer = obs
+        self.only_kinds = _wanted_kinds(recipient)
+        self._stamp = self._numbering().stamp
+        self._mailbox = Mailbox(
+            recipient.name,
+            calls.jobs_for,
+            max_queue=max_queue,
+            call_timeout=call_timeout,
+            loop=loop,
+            has_async=bool(calls.async_ids),
+        )
+        weakref.finalize(self, self._mailbox.finish, close_observer=False).atexit = False
+
+    @property
+    def dropped(self) -> int:
+        """Events that `obs` will never get: the queue was full or closed, or its loop was."""
+        return self._mailbox.dropped
+
+    def _inline(self) -> Callable[[Any], object]:
+        return self._enter
+
+    def _enter(self, ctx: LoopEvent) -> None:
+        ctx, mailbox = snapshot(ctx), self._mailbox
+        # Stamped under the lock, so that `seq` rises along the queue whatever threads do.
+        with mailbox.lock:
+            has_dropped = mailbox.put(self._stamp(ctx))
+        if has_dropped:
+            mailbox.report_drop()
+
+    def on_event(self, seen: ObservedEvent, /) -> None:
+        """Queue an event that already has its envelope."""
+        if (copy := snapshot(seen.event)) is not seen.event:
+            seen = seen.__replace__(event=copy)
+        if self._mailbox.put(seen):
+            self._mailbox.report_drop()
+
+    def on_missed(self, count: int, /) -> None:
+        self._mailbox.announce_loss(count)
+
+    def reset(self) -> None:
+        """Have `obs` reset after the events that are queued now. A reset is never dropped."""
+        self._mailbox.put(Order.RESET)
+
+    def flush(self, timeout: float | None = None) -> bool:
+        """Wait until `obs` has handled what is queued now. False if the time ran out.
+
+        From a callback, or on the loop that runs the callbacks, it cannot wait and answers at once.
+        """
+        return self._mailbox.flush(timeout)
+
+    def close(self, timeout: float | None = 2.0) -> None:
+        """Drain the queue and close `obs`. What is left after `timeout` is dropped and counted.
+
+        Where `flush` cannot wait, this returns at once too, and the queue drains behind it.
+        """
+        self._mailbox.close(timeout)
+
+    async def aflush(self, timeout: float | None = None) -> bool:
+        """`flush` that leaves the event loop running."""
+        import asyncio
+
+        return await asyncio.to_thread(self.flush, timeout)
+
+    async def aclose(self, timeout: float | None = 2.0) -> None:
+        """`close` that leaves the event loop running."""
+        import asyncio
+
+        await asyncio.to_thread(self.close, timeout)
+
+    def __enter__(self) -> BackgroundObserver:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> BackgroundObserver:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        return f"<BackgroundObserver of {self._mailbox.name}>"
+
+
+class _Calls:
+    """Which calls an item stands for. Kept apart, so that the worker keeps no wrapper alive."""
+
+    def __init__(self, recipient: Recipient) -> None:
+        self._recipient = recipient
+        self.async_ids = {id(method) for method in recipient.methods.values() if is_async(method)}
+
+    def jobs_for(self, item: Item) -> Iterator[Job]:
+        if isinstance(item, ObservedEvent):
+            for method, argument in self._recipient.calls(item):
+                is_event = type(argument) is not int
+                yield Job(
+                    method, (argument,), is_async=id(method) in self.async_ids, is_event=is_event
+                )
+            return
+        name, args = (item.value, ()) if isinstance(item, Order) else ("on_missed", (item,))
+        if (own := self._recipient.methods.get(name)) is not None:
+            yield Job(own, args, is_async=id(own) in self.async_ids)
+
+
+def _wanted_kinds(recipient: Recipient) -> frozenset[str] | None:
+    """What the observer has no method for takes no time, and no room in the queue."""
+    kinds = frozenset(kind for kind, row in KINDS.items() if row.callback in recipient.methods)
+    if UNKNOWN in kinds:
+        return None
+    if recipient.on_event is None:
+        return kinds
+    return None if recipient._kinds is None else kinds | recipient._kinds

@@ -1,0 +1,132 @@
+"""The thread that makes the calls of a mailbox."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from pyobserver.host.recipient import Method
+
+if TYPE_CHECKING:
+    from pyobserver.host.background.loop import CallLoop
+    from pyobserver.host.background.mailbox import Mailbox
+
+# How long a stretch of async calls may keep the application's loop from its other tasks.
+_STRETCH_S = 0.001
+_STOP_WAIT_S = 0.01
+
+
+class Job:
+    """One call of an observer's method. `ask_to_stop` is called if it is given up on.
+
+    It does not begin while `is_held()`, which must soon turn false, unless the queue is filling.
+    """
+
+    __slots__ = (
+        "args",
+        "ask_to_stop",
+        "began",
+        "cancel",
+        "is_async",
+        "is_event",
+        "is_held",
+        "method",
+    )
+
+    def __init__(
+        self,
+        method: Method,
+        args: tuple[Any, ...],
+        *,
+        is_async: bool,
+        is_event: bool = False,
+        ask_to_stop: Callable[[], object] | None = None,
+        is_held: Callable[[], bool] | None = None,
+    ) -> None:
+        self.method = method
+        self.args = args
+        self.is_async = is_async
+        self.is_event = is_event
+        self.ask_to_stop = ask_to_stop
+        self.is_held = is_held
+        self.began = 0.0
+        # Set once it is being awaited.
+        self.cancel: Callable[[], object] | None = None
+
+    @property
+    def name(self) -> str:
+        return getattr(self.method, "__name__", "a call")
+
+    def stop(self) -> None:
+        """Ask it to end. This may run the observer's cancellation callbacks."""
+        if stop := self.ask_to_stop or self.cancel:
+            stop()
+
+    def stop_from_afar(self) -> None:
+        """`stop` for a thread of the application, which those callbacks must not hold up."""
+        stopper = threading.Thread(target=self.stop, name="pyobserver stop", daemon=True)
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts none at exit
+            stopper.start()
+            stopper.join(_STOP_WAIT_S)
+
+
+class Worker(threading.Thread):
+    """Takes jobs until its mailbox has no more for it. Nothing that a job raises gets out."""
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        super().__init__(name=f"pyobserver {mailbox.name}", daemon=True)
+        self.job: Job | None = None
+        self._mailbox = mailbox
+
+    def run(self) -> None:
+        while (job := self._mailbox.next_job(self, wait=True)) is not None:
+            try:
+                result = job.method(*job.args)
+                if result is not None and inspect.isawaitable(result):
+                    self._await_on_loop(job, result)
+            except BaseException as error:
+                self._mailbox.report(job, error)
+
+    def _await_on_loop(self, job: Job, result: Awaitable[Any]) -> None:
+        try:
+            loop = self._mailbox.call_loop()
+            loop.run(self._await_jobs(loop, job, result))
+        finally:
+            if job.cancel is None:
+                if inspect.iscoroutine(result):
+                    result.close()
+                self._mailbox.report_unstarted(job)
+
+    async def _await_jobs(self, loop: CallLoop, first: Job, result: Awaitable[Any]) -> None:
+        """Go on with the async jobs that follow: a change of threads for each costs far more."""
+        import asyncio
+
+        cancel = loop.canceller()
+        job: Job | None = first
+        stretch_ends = time.monotonic() + _STRETCH_S
+        while job is not None:
+            job.cancel = cancel
+            try:
+                await (result if job is first else job.method(*job.args))
+            except (asyncio.CancelledError, GeneratorExit):
+                self._mailbox.report_cancelled(job)
+                return
+            except BaseException as error:
+                if _is_ctrl_c(error):
+                    self._mailbox.report_cancelled(job)
+                    raise
+                self._mailbox.report(job, error)
+            if time.monotonic() > stretch_ends:
+                await asyncio.sleep(0)
+                stretch_ends = time.monotonic() + _STRETCH_S
+            job = self._mailbox.next_job(self, wait=False)
+
+
+def _is_ctrl_c(error: BaseException) -> bool:
+    """On the application's loop it lands in whichever task is running, and is not ours to keep."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and isinstance(error, KeyboardInterrupt)

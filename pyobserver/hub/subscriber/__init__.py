@@ -1,0 +1,1 @@
+"""An observer in a process of its own."""

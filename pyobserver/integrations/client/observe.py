@@ -1,0 +1,124 @@
+"""Make every model call of one OpenAI or Anthropic client a turn."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from pyobserver import ObserverHost
+from pyobserver.integrations._common import checked_host, field, harmless, query_of
+from pyobserver.integrations.client.call import ClientCall
+
+_Client = TypeVar("_Client")
+_MODEL_PATHS = ("/chat/completions", "/completions", "/responses", "/v1/messages")
+_current_call: ContextVar[ClientCall | None] = ContextVar("pyobserver_client_call", default=None)
+
+
+def observe_client(client: _Client, host: ObserverHost) -> _Client:
+    """Report each model call of an `openai` or `anthropic` client to `host`. Returns the client.
+
+    A call, streamed or not, becomes a turn of the current run, or a run of its own. Only this
+    client changes, and the copies that `with_options` makes of it from now on. Its requests stay
+    as they are, and it returns the SDK's own objects. Observing it again for one host does nothing.
+    """
+    checked_host(host)
+    target: Any = client
+    if isinstance(client, type) or not all(hasattr(client, n) for n in ("request", "with_options")):
+        raise TypeError(
+            f"observe_client() takes an OpenAI or Anthropic client, not {type(client).__name__}: "
+            "for other SDKs use pyobserver.streams.tap()"
+        )
+    observed_by = vars(client).get("_pyobserver_host")
+    if observed_by is host:
+        return client
+    if observed_by is not None:
+        raise ValueError(
+            "the client already reports to another host: register more observers there"
+        )
+    target._pyobserver_host = host
+    # Resources hold bound methods such as `client.post`, but those all look up `self.request`.
+    is_async = inspect.iscoroutinefunction(inspect.unwrap(target.request))
+    target.request = (_async_request if is_async else _sync_request)(target.request, host)
+    target.copy = target.with_options = _observed_copy(target.copy, host)
+    if hasattr(client, "_sleep_for_retry"):
+        target._sleep_for_retry = _reported_retry(target._sleep_for_retry)
+    return client
+
+
+def _sync_request(send: Callable[..., Any], host: ObserverHost) -> Callable[..., Any]:
+    @functools.wraps(send)
+    def request(cast_to: object, options: Any, **kwargs: Any) -> Any:
+        with _calling(host, options, kwargs) as call:
+            result = send(cast_to, options, **kwargs)
+            if call:
+                call.answered(result, is_async=False)
+        return result
+
+    return request
+
+
+def _async_request(send: Callable[..., Any], host: ObserverHost) -> Callable[..., Any]:
+    @functools.wraps(send)
+    async def request(cast_to: object, options: Any, **kwargs: Any) -> Any:
+        with _calling(host, options, kwargs) as call:
+            result = await send(cast_to, options, **kwargs)
+            if call:
+                call.answered(result, is_async=True)
+        return result
+
+    return request
+
+
+@contextlib.contextmanager
+def _calling(
+    host: ObserverHost, options: Any, kwargs: dict[str, Any]
+) -> Iterator[ClientCall | None]:
+    call = _begin(host, options, bool(kwargs.get("stream")))
+    token = _current_call.set(call)
+    try:
+        yield call
+    except BaseException as error:
+        if call:
+            call.request_failed(error)
+        raise
+    finally:
+        # A coroutine that is dropped is closed in whatever context collects it.
+        with contextlib.suppress(ValueError):
+            _current_call.reset(token)
+
+
+@harmless
+def _begin(host: ObserverHost, options: Any, streamed: bool) -> ClientCall | None:
+    if options.method.lower() != "post" or options.url.partition("?")[0] not in _MODEL_PATHS:
+        return None
+    body = options.json_data
+    query = query_of(field(body, "messages") or field(body, "input") or field(body, "prompt"))
+    model = field(body, "model")
+    call = ClientCall(host, query, model if isinstance(model, str) else "", streamed)
+    if not streamed and callable(options.post_parser):
+        options.post_parser = call.before(options.post_parser)
+    return call
+
+
+def _observed_copy(copy: Callable[..., Any], host: ObserverHost) -> Callable[..., Any]:
+    @functools.wraps(copy)
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        return observe_client(copy(*args, **kwargs), host)
+
+    return observed
+
+
+def _reported_retry(sleep: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(sleep)
+    def reported(*args: Any, **kwargs: Any) -> Any:
+        if call := _current_call.get():
+            # The SDKs wait inside the `except` that caught the failure, or pass its response.
+            call.retried(kwargs.get("response"), sys.exc_info()[1])
+        return sleep(*args, **kwargs)
+
+    return reported

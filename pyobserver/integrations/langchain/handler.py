@@ -1,0 +1,205 @@
+"""LangChain and LangGraph: a callback handler that reports to a host."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
+
+from pyobserver import ObserverHost
+from pyobserver.integrations._agent_run import AgentRun, OpenCall
+from pyobserver.integrations._common import checked_host, needs_extra
+
+with needs_extra("langchain"):
+    from langchain_core.callbacks import BaseCallbackHandler
+    from langchain_core.messages import BaseMessage, ToolMessage
+    from langchain_core.outputs import LLMResult
+
+    from pyobserver.integrations.langchain import messages as messages_
+    from pyobserver.integrations.langchain.tree import Tree, is_control_flow, is_interrupt
+
+if not TYPE_CHECKING:
+    # LangGraph tells of `interrupt_before` and `interrupt_after` only to its own class.
+    with contextlib.suppress(ImportError):
+        from langgraph.callbacks import GraphCallbackHandler as BaseCallbackHandler
+
+
+class ObserverCallbackHandler(BaseCallbackHandler):
+    """Pass it as `config={"callbacks": [handler]}`. One handler serves any number of runs at once.
+
+    The outermost chain or graph is a run, and each model call in it a turn. An inner graph or a
+    tool that calls a model is a child run. The session is `session_id`, unless the run's metadata
+    has a `session_id` or `thread_id`.
+    """
+
+    run_inline = True  # or each token of an async run would go through a thread pool
+
+    def __init__(self, host: ObserverHost, *, session_id: str = "") -> None:
+        self._host = checked_host(host)
+        self._tree = Tree(host, session_id)
+
+    def __eq__(self, other: object) -> bool:
+        # A sub-agent may have a handler and inherit another. LangChain keeps one of equal ones.
+        return isinstance(other, ObserverCallbackHandler) and other._host is self._host
+
+    def __hash__(self) -> int:
+        return hash(self._host)
+
+    def __deepcopy__(self, memo: object) -> ObserverCallbackHandler:
+        return self  # configs are copied with their callbacks
+
+    def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **info: Any) -> None:
+        parent = self._tree.enter(run_id, serialized, info, joins=False).parent
+        if parent and any(tag.startswith("graph:step:") for tag in info.get("tags") or ()):
+            parent.may_be_agent = True
+
+    def on_chain_end(self, outputs: Any, *, run_id: UUID, **info: Any) -> None:
+        try:
+            if node := self._tree.get(run_id):
+                _settle(node.nearest_agent(), outputs)
+                if node.agent and node.may_be_agent:
+                    _refuse_unreadable_calls(node.agent)
+        finally:
+            self._tree.leave(run_id, None)
+
+    def on_chain_error(self, error: BaseException, *, run_id: UUID, **info: Any) -> None:
+        self._tree.leave(run_id, error)
+
+    def on_retriever_start(self, serialized: Any, query: str, *, run_id: UUID, **info: Any) -> None:
+        self._tree.enter(run_id, serialized, info, joins=True)
+
+    def on_retriever_end(self, documents: Any, *, run_id: UUID, **info: Any) -> None:
+        self._tree.leave(run_id, None)
+
+    def on_retriever_error(self, error: BaseException, *, run_id: UUID, **info: Any) -> None:
+        self._tree.leave(run_id, error)
+
+    def on_interrupt(self, event: Any) -> None:
+        if node := self._tree.get(event.run_id):
+            node.nearest_agent().is_interrupted = True
+
+    def on_chat_model_start(
+        self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **info: Any
+    ) -> None:
+        node = self._tree.enter(run_id, serialized, info, joins=True)
+        history = messages[0]
+        agent = self._tree.agent_for_model(node)
+        _settle(agent, history)
+        request = len(history), history[-1].content if history else None
+        past_calls = messages_.call_ids(history) if agent.has_open_calls else ()
+        node.wants_structured_output = "ls_structured_output_format" in (info.get("options") or ())
+        node.asked = agent.ask(messages_.query_of(history), _model_name(info), request, past_calls)
+
+    def on_llm_start(
+        self, serialized: Any, prompts: list[str], *, run_id: UUID, **info: Any
+    ) -> None:
+        node = self._tree.enter(run_id, serialized, info, joins=True)
+        agent = self._tree.agent_for_model(node)
+        node.asked = agent.ask(prompts[0], _model_name(info), prompts[0], ())
+
+    def on_llm_new_token(self, token: Any, *, chunk: Any = None, run_id: UUID, **info: Any) -> None:
+        if (node := self._tree.get(run_id)) and (asked := node.asked) and not node.has_events:
+            node.has_tokens = True
+            if (message := getattr(chunk, "message", None)) is None:
+                asked.text(token)
+                return
+            text, thinking = messages_.text_and_thinking(message)
+            asked.thinking(thinking)
+            asked.text(text)
+            if not text and getattr(message, "tool_call_chunks", None):
+                asked.note_token()
+
+    def on_stream_event(self, event: Any, *, run_id: UUID, **info: Any) -> None:
+        """Comes beside `on_llm_new_token`, or in its place, under `stream_events(version="v3")`."""
+        if (node := self._tree.get(run_id)) and node.asked and (delta := event.get("delta")):
+            if node.has_tokens:
+                return
+            node.has_events = True
+            node.asked.note_token()
+            node.asked.thinking(delta.get("reasoning", ""))
+            node.asked.text(delta.get("text", ""))
+
+    def on_retry(self, retry_state: Any, *, run_id: UUID, **info: Any) -> None:
+        if (node := self._tree.get(run_id)) and node.asked:
+            error = retry_state.outcome.exception() if retry_state.outcome else None
+            node.nearest_agent().failed(node.asked, error or "RetryError: the reply was refused")
+            node.asked.try_again()
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **info: Any) -> None:
+        try:
+            if (node := self._tree.get(run_id)) and node.asked:
+                reply, is_output = messages_.reply_of(response), node.wants_structured_output
+                node.nearest_agent().answered(node.asked, reply, is_output=is_output)
+        finally:
+            self._tree.leave(run_id, None)
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **info: Any) -> None:
+        try:
+            if (node := self._tree.get(run_id)) and node.asked:
+                partial = messages_.reply_of(info.get("response"))
+                node.nearest_agent().failed(node.asked, error, partial)
+        finally:
+            self._tree.leave(run_id, error)
+
+    def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **info: Any) -> None:
+        node = self._tree.enter(run_id, serialized, info, joins=True)
+        node.may_be_agent = True
+        agent = node.nearest_agent()
+        input = input_str if info.get("inputs") is None else info["inputs"]
+        # A tool that is given only the arguments is not told the id of the call.
+        waiting = (known.call for known in _waiting_calls(agent, info.get("tool_call_id")))
+        alike = (call.call_id for call in waiting if (call.name, call.input) == (node.name, input))
+        call_id = info.get("tool_call_id") or next(alike, str(run_id))
+        node.call = agent.start_tool(call_id, node.name, input)
+
+    def on_tool_end(self, output: Any, *, run_id: UUID, **info: Any) -> None:
+        if (node := self._tree.get(run_id)) is None:
+            return
+        if node.parent is not None:
+            self._tree.leave(run_id, None)  # a sub-agent ends before the call that it answers
+        message = next(messages_.latest_tool_messages(output), None)
+        is_error = message is not None and message.status == "error"
+        output = output if message is None else message.content
+        (node.parent or node).nearest_agent().end_tool(node.call, output, is_error)
+        self._tree.leave(run_id, None)
+
+    def on_tool_error(self, error: BaseException, *, run_id: UUID, **info: Any) -> None:
+        node = self._tree.get(run_id)
+        if node and node.call and isinstance(error, Exception) and not is_control_flow(error):
+            node.call.note_error(error)
+            # What called the tool may call it again, so the result waits until that has ended.
+            (node.parent or node).failed_calls.append(node.call)
+        elif node and node.parent and is_control_flow(error) and not is_interrupt(error):
+            self.on_tool_end(error.args[0], run_id=run_id)
+        self._tree.leave(run_id, error)
+
+    def on_custom_event(self, name: str, data: Any, *, run_id: UUID, **info: Any) -> None:
+        if node := self._tree.get(run_id):
+            caller = node.parent if node.call and node.parent else node
+            caller.nearest_agent().custom(name, data, node.call)
+
+
+def _waiting_calls(agent: AgentRun, known_id: str | None) -> list[OpenCall]:
+    return [] if known_id else [call for call in agent.open_calls() if not call.began]
+
+
+def _settle(agent: AgentRun, output: object) -> None:
+    """Take the results of calls that no tool answered, such as one to a tool that is not there."""
+    message: ToolMessage
+    for message in messages_.latest_tool_messages(output) if agent.has_open_calls else ():
+        call = agent.find(message.tool_call_id)
+        if call is not None and (not call.began or call.error):
+            agent.end_tool(call, message.content, message.status == "error")
+
+
+def _refuse_unreadable_calls(agent: AgentRun) -> None:
+    """A graph passes over a call whose arguments are no JSON, and says nothing."""
+    for call in agent.open_calls():
+        if not call.began and isinstance(call.call.input, str):
+            agent.end_tool(call, "InvalidToolCall: the arguments are not a JSON object", True)
+
+
+def _model_name(info: dict[str, Any]) -> str:
+    parameters = info.get("invocation_params") or {}
+    name = (info.get("metadata") or {}).get("ls_model_name")
+    return str(name or parameters.get("model_name") or parameters.get("model") or "")

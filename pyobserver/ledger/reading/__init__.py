@@ -1,0 +1,1 @@
+"""Reads a ledger back, however its files were rotated or saved."""

@@ -1,0 +1,1 @@
+"""Writes one record for each run."""

@@ -1,0 +1,158 @@
+"""OpenAI's Chat Completions, and the dialects of the many servers that imitate it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pyobserver.streams.calls import PendingCall
+from pyobserver.streams.fold import NO_USAGE, ODD_SHAPE, Emit, Fold, Usage, openai_usage
+from pyobserver.streams.openai.chat_calls import CallRouter
+from pyobserver.streams.shapes import Fields, error_message, fields, items, string
+
+# Finish reasons by which a server says that it gave up.
+_FAILURES = frozenset({"error", "network_error", "insufficient_system_resource"})
+_COUNTS = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens")
+_NOT_SKIMMED = frozenset({"error", "usage", "x_groq"})
+
+
+class ChatFold(Fold):
+    format = "openai-chat"
+
+    def __init__(self, emit_text: Emit, emit_thinking: Emit) -> None:
+        super().__init__(emit_text, emit_thinking)
+        self._usage: Fields = {}
+        self._has_plain_reasoning = False
+        self._router = CallRouter(self.calls)
+
+    @staticmethod
+    def recognizes(event: Fields) -> bool:
+        if event.get("type") == "chunk":
+            event = fields(event.get("chunk"))
+        return isinstance(event.get("choices"), list) or string(event.get("object")).startswith(
+            "chat.completion"
+        )
+
+    def skim(self, item: Any) -> bool:
+        try:
+            if type(item) is dict:
+                (choice,) = item["choices"]
+                delta = choice["delta"]
+                if "error" in item or "x_groq" in item or "error" in choice or "usage" in choice:
+                    return False
+                has_one_field = len(delta) == 1
+            else:
+                if (extra := item.__pydantic_extra__) and not _NOT_SKIMMED.isdisjoint(extra):
+                    return False
+                item = item.__dict__
+                (model,) = item["choices"]
+                if (extra := model.__pydantic_extra__) and not _NOT_SKIMMED.isdisjoint(extra):
+                    return False
+                choice = model.__dict__ or extra
+                model = choice["delta"]
+                delta = model.__dict__
+                if extra := model.__pydantic_extra__:
+                    delta = delta | extra
+                has_one_field = not extra and len(model.__pydantic_fields_set__) == 1
+            if choice["index"] or choice.get("finish_reason") or item.get("usage"):
+                return False
+            content = delta.get("content")
+        except ODD_SHAPE:
+            return False
+        if not delta or (not self.model and item.get("model")):
+            return False
+        if has_one_field and content and type(content) is str and self.text:
+            self.text.append(content)
+            self._emit_text(content)
+        elif not (has_one_field and self._router.skim(delta.get("tool_calls"))):
+            self._take_delta(delta)
+        return True
+
+    def take(self, event: Fields) -> None:
+        if "chunk" in event:  # as the SDK's helper wraps it
+            event = fields(event["chunk"])
+        if model := event.get("model"):
+            self.model = string(model)
+        for choice in items(event.get("choices")):
+            choice = fields(choice)
+            if not choice.get("index"):
+                self._take_choice(choice)
+        if usage := event.get("usage"):
+            self._take_usage(usage)
+        elif "x_groq" in event:
+            groq = fields(event["x_groq"])
+            self._take_usage(groq.get("usage"))
+            if groq.get("error"):
+                self.error = error_message(groq["error"])
+
+    def _take_choice(self, choice: Fields) -> None:
+        if delta := choice.get("delta"):
+            self._take_delta(fields(delta))
+        elif message := choice.get("message"):
+            # Beside deltas, as Perplexity sends it, the message only repeats them.
+            if not (self.text or self.thinking or self.calls):
+                self._take_message(fields(message))
+        else:
+            self.add_text(choice.get("text"))  # the older Completions
+        if reason := choice.get("finish_reason"):
+            self.stop_reason = string(reason)
+            if self.stop_reason in _FAILURES:
+                self.error = f"the provider stopped with the finish reason {self.stop_reason!r}"
+        if error := choice.get("error"):
+            self.error = error_message(error)
+        if "usage" in choice:  # Moonshot
+            self._take_usage(choice["usage"])
+
+    def _take_message(self, message: Fields) -> None:
+        calls = enumerate(items(message.get("tool_calls")))
+        self._take_delta({**message, "tool_calls": [{**fields(c), "index": i} for i, c in calls]})
+
+    def _take_delta(self, delta: Fields) -> None:
+        # Some send the same reasoning under two or three of these names.
+        if reasoning := (
+            delta.get("reasoning_content") or delta.get("reasoning") or delta.get("reasoning_text")
+        ):
+            self._has_plain_reasoning = True
+            self.add_thinking(reasoning)
+        elif "reasoning_details" in delta and not self._has_plain_reasoning:
+            for detail in map(fields, items(delta["reasoning_details"])):
+                self.add_thinking(detail.get("text") or detail.get("summary"))
+        if content := delta.get("content"):
+            if type(content) is list:
+                self._take_parts(content)
+            else:
+                self.add_text(content)
+        if refusal := delta.get("refusal"):
+            self.add_text(refusal)
+        if calls := delta.get("tool_calls"):
+            if self.first_token_at is None:
+                self.note_token()
+            for call in items(calls) or (calls,):
+                if not self._router.skim((call,)):
+                    self._router.take(fields(call))
+        elif function := delta.get("function_call"):
+            self.note_token()
+            self._router.take({"function": function})
+
+    def _take_parts(self, parts: object) -> None:
+        """Typed content, as Mistral's and Databricks' reasoning models send it."""
+        for part in map(fields, items(parts)):
+            if part.get("type") in ("thinking", "reasoning"):
+                thought = part.get("thinking") or part.get("summary") or part.get("text")
+                self.add_thinking(thought)
+                for piece in items(thought):
+                    self.add_thinking(fields(piece).get("text"))
+            else:
+                self.add_text(part.get("text") or part.get("refusal"))
+
+    def _take_usage(self, usage: object) -> None:
+        sent = fields(usage)
+        # Some fill the chunks around the real counts with zeros.
+        if not self._usage or any(map(sent.get, _COUNTS)):
+            self._usage = dict(sent)
+
+    def usage(self) -> Usage:
+        usage = openai_usage(self._usage)
+        return usage if any(usage) or self.stop_reason or self.saw_last_event else NO_USAGE
+
+    def tool_calls(self) -> list[PendingCall]:
+        return self._router.in_order()

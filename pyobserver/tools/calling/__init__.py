@@ -1,0 +1,1 @@
+"""How the gate calls a policy, a confirmation and a tool."""

@@ -1,0 +1,105 @@
+"""How the gate calls a policy, a confirmation and a tool without blocking the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import inspect
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from pyobserver.host.recipient import is_async
+from pyobserver.tools.calling.blocking import Calling, Outcome, outcome_of
+from pyobserver.tools.cancellation import CancellationToken, ToolCancelled
+
+# An async tool that watches its token gets this long to end by itself before its task is cancelled.
+_GRACE_S = 0.1
+
+
+class AsyncCalling(Calling):
+    async def policy(self, function: Callable[[], Any], token: CancellationToken) -> Outcome:
+        return await _settled(outcome_of(function), token, 0)
+
+    async def confirm(self, function: Callable[[], Any], token: CancellationToken) -> Outcome:
+        if _is_async(function):
+            return await self.policy(function, token)
+        outcome, error = await _until_cancelled(_on_own_thread(function), token, 0)
+        return (None, error) if error else await _settled(outcome, token, 0)
+
+    async def tool(self, function: Callable[[], Any], token: CancellationToken) -> Outcome:
+        def unless_cancelled() -> Any:
+            # It may have waited long for a free thread.
+            token.raise_if_cancelled()
+            return function()
+
+        if _is_async(function):
+            outcome = outcome_of(function)
+        else:
+            outcome = await asyncio.to_thread(outcome_of, unless_cancelled)
+        return await _settled(outcome, token, _GRACE_S)
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    return is_async(function.func if isinstance(function, functools.partial) else function)
+
+
+async def _settled(outcome: Outcome, token: CancellationToken, grace_s: float) -> Outcome:
+    if inspect.isawaitable(outcome[0]):
+        return await _until_cancelled(outcome[0], token, grace_s)
+    return outcome
+
+
+async def _until_cancelled(
+    work: Awaitable[Any], token: CancellationToken, grace_s: float
+) -> Outcome:
+    """Await `work` in a task that the token cancels, and that has ended when this does."""
+    loop = asyncio.get_running_loop()
+    task = loop.create_task(_awaited(work))
+
+    def cancel_after_grace() -> None:
+        loop.call_later(grace_s, task.cancel)
+
+    try:
+        with token.on_cancel(lambda: loop.call_soon_threadsafe(cancel_after_grace)):
+            # Not `await task`: a tool could then swallow the cancellation of the gate's caller.
+            await asyncio.wait([task])
+    except asyncio.CancelledError:
+        token.cancel()
+        task.cancel()
+        await asyncio.wait([task])
+        raise
+    finally:
+        if task.cancelled() and inspect.iscoroutine(work):
+            work.close()  # it never began
+    return (None, ToolCancelled()) if task.cancelled() else task.result()
+
+
+async def _awaited(work: Awaitable[Any]) -> Outcome:
+    try:
+        return await work, None
+    except asyncio.CancelledError:
+        return None, ToolCancelled()
+    except BaseException as error:
+        return None, error
+
+
+def _on_own_thread(function: Callable[[], Any]) -> asyncio.Future[Outcome]:
+    """A person may never answer, which must neither fill the loop's pool nor hold up the exit."""
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[Outcome] = loop.create_future()
+
+    def answer(outcome: Outcome) -> None:
+        if not future.done():
+            future.set_result(outcome)
+
+    def ask() -> None:
+        outcome = outcome_of(function)
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(answer, outcome)
+
+    run = contextvars.copy_context().run
+    threading.Thread(target=run, args=(ask,), name="pyobserver confirm", daemon=True).start()
+    return future
