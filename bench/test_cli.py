@@ -24,7 +24,7 @@ RUNS_AT_ONCE = 20
 # Imports are left out of the time: they would flatter the larger ledger.
 MEASURED_STATS = """
 import sys, time
-import pyobserver.cli.stats.command
+import pyobserver.cli.stats
 began = time.process_time_ns()
 code = pyobserver.cli.main(["stats", sys.argv[1], "--json"])
 cpu_ns = time.process_time_ns() - began

@@ -18,6 +18,9 @@ extern struct clock_anchor clock_anchor;
 
 int64_t clock_reanchor(void);
 
+/* For intervals. Any thread may call this one. */
+int64_t clock_monotonic_ns(void);
+
 static inline uint64_t clock_ticks(void) {
 #if defined(__x86_64__)
     return __builtin_ia32_rdtsc();

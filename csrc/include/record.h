@@ -16,12 +16,17 @@ enum record_form {
 enum record_flags {
     RECORD_TRUNCATED = 1,
     RECORD_RELAYED = 2, /* numbered elsewhere: it carries `seq`, `missed` and `producer` */
+    RECORD_ALL_FLAGS = RECORD_TRUNCATED | RECORD_RELAYED,
 };
 
 struct text {
     const char *bytes;
     size_t length;
 };
+
+static inline bool text_equals(struct text a, struct text b) {
+    return a.length == b.length && memcmp(a.bytes, b.bytes, a.length) == 0;
+}
 
 struct record {
     int64_t time_ns;
@@ -43,7 +48,17 @@ static inline uint64_t record_summary(int32_t turn, size_t run_id_bytes, uint8_t
            (uint64_t)flags << 56;
 }
 
+static inline bool record_has_missed(const struct record *record) {
+    return (record->flags & RECORD_RELAYED) || record->form == RECORD_GAP;
+}
+
+/* A relayed `producer.lost`, which passes every filter as the original did. */
+static inline bool record_is_producer_lost(const struct record *record) {
+    return text_equals(record->kind, (struct text){"producer.lost", sizeof "producer.lost" - 1});
+}
+
 size_t record_bytes(const struct record *record);
+void record_put(struct ring_draft *draft, const struct record *record);
 
 /* Write and commit it. It must fit `max_record_bytes`, and its run id 65,535 bytes. */
 void record_write(struct ring_writer *writer, const struct record *record);

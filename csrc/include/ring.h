@@ -16,6 +16,10 @@
 #define RING_MIN_ARENA_BYTES 1024
 #define RING_MAX_ARENA_BYTES (1 << 30)
 #define RING_BATCH_RECORDS 1024
+/* A batch of this size stays in the cache while it is decoded. */
+#define RING_BATCH_WORDS 8192
+/* A ring with a journal has this much more after its arena, for journal/saver.h. */
+#define RING_LINK_BYTES 4096
 
 /* Only the producer writes here. The slots follow the header, and the arena follows the slots. */
 struct ring_header {
@@ -40,6 +44,7 @@ struct ring {
     uint64_t slot_mask;
     uint32_t arena_mask; /* in words */
     uint32_t max_record_bytes;
+    bool has_link;
 };
 
 /* Positions count words of the arena and wrap at 2^32, which every arena size divides. */
@@ -68,13 +73,23 @@ struct ring_batch {
     size_t word_capacity;
 };
 
-enum ring_read_status { RING_RECORDS, RING_EMPTY, RING_LAPPED, RING_DAMAGED, RING_NO_MEMORY };
+enum ring_read_status {
+    RING_RECORDS,
+    RING_EMPTY,
+    RING_AGAIN, /* There are no records yet, but the next call may have some. */
+    RING_DAMAGED,
+    RING_NO_MEMORY,
+    RING_FAILED, /* A journal's file could not be read. */
+};
 
 /* The size of a segment, or 0 if there can be no such ring. */
 size_t ring_bytes(uint64_t capacity, uint64_t arena_bytes);
 
 /* `memory` must be `ring_bytes` of zeros. */
 void ring_create(struct ring_writer *writer, void *memory, uint64_t capacity, uint64_t arena_bytes);
+
+/* Say that RING_LINK_BYTES follow. Call it before the ring can be found. */
+void ring_add_link(struct ring_writer *writer);
 void ring_close(struct ring_writer *writer);
 
 /* Give back the pages that a closed ring never wrote. */
@@ -83,9 +98,15 @@ void ring_release_unused(const struct ring_writer *writer);
 enum segment_status ring_attach(struct ring *ring, void *memory, size_t size);
 
 /* Copy the next records below `end` and move past them. `batch->lost` is set in every case.
- * After RING_LAPPED, call again at once. */
+ * After RING_AGAIN, call again at once. */
 enum ring_read_status ring_read(struct ring_reader *reader, uint64_t end, struct ring_batch *batch);
+
+/* Make room for that many words in all, and keep those that it has. */
+bool ring_batch_reserve(struct ring_batch *batch, size_t words);
 void ring_batch_free(struct ring_batch *batch);
+
+/* For the writer: the words of the arena from the record `index`, which must be intact, on. */
+uint32_t ring_words_since(const struct ring_writer *writer, uint64_t index);
 
 static inline size_t ring_words(size_t bytes) {
     return (bytes + 7) / 8;

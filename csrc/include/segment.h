@@ -8,6 +8,12 @@
 
 /* Covers the ring, its records and the channel. Raise it when any of them changes. */
 #define SEGMENT_LAYOUT 1
+/* The same for a ring with a journal, which a release that cannot save it must leave alone. */
+#define SEGMENT_LAYOUT_LINKED 2
+
+#define likely(condition) __builtin_expect(!!(condition), 1)
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
+#define NOINLINE __attribute__((noinline))
 
 /* Two cache lines of x86-64, which fetches them in pairs; one of Apple silicon. */
 #define LINE_BYTES 128
@@ -25,16 +31,17 @@ struct segment_label {
 
 enum segment_status { SEGMENT_OK, SEGMENT_NOT_OURS, SEGMENT_OTHER_LAYOUT, SEGMENT_DAMAGED };
 
-static inline void segment_label(struct segment_label *label, uint64_t magic) {
-    atomic_store(&label->layout, SEGMENT_LAYOUT);
+static inline void segment_label(struct segment_label *label, uint64_t magic, uint64_t layout) {
+    atomic_store(&label->layout, layout);
     atomic_store(&label->magic, magic);
 }
 
-static inline enum segment_status segment_check(void *memory, size_t size, uint64_t magic) {
+static inline enum segment_status segment_check(void *memory, size_t size, uint64_t magic,
+                                                uint64_t layout) {
     struct segment_label *label = memory;
     if (size < sizeof *label || atomic_load(&label->magic) != magic)
         return SEGMENT_NOT_OURS;
-    return atomic_load(&label->layout) == SEGMENT_LAYOUT ? SEGMENT_OK : SEGMENT_OTHER_LAYOUT;
+    return atomic_load(&label->layout) == layout ? SEGMENT_OK : SEGMENT_OTHER_LAYOUT;
 }
 
 #endif

@@ -22,6 +22,10 @@ static int64_t read_ns(clockid_t clock) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
+int64_t clock_monotonic_ns(void) {
+    return read_ns(CLOCK_MONOTONIC);
+}
+
 static bool counter_is_invariant(void) {
 #if defined(__x86_64__)
     unsigned a, b, c, features;

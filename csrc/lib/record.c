@@ -1,12 +1,8 @@
 /* Records with optional parts. A plain delta has none, and is handled inline. */
 #include "record.h"
 
-static bool has_missed(const struct record *record) {
-    return (record->flags & RECORD_RELAYED) || record->form == RECORD_GAP;
-}
-
 size_t record_bytes(const struct record *record) {
-    size_t words = 2 + ring_words(record->run_id.length) + has_missed(record);
+    size_t words = 2 + ring_words(record->run_id.length) + record_has_missed(record);
     if (record->flags & RECORD_RELAYED)
         words += 2 + ring_words(record->producer.length);
     if (record->form == RECORD_JSON)
@@ -19,21 +15,25 @@ static void put_text(struct ring_draft *draft, struct text text) {
     ring_put_bytes(draft, text.bytes, text.length);
 }
 
-void record_write(struct ring_writer *writer, const struct record *record) {
-    struct ring_draft draft = ring_begin(writer, (uint32_t)record_bytes(record));
-    ring_put_word(&draft, (uint64_t)record->time_ns);
-    ring_put_word(&draft,
+void record_put(struct ring_draft *draft, const struct record *record) {
+    ring_put_word(draft, (uint64_t)record->time_ns);
+    ring_put_word(draft,
                   record_summary(record->turn, record->run_id.length, record->form, record->flags));
-    ring_put_bytes(&draft, record->run_id.bytes, record->run_id.length);
-    if (has_missed(record))
-        ring_put_word(&draft, record->missed);
+    ring_put_bytes(draft, record->run_id.bytes, record->run_id.length);
+    if (record_has_missed(record))
+        ring_put_word(draft, record->missed);
     if (record->flags & RECORD_RELAYED) {
-        ring_put_word(&draft, record->seq);
-        put_text(&draft, record->producer);
+        ring_put_word(draft, record->seq);
+        put_text(draft, record->producer);
     }
     if (record->form == RECORD_JSON)
-        put_text(&draft, record->kind);
-    ring_put_bytes(&draft, record->payload.bytes, record->payload.length);
+        put_text(draft, record->kind);
+    ring_put_bytes(draft, record->payload.bytes, record->payload.length);
+}
+
+void record_write(struct ring_writer *writer, const struct record *record) {
+    struct ring_draft draft = ring_begin(writer, (uint32_t)record_bytes(record));
+    record_put(&draft, record);
     ring_commit(writer, memory_order_seq_cst);
     /* Pairs with overwritten_losses in py_source.h. After the commit, so it never runs ahead. */
     if (record->missed)
@@ -65,9 +65,9 @@ static bool take_text(struct unread *unread, struct text *text) {
 
 bool record_parse_rest(const uint64_t *words, size_t length, size_t used, struct record *record) {
     struct unread unread = {words + used, length - used * 8};
-    if (record->form > RECORD_GAP || record->flags > (RECORD_TRUNCATED | RECORD_RELAYED))
+    if (record->form > RECORD_GAP || record->flags > RECORD_ALL_FLAGS)
         return false;
-    if (has_missed(record) && !take_count(&unread, &record->missed))
+    if (record_has_missed(record) && !take_count(&unread, &record->missed))
         return false;
     if ((record->flags & RECORD_RELAYED) &&
         !(take_count(&unread, &record->seq) && take_text(&unread, &record->producer)))

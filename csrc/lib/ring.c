@@ -7,9 +7,6 @@
 
 #define RING_MAGIC UINT64_C(0x00676e69726f7970) /* "pyoring" */
 
-/* A batch of this size stays in the cache while it is decoded. */
-#define BATCH_WORDS 8192
-
 static uint64_t slot_count(uint64_t capacity) {
     uint64_t count = LINE_BYTES / sizeof(shared_word);
     while (count < capacity)
@@ -45,7 +42,12 @@ void ring_create(struct ring_writer *writer, void *memory, uint64_t capacity,
     struct ring_header *header = memory;
     atomic_store(&header->capacity, capacity);
     atomic_store(&header->arena_bytes, arena_bytes);
-    segment_label(&header->label, RING_MAGIC);
+    segment_label(&header->label, RING_MAGIC, SEGMENT_LAYOUT);
+}
+
+void ring_add_link(struct ring_writer *writer) {
+    writer->ring.has_link = true;
+    segment_label(&writer->ring.header->label, RING_MAGIC, SEGMENT_LAYOUT_LINKED);
 }
 
 void ring_close(struct ring_writer *writer) {
@@ -64,7 +66,9 @@ void ring_release_unused(const struct ring_writer *writer) {
 }
 
 enum segment_status ring_attach(struct ring *ring, void *memory, size_t size) {
-    enum segment_status status = segment_check(memory, size, RING_MAGIC);
+    bool has_link = segment_check(memory, size, RING_MAGIC, SEGMENT_LAYOUT_LINKED) == SEGMENT_OK;
+    enum segment_status status =
+        has_link ? SEGMENT_OK : segment_check(memory, size, RING_MAGIC, SEGMENT_LAYOUT);
     if (status != SEGMENT_OK)
         return status;
     if (size < sizeof(struct ring_header))
@@ -72,15 +76,21 @@ enum segment_status ring_attach(struct ring *ring, void *memory, size_t size) {
     struct ring_header *header = memory;
     uint64_t capacity = atomic_load(&header->capacity);
     uint64_t arena_bytes = atomic_load(&header->arena_bytes);
-    if (ring_bytes(capacity, arena_bytes) != size)
+    size_t bytes = ring_bytes(capacity, arena_bytes);
+    if (!bytes || bytes + (has_link ? RING_LINK_BYTES : 0) != size)
         return SEGMENT_DAMAGED;
     *ring = geometry(memory, capacity, arena_bytes);
+    ring->has_link = has_link;
     return SEGMENT_OK;
 }
 
 static uint64_t load_slot(const struct ring *ring, uint64_t index) {
     /* Relaxed: the writer reads its own stores, and a reader checks `tail` afterwards. */
     return atomic_load_explicit(&ring->slots[index & ring->slot_mask], memory_order_relaxed);
+}
+
+uint32_t ring_words_since(const struct ring_writer *writer, uint64_t index) {
+    return index < writer->head ? writer->position - (uint32_t)load_slot(&writer->ring, index) : 0;
 }
 
 void ring_evict_for(struct ring_writer *writer, uint32_t end) {
@@ -109,7 +119,7 @@ static struct span copy_slots(struct ring ring, uint64_t first, uint64_t availab
     struct span span = {.position = (uint32_t)load_slot(&ring, first)};
     uint64_t wanted = smaller(available, RING_BATCH_RECORDS);
     /* No batch of good records is larger than the arena. */
-    uint64_t max_words = smaller(BATCH_WORDS, ring.arena_mask + 1);
+    uint64_t max_words = smaller(RING_BATCH_WORDS, ring.arena_mask + 1);
     while (span.count < wanted) {
         uint64_t slot = load_slot(&ring, first + span.count);
         uint32_t length = (uint32_t)(slot >> 32);
@@ -134,13 +144,8 @@ static void copy_shared(uint64_t *to, shared_word *from, size_t count) {
 }
 
 static bool copy_words(const struct ring *ring, struct span span, struct ring_batch *batch) {
-    if (batch->word_capacity < span.words || !batch->words) {
-        ring_batch_free(batch);
-        size_t wanted = span.words > BATCH_WORDS ? span.words : BATCH_WORDS;
-        if (!(batch->words = malloc(wanted * 8)))
-            return false;
-        batch->word_capacity = wanted;
-    }
+    if (!ring_batch_reserve(batch, span.words))
+        return false;
     size_t start = span.position & ring->arena_mask;
     size_t before_end = smaller(span.words, ring->arena_mask + 1 - start);
     copy_shared(batch->words, ring->arena + start, before_end);
@@ -185,7 +190,7 @@ enum ring_read_status ring_read(struct ring_reader *reader, uint64_t end,
         return RING_DAMAGED;
     if (new_tail >= first + span.count) {
         reader->outrun = true;
-        return RING_LAPPED;
+        return RING_AGAIN;
     }
     skip_to(reader, new_tail, batch);
     for (; first + batch->index < reader->next; batch->index++)
@@ -193,6 +198,18 @@ enum ring_read_status ring_read(struct ring_reader *reader, uint64_t end,
     batch->count = span.count;
     reader->next = first + span.count;
     return RING_RECORDS;
+}
+
+bool ring_batch_reserve(struct ring_batch *batch, size_t words) {
+    if (batch->words && words <= batch->word_capacity)
+        return true;
+    words = words > RING_BATCH_WORDS ? words : RING_BATCH_WORDS;
+    uint64_t *grown = realloc(batch->words, words * 8);
+    if (!grown)
+        return false;
+    batch->words = grown;
+    batch->word_capacity = words;
+    return true;
 }
 
 void ring_batch_free(struct ring_batch *batch) {

@@ -11,10 +11,6 @@
 
 #include "record.h"
 
-#define likely(condition) __builtin_expect(!!(condition), 1)
-#define unlikely(condition) __builtin_expect(!!(condition), 0)
-#define NOINLINE __attribute__((noinline))
-
 /* CPython's tables take every kind of function as a PyCFunction. */
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 

@@ -168,7 +168,7 @@ static int refill(Reader *self) {
         case RING_RECORDS:
             Py_XSETREF(self->current, (Source *)Py_NewRef(source));
             return 1;
-        case RING_LAPPED:
+        case RING_AGAIN:
             more = 1;
             break;
         case RING_EMPTY:

@@ -57,7 +57,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *edits, size_t count) {
         enum ring_read_status status;
         /* Nobody writes, so a reader that does not come to an end shows as a timeout. */
         while ((status = ring_read(&reader, UINT64_MAX, &batch)) == RING_RECORDS ||
-               status == RING_LAPPED)
+               status == RING_AGAIN)
             parse_all(&batch);
     }
     ring_batch_free(&batch);

@@ -1,0 +1,44 @@
+/* Bytes that grow at the end. */
+#ifndef PYOBSERVER_BUFFER_H
+#define PYOBSERVER_BUFFER_H
+
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Short texts are copied as one word, so this much is always there beyond what was asked for. */
+#define BUFFER_SLACK 8
+
+struct buffer {
+    char *bytes;
+    size_t length;
+    size_t capacity;
+};
+
+/* Make room for `more` bytes after `length`. It is false if there is no memory. */
+static inline bool buffer_reserve(struct buffer *buffer, size_t more) {
+    size_t needed = buffer->length + more + BUFFER_SLACK;
+    if (__builtin_expect(needed <= buffer->capacity, 1))
+        return true;
+    char *grown = realloc(buffer->bytes, needed + buffer->length);
+    if (!grown)
+        return false;
+    buffer->bytes = grown;
+    buffer->capacity = needed + buffer->length;
+    return true;
+}
+
+static inline bool buffer_append(struct buffer *buffer, const void *bytes, size_t length) {
+    if (!buffer_reserve(buffer, length))
+        return false;
+    memcpy(buffer->bytes + buffer->length, bytes, length);
+    buffer->length += length;
+    return true;
+}
+
+static inline void buffer_free(struct buffer *buffer) {
+    free(buffer->bytes);
+    *buffer = (struct buffer){0};
+}
+
+#endif

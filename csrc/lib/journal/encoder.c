@@ -1,0 +1,206 @@
+/* From records to a block. decoder.c has the way back. */
+#include "journal/encoder.h"
+
+#define HASH_MULTIPLIER UINT64_C(0x9E3779B97F4A7C15)
+#define PLACE_BITS 15
+_Static_assert(1 << PLACE_BITS == 2 * JOURNAL_MAX_STREAMS, "the table is at most half full");
+
+/* This bounds what the numbers of one record take, with those of a stream that it spells out. */
+#define MAX_NUMBER_BYTES 96
+
+/* Damage takes whole sectors, which may hold two neighbouring blocks. So after its first two copies
+ * a stream is spelled out twice more, each time this much further on. */
+static const uint32_t restate_after_bytes[] = {1, 8 << 10, 128 << 10, UINT32_MAX / 2};
+
+void encoder_begin_chapter(struct encoder *encoder, uint64_t offset, uint64_t position) {
+    summary_begin(&encoder->summary, offset, position);
+    if (encoder->stream_count)
+        memset(encoder->places, 0, sizeof encoder->places);
+    encoder->keys.length = encoder->stream_count = 0;
+}
+
+bool encoder_is_crowded(const struct encoder *encoder) {
+    return encoder->stream_count == JOURNAL_MAX_STREAMS;
+}
+
+static inline char *put_number(char *out, uint64_t number) {
+    for (; number >= 128; number >>= 7)
+        *out++ = (char)(number | 128);
+    *out++ = (char)number;
+    return out;
+}
+
+static char *put_text(char *out, struct text text) {
+    out = put_number(out, text.length);
+    if (text.length)
+        memcpy(out, text.bytes, text.length);
+    return out + text.length;
+}
+
+static NOINLINE int32_t add_stream(struct encoder *encoder, uint16_t *place, const uint64_t *key,
+                                   size_t words, struct text run_id) {
+    uint32_t key_at = (uint32_t)(encoder->keys.length / 8);
+    if (!summary_add_run(&encoder->summary, run_id) || !buffer_reserve(&encoder->keys, words * 8))
+        return -1;
+    memmove(encoder->keys.bytes + encoder->keys.length, key, words * 8);
+    encoder->keys.length += words * 8;
+    encoder->streams[encoder->stream_count] =
+        (struct encoder_stream){key_at, (uint32_t)words, 0, 0};
+    *place = (uint16_t)++encoder->stream_count;
+    return *place - 1;
+}
+
+/* The number of the stream with that key, or -1 if there is no memory. */
+static inline int32_t find_stream(struct encoder *encoder, const uint64_t *key, size_t words,
+                                  struct text run_id) {
+    uint64_t hash = 0;
+    for (size_t i = 0; i < words; i++)
+        hash = (hash << 23 | hash >> 41) + key[i];
+    hash = (hash ^ hash >> 32) * HASH_MULTIPLIER >> (64 - PLACE_BITS);
+    for (;; hash = (hash + 1) % (1 << PLACE_BITS)) {
+        uint16_t *place = &encoder->places[hash];
+        if (unlikely(!*place))
+            return add_stream(encoder, place, key, words, run_id);
+        const struct encoder_stream *stream = &encoder->streams[*place - 1];
+        if (unlikely(stream->key_words != words))
+            continue;
+        const uint64_t *known = (const uint64_t *)encoder->keys.bytes + stream->key_at;
+        uint64_t difference = 0;
+        for (size_t i = 0; i < words; i++)
+            difference |= known[i] ^ key[i];
+        if (likely(!difference))
+            return *place - 1;
+    }
+}
+
+/* A relayed record's producer belongs to its key, which is put together behind the known ones. */
+static NOINLINE int32_t find_relayed_stream(struct encoder *encoder, const uint64_t *start,
+                                            size_t words, const struct record *record) {
+    size_t more = 1 + ring_words(record->producer.length);
+    if (!buffer_reserve(&encoder->keys, (words + more) * 8))
+        return -1;
+    uint64_t *key = (uint64_t *)(encoder->keys.bytes + encoder->keys.length);
+    memcpy(key, start, words * 8);
+    memcpy(key + words, record->producer.bytes - 8, more * 8); /* Its length stands before it. */
+    return find_stream(encoder, key, words + more, record->run_id);
+}
+
+static NOINLINE char *put_stream(char *out, struct encoder_stream *stream, uint32_t block_at,
+                                 const struct record *record) {
+    stream->restate_at = block_at + restate_after_bytes[stream->copies++];
+    *out++ = (char)record->form;
+    *out++ = (char)record->flags;
+    out = put_number(out, (uint64_t)((int64_t)record->turn + 1));
+    out = put_text(out, record->run_id);
+    return record->flags & RECORD_RELAYED ? put_text(out, record->producer) : out;
+}
+
+/* Its length comes first, so that a reader who lacks the stream can still step over the record. */
+static NOINLINE char *put_content(char *out, const struct record *record) {
+    char numbers[32], *end = numbers;
+    if (record_has_missed(record))
+        end = put_number(end, record->missed);
+    if (record->flags & RECORD_RELAYED)
+        end = put_number(end, record->seq);
+    if (record->form == RECORD_JSON)
+        end = put_number(end, record->kind.length);
+    size_t bytes = (size_t)(end - numbers);
+    out = put_number(out, bytes + record->kind.length + record->payload.length);
+    out = (char *)memcpy(out, numbers, bytes) + bytes;
+    if (record->kind.length)
+        out = (char *)memcpy(out, record->kind.bytes, record->kind.length) + record->kind.length;
+    return (char *)memcpy(out, record->payload.bytes, record->payload.length) +
+           record->payload.length;
+}
+
+static inline enum encoder_status add_record(struct encoder *encoder, const uint64_t *words,
+                                             size_t length) {
+    struct record record;
+    if (unlikely(!record_parse(words, length, &record)))
+        return ENCODER_BAD_RECORD;
+    if (unlikely(!buffer_reserve(&encoder->block, length + MAX_NUMBER_BYTES)))
+        return ENCODER_NO_MEMORY;
+    size_t key_words = 1 + ring_words(record.run_id.length);
+    int32_t number = unlikely(record.flags & RECORD_RELAYED)
+                         ? find_relayed_stream(encoder, words + 1, key_words, &record)
+                         : find_stream(encoder, words + 1, key_words, record.run_id);
+    if (unlikely(number < 0))
+        return ENCODER_NO_MEMORY;
+
+    struct index_entry *chapter = &encoder->summary.entry;
+    struct encoder_stream *stream = &encoder->streams[number];
+    bool is_spelled_out = stream->restate_at <= chapter->end - chapter->begin;
+    uint64_t step = (uint64_t)record.time_ns - (uint64_t)encoder->time_ns;
+    encoder->time_ns = record.time_ns;
+    if (record.time_ns > chapter->latest_ns)
+        chapter->latest_ns = record.time_ns;
+
+    char *out = encoder->block.bytes + encoder->block.length;
+    out = put_number(out, (uint64_t)number << 1 | is_spelled_out);
+    if (unlikely(is_spelled_out))
+        out = put_stream(out, stream, chapter->end - chapter->begin, &record);
+    out = put_number(out, step << 1 ^ -(step >> 63));
+    if (likely(words[1] >> 48 <= RECORD_THINKING && record.payload.length - 1 < 8)) {
+        *out++ = (char)record.payload.length;
+        memcpy(out, record.payload.bytes, 8); /* The ring pads a record to whole words. */
+        out += record.payload.length;
+    } else {
+        summary_add_record(&encoder->summary, &record);
+        out = put_content(out, &record);
+    }
+    encoder->block.length = (size_t)(out - encoder->block.bytes);
+    encoder->count++;
+    return ENCODER_WANTS_MORE;
+}
+
+static bool make_room_for_header(struct encoder *encoder) {
+    return encoder->block.length ||
+           buffer_append(&encoder->block, &(struct block_header){0}, sizeof(struct block_header));
+}
+
+enum encoder_status encoder_add(struct encoder *encoder, struct ring_batch *batch,
+                                size_t limit_bytes) {
+    if (!make_room_for_header(encoder))
+        return ENCODER_NO_MEMORY;
+    while (batch->index < batch->count) {
+        uint32_t length = batch->lengths[batch->index];
+        enum encoder_status status = add_record(encoder, batch->words + batch->offset, length);
+        if (unlikely(status != ENCODER_WANTS_MORE))
+            return status;
+        batch->index++;
+        batch->offset += ring_words(length);
+        if (unlikely(encoder->block.length >= limit_bytes || encoder_is_crowded(encoder)))
+            return ENCODER_FULL;
+    }
+    return ENCODER_WANTS_MORE;
+}
+
+bool encoder_finish_block(struct encoder *encoder, struct part_id part,
+                          enum journal_ending ending) {
+    if (!make_room_for_header(encoder))
+        return false;
+    const struct index_entry *chapter = &encoder->summary.entry;
+    struct block_header header = {.magic = BLOCK_MAGIC,
+                                  .body_bytes = (uint32_t)(encoder->block.length - sizeof header),
+                                  .chapter = chapter->begin,
+                                  .count = (uint16_t)encoder->count,
+                                  .ending = (uint16_t)ending,
+                                  .first_position = chapter->end_position};
+    header.body_crc = crc32c(0, encoder->block.bytes + sizeof header, header.body_bytes);
+    header.header_crc = block_header_crc(&header, part, chapter->end);
+    memcpy(encoder->block.bytes, &header, sizeof header);
+    return true;
+}
+
+void encoder_next_block(struct encoder *encoder) {
+    encoder->summary.entry.end += (uint32_t)encoder->block.length;
+    encoder->summary.entry.end_position += encoder->count;
+    encoder->block.length = encoder->count = 0;
+    encoder->time_ns = 0;
+}
+
+void encoder_free(struct encoder *encoder) {
+    buffer_free(&encoder->block);
+    buffer_free(&encoder->keys);
+    buffer_free(&encoder->summary.keys);
+}
