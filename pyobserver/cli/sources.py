@@ -181,7 +181,7 @@ class Events:
 
     def batches(self, idle_s: float = 0.25) -> Iterator[list[ObservedEvent]]:
         """The events as they come, and an empty list whenever none came for `idle_s`."""
-        if self._pump is None and not hasattr(self.reader, "recv_batch"):
+        if self._pump is None and isinstance(self.reader, PipedLedger | pyobserver.LedgerReader):
             self._pump = Pump(self)
         with contextlib.suppress(HubClosed):
             while True:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import re
+import sys
+from array import array
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from pyobserver.events import records
-from pyobserver.events.contexts import LoopEvent
+from pyobserver.events.contexts import LoopEvent, TextDeltaContext, ThinkingDeltaContext
 from pyobserver.events.errors import HubError
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.table import KINDS
@@ -16,6 +21,37 @@ if TYPE_CHECKING:
 
 _NO_OFFSET = bytes(4)
 _EMPTY: tuple[Any, ...] = ((b"",) * 8 + (_NO_OFFSET,) * 2, (), (), (), b"", b"")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def columns_of(events: list[ObservedEvent]) -> tuple[Any, ...]:
+    """What py_columns.c makes of the same events."""
+    deltas, data = [], []
+    for seen in events:
+        if isinstance(event := seen.event, TextDeltaContext | ThinkingDeltaContext):
+            deltas.append(_SURROGATE.sub("\ufffd", event.delta).encode())
+            data.append(b"")
+        else:
+            deltas.append(b"")
+            data.append(records.encode(event, sys.maxsize))
+    kind, kinds = _coded(str(seen.kind) for seen in events)
+    run, runs = _coded(seen.run_id for seen in events)
+    producer, producers = _coded(seen.producer for seen in events)
+    arrays = (
+        array("q", [seen.seq for seen in events]),
+        array("q", [seen.time_ns for seen in events]),
+        array("q", [seen.missed for seen in events]),
+        array("i", [-1 if seen.turn is None else seen.turn for seen in events]),
+        *(kind, run, producer),
+        array("b", [seen.truncated for seen in events]),
+        *(array("i", itertools.accumulate(map(len, texts), initial=0)) for texts in (deltas, data)),
+    )
+    return tuple(map(bytes, arrays)), kinds, runs, producers, b"".join(deltas), b"".join(data)
+
+
+def _coded(names: Iterable[str]) -> tuple[array[int], dict[str, int]]:
+    table: dict[str, int] = {}
+    return array("i", [table.setdefault(name, len(table)) for name in names]), table
 
 
 class Columns:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import abc
 import functools
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from pyobserver.events.columns import Columns
+from pyobserver.events.columns import Columns, columns_of
 from pyobserver.events.deadline import Deadline
 from pyobserver.events.errors import HubClosed, HubError
+from pyobserver.events.filters import EventFilter
 from pyobserver.events.observed import ObservedEvent
 
 if TYPE_CHECKING:
@@ -42,6 +43,9 @@ class EventReader(abc.ABC):
     _source_name: str
     """What messages call the source, such as "the hub 'chat'"."""
 
+    _Filter: TypeAlias = EventFilter
+    """For a source that chooses among events which it has already decoded."""
+
     _yield_at = 0.0
 
     @abc.abstractmethod
@@ -53,7 +57,7 @@ class EventReader(abc.ABC):
 
     def _take_columns(self, max_events: int, /) -> tuple[Any, ...] | None:
         """What `Columns` is made from, or None if there are no events now."""
-        raise NotImplementedError
+        return columns_of(events) if (events := self._take_batch(max_events)) else None
 
     @abc.abstractmethod
     def _is_over(self) -> bool:
@@ -97,6 +101,18 @@ class EventReader(abc.ABC):
             "open a journal with read_events(path, consumer=NAME)"
         )
 
+    def take_ended(self) -> list[str]:
+        """Producers now known to be gone, closed or dead, whose events have all been received.
+
+        Each is told once, at the latest by the first call after the end of the reading. It never
+        waits. A source that cannot tell gives none.
+        """
+        return []
+
+    def open_runs(self, producer: str) -> frozenset[str] | None:
+        """The ids of the runs that `producer` has open now, or None if the source cannot tell."""
+        return None
+
     def try_recv(self) -> ObservedEvent | None:
         """The next event, or None if there is none now."""
         return self._take() or self._wait_for(self._take, 0)
@@ -131,7 +147,7 @@ class EventReader(abc.ABC):
         take = functools.partial(self._take_batch, _at_least_one(max_events))
         return await self._await_for(take, timeout)
 
-    def __iter__(self) -> Self:
+    def __iter__(self) -> Iterator[ObservedEvent]:
         return self
 
     def __next__(self) -> ObservedEvent:

@@ -21,6 +21,7 @@ _AHEAD_BYTES = 4 << 20
 _MESSAGE_OVERHEAD_BYTES = 1024
 _CONSUMER_IDLE_S = 30
 _PATIENCE_S = 30.0
+_LOOK_BACK_MESSAGES = 10_000
 
 
 class Place(NamedTuple):
@@ -99,18 +100,31 @@ class _Consumer:
 
 async def marks_at(client: Client, name: str, place: Place) -> dict[str, wire.Mark]:
     """How far each producer had come at `place`, for those that have stored nothing since."""
-    marks = {}
-    consumer = await _Consumer(client, wire.stream_of(name), place.created).open(
-        deliver_policy="last_per_subject",
-        filter_subject=wire.subject_of(name, "*"),
-        headers_only=True,
+    every = wire.subject_of(name, "*")
+    return await _marks(
+        client, name, place, deliver_policy="last_per_subject", filter_subject=every
     )
+
+
+async def marks_before(client: Client, name: str, place: Place) -> dict[str, wire.Mark]:
+    """How far each producer had come at `place`, for those that stored something shortly before."""
+    first = max(place.seq - _LOOK_BACK_MESSAGES, 0) + 1
+    return await _marks(
+        client, name, place, deliver_policy="by_start_sequence", opt_start_seq=first
+    )
+
+
+async def _marks(client: Client, name: str, place: Place, **config: Any) -> dict[str, wire.Mark]:
+    marks: dict[str, wire.Mark] = {}
+    consumer = _Consumer(client, wire.stream_of(name), place.created)
+    await consumer.open(headers_only=True, **config)
     try:
         while consumer.pending and consumer.is_sound:
             async for stored in consumer.pull():
                 if stored.place.seq <= place.seq:
                     with contextlib.suppress(ValueError):
-                        marks[stored.token] = wire.Label.parse(stored.headers).mark
+                        mark = wire.Label.parse(stored.headers).mark
+                        marks[stored.token] = max(mark, marks.get(stored.token, mark))
                 if stored.is_newest or stored.place.seq >= place.seq:
                     return marks
         return marks
@@ -137,6 +151,11 @@ class Fetcher:
 
     def has_messages(self) -> bool:
         return bool(self._messages)
+
+    def backlog(self) -> Callable[[], bool]:
+        """A test of whether some of the messages that have come by now are still to take."""
+        arrived = self._bytes_in
+        return lambda: self._bytes_out < arrived and self.has_messages()
 
     def take(self) -> Stored | None:
         if not self._messages:

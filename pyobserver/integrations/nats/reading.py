@@ -13,9 +13,9 @@ from typing import Any
 
 from nats.aio.client import Client
 
-from pyobserver import HubClosed, HubNotFound, ObservedEvent, ProducerLostContext
-from pyobserver.integrations.nats import store, wire
-from pyobserver.integrations.nats.fetcher import Fetcher, Place, marks_at
+from pyobserver import EventReader, HubClosed, HubNotFound, ObservedEvent
+from pyobserver.integrations.nats import cursor, store
+from pyobserver.integrations.nats.fetcher import Fetcher, Place, marks_at, marks_before
 from pyobserver.integrations.nats.link import Link, Work
 from pyobserver.integrations.nats.sequencer import Sequencer
 
@@ -31,20 +31,19 @@ class Reading:
         self,
         link: Link,
         name: str,
-        start: str,
-        kinds: frozenset[str] | None,
-        run_id: str | None,
+        start: str | cursor.Checkpoint,
+        chooser: EventReader._Filter,
         follow: bool,
         key: str | None,
     ) -> None:
         self.name = name
         self.wakers: set[Callable[[], object]] = set()
-        self._link, self._kinds, self._run_id, self._key = link, kinds, run_id, key
+        self._link, self._chooser, self._key = link, chooser, key
         self._ready: collections.deque[ObservedEvent] = collections.deque()
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._closed = False
-        self._missed = self._carried = 0
+        self._missed = 0
         self._saving: concurrent.futures.Future[None] | None = None
         self._saved_at, self._has_moved = time.monotonic(), False
         # What the reader may still be working on: one event, or the checkpoint before a batch.
@@ -53,24 +52,37 @@ class Reading:
         self._until = None if follow else last_seq
         self._fetcher = Fetcher(link, name, self._sequencer.place, self._until, self._wake)
 
-    async def _begin(self, start: str, follow: bool, client: Client) -> tuple[Sequencer, int]:
+    async def _begin(
+        self, start: str | cursor.Checkpoint, follow: bool, client: Client
+    ) -> tuple[Sequencer, int]:
         info = await store.stream_info(client, self.name)
         if info is None and not follow:
             raise HubNotFound(f"no bridge has forwarded {self.name!r} to {self._link.shown}")
         last_seq = info["state"]["last_seq"] if info else 0
-        if self._key and (checkpoint := await store.load(client, self._key)):
-            self._missed = self._carried = checkpoint["carried"]
-            return Sequencer.resume(self.name, checkpoint), last_seq
-        place, marks = Place("", 0), {}
-        if info and start == "oldest":
+        saved = await store.load(client, self._key) if self._key else None
+        if isinstance(checkpoint := saved or start, dict):
+            sequencer = await self._resume(checkpoint, info["created"] if info else "", client)
+        elif not info:
+            sequencer = Sequencer(self.name, Place("", 0), {})
+        elif start == "oldest":
             place = Place(info["created"], max(info["state"]["first_seq"] - 1, 0))
-        elif info:
+            sequencer = Sequencer(self.name, place, {})
+        else:
             place = Place(info["created"], last_seq)
-            marks = await marks_at(client, self.name, place)
-        sequencer = Sequencer(self.name, place, marks)
-        if self._key:
-            await store.save(client, self._key, sequencer.checkpoint(None))
+            sequencer = Sequencer(self.name, place, await marks_at(client, self.name, place))
+        if self._key and not saved:
+            await store.save(client, self._key, sequencer.checkpoint(None, self._chooser.carried))
         return sequencer, last_seq
+
+    async def _resume(self, checkpoint: dict[str, Any], created: str, client: Client) -> Sequencer:
+        self._missed = self._chooser.carried = checkpoint["carried"]
+        place, older = Place(checkpoint["created"], checkpoint["seq"]), {}
+        if checkpoint.get("has_forgotten") and place.created == created:
+            older = await marks_before(client, self.name, place)
+        sequencer = Sequencer.resume(self.name, checkpoint, older)
+        if created and place.created != created:
+            sequencer.move_to(Place(created, 0))
+        return sequencer
 
     def _wake(self) -> None:
         for wake in list(self.wakers):
@@ -82,19 +94,31 @@ class Reading:
 
     @property
     def orphaned(self) -> int:
-        return self._sequencer.orphaned + (self._carried if self._closed else 0)
+        return self._sequencer.orphaned + (self._chooser.carried if self._closed else 0)
 
     def has_news(self) -> bool:
         fetcher = self._fetcher
         return bool(self._closed or self._ready or fetcher.has_messages() or fetcher.end)
 
-    def take(self, max_events: int) -> list[ObservedEvent]:
-        """Up to `max_events` of what has come. Raises HubClosed once no more will."""
+    def backlog(self) -> Callable[[], bool]:
+        return self._fetcher.backlog()
+
+    def is_over(self) -> bool:
         if self._pid != os.getpid():
             raise HubClosed("a NATS subscription does not survive fork: subscribe in the child")
+        return self._closed
+
+    def cursor(self) -> str:
+        with self._lock:
+            return cursor.text_of(self.name, self._checkpoint(producers=cursor.PRODUCERS))
+
+    def take(self, max_events: int) -> list[ObservedEvent]:
+        """Up to `max_events` of what has come."""
+        if self._pid != os.getpid():
+            return []
         with self._lock:
             if self._closed:
-                raise HubClosed(f"no more events will come from {self.name!r} on NATS")
+                return []
             if self._key and time.monotonic() - self._saved_at >= _SAVE_INTERVAL_S:
                 self._save_progress()
             ready, self._in_hand = self._ready, None
@@ -115,7 +139,7 @@ class Reading:
             self._sequencer.skip_to(self._until or 0)
             self._sequencer.settle()
             self.close()
-            return self.take(max_events)
+            return []
 
     def _take_from_messages(self, max_events: int) -> list[ObservedEvent]:
         taken: list[ObservedEvent] = []
@@ -130,27 +154,12 @@ class Reading:
             self._has_moved = True
             events = self._sequencer.read(stored)
             self._missed += sum([seen.missed for seen in events])
-            is_filtered = self._kinds is not None or self._run_id is not None
-            ready.extend(self._filter(events) if is_filtered or self._carried else events)
+            ready.extend(self._chooser.choose(events))
 
-    def _filter(self, events: list[ObservedEvent]) -> list[ObservedEvent]:
-        """Losses before an event that is left out ride on the next one that is not."""
-        wanted = []
-        for seen in events:
-            if type(seen.event) is ProducerLostContext or (
-                (self._kinds is None or seen.kind in self._kinds)
-                and (self._run_id is None or seen.run_id == self._run_id)
-            ):
-                carried, self._carried = self._carried, 0
-                wanted.append(wire.with_missed(seen, seen.missed + carried) if carried else seen)
-            else:
-                self._carried += seen.missed
-        return wanted
-
-    def _checkpoint(self, upcoming: ObservedEvent | None = None) -> dict[str, Any]:
+    def _checkpoint(self, upcoming: ObservedEvent | None = None, **limit: int) -> dict[str, Any]:
         if upcoming is None and self._ready:
             upcoming = self._ready[0]
-        return self._sequencer.checkpoint(upcoming, self._carried)
+        return self._sequencer.checkpoint(upcoming, self._chooser.carried, **limit)
 
     def _saver(self, is_unfinished: bool = False) -> Work[None]:
         assert self._key is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import logging
 import time
 from dataclasses import dataclass, field
@@ -39,6 +40,10 @@ class Sequencer:
         self._unfinished: dict[tuple[str, str], _Unfinished] = {}
         self._unfinished_bytes = 0
         self._has_gaps = False
+        # If a cursor left producers out, one without a mark need not be new.
+        self._has_forgotten = False
+        # A reader that resumes may go over messages again, up to this one.
+        self._reached = 0
         # Messages that left the stream unread, beyond the lost events that producers' gaps show.
         self._unexplained = 0
         # The newest batch: its producer's token, where it began, and the mark before it.
@@ -48,7 +53,7 @@ class Sequencer:
         self._quiet_until = 0.0
 
     def read(self, stored: Stored) -> list[ObservedEvent]:
-        self._move_to(stored.place)
+        self.move_to(stored.place)
         events = []
         try:
             label = Label.parse(stored.headers)
@@ -66,14 +71,14 @@ class Sequencer:
         self.orphaned += max(self._unexplained, 0)
         self._unexplained = 0
 
-    def _move_to(self, place: Place) -> None:
+    def move_to(self, place: Place) -> None:
         if place.created != self.place.created:
             if self.place.created:
                 self._has_gaps = True
                 _logger.warning("the NATS stream of %r was made anew: reading that", self._name)
             self._unfinished.clear()
             self._unfinished_bytes = 0
-            self.place = Place(place.created, 0)
+            self.place, self._reached = Place(place.created, 0), 0
         self.skip_to(place.seq - 1)
         self.place = place
 
@@ -112,7 +117,8 @@ class Sequencer:
     ) -> list[ObservedEvent]:
         token = stored.token
         # What a new producer stored earlier is from before our start, unless we passed some by.
-        mark = self._marks.get(token) or Mark(0 if self._has_gaps else label.after)
+        may_be_unread = self._has_gaps and not self._has_forgotten
+        mark = self._marks.get(token) or Mark(0 if may_be_unread else label.after)
         self._newest = token, first, mark
         self._marks[token] = Mark(max(mark.seq, label.last), mark.lost or label.lost)
         self._marks.move_to_end(token)
@@ -146,33 +152,45 @@ class Sequencer:
             self._quiet_until = time.monotonic() + 1.0
             _logger.warning("%s", message)
 
-    def checkpoint(self, upcoming: ObservedEvent | None, carried: int = 0) -> dict[str, Any]:
+    def checkpoint(
+        self, upcoming: ObservedEvent | None, carried: int = 0, producers: int = _SAVED_PRODUCERS
+    ) -> dict[str, Any]:
         """Where to go on from, if `upcoming` is the first event not handed out yet.
 
         Its `carried` is the loss that the reader must add to the first event after resuming.
+        It names the newest `producers`, and those of the messages that will be read again.
         """
-        marks = dict(self._marks)
+        marks = {}
         firsts = [self.place.seq + 1, *(batch.first for batch in self._unfinished.values())]
         if upcoming is not None:
             token, first, before = self._newest
             firsts.append(first)
             # Going back by `missed` would be wrong: it need not be the gap before this seq.
-            seq = upcoming.seq - 1 if upcoming.seq else marks[token].seq
+            seq = upcoming.seq - 1 if upcoming.seq else self._marks[token].seq
             carried = upcoming.missed - self._told_again.get(upcoming.seq, 0)
             marks[token] = Mark(max(seq, before.seq), before.lost)
+        reached = max(self._reached, self.place.seq)
+        count = producers + reached - min(firsts) + 1
+        newest = [*itertools.islice(reversed(self._marks.items()), count)]
         return {
             "created": self.place.created,
             "seq": min(firsts) - 1,
+            "reached": reached,
             "has_gaps": self._has_gaps,
+            "has_forgotten": self._has_forgotten or len(newest) < len(self._marks),
             "carried": carried,
-            "producers": [[token, *mark] for token, mark in marks.items()][-_SAVED_PRODUCERS:],
+            "producers": [[token, *marks.get(token, mark)] for token, mark in reversed(newest)],
         }
 
     @staticmethod
-    def resume(name: str, checkpoint: dict[str, Any]) -> Sequencer:
+    def resume(name: str, checkpoint: dict[str, Any], older: dict[str, Mark]) -> Sequencer:
+        """`older` has marks for the producers that the checkpoint leaves out."""
         marks = {token: Mark(seq, lost) for token, seq, lost in checkpoint["producers"]}
+        marks = {token: mark for token, mark in older.items() if token not in marks} | marks
         sequencer = Sequencer(name, Place(checkpoint["created"], checkpoint["seq"]), marks)
         sequencer._has_gaps = checkpoint["has_gaps"]
+        sequencer._has_forgotten = checkpoint.get("has_forgotten", False)
+        sequencer._reached = checkpoint.get("reached", 0)
         return sequencer
 
 

@@ -1,24 +1,19 @@
-"""Every way of waiting for the events that a bridge has stored, sync and async."""
+"""NatsSubscription: what a bridge has stored, as a source of events."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import math
 import threading
-import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from datetime import datetime
 from typing import Any
 
-from pyobserver import HubClosed, ObservedEvent
-from pyobserver.integrations.nats import wire
+from pyobserver import EventReader, ObservedEvent
+from pyobserver.integrations.nats import cursor, wire
 from pyobserver.integrations.nats.link import Link
 from pyobserver.integrations.nats.reading import Reading
-
-# An idle reader still comes back this often, which is when a durable one saves its place.
-_NAP_S = 0.5
-_TIME_SLICE_S = 0.001
 
 
 def subscribe(
@@ -28,11 +23,12 @@ def subscribe(
     *,
     kinds: Iterable[str] | None = None,
     run_id: str | None = None,
+    since: datetime | float | None = None,
     follow: bool = True,
     durable: str | None = None,
     **options: Any,
 ) -> NatsSubscription:
-    """Read what bridges forward of the hub `name`, from `start`: "now" or "oldest".
+    """Read what bridges forward of the hub `name`, from `start`: "now", "oldest" or a cursor.
 
     No bridge need have run yet. With `follow=False` it ends after what is stored at this call.
     With a `durable` name the server keeps its place, and `start` counts only the first time.
@@ -40,19 +36,14 @@ def subscribe(
     Raises HubError if the server cannot be used now; later outages are waited out.
     """
     token = wire.name_token(name)
-    if start not in ("now", "oldest"):
-        raise ValueError(f'start must be "now" or "oldest" on NATS, not {start!r:.80}')
-    wanted = None if kinds is None else frozenset([kinds] if isinstance(kinds, str) else kinds)
-    if not all(isinstance(kind, str) for kind in wanted or ()):
-        raise TypeError(f"kinds must be EventKinds or strings like 'text.delta', not {kinds!r}")
-    if run_id is not None and not isinstance(run_id, str):
-        raise TypeError(f"run_id must be a str, such as run.id, not {type(run_id).__name__}")
+    begin = cursor.parse_start(start, name)
+    chooser = NatsSubscription._Filter(kinds, run_id, since)
     key = None
     if durable is not None:
         key = f"{token}.reader.{wire.name_token(durable, 'a durable subscription')}"
     link = Link(url, options)
     try:
-        return NatsSubscription(Reading(link, name, start, wanted, run_id, follow, key))
+        return NatsSubscription(Reading(link, name, begin, chooser, follow, key))
     except BaseException:
         link.close()
         raise
@@ -63,16 +54,8 @@ async def asubscribe(url: str, name: str, start: str = "now", **options: Any) ->
     return await asyncio.to_thread(subscribe, url, name, start, **options)
 
 
-def _deadline(max_events: int, timeout: float | None) -> float:
-    if max_events < 1:
-        raise ValueError(f"max_events must be at least 1, not {max_events}")
-    if timeout is not None and math.isnan(timeout):
-        raise ValueError("timeout must be a time in seconds or None, not nan")
-    return math.inf if timeout is None else time.monotonic() + timeout
-
-
-class NatsSubscription:
-    """What `subscribe` returns. It reads as a hub's `Subscription` does, but has no columns.
+class NatsSubscription(EventReader):
+    """What `subscribe` returns.
 
     Events are in order for each producer, and none comes twice. `close`, from any thread, ends
     iteration, after which the `recv` family raises `HubClosed`. If an exception leaves the `with`
@@ -81,7 +64,7 @@ class NatsSubscription:
 
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
-        self._yield_at = 0.0
+        self._source_name = f"{reading.name!r} on NATS"
         weakref.finalize(self, reading.close)
 
     @property
@@ -94,47 +77,30 @@ class NatsSubscription:
         """The part of `missed` that no event will carry."""
         return self._reading.orphaned
 
-    def try_recv(self) -> ObservedEvent | None:
-        """The next event, or None if none has arrived."""
-        return next(iter(self._reading.take(1)), None)
+    @property
+    def cursor(self) -> str:
+        """The place after the last event received. Any reader of this stream can start from it."""
+        return self._reading.cursor()
 
-    def recv(self, timeout: float | None = None) -> ObservedEvent:
-        """The next event. Raises TimeoutError after `timeout` seconds."""
-        return self._only(self._reading.take(1) or self.recv_batch(1, timeout), timeout)
+    def _take_batch(self, max_events: int, /) -> list[ObservedEvent]:
+        return self._reading.take(max_events)
 
-    def recv_batch(
-        self, max_events: int = 4096, timeout: float | None = None
-    ) -> list[ObservedEvent]:
-        """What is there, once there is anything. Empty after `timeout` seconds."""
-        deadline, reading = _deadline(max_events, timeout), self._reading
-        while not (taken := reading.take(max_events)) and time.monotonic() < deadline:
-            news = threading.Event()
-            reading.wakers.add(news.set)
-            try:
-                if not reading.has_news():
-                    news.wait(min(deadline - time.monotonic(), _NAP_S))
-            finally:
-                reading.wakers.discard(news.set)
-        return taken
+    def _is_over(self) -> bool:
+        return self._reading.is_over()
 
-    async def arecv(self, timeout: float | None = None) -> ObservedEvent:
-        """As `recv`. Cancelling it loses nothing."""
-        return self._only(await self.arecv_batch(1, timeout), timeout)
+    def _backlog(self) -> Callable[[], bool]:
+        return self._reading.backlog()
 
-    async def arecv_batch(
-        self, max_events: int = 4096, timeout: float | None = None
-    ) -> list[ObservedEvent]:
-        deadline = _deadline(max_events, timeout)
-        while True:
-            # Before taking, never after: a cancellation here must not drop an event.
-            if time.monotonic() >= self._yield_at:
-                await asyncio.sleep(0)
-                self._yield_at = time.monotonic() + _TIME_SLICE_S
-            if (taken := self._reading.take(max_events)) or time.monotonic() >= deadline:
-                return taken
-            await self._nap(min(deadline - time.monotonic(), _NAP_S))
+    def _pause(self, seconds: float) -> None:
+        news = threading.Event()
+        self._reading.wakers.add(news.set)
+        try:
+            if not self._reading.has_news():
+                news.wait(seconds)
+        finally:
+            self._reading.wakers.discard(news.set)
 
-    async def _nap(self, seconds: float) -> None:
+    async def _apause(self, seconds: float) -> None:
         loop, news = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
@@ -150,42 +116,13 @@ class NatsSubscription:
             self._reading.wakers.discard(wake)
             timer.cancel()
 
-    def _only(self, taken: list[ObservedEvent], timeout: float | None) -> ObservedEvent:
-        if not taken:
-            raise TimeoutError(f"no event of {self._reading.name!r} came within {timeout} s")
-        return taken[0]
-
-    def __iter__(self) -> NatsSubscription:
-        return self
-
-    def __next__(self) -> ObservedEvent:
-        try:
-            return (self._reading.take(1) or self.recv_batch(1))[0]
-        except HubClosed:
-            raise StopIteration from None
-
-    def __aiter__(self) -> NatsSubscription:
-        return self
-
-    async def __anext__(self) -> ObservedEvent:
-        try:
-            return (await self.arecv_batch(1))[0]
-        except HubClosed:
-            raise StopAsyncIteration from None
-
     def close(self) -> None:
         """Disconnect, and save the place of a durable subscription. Closing twice is harmless."""
         self._reading.close()
 
-    def __enter__(self) -> NatsSubscription:
-        return self
-
-    def __exit__(self, kind: object, *_: object) -> None:
+    def __exit__(self, kind: object = None, *_: object) -> None:
         # GeneratorExit comes to a generator around us whose caller has had enough: no failure.
         self._reading.close(is_unfinished=kind not in (None, GeneratorExit))
 
-    async def __aenter__(self) -> NatsSubscription:
-        return self
-
-    async def __aexit__(self, kind: object, *_: object) -> None:
+    async def __aexit__(self, kind: object = None, *_: object) -> None:
         await asyncio.to_thread(self.__exit__, kind)

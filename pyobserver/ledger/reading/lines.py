@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import codecs
-import gzip
-import io
 import json
 import os
 import re
+import select
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from pyobserver.ledger.names import MAX_ROW_BYTES
-from pyobserver.ledger.reading.documents import TOO_LONG, DocumentSplitter
+from pyobserver.ledger.origins import Origin, origin_of
+from pyobserver.ledger.reading import inflating
+from pyobserver.ledger.reading.documents import TOO_LONG, DocumentSplitter, Found
 
 _CHUNK_BYTES = 128 << 10
 _HEAD_BYTES = 512
-_GZIP_MAGIC = b"\x1f\x8b"
 # What `jq -s` and `jq .` write: an array of rows, or rows that spread over several lines.
 _DOCUMENT = re.compile(rb'\s*(?:\[\s*(?:\{|\]\s*\Z)|\{\s*\n[ \t]*")')
 
@@ -26,7 +26,7 @@ _DOCUMENT = re.compile(rb'\s*(?:\[\s*(?:\{|\]\s*\Z)|\{\s*\n[ \t]*")')
 def takes_appended_lines(head: bytes) -> bool:
     """Whether a file that starts so is still read rightly with lines of UTF-8 at its end."""
     head = head.removeprefix(codecs.BOM_UTF8)
-    is_packed, ends_lines_by_cr = head.startswith(_GZIP_MAGIC), b"}\r{" in head
+    is_packed, ends_lines_by_cr = head.startswith(inflating.MAGIC), b"}\r{" in head
     return not (is_packed or ends_lines_by_cr or _DOCUMENT.match(head)) and _codec(head) == "utf-8"
 
 
@@ -42,6 +42,22 @@ class Block(NamedTuple):
     line: int
     text: bytes
     fault: str = ""
+    origin: Origin | None = None
+    row: int = 0
+    """How many rows of its file come before it. That is `line - 1`, unless rows are indented."""
+
+    def lines(self) -> list[bytes]:
+        return self.text.split(b"\n")[:-1]
+
+    def without(self, count: int) -> Block:
+        """All but its first `count` lines."""
+        text = self.text.split(b"\n", count)[-1]
+        return self._replace(line=self.line + count, row=self.row + count, text=text)
+
+
+def _open_at_once(path: str, flags: int) -> int:
+    """A FIFO would wait for its writer."""
+    return os.open(path, flags | os.O_NONBLOCK)
 
 
 class Part:
@@ -49,8 +65,8 @@ class Part:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._raw = open(path, "rb")  # noqa: SIM115
-        self._stream: io.BufferedIOBase | None = None
+        self._raw = open(path, "rb", buffering=0, opener=_open_at_once)  # noqa: SIM115
+        self._read_bytes: Callable[[int], bytes | None] = self._read_raw
         self._is_regular = stat.S_ISREG(self.status().st_mode)
         self._raw_head = b""
         self._decoder: codecs.IncrementalDecoder | None = None
@@ -59,8 +75,11 @@ class Part:
         self._unfinished = bytearray()
         self._is_skipping = False
         self._is_broken = False
-        self.bytes_read = 0
-        self.lines_read = 0
+        self._documents = 0
+        self.is_dry = False
+        """Whether it is a pipe that is open and has nothing for now."""
+        self.origin: Origin | None = None
+        self.bytes_read = self.text_bytes = self.lines_read = 0
         self.first_line: int | None = None
         """A hash of it, by which the part is known again under another name or compressed."""
 
@@ -86,8 +105,8 @@ class Part:
         while not self._is_broken:
             try:
                 chunk = self._read()
-            except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-                self._is_broken = True
+            except (EOFError, zlib.error, UnicodeError) as error:
+                self._is_broken, self.is_dry = True, False
                 self._unfinished.clear()
                 yield self._fault(f"the file is cut or damaged from here on: {error}")
                 return
@@ -96,28 +115,46 @@ class Part:
             if self._splitter is None:
                 yield from self._lines(chunk)
             else:
-                yield from (Block(self.path, *row) for row in self._splitter.feed(chunk))
+                yield from map(self._document, self._splitter.feed(chunk))
 
     def rest(self) -> Iterator[Block]:
         """What is left when no more will come."""
         if self._splitter is not None:
-            yield from (Block(self.path, *row) for row in self._splitter.end())
+            yield from map(self._document, self._splitter.end())
         elif self._unfinished:
             yield from self._lines(b"\n")
 
+    def _document(self, found: Found) -> Block:
+        line, row, fault = found
+        self.origin = self.origin or origin_of(row)
+        self._documents += 1
+        return Block(self.path, line, row and row + b"\n", fault, self.origin, self._documents - 1)
+
+    def _read_raw(self, max_bytes: int) -> bytes | None:
+        if not self._is_regular:
+            poller = select.poll()
+            poller.register(self._raw, select.POLLIN)
+            self.is_dry = not poller.poll(0)
+        chunk = None if self.is_dry else self._raw.read(max_bytes)
+        self.is_dry = chunk is None
+        self.bytes_read += len(chunk or b"")
+        return chunk
+
+    def _read_head(self) -> bytes | None:
+        if not (head := self._read_raw(min(inflating.STEP_BYTES, _CHUNK_BYTES))):
+            return None
+        self._raw_head = head[:_HEAD_BYTES]
+        if not head.startswith(inflating.MAGIC):
+            return head + (self._read_raw(_CHUNK_BYTES) or b"")
+        self._read_bytes = inflating.Inflater(head, self._read_raw).read
+        return self._read_bytes(_CHUNK_BYTES)
+
     def _read(self) -> bytes | None:
-        if is_first := self._stream is None:
-            if not (head := self._raw.peek(_HEAD_BYTES)[:_HEAD_BYTES]):
-                return None
-            self._raw_head = head
-            self._stream = (
-                gzip.GzipFile(fileobj=self._raw) if head[:2] == _GZIP_MAGIC else self._raw
-            )
-        assert self._stream is not None
-        chunk = self._stream.read1(_CHUNK_BYTES)
+        chunk = self._read_bytes(_CHUNK_BYTES) if self._raw_head else self._read_head()
         if not chunk or self.was_emptied():
             return None
-        self.bytes_read = self._raw.tell() if self._is_regular else self.bytes_read + len(chunk)
+        is_first = not self.text_bytes
+        self.text_bytes += len(chunk)
         if is_first and (name := _codec(chunk)) != "utf-8":
             if name == "utf-8-sig":
                 chunk = chunk.removeprefix(codecs.BOM_UTF8)
@@ -149,9 +186,10 @@ class Part:
         self._unfinished = bytearray(chunk[end:])
         if self.first_line is None:
             self.first_line = hash(text[: text.index(b"\n")])
-        block = Block(self.path, self.lines_read + 1, text)
+        self.origin = self.origin or origin_of(text)
+        block = Block(self.path, self.lines_read + 1, text, "", self.origin, self.lines_read)
         self.lines_read += text.count(b"\n")
         yield block
 
     def _fault(self, reason: str) -> Block:
-        return Block(self.path, self.lines_read + 1, b"", reason)
+        return Block(self.path, self.lines_read + 1, b"", reason, self.origin, self.lines_read)

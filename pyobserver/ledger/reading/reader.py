@@ -1,28 +1,30 @@
-"""Reads a ledger back as events."""
+"""LedgerReader: a JSONL ledger as a source of events."""
 
 from __future__ import annotations
 
-import codecs
+import contextlib
 import itertools
-import json
+import operator
 import os
+import sys
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
 
 from pyobserver._log import logger
-from pyobserver.events import jsontext
-from pyobserver.events.filters import kind_filter, run_filter
-from pyobserver.events.observed import ObservedEvent, from_row
-from pyobserver.events.rows import parse_rows
-from pyobserver.ledger.loopctl import LoopctlRows, is_loopctl
-from pyobserver.ledger.reading.lines import Block
-from pyobserver.ledger.reading.trail import IDLE, Trail
-from pyobserver.ledger.spelling import respelled
+from pyobserver.events.filters import EventFilter
+from pyobserver.events.observed import ObservedEvent
+from pyobserver.events.reader import EventReader
+from pyobserver.ledger.reading.places import Place
+from pyobserver.ledger.reading.reading import Reading
+from pyobserver.ledger.reading.stretches import Stretch
 
-_POLL_S = 0.025
 _MAX_LOGGED_LINES = 100
-
-Batch = list[ObservedEvent]
+_POLL_S = 0.025
+# A pipe holds little, and its writer waits for us, so the first pauses are short.
+_FIRST_PIPE_POLL_S = 0.0001
+# A filter may reject everything for a long while, and a take must not block.
+_STRETCHES_IN_A_TAKE = 64
 
 
 class LedgerError(ValueError):
@@ -38,30 +40,96 @@ class LedgerError(ValueError):
         return f"{self.path}:{self.line}: {self.reason}"
 
 
-class LedgerReader:
-    """The iterator that `read_ledger` gives. Any thread may call `stop`; the rest is for one."""
+class _Damage:
+    def __init__(self, strict: bool, on_damage: Callable[[LedgerError], object] | None) -> None:
+        self._strict, self._on_damage = strict, on_damage
+        self.count = 0
 
-    def __init__(self, reading: _Reading) -> None:
+    def report(self, path: str, line: int, reason: str) -> None:
+        error = LedgerError(path, line, reason)
+        if self._strict:
+            raise error from None
+        self.count += 1
+        if self._on_damage is not None:
+            self._on_damage(error)
+        elif self.count <= _MAX_LOGGED_LINES:
+            logger.warning("%s (line %d is skipped)", error, error.line)
+
+    def sum_up(self, path: str) -> None:
+        if self._on_damage is None and self.count > _MAX_LOGGED_LINES:
+            logger.warning("%s has %d damaged lines in all", path, self.count)
+
+
+class _Offer:
+    """The events of a stretch that passed the filter. `ahead` gives those not yet received."""
+
+    def __init__(self, stretch: Stretch, chooser: EventFilter) -> None:
+        chooser.carried += stretch.start.carried
+        self._stretch, self._chooser, self._carried = stretch, chooser, chooser.carried
+        self._chosen = chooser.choose(stretch.events)
+        self._counts: list[int] = []
+        self.ahead = iter(self._chosen)
+        self.delivered_loss = self._carried + stretch.missed - chooser.carried
+        self.unwanted = 0
+
+    def _received(self) -> int:
+        return len(self._chosen) - operator.length_hint(self.ahead) - self.unwanted
+
+    def place(self) -> Place:
+        if not (received := self._received()):
+            return self._stretch.start._replace(carried=self._carried)
+        if not self._counts:
+            admitted = map(self._chooser.admits, self._stretch.events)
+            self._counts = list(itertools.compress(itertools.count(1), admitted))
+        return self._stretch.place_after(self._counts[received - 1])
+
+    def missed(self) -> int:
+        if not (received := self._received()):
+            return self._carried
+        return self.delivered_loss and sum([seen.missed for seen in self._chosen[:received]])
+
+
+class LedgerReader(EventReader):
+    """What `read_ledger` gives. Any thread may call `stop` and `close`; the rest is for one."""
+
+    def __init__(self, reading: Reading, start: str, chooser: EventFilter, damage: _Damage) -> None:
+        self._source_name = f"the ledger {reading.path}"
         # The generator must not refer to the reader, or a dropped reader's file would stay open.
-        self._reading = reading
-        self._batches = self._reading.batches()
-        self._events = itertools.chain.from_iterable(self._batches)
+        place, self._stretches = reading.begin(start)
+        self._reading, self._chooser, self._damage = reading, chooser, damage
+        self._offer = _Offer(Stretch(place, []), chooser)
+        self._lock = threading.RLock()
+        self._postponed: BaseException | None = None
+        self._is_closed = self._is_idle = False
+        self._pipe_poll_s = _FIRST_PIPE_POLL_S
+        self._missed = self._orphaned = self._rows_read = 0
 
-    def __iter__(self) -> Iterator[ObservedEvent]:
-        return self._events
+    @property
+    def missed(self) -> int:
+        """Events lost so far: those that rows tell of, and those of deleted parts."""
+        with self._lock:
+            return self._missed + self._offer.missed()
 
-    def __next__(self) -> ObservedEvent:
-        return next(self._events)
+    @property
+    def orphaned(self) -> int:
+        """The part of `missed` that no event will carry. Known at the end."""
+        return self._orphaned
+
+    @property
+    def cursor(self) -> str:
+        """The place after the last event received. It survives rotation, gzip and copying."""
+        with self._lock:
+            return str(self._offer.place())
 
     @property
     def damaged(self) -> int:
         """How many lines were skipped so far."""
-        return self._reading.damaged
+        return self._damage.count
 
     @property
-    def orphaned(self) -> int:
-        """The `missed` of filtered rows that no later event could carry. Known at the end."""
-        return self._reading.orphaned
+    def rows_read(self) -> int:
+        """How many events were parsed so far, whatever the filter made of them."""
+        return self._rows_read
 
     @property
     def bytes_read(self) -> int:
@@ -79,143 +147,116 @@ class LedgerReader:
 
     def close(self) -> None:
         """End the iteration now, and let go of the file."""
-        self._reading.is_closed = True
-        self._reading.batch.clear()
+        self._is_closed = True
         self.stop()
+        with self._lock:
+            self._offer.unwanted += len(list(self._offer.ahead))
+            self._orphaned = self._offer.place().carried
+            # It refuses if `on_damage` or a signal handler has called us from within it.
+            with contextlib.suppress(ValueError):
+                self._stretches.close()
+
+    def __iter__(self) -> Iterator[ObservedEvent]:
+        # A call of `__next__` costs half of what parsing a row does, so only each stretch has one.
+        firsts = iter(self.__next__, None)
+        runs = (events for first in firsts for events in ([first], self._offer.ahead))
+        return itertools.chain.from_iterable(runs)
+
+    def _take(self) -> ObservedEvent | None:
+        return next(self._offer.ahead, None) or super()._take()
+
+    def _take_batch(self, max_events: int, /) -> list[ObservedEvent]:
+        with self._lock:
+            if self._postponed is not None:
+                error, self._postponed = self._postponed, None
+                raise error
+            max_events = min(max_events, sys.maxsize)
+            taken = list(itertools.islice(self._offer.ahead, max_events))
+            try:
+                for _ in range(_STRETCHES_IN_A_TAKE):
+                    if len(taken) == max_events or not self._move_on():
+                        break
+                    taken += itertools.islice(self._offer.ahead, max_events - len(taken))
+            except BaseException as error:
+                if isinstance(error, Exception) or self._reading.is_pipe:
+                    self.close()
+                elif not self._is_closed:
+                    self._restart()
+                if not taken:
+                    raise
+                self._postponed = error
+            return taken
+
+    def _move_on(self) -> bool:
+        """Offer the next stretch, if there is one now."""
         try:
-            self._batches.close()
-        except ValueError:
-            return  # another thread is inside it, and will see the flag
-
-    def __enter__(self) -> LedgerReader:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-class _Reading:
-    def __init__(
-        self,
-        path: str,
-        kinds: frozenset[str] | None,
-        run_id: str | None,
-        follow: bool,
-        strict: bool,
-        on_damage: Callable[[LedgerError], object] | None,
-    ) -> None:
-        self._path = path
-        self._kinds = kinds
-        self._run_id = run_id
-        self._follow = follow
-        self._strict = strict
-        self._on_damage = on_damage
-        self._loopctl = LoopctlRows()
-        self._passed_over: dict[str, int] = {}
-        self._has_looked_last = False
-        self.stopped = threading.Event()
-        self.is_closed = False
-        self.batch: Batch = []
-        self.damaged = self.orphaned = 0
-        # Until a path exists, there is no telling whether it will be a file or a folder.
-        self.trail = None if follow and not os.path.exists(path) else Trail(path)
-        if self.trail and not follow:
-            self.trail.require()
-
-    def _wait(self) -> bool:
-        """False once there has been one more look after `stop`."""
-        if self._has_looked_last or self.is_closed:
+            stretch = next(self._stretches)
+        except StopIteration:
+            if not self._is_closed:
+                self._damage.sum_up(self._reading.path)
+            self.close()
             return False
-        self._has_looked_last = self.stopped.wait(_POLL_S)
-        return True
+        if self._is_closed:
+            self.close()
+            return False
+        self._is_idle = stretch is None
+        if stretch is not None:
+            self._missed += self._offer.delivered_loss
+            self._offer = _Offer(stretch, self._chooser)
+            self._rows_read += len(stretch.events)
+            self._pipe_poll_s = _FIRST_PIPE_POLL_S
+        return stretch is not None
 
-    def batches(self) -> Generator[Batch, None, None]:
-        while self.trail is None:
-            if os.path.exists(self._path):
-                self.trail = Trail(self._path)
-            elif not self._wait():
-                return
-        is_filtered = self._kinds is not None or self._run_id is not None
-        for block in self.trail.blocks(self._wait if self._follow else None):
-            for batch in self._parse(block):
-                self.batch = self._chosen(batch) if is_filtered else batch
-                if self.is_closed:
-                    return
-                yield self.batch
-        self.orphaned = sum(self._passed_over.values())
-        if self._on_damage is None and self.damaged > _MAX_LOGGED_LINES:
-            logger.warning("%s has %d damaged lines in all", self._path, self.damaged)
+    def _restart(self) -> None:
+        """Ctrl-C has ended the generator, but a reader that is asked again must go on."""
+        missed, place = self.missed, self._offer.place()
+        self._stretches.close()
+        self._stretches = self._reading.again(place)
+        self._chooser.carried, self._missed = 0, missed - place.carried
+        self._offer = _Offer(Stretch(place, []), self._chooser)
 
-    def _parse(self, block: Block) -> Iterator[Batch]:
-        if block is IDLE:
-            yield list(self._loopctl.release())
-        elif block.fault:
-            self._report(LedgerError(block.path, block.line, block.fault))
-        else:
-            items, unread = parse_rows(block.text)
-            yield from self._parse_unusual(block, items) if unread else [items]
+    def _is_over(self) -> bool:
+        return self._is_closed
 
-    def _parse_unusual(self, block: Block, items: list[ObservedEvent | bytes]) -> Iterator[Batch]:
-        batch: Batch = []
-        for line, item in enumerate(items, block.line):
-            if not isinstance(item, bytes):
-                batch.append(item)
-            elif text := item.removeprefix(codecs.BOM_UTF8).strip():
-                try:
-                    row = respelled(jsontext.loads(text))
-                    batch += self._loopctl.events(row) if is_loopctl(row) else [from_row(row)]
-                except ValueError as error:
-                    yield batch + list(self._loopctl.release()) if self._strict else batch
-                    batch = []
-                    self._report(LedgerError(block.path, line, _explain(error)))
-        yield batch
+    def _backlog(self) -> Callable[[], bool]:
+        if (trail := self._reading.trail) is None or self._is_idle:
+            return lambda: False
+        limit = trail.bytes_read + trail.bytes_held()
+        return lambda: not self._is_idle and trail.bytes_read <= limit
 
-    def _report(self, error: LedgerError) -> None:
-        if self._strict:
-            raise error from None
-        self.damaged += 1
-        if self._on_damage is not None:
-            self._on_damage(error)
-        elif self.damaged <= _MAX_LOGGED_LINES:
-            logger.warning("%s (line %d is skipped)", error, error.line)
+    def _poll_s(self, seconds: float) -> float:
+        if not self._is_idle:
+            return 0
+        self._pipe_poll_s = min(self._pipe_poll_s * 2, _POLL_S)
+        return min(seconds, self._pipe_poll_s if self._reading.is_pipe else _POLL_S)
 
-    def _chosen(self, batch: Batch) -> Batch:
-        """The `missed` of an event that is left out rides on the next of its producer."""
-        kinds, run_id, passed_over = self._kinds, self._run_id, self._passed_over
-        chosen = []
-        for seen in batch:
-            if (kinds is None or seen.kind in kinds) and (run_id is None or seen.run_id == run_id):
-                if passed_over and (count := passed_over.pop(seen.producer, 0)):
-                    seen = seen.__replace__(missed=min(seen.missed + count, (1 << 63) - 1))
-                chosen.append(seen)
-            elif seen.missed:
-                passed_over[seen.producer] = passed_over.get(seen.producer, 0) + seen.missed
-        return chosen
+    def _pause(self, seconds: float) -> None:
+        self._reading.stopped.wait(self._poll_s(seconds))
 
+    async def _apause(self, seconds: float) -> None:
+        import asyncio
 
-def _explain(error: ValueError) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return f"not JSON, or cut short ({error.msg.removesuffix(' at')} at column {error.colno})"
-    if isinstance(error, UnicodeDecodeError):
-        return f"not UTF-8, or cut short (at byte {error.start + 1})"
-    return str(error)
+        await asyncio.sleep(self._poll_s(seconds))
 
 
 def read_ledger(
     path: str | os.PathLike[str],
     *,
+    start: str = "oldest",
     kinds: Iterable[str] | str | None = None,
     run_id: str | None = None,
+    since: datetime | float | None = None,
     follow: bool = False,
     strict: bool = False,
     on_damage: Callable[[LedgerError], object] | None = None,
 ) -> LedgerReader:
     """The events of one file, or of a ledger's folder with its rotated parts, oldest first.
 
+    `start` is "oldest", "now" or the `cursor` of an earlier reader of this ledger.
     A damaged line is skipped, and its `LedgerError` goes to `on_damage`, or else to the log. Under
     `strict` it is raised. With `follow` the reader waits for more rows, and for a ledger that is
     not there yet, until its `stop` or `close`; without, a missing one is a FileNotFoundError.
     """
-    path = os.path.expanduser(os.fsdecode(path))
-    reading = _Reading(path, kind_filter(kinds), run_filter(run_id), follow, strict, on_damage)
-    return LedgerReader(reading)
+    chooser, damage = EventFilter(kinds, run_id, since), _Damage(strict, on_damage)
+    reading = Reading(os.path.expanduser(os.fsdecode(path)), follow, strict, damage.report)
+    return LedgerReader(reading, start, chooser, damage)

@@ -4,72 +4,73 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import heapq
 import itertools
 import os
-import re
+import stat
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import NamedTuple
 
-from pyobserver.events.timestamps import parse_time
-from pyobserver.ledger.names import EVENTS_FILE, part_pattern
+from pyobserver.ledger.names import EVENTS_FILE
 from pyobserver.ledger.reading.lines import Block, Part
+from pyobserver.ledger.reading.parts import Rotated, identity_of, open_part, rotated_parts
 
 _WRITE_TIME_S = 0.02
-_FIRST_TIME = re.compile(rb'"ts"\s*:\s*"([^"]+)"')
+_MAX_PIPE_BYTES = 1 << 20
 IDLE = Block("", 0, b"")
 """Stands for the moment at which everything written so far has been read."""
-
-# Renaming changes none of it, and an inode that is used again differs in the rest.
-Identity = tuple[int, int, int]
-
-
-class _Rotated(NamedTuple):
-    path: str
-    identity: Identity
-
-
-def _identity(status: os.stat_result) -> Identity:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+DRY = Block("", 0, b"")
+"""Stands for a pipe that has nothing for now, and whose end is still to come."""
 
 
 class Trail:
-    """A folder stands for all its parts, and a file for itself and what later takes its name."""
+    """A folder stands for all its parts, and a file for itself and what later takes its name.
 
-    def __init__(self, path: str) -> None:
+    A file that `looks_back` stands for its rotated parts too, as a cursor may lie in one of them.
+    """
+
+    def __init__(self, path: str, *, looks_back: bool = False) -> None:
         is_folder = os.path.isdir(path)
-        self._live_path = os.path.join(path, EVENTS_FILE) if is_folder else path
-        self._folder, name = os.path.split(self._live_path)
-        self._pattern = part_pattern(name)
-        rotated = self._list()
-        self._done = set() if is_folder else {part.identity for part in rotated}
+        self.live_path = os.path.join(path, EVENTS_FILE) if is_folder else path
+        has_parts, rotated = is_folder or looks_back, self._list()
+        self._done = set() if has_parts else {part.identity for part in rotated}
+        self._is_leaving_part = self.is_pipe = False
         # Any other part may be a copy of a file that is also read, as after `gzip -k`.
-        self._originals = {one.identity for one in rotated if one.path != f"{self._live_path}.gz"}
+        self._originals = {one.identity for one in rotated if one.path != f"{self.live_path}.gz"}
         self._copies: set[int | None] = set()
         self._lines_read: dict[int | None, int] = {}
         self._finished_bytes = self.bytes_read = 0
-        self.total_bytes = sum(part.identity[1] for part in rotated) if is_folder else 0
+        self.total_bytes = sum(part.identity[1] for part in rotated) if has_parts else 0
         try:
-            self.total_bytes += os.stat(self._live_path).st_size
+            status = os.stat(self.live_path)
         except FileNotFoundError:
-            self.exists = is_folder and bool(rotated)
+            self.exists = has_parts and bool(rotated)
         else:
-            self.exists = True
+            self.total_bytes += status.st_size
+            self.exists, self.is_pipe = True, not stat.S_ISREG(status.st_mode)
+
+    def bytes_held(self) -> int:
+        """No less than is unread at this moment."""
+        return (
+            _MAX_PIPE_BYTES if self.is_pipe else Trail(self.live_path, looks_back=True).total_bytes
+        )
+
+    def leave_part(self) -> None:
+        """Give no more of the file that the last block came from."""
+        self._is_leaving_part = True
 
     def require(self) -> None:
         if not self.exists:
-            raise FileNotFoundError(errno.ENOENT, "there is no ledger", self._live_path)
+            raise FileNotFoundError(errno.ENOENT, "there is no ledger", self.live_path)
 
-    def blocks(self, wait: Callable[[], bool] | None) -> Iterator[Block]:
-        """Without `wait`, what is there now. With it, all that comes until it returns False."""
+    def blocks(self, goes_on: Callable[[], bool] | None) -> Generator[Block, None, None]:
+        """Without `goes_on`, what is there now. With it, all that comes until it returns False."""
         while True:
-            live = _open(self._live_path)
+            live = open_part(self.live_path)
             try:
                 size = live.status().st_size if live else 0
                 yield from self._rotated_before(live)
-                if live is not None and wait is not None:
-                    if not (yield from self._follow(live, wait)):
+                if live is not None and goes_on is not None:
+                    if not (yield from self._follow(live, goes_on)):
                         return
                     continue
                 if live is not None:
@@ -78,7 +79,7 @@ class Trail:
                 if live is not None:
                     live.close()
             yield IDLE
-            if wait is None or not wait():
+            if goes_on is None or not goes_on():
                 return
 
     def _read_up_to(self, live: Part, size: int) -> Iterator[Block]:
@@ -87,18 +88,21 @@ class Trail:
             yield block
             if 0 < size < live.bytes_read:
                 return
+        while live.is_dry:
+            yield DRY
+            yield from self._unread(live, live.blocks())
         if live.was_emptied():
             self._finish(live)
             yield from self._rotated_before(None)
             return
-        if live.is_mid_line and time.time() - live.status().st_mtime < 1:
+        if live.is_mid_line and not self.is_pipe and time.time() - live.status().st_mtime < 1:
             time.sleep(_WRITE_TIME_S)  # its writer may be in the middle of it
             if finished := next(self._unread(live, live.blocks()), None):
                 yield finished
                 return
         yield from self._unread(live, live.rest())
 
-    def _follow(self, live: Part, wait: Callable[[], bool]) -> Generator[Block, None, bool]:
+    def _follow(self, live: Part, goes_on: Callable[[], bool]) -> Generator[Block, None, bool]:
         """Read it until another file has its place. False if told to stop first."""
         while True:
             if not live.bytes_read:
@@ -111,10 +115,10 @@ class Trail:
                 break
             if is_succeeded:
                 yield from self._unread(live, live.rest())
-                self._done.add(_identity(status))
+                self._done.add(identity_of(status))
                 break
             yield IDLE
-            if not wait():
+            if not goes_on():
                 return False
         self._finish(live)
         return True
@@ -123,7 +127,7 @@ class Trail:
         """A writer may still add to a moved file, until a newer one has a row."""
         own = live.status()
         with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(status := os.stat(self._live_path), own):
+            if os.path.samestat(status := os.stat(self.live_path), own):
                 return False
             if status.st_size:
                 return True
@@ -142,7 +146,11 @@ class Trail:
             if (skipped := known + 1 - block.line) <= 0:
                 yield block
             elif not block.fault and part.lines_read > known:
-                yield Block(block.path, known + 1, block.text.split(b"\n", skipped)[-1])
+                yield block.without(skipped)
+            if self._is_leaving_part:
+                self._is_leaving_part = False
+                self.bytes_read = self._finished_bytes + part.status().st_size
+                return
 
     def _finish(self, part: Part) -> None:
         self._finished_bytes = self.bytes_read
@@ -158,7 +166,7 @@ class Trail:
                     continue
                 if live is not None and identity[0] == live.status().st_ino:
                     return
-                if (part := _open(path)) is None:
+                if (part := open_part(path)) is None:
                     break
                 with contextlib.closing(part):
                     if part.status().st_ino != identity[0]:
@@ -175,7 +183,7 @@ class Trail:
         if is_copy:
             self._copies.add(part.first_line)
 
-    def _settled_list(self) -> tuple[list[_Rotated], bool]:
+    def _settled_list(self) -> tuple[list[Rotated], bool]:
         """The oldest parts, and whether there are no more.
 
         A listing can miss a file that is renamed meanwhile, so a second must bear it out.
@@ -185,42 +193,5 @@ class Trail:
             first = second
         return first, first == second
 
-    def _list(self) -> list[_Rotated]:
-        try:
-            names = set(os.listdir(self._folder or "."))
-        except (FileNotFoundError, PermissionError):
-            return []
-        series: dict[str | None, list[tuple[list[int], _Rotated]]] = {}
-        for name in names:
-            # While both are there, the compressed one is still being written.
-            is_twin = name.endswith(".gz") and name[:-3] in names
-            if (match := self._pattern.fullmatch(name)) and (not is_twin or match["packed"]):
-                path = os.path.join(self._folder, name)
-                sign = -1 if match["age"] else 1
-                order = [sign * int(number) for number in re.findall("[0-9]+", name)]
-                if part := _look_at(path) or _look_at(f"{path}.gz"):
-                    series.setdefault(match.lastgroup, []).append((order, part))
-        ordered = [[part for _, part in sorted(series[key])] for key in sorted(series, key=str)]
-        return ordered[0] if len(ordered) == 1 else list(heapq.merge(*ordered, key=_began_ns))
-
-
-def _look_at(path: str) -> _Rotated | None:
-    try:
-        return _Rotated(path, _identity(os.stat(path)))
-    except FileNotFoundError:
-        return None
-
-
-def _open(path: str) -> Part | None:
-    try:
-        return Part(path)
-    except FileNotFoundError:
-        return None
-
-
-def _began_ns(rotated: _Rotated) -> int:
-    """Names order the parts of one way of rotating. Between two ways, only the rows can tell."""
-    with contextlib.suppress(OSError, ValueError), contextlib.closing(Part(rotated.path)) as part:
-        if match := _FIRST_TIME.search(next(part.blocks(), IDLE).text):
-            return parse_time(match[1].decode())
-    return 0
+    def _list(self) -> list[Rotated]:
+        return rotated_parts(self.live_path)

@@ -13,8 +13,9 @@ from collections import deque
 from collections.abc import Callable
 
 from pyobserver.events import jsontext
-from pyobserver.ledger.names import MAX_ROW_BYTES, part_name, part_pattern
+from pyobserver.ledger.names import EVENTS_FILE, MAX_ROW_BYTES, part_name, part_pattern
 from pyobserver.ledger.reading.lines import takes_appended_lines
+from pyobserver.ledger.writing.tally import Tally
 
 _LOCK_PATIENCE_S = 1.0
 _MAX_UNSYNCED_FILES = 32
@@ -46,8 +47,12 @@ class Appender:
         self._unsettled: int | None = None  # where a write began whose outcome is not known
         self._last_part: int | None = None
         self._lock_is_stuck = False
+        self._tally = Tally(self.path) if self._name == EVENTS_FILE else None
 
-    def _open(self) -> None:
+    def _open(self, *, has_rotated: bool = False) -> None:
+        # Whoever writes the first row of the next file needs to know what this one holds.
+        if self._tally and self._fd >= 0 and not _has_bytes(self.path):
+            self._tally.finish(self._fd, is_newest=has_rotated)
         os.makedirs(self._folder, mode=0o700, exist_ok=True)
         fd = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         old, self._fd = self._fd, fd
@@ -107,6 +112,8 @@ class Appender:
                 self._rotate()
                 return
             size = self._end_last_line(size)
+            if self._tally and not size:
+                self._tally.mark(lines)
             count = self._fitting(lines, size) if may_rotate else len(lines)
             if not count:
                 self._rotate()
@@ -118,8 +125,11 @@ class Appender:
             written = os.write(self._fd, piece)
         self._note_unsynced()
         if begun + written == count:
+            whole = bytes(lines) if count == len(lines) else bytes(lines[:count])
             del lines[:count]
             self._unsettled, self._own_end = None, size + written
+            if self._tally:
+                self._tally.add(size - begun, whole)
         elif not written:
             raise OSError(errno.EIO, "the file takes no bytes")
 
@@ -200,7 +210,7 @@ class Appender:
         if not os.path.lexists(part):
             with contextlib.suppress(FileNotFoundError):
                 os.rename(self.path, part)
-            self._open()
+            self._open(has_rotated=True)
 
     def _note_unsynced(self) -> None:
         # A descriptor of its own lets another thread sync this file even after it was rotated.
@@ -236,6 +246,13 @@ class Appender:
 
     def __del__(self) -> None:
         self.close()
+
+
+def _has_bytes(path: str) -> bool:
+    try:
+        return os.path.getsize(path) > 0
+    except OSError:
+        return False
 
 
 def _sync(fd: int) -> None:

@@ -1,0 +1,68 @@
+"""Lists the rotated parts of a ledger, oldest first."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import os
+import re
+from typing import NamedTuple
+
+from pyobserver.ledger.names import part_pattern
+from pyobserver.ledger.origins import first_time_ns
+from pyobserver.ledger.reading.lines import Part
+
+# Renaming changes none of it, and an inode that is used again differs in the rest.
+Identity = tuple[int, int, int]
+
+
+class Rotated(NamedTuple):
+    path: str
+    identity: Identity
+
+
+def identity_of(status: os.stat_result) -> Identity:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def open_part(path: str) -> Part | None:
+    try:
+        return Part(path)
+    except FileNotFoundError:
+        return None
+
+
+def rotated_parts(live_path: str) -> list[Rotated]:
+    folder, live_name = os.path.split(live_path)
+    try:
+        names = set(os.listdir(folder or "."))
+    except (FileNotFoundError, PermissionError):
+        return []
+    pattern = part_pattern(live_name)
+    series: dict[str | None, list[tuple[list[int], Rotated]]] = {}
+    for name in names:
+        # While both are there, the compressed one is still being written.
+        is_twin = name.endswith(".gz") and name[:-3] in names
+        if (match := pattern.fullmatch(name)) and (not is_twin or match["packed"]):
+            path = os.path.join(folder, name)
+            sign = -1 if match["age"] else 1
+            order = [sign * int(number) for number in re.findall("[0-9]+", name)]
+            if part := _look_at(path) or _look_at(f"{path}.gz"):
+                series.setdefault(match.lastgroup, []).append((order, part))
+    ordered = [[part for _, part in sorted(series[key])] for key in sorted(series, key=str)]
+    return ordered[0] if len(ordered) == 1 else list(heapq.merge(*ordered, key=_began_ns))
+
+
+def _look_at(path: str) -> Rotated | None:
+    try:
+        return Rotated(path, identity_of(os.stat(path)))
+    except FileNotFoundError:
+        return None
+
+
+def _began_ns(rotated: Rotated) -> int:
+    """Names order the parts of one way of rotating. Between two ways, only the rows can tell."""
+    with contextlib.suppress(OSError), contextlib.closing(Part(rotated.path)) as part:
+        for block in part.blocks():
+            return first_time_ns(block.text)
+    return 0

@@ -1,0 +1,92 @@
+"""Counts what a ledger holds, so that each new file can say what came before it."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import itertools
+import os
+
+from pyobserver.ledger.names import MAX_ROW_BYTES
+from pyobserver.ledger.origins import Origin, missed_in, origin_of, with_origin
+from pyobserver.ledger.reading.lines import Part, takes_appended_lines
+from pyobserver.ledger.reading.parts import rotated_parts
+from pyobserver.ledger.reading.places import end_of
+
+# The run waits while the rows of other writers are counted. Past this, the ledger counts anew.
+MAX_COUNTED_BYTES = 256 << 20
+_CHUNK_BYTES = 1 << 20
+_HEAD_BYTES = 512
+
+
+class Tally:
+    """A writer that is alone counts as it writes. What others wrote is read when the file ends."""
+
+    def __init__(self, live_path: str) -> None:
+        self._live_path = live_path
+        self._forget()
+
+    def _forget(self) -> None:
+        self._origin: Origin | None = None
+        self._head = b""
+        self._size = self._rows = self._missed = 0
+        self._is_whole = self._is_newest = False
+
+    def add(self, offset: int, lines: bytes) -> None:
+        if not offset:
+            self._forget()
+            self._head = lines[:_HEAD_BYTES]
+            self._origin = origin_of(lines.removeprefix(codecs.BOM_UTF8))
+        if offset == self._size:
+            self._size += len(lines)
+            self._rows += lines.count(b"\n") + (not lines.endswith(b"\n"))
+            self._missed += missed_in(lines)
+
+    def finish(self, fd: int, *, is_newest: bool) -> None:
+        """Count the rest of a file that was moved. `is_newest` if no other can have come since."""
+        if not (head := os.pread(fd, _HEAD_BYTES, 0)):
+            return
+        if not head.startswith(self._head):
+            self._forget()
+        if not takes_appended_lines(head) or os.fstat(fd).st_size - self._size > MAX_COUNTED_BYTES:
+            return
+        with open(fd, "rb", closefd=False) as file:
+            file.seek(self._size)
+            while lines := file.read(_CHUNK_BYTES) + file.readline(MAX_ROW_BYTES):
+                self.add(self._size, lines)
+        self._is_whole, self._is_newest = True, is_newest
+
+    def mark(self, lines: bytearray) -> None:
+        """Put its origin into the first row of a new file, if a file came before it."""
+        origin = self._origin and self._origin.plus(self._rows, self._missed)
+        if not self._is_newest:
+            with contextlib.suppress(OSError):
+                origin = self._end_of_newest_part(origin)
+        end = lines.index(b"\n")
+        if origin and len(row := with_origin(bytes(lines[:end]), origin)) < MAX_ROW_BYTES:
+            lines[:end] = row
+
+    def _end_of_newest_part(self, own: Origin | None) -> Origin | None:
+        """`own` is the end of the last file that we wrote to, which may be deleted by now."""
+        for path, _ in reversed(rotated_parts(self._live_path)):
+            with contextlib.closing(Part(path)) as part:
+                blocks = itertools.chain(part.blocks(), part.rest())
+                first = list(itertools.islice(blocks, 1))
+                if part.origin is None:
+                    continue
+                is_ours = part.origin == self._origin
+                if is_ours and (self._is_whole or part.status().st_size == self._size):
+                    return own
+                if part.status().st_size > MAX_COUNTED_BYTES:
+                    return None
+                blocks = itertools.chain(first, blocks)
+                end = end_of(part, itertools.takewhile(lambda _: _is_small(part), blocks))  # noqa: B023
+                if end is None or not _is_small(part):
+                    return None
+                is_later = own and own.shares_ledger_with(end.part) and own > end.reached
+                return own if is_later else end.reached
+        return own
+
+
+def _is_small(part: Part) -> bool:
+    return part.text_bytes <= MAX_COUNTED_BYTES
