@@ -44,7 +44,7 @@ $(VENV)/.created:
 	$(PIP) --upgrade 'pip>=25.1'
 	touch $@
 
-$(VENV)/.built: $(VENV)/.created pyproject.toml setup.py $(wildcard core/*.* csrc/*/*)
+$(VENV)/.built: $(VENV)/.created pyproject.toml setup.py $(wildcard core/*.* csrc/*/*.* csrc/*/*/*)
 	$(PIP) --editable .
 	touch $@
 

@@ -9,6 +9,9 @@ SOURCES = Path("csrc")
 
 PREAMBLE = """
 #include "channel.h"
+#include "journal/retention.h"
+#include "journal/saver.h"
+#include "journal/scanner.h"
 #include "platform.h"
 #include "ring.h"
 

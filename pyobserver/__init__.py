@@ -58,6 +58,9 @@ _NAMES_BY_MODULE = {
     "hub.discovery": ["HubInfo", "ProducerInfo", "aattach", "attach", "list_hubs"],
     "feed.run_feed": ["RunEvicted", "RunFeed", "RunNotFound"],
     "hub.hub": ["EventHub"],
+    "hub.lag": ["ConsumerInfo", "JournalInfo", "ReaderInfo", "forget_consumer", "inspect_journal", "list_consumers"],
+    "journal.settings": ["Journal"],
+    "sources": ["read_events"],
     "hub.subscriber.process": ["SubscriberProcess"],
     "hub.subscription": ["Subscription"],
     "ledger.reading.reader": ["LedgerError", "LedgerReader", "read_ledger"],
@@ -67,7 +70,7 @@ _NAMES_BY_MODULE = {
     "ledger.writing.writer": ["EventLedgerObserver"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
-_SUBMODULES = ("effects", "integrations", "streams", "testing", "tools")
+_SUBMODULES = ("effects", "integrations", "sources", "streams", "testing", "tools")
 
 __all__ = sorted(_MODULE_OF)
 

@@ -57,6 +57,10 @@ static inline bool record_is_producer_lost(const struct record *record) {
     return text_equals(record->kind, (struct text){"producer.lost", sizeof "producer.lost" - 1});
 }
 
+static inline bool record_starts_run(const struct record *record) {
+    return text_equals(record->kind, (struct text){"run.start", sizeof "run.start" - 1});
+}
+
 size_t record_bytes(const struct record *record);
 void record_put(struct ring_draft *draft, const struct record *record);
 

@@ -76,6 +76,11 @@ static inline void notify(Dispatcher *self, PyObject *context, PyObject **to_rai
             result = ((PyFunctionObject *)function)->vectorcall(function, args, 2, NULL);
         } else if (is_publisher(callback)) {
             result = publish_context((Publisher *)callback, context, NULL);
+            /* A hub keeps its own errors to itself, so this one belongs to the application. */
+            if (unlikely(!result) && !*to_raise) {
+                *to_raise = take_exception();
+                continue;
+            }
         } else {
             result = PyObject_CallOneArg(callback, context);
         }

@@ -26,6 +26,8 @@ int add_dispatcher(PyObject *module);
 int add_turn(PyObject *module);
 int add_files(PyObject *module);
 int add_publisher(PyObject *module);
+int add_saver(PyObject *module);
+int add_journal(PyObject *module);
 int add_source(PyObject *module);
 int add_reader(PyObject *module);
 int add_row_writer(PyObject *module);
@@ -48,8 +50,7 @@ void restore_exception(PyObject *exception);
 /* UTF-8 that lets surrogates pass. Returns the object that owns the bytes of `text`. */
 PyObject *encode_text(PyObject *string, struct text *text);
 
-/* Runs no Python. A surrogate makes the codec build an exception, which could start the collector.
- */
+/* Runs no Python. A surrogate makes the codec build an exception, which may start the collector. */
 static inline PyObject *decode_text(struct text text) {
     int was_enabled = PyGC_Disable();
     PyObject *string = PyUnicode_DecodeUTF8(text.bytes, (Py_ssize_t)text.length, "surrogatepass");

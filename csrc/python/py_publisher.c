@@ -38,9 +38,26 @@ static bool is_open(const Publisher *self) {
     return self->generation == fork_generation;
 }
 
+static bool journal_has_room(Publisher *self, uint64_t records, uint64_t words) {
+    return !self->saver || saver_has_room(self->saver->saver, &self->writer, records, words);
+}
+
+bool publisher_has_room(Publisher *self, uint64_t records, uint64_t words) {
+    if (self->saver &&
+        (self->unannounced || atomic_load(&self->saver->saver->failures) != self->failures_seen))
+        return false;
+    return journal_has_room(self, records, words);
+}
+
+#define GAP_WORDS 3
+
 static void announce_losses(Publisher *self) {
     if (!self->unannounced || !is_open(self))
         return;
+    if (!journal_has_room(self, 1, GAP_WORDS)) {
+        atomic_store(self->checkpoint, 0); /* The next event waits for room, and does it. */
+        return;
+    }
     struct record gap = {.time_ns = clock_now_ns(),
                          .turn = RECORD_NO_TURN,
                          .form = RECORD_GAP,
@@ -126,44 +143,60 @@ static int cut_to_fit(Publisher *self, PyObject *context, struct record *record,
     return -1;
 }
 
-/* 1 if it was published, 0 if the hub has no ring, -1 with an exception. */
-static int try_to_publish(Publisher *self, PyObject *context, const Envelope *origin) {
-    struct record record = {.time_ns = origin ? origin->stamp.time_ns : clock_now_ns()};
+enum outcome { PUBLISHED, NO_RING, FAILED, INTERRUPTED };
+
+/* Python runs before this and during it, and another thread may publish or close meanwhile. */
+static enum outcome write_when_there_is_room(Publisher *self, struct record *record) {
+    uint64_t words = ring_words(record_bytes(record));
+    while (is_open(self) && !publisher_has_room(self, 1, words)) {
+        PyObject *result =
+            PyObject_CallMethod((PyObject *)self, "_wait_for_room", "K", (unsigned long long)words);
+        if (!result)
+            return INTERRUPTED;
+        Py_DECREF(result);
+        announce_losses(self);
+    }
+    if (!is_open(self))
+        return NO_RING;
+    if (!(record->flags & RECORD_RELAYED))
+        record->time_ns = clock_now_ns();
+    record_write(&self->writer, record);
+    wake_readers(self->wake);
+    return PUBLISHED;
+}
+
+static enum outcome try_to_publish(Publisher *self, PyObject *context, const Envelope *origin) {
+    struct record record = {.time_ns = origin ? origin->stamp.time_ns : 0};
     if (unlikely(!is_open(self))) {
         PyObject *result = PyObject_CallMethod((PyObject *)self, "_reopen", NULL);
         if (!result)
-            return -1;
+            return FAILED;
         Py_DECREF(result);
         if (!is_open(self))
-            return 0;
+            return NO_RING;
     }
     struct owners owners = {0};
-    int status = -1;
+    enum outcome outcome = FAILED;
     if (fill_record(self, context, origin, &record, &owners) == 0 &&
-        cut_to_fit(self, context, &record, &owners) == 0) {
-        /* Python may have run meanwhile, and another thread may have closed the hub. */
-        if ((status = is_open(self))) {
-            record_write(&self->writer, &record);
-            wake_readers(self->wake);
-        }
-    }
+        cut_to_fit(self, context, &record, &owners) == 0)
+        outcome = write_when_there_is_room(self, &record);
     Py_XDECREF(owners.run_id);
     Py_XDECREF(owners.producer);
     Py_XDECREF(owners.kind);
     Py_XDECREF(owners.payload);
-    return status;
+    return outcome;
 }
 
 PyObject *publish_context(Publisher *self, PyObject *context, const Envelope *origin) {
-    int status = try_to_publish(self, context, origin);
-    if (likely(status > 0))
+    enum outcome outcome = try_to_publish(self, context, origin);
+    if (likely(outcome == PUBLISHED))
         Py_RETURN_NONE;
     self->dropped++;
     self->unannounced += 1 + (origin ? origin->stamp.missed : 0);
     announce_losses(self);
-    if (status < 0 && !PyErr_ExceptionMatches(PyExc_Exception))
+    if (outcome == INTERRUPTED || (outcome == FAILED && !PyErr_ExceptionMatches(PyExc_Exception)))
         return NULL;
-    PyObject *error = status < 0 ? take_exception() : Py_NewRef(Py_None);
+    PyObject *error = outcome == FAILED ? take_exception() : Py_NewRef(Py_None);
     PyObject *result = PyObject_CallMethod((PyObject *)self, "_report", "OO", context, error);
     Py_DECREF(error);
     return result;
@@ -192,30 +225,52 @@ static PyObject *publisher_announce(Publisher *self, PyObject *count) {
     Py_RETURN_NONE;
 }
 
+static PyObject *publisher_lacks_room(Publisher *self, PyObject *count) {
+    uint64_t words = PyLong_AsUnsignedLongLong(count);
+    if (PyErr_Occurred())
+        return NULL;
+    return PyBool_FromLong(is_open(self) && !journal_has_room(self, 1, Py_MAX(words, GAP_WORDS)));
+}
+
 static PyObject *publisher_format(Publisher *self, PyObject *args) {
     Mapping *ring;
     unsigned long long capacity, arena_bytes;
-    if (!PyArg_ParseTuple(args, "O!KK", mapping_type, &ring, &capacity, &arena_bytes))
+    int has_link;
+    if (!PyArg_ParseTuple(args, "O!KKp", mapping_type, &ring, &capacity, &arena_bytes, &has_link))
         return NULL;
-    if (!ring->writable || ring->size != ring_bytes(capacity, arena_bytes))
+    if (!ring->writable ||
+        ring->size != ring_bytes(capacity, arena_bytes) + (has_link ? RING_LINK_BYTES : 0))
         return PyErr_Format(PyExc_ValueError, "the mapping does not suit such a ring");
     self->generation = 0;
     ring_create(&self->writer, ring->memory, capacity, arena_bytes);
+    if (has_link)
+        ring_add_link(&self->writer);
     /* The rest of a record is for its time and ids. */
     self->max_payload_bytes = self->writer.ring.max_record_bytes - Py_MIN(arena_bytes / 8, 8192);
     Py_XSETREF(self->ring_mapping, Py_NewRef(ring));
     Py_RETURN_NONE;
 }
 
+static void use_saver(Publisher *self, Saver *saver) {
+    static shared_word never = UINT64_MAX;
+    size_t quick_bytes = (SAVER_QUICK_WORDS - 2 - DELTA_RUN_ID_WORDS) * 8;
+    self->checkpoint = saver ? &saver->saver->checkpoint : &never;
+    self->quick_payload_bytes = Py_MIN(self->max_payload_bytes, saver ? quick_bytes : SIZE_MAX);
+    self->failures_seen = 0;
+    Py_XSETREF(self->saver, (Saver *)Py_XNewRef((PyObject *)saver));
+}
+
 static PyObject *publisher_start(Publisher *self, PyObject *args) {
     Mapping *mapping;
-    if (!PyArg_ParseTuple(args, "O!", mapping_type, &mapping))
+    Saver *saver = NULL;
+    if (!PyArg_ParseTuple(args, "O!|O!", mapping_type, &mapping, saver_type, &saver))
         return NULL;
     if (!self->ring_mapping || !self->dumps || !mapping->writable || mapping->size < CHANNEL_BYTES)
         return PyErr_Format(PyExc_ValueError, "there is no ring or no channel to start with");
     struct channel *channel = mapping->memory;
     Py_XSETREF(self->channel_mapping, Py_NewRef(mapping));
     self->wake = &channel->wake;
+    use_saver(self, saver);
     /* Pairs with the load in py_source.c. Stored before any record, so a reader of one has it. */
     atomic_store(&self->writer.ring.header->serial, channel_announce(channel));
     self->generation = fork_generation;
@@ -231,6 +286,7 @@ static PyObject *publisher_stop(Publisher *self, PyObject *Py_UNUSED(unused)) {
         ring_release_unused(&self->writer);
     }
     self->generation = 0;
+    use_saver(self, NULL);
     Py_CLEAR(self->ring_mapping);
     Py_CLEAR(self->channel_mapping);
     Py_RETURN_NONE;
@@ -241,6 +297,7 @@ static void publisher_dealloc(Publisher *self) {
     Py_XDECREF(self->ring_mapping);
     Py_XDECREF(self->channel_mapping);
     Py_XDECREF(self->dumps);
+    Py_XDECREF(self->saver);
     type->tp_free(self);
     Py_DECREF(type);
 }
@@ -249,6 +306,7 @@ int add_publisher(PyObject *module) {
     static PyMethodDef methods[] = {
         {"relay", METHOD(publisher_relay), METH_O, NULL},
         {"announce_loss", METHOD(publisher_announce), METH_O, NULL},
+        {"_lacks_room", METHOD(publisher_lacks_room), METH_O, NULL},
         {"_format", METHOD(publisher_format), METH_VARARGS, NULL},
         {"_start", METHOD(publisher_start), METH_VARARGS, NULL},
         {"_stop", METHOD(publisher_stop), METH_NOARGS, NULL},
@@ -258,6 +316,7 @@ int add_publisher(PyObject *module) {
         {"dropped", T_LONGLONG, offsetof(Publisher, dropped), 0, NULL},
         {"max_payload_bytes", T_PYSSIZET, offsetof(Publisher, max_payload_bytes), READONLY, NULL},
         {"_unannounced", T_LONGLONG, offsetof(Publisher, unannounced), 0, NULL},
+        {"_failures_seen", T_ULONGLONG, offsetof(Publisher, failures_seen), 0, NULL},
         {"_dumps", T_OBJECT_EX, offsetof(Publisher, dumps), 0, NULL},
         {0},
     };

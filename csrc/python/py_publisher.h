@@ -5,6 +5,7 @@
 #include "clock.h"
 #include "py_context.h"
 #include "py_envelope.h"
+#include "py_saver.h"
 #include "wake.h"
 
 typedef struct {
@@ -13,7 +14,12 @@ typedef struct {
     uint64_t generation;
     struct ring_writer writer;
     size_t max_payload_bytes; /* leaves room in a record for any delta_header */
+    /* A delta up to this size needs no look at the journal while `head` is below the checkpoint. */
+    size_t quick_payload_bytes;
+    shared_word *checkpoint;
     _Atomic uint32_t *wake;
+    Saver *saver;                     /* NULL without a journal */
+    unsigned long long failures_seen; /* those of the journal that have been logged */
     PyObject *ring_mapping;
     PyObject *channel_mapping;
     PyObject *dumps; /* orjson's, for data that it writes exactly */
@@ -28,7 +34,8 @@ static inline bool is_publisher(PyObject *object) {
 }
 
 /* Publish any context, or count it as dropped. `origin` is its envelope if it was numbered
- * elsewhere. Returns None; NULL only for the likes of KeyboardInterrupt. */
+ * elsewhere. Returns None; NULL only for the likes of KeyboardInterrupt, or if a signal handler
+ * raised during the wait for the journal. */
 PyObject *publish_context(Publisher *self, PyObject *context, const Envelope *origin);
 
 /* What all deltas of a turn have in common, ready to be copied into a record. */
@@ -60,10 +67,32 @@ static inline bool quick_utf8(PyObject *string, struct text *text) {
     return true;
 }
 
-static inline bool takes_delta(const Publisher *self, const struct delta_header *header,
-                               struct text text) {
+/* Whether that much may be written now, with no wait for the journal and nothing to log. */
+bool publisher_has_room(Publisher *self, uint64_t records, uint64_t words);
+
+static inline size_t delta_words(const struct delta_header *header, struct text text) {
+    return ring_words(header->bytes + text.length);
+}
+
+static inline bool fits_delta(const Publisher *self, const struct delta_header *header,
+                              struct text text) {
     return self->generation == fork_generation &&
            header->unfit + text.length <= self->max_payload_bytes;
+}
+
+/* Relaxed: we stored every checkpoint but 0 ourselves, and seeing a 0 late loses nothing. */
+static inline bool takes_delta_quickly(const Publisher *self, const struct delta_header *header,
+                                       struct text text) {
+    return self->generation == fork_generation &&
+           header->unfit + text.length <= self->quick_payload_bytes &&
+           self->writer.head < atomic_load_explicit(self->checkpoint, memory_order_relaxed);
+}
+
+static inline bool takes_delta(Publisher *self, const struct delta_header *header,
+                               struct text text) {
+    return likely(takes_delta_quickly(self, header, text)) ||
+           (fits_delta(self, header, text) &&
+            publisher_has_room(self, 1, delta_words(header, text)));
 }
 
 /* Writes what record_write would. `text` is the UTF-8 of `delta`, and `takes_delta` holds. */

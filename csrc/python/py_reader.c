@@ -8,12 +8,11 @@
 /* How often Python looks for dead producers while events keep coming. */
 #define TEND_INTERVAL_NS 200000000
 
-/* Batches that one call reads without finding an event, so that a filter cannot hold it for ever.
- */
+/* A call gives up after this many batches without an event, so that no filter can hold it. */
 #define MAX_FRUITLESS_BATCHES 256
 
-static struct channel *channel_of(Reader *self) {
-    return ((Mapping *)self->channel_mapping)->memory;
+static uint64_t rings_announced(Reader *self) {
+    return self->channel_mapping ? channel_rings(((Mapping *)self->channel_mapping)->memory) : 0;
 }
 
 /* Run ids, kinds and producers repeat, so each is decoded once. Borrowed. */
@@ -39,14 +38,9 @@ static inline PyObject *name_of(Reader *self, struct text text, int long_name) {
     return name;
 }
 
-static void count_loss(Reader *self, Source *source, uint64_t lost) {
-    self->missed += lost;
-    source->pending += lost;
-}
-
-static int fail_source(Reader *self, Source *source) {
+int reader_fail_source(Reader *self, Source *source) {
     source->damaged = self->tend_now = true;
-    self->batch.index = self->batch.count;
+    self->stop = 0;
     PyErr_Clear();
     PyErr_SetObject(segment_error, source->producer);
     return -1;
@@ -65,9 +59,15 @@ void reader_postpone_error(Reader *self) {
     Py_XSETREF(self->error, take_exception());
 }
 
-static bool has_run_id(Reader *self, struct text run_id) {
-    return (size_t)PyBytes_GET_SIZE(self->run_id) == run_id.length &&
-           memcmp(PyBytes_AS_STRING(self->run_id), run_id.bytes, run_id.length) == 0;
+static bool is_of_wanted_run(Reader *self, const struct record *record) {
+    struct text id = record->run_id;
+    size_t length = (size_t)PyBytes_GET_SIZE(self->run_id);
+    const char *wanted = PyBytes_AS_STRING(self->run_id);
+    if (!self->wants_relatives)
+        return text_equals(id, (struct text){wanted, length});
+    return record_starts_run(record) ||
+           (id.length >= length && (memcmp(id.bytes, wanted, length) == 0 ||
+                                    memcmp(id.bytes + id.length - length, wanted, length) == 0));
 }
 
 static void learn_stream(Reader *self, const uint64_t *words, size_t length, PyObject *run_id) {
@@ -83,15 +83,15 @@ static void learn_stream(Reader *self, const uint64_t *words, size_t length, PyO
 
 /* As reader_next_item, but 0 means that this one record is not wanted. */
 static inline int take_record(Reader *self, struct item *item) {
-    struct ring_batch *batch = &self->batch;
+    struct ring_batch *batch = self->batch;
     Source *source = self->current;
     const uint64_t *words = batch->words + batch->offset;
     uint32_t length = batch->lengths[batch->index++];
     batch->offset += ring_words(length);
     struct record record;
     if (unlikely(!record_parse(words, length, &record)))
-        return fail_source(self, source);
-    source->position++;
+        return reader_fail_source(self, source);
+    source_move_to(source, source->position + 1);
     if (unlikely(record.missed)) {
         count_loss(self, source, record.missed);
         source->announced += source->position > source->announced_from ? record.missed : 0;
@@ -106,19 +106,20 @@ static inline int take_record(Reader *self, struct item *item) {
         return 0;
     } else {
         if (!(item->kind = name_of(self, record.kind, 1)))
-            return fail_source(self, source);
-        passes_filters = PyUnicode_CompareWithASCIIString(item->kind, "producer.lost") == 0;
+            return reader_fail_source(self, source);
+        passes_filters = record_is_producer_lost(&record);
         if (!passes_filters && self->kinds && PySet_Contains(self->kinds, item->kind) <= 0)
             return 0;
     }
-    if (self->run_id && !passes_filters && !has_run_id(self, record.run_id))
+    if (record.time_ns < self->since_ns ||
+        (self->run_id && !passes_filters && !is_of_wanted_run(self, &record)))
         return 0;
 
     bool relayed = record.flags & RECORD_RELAYED;
     item->run_id = name_of(self, record.run_id, 0);
     item->producer = relayed && item->run_id ? name_of(self, record.producer, 2) : source->producer;
     if (unlikely(!item->run_id || !item->producer))
-        return fail_source(self, source);
+        return reader_fail_source(self, source);
     item->turn = record.turn;
     item->form = record.form;
     item->payload = record.payload;
@@ -136,65 +137,36 @@ static int take_notice(Reader *self, struct item *item) {
     *item = (struct item){.turn = RECORD_NO_TURN, .form = RECORD_JSON};
     Py_ssize_t length;
     if (PyList_SetSlice(self->notices, 0, 1, NULL) < 0 ||
-        !PyArg_ParseTuple(self->notice, "UUy#L", &item->producer, &item->kind, &item->payload.bytes,
-                          &length, &item->stamp.missed) ||
+        !PyArg_ParseTuple(self->notice, "UUy#LL", &item->producer, &item->kind,
+                          &item->payload.bytes, &length, &item->stamp.missed,
+                          &item->stamp.time_ns) ||
         !(item->run_id = name_of(self, (struct text){"", 0}, 0)))
         return -1;
     item->payload.length = (size_t)length;
-    item->stamp.time_ns = clock_now_ns();
-    return 1;
+    if (!item->stamp.time_ns)
+        item->stamp.time_ns = clock_now_ns();
+    if (item->stamp.time_ns >= self->since_ns)
+        return 1;
+    self->carried += (uint64_t)item->stamp.missed;
+    return 0;
 }
 
-static bool is_spent(Source *source) {
-    if (source->end == SOURCE_OPEN)
-        return ring_closed(&source->reader.ring);
-    return source->position >= source->end;
-}
-
-/* Copy a batch from the next source that has one: taking turns, a busy ring starves no other.
- * 1 if there may be more to read, 0 if not, -1 with an exception. */
-static int refill(Reader *self) {
-    Py_ssize_t count = PyTuple_GET_SIZE(self->sources);
-    int more = 0;
-    for (Py_ssize_t tried = 0; tried < count; tried++) {
-        self->next_source = (self->next_source + 1) % count;
-        Source *source = (Source *)PyTuple_GET_ITEM(self->sources, self->next_source);
-        if (source->damaged)
-            continue;
-        enum ring_read_status status = ring_read(&source->reader, source->end, &self->batch);
-        source->position += self->batch.lost;
-        count_loss(self, source, self->batch.lost);
-        switch (status) {
-        case RING_RECORDS:
-            Py_XSETREF(self->current, (Source *)Py_NewRef(source));
-            return 1;
-        case RING_AGAIN:
-            more = 1;
-            break;
-        case RING_EMPTY:
-            if (is_spent(source) || overwritten_losses(source))
-                more = self->tend_now = true;
-            break;
-        case RING_DAMAGED:
-            return fail_source(self, source);
-        case RING_NO_MEMORY:
-            PyErr_NoMemory();
-            return -1;
-        }
-    }
-    return more;
+static void leave_source(Reader *self) {
+    self->batch = &self->shared;
+    self->stop = 0;
+    Py_CLEAR(self->current);
 }
 
 static bool needs_tending(Reader *self) {
-    return self->tend_now || channel_rings(channel_of(self)) != self->rings_seen ||
+    return self->tend_now || rings_announced(self) != self->rings_seen ||
            (uint64_t)(clock_now_ns() - self->tended_ns) > TEND_INTERVAL_NS;
 }
 
 static int tend(Reader *self) {
     self->tend_now = false;
     self->tended_ns = clock_now_ns();
-    self->rings_seen = channel_rings(channel_of(self));
-    Py_CLEAR(self->current);
+    self->rings_seen = rings_announced(self);
+    leave_source(self);
     PyObject *result = PyObject_CallMethod((PyObject *)self, "_tend", NULL);
     Py_XDECREF(result);
     return result ? 0 : -1;
@@ -208,19 +180,24 @@ int reader_find_item(Reader *self, struct item *item) {
         return -1;
     }
     /* Tending runs Python, and so other threads: every turn of the loop starts afresh. */
-    for (int batches = 0, status; self->channel_mapping;) {
+    bool has_tended = false;
+    for (int batches = 0, status; self->sources;) {
         if (reader_has_batch(self)) {
             if ((status = take_record(self, item)))
                 return status;
         } else if (PyList_GET_SIZE(self->notices)) {
-            return take_notice(self, item);
+            if ((status = take_notice(self, item)))
+                return status;
         } else if (batches++ == MAX_FRUITLESS_BATCHES) {
             break;
         } else if (needs_tending(self)) {
+            has_tended = true;
             if (tend(self) < 0)
                 return -1;
-        } else if ((status = refill(self)) <= 0) {
-            return status;
+        } else if ((status = reader_refill(self)) <= 0) {
+            if (status < 0 || self->channel_mapping || has_tended)
+                return status;
+            self->tend_now = true; /* Without a channel, only the folder tells of a new producer. */
         }
     }
     return 0;
@@ -228,14 +205,12 @@ int reader_find_item(Reader *self, struct item *item) {
 
 /* Its loads are seq_cst, as it is the last look between wake_arm and wake_wait. */
 static PyObject *reader_has_news(Reader *self, PyObject *Py_UNUSED(unused)) {
-    if (!self->channel_mapping || reader_has_batch(self) || PyList_GET_SIZE(self->notices) ||
-        self->error || needs_tending(self))
+    if (!self->sources || reader_has_batch(self) || PyList_GET_SIZE(self->notices) || self->error ||
+        self->horizon_ns < INT64_MAX || needs_tending(self))
         Py_RETURN_TRUE;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->sources); i++) {
-        Source *source = (Source *)PyTuple_GET_ITEM(self->sources, i);
-        if (is_spent(source) || ring_head(&source->reader.ring) != source->reader.next)
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->sources); i++)
+        if (source_has_news((Source *)PyTuple_GET_ITEM(self->sources, i)))
             Py_RETURN_TRUE;
-    }
     Py_RETURN_FALSE;
 }
 
@@ -245,17 +220,19 @@ static PyObject *reader_set_sources(Reader *self, PyObject *sources) {
         valid = PyObject_TypeCheck(PyTuple_GET_ITEM(sources, i), source_type);
     if (!valid)
         return PyErr_Format(PyExc_TypeError, "expected a tuple of sources");
-    Py_XSETREF(self->sources, Py_NewRef(sources));
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(sources); i++)
+        self->merges |= ((Source *)PyTuple_GET_ITEM(sources, i))->files != NULL;
+    if (self->sources)
+        Py_SETREF(self->sources, Py_NewRef(sources));
     Py_RETURN_NONE;
 }
 
 static int reader_clear(PyObject *object) {
     Reader *self = (Reader *)object;
-    self->batch.index = self->batch.count = 0;
-    ring_batch_free(&self->batch);
-    Py_CLEAR(self->channel_mapping);
-    Py_CLEAR(self->current);
     Py_CLEAR(self->sources);
+    leave_source(self);
+    ring_batch_free(&self->shared);
+    Py_CLEAR(self->channel_mapping);
     Py_CLEAR(self->notices);
     Py_CLEAR(self->notice);
     Py_CLEAR(self->kinds);
@@ -276,12 +253,16 @@ static PyObject *reader_stop(PyObject *self, PyObject *Py_UNUSED(unused)) {
 }
 
 static PyObject *reader_start(Reader *self, PyObject *args) {
-    Mapping *channel;
-    PyObject *notices, *kinds, *run_id, *no_sources;
-    if (!PyArg_ParseTuple(args, "O!O!OO", mapping_type, &channel, &PyList_Type, &notices, &kinds,
-                          &run_id))
+    PyObject *channel, *notices, *kinds, *run_id, *no_sources;
+    long long since_ns;
+    int wants_relatives;
+    if (!PyArg_ParseTuple(args, "OO!OOLp", &channel, &PyList_Type, &notices, &kinds, &run_id,
+                          &since_ns, &wants_relatives))
         return NULL;
-    if (channel->size < CHANNEL_BYTES || (kinds != Py_None && !PyFrozenSet_CheckExact(kinds)) ||
+    bool is_channel =
+        Py_IS_TYPE(channel, mapping_type) && ((Mapping *)channel)->size >= CHANNEL_BYTES;
+    if ((channel != Py_None && !is_channel) ||
+        (kinds != Py_None && !PyFrozenSet_CheckExact(kinds)) ||
         (run_id != Py_None && !PyBytes_CheckExact(run_id)))
         return PyErr_Format(PyExc_TypeError, "expected a channel, a frozenset and bytes");
     if (!(no_sources = PyTuple_New(0)))
@@ -294,9 +275,20 @@ static PyObject *reader_start(Reader *self, PyObject *args) {
     for (int form = RECORD_TEXT; form <= RECORD_THINKING; form++)
         self->wants_delta[form] =
             !self->kinds || PySet_Contains(kinds, delta_shapes[form]->kind) > 0;
-    self->channel_mapping = Py_NewRef(channel);
+    self->channel_mapping = is_channel ? Py_NewRef(channel) : NULL;
+    self->since_ns = since_ns;
+    self->wants_relatives = wants_relatives;
+    self->horizon_ns = INT64_MAX;
+    self->round = 1;
     self->tend_now = true;
     Py_RETURN_NONE;
+}
+
+static PyObject *reader_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    Reader *self = (Reader *)PyType_GenericNew(type, args, keywords);
+    if (self)
+        leave_source(self);
+    return (PyObject *)self;
 }
 
 static int reader_traverse(Reader *self, visitproc visit, void *arg) {
@@ -324,11 +316,13 @@ int add_reader(PyObject *module) {
     };
     static PyMemberDef members[] = {
         {"_missed", T_ULONGLONG, offsetof(Reader, missed), 0, NULL},
+        {"_horizon_ns", T_LONGLONG, offsetof(Reader, horizon_ns), 0, NULL},
+        {"_is_at_horizon", T_BOOL, offsetof(Reader, is_at_horizon), 0, NULL},
         {"_carried", T_ULONGLONG, offsetof(Reader, carried), 0, NULL},
         {0},
     };
     static PyType_Slot slots[] = {
-        {Py_tp_new, PyType_GenericNew},
+        {Py_tp_new, reader_new},
         {Py_tp_dealloc, reader_dealloc},
         {Py_tp_traverse, reader_traverse},
         {Py_tp_clear, reader_clear},

@@ -25,9 +25,12 @@ struct known_stream {
 
 typedef struct {
     PyObject_HEAD
-    PyObject *channel_mapping; /* NULL once closed */
-    PyObject *sources;         /* a tuple */
-    PyObject *notices;         /* a list of (producer, kind, payload, missed) that no ring holds */
+    struct ring_batch *batch; /* `shared`, or that of `current` */
+    uint32_t stop;            /* the index in it at which another source has its turn */
+    long long since_ns;
+    PyObject *channel_mapping; /* NULL for a journal that is read by its path */
+    PyObject *sources;         /* a tuple; NULL once closed */
+    PyObject *notices;         /* a list of (producer, kind, payload, missed, time or 0) */
     PyObject *notice;          /* the last one taken, which owns the texts of its item */
     PyObject *kinds;           /* a frozenset, or NULL for all */
     PyObject *run_id;          /* bytes, or NULL for all */
@@ -35,6 +38,11 @@ typedef struct {
     Source *current;           /* whose records the batch holds */
     bool wants_delta[2];
     bool tend_now;
+    bool wants_relatives; /* `run_id` may be the start or end of an id, and any run.start passes */
+    bool merges;          /* by time, instead of taking turns */
+    bool is_at_horizon;   /* for Python to clear, once it has added sources */
+    long long horizon_ns; /* no source that is yet to be added has an event before this */
+    uint64_t round;       /* a source that had nothing is not asked again in the same round */
     Py_ssize_t next_source;
     unsigned long long rings_seen;
     unsigned long long missed;
@@ -43,7 +51,7 @@ typedef struct {
     PyObject *long_names[3]; /* the run id, kind and producer, where the cache cannot hold them */
     PyObject *names[CACHED_NAMES];
     struct known_stream streams[1 << KNOWN_STREAM_BITS];
-    struct ring_batch batch;
+    struct ring_batch shared;
 } Reader;
 
 /* An event not yet decoded. All of it is borrowed, until the reader moves on or Python runs. */
@@ -58,7 +66,7 @@ struct item {
 };
 
 static inline bool reader_has_batch(const Reader *self) {
-    return self->batch.index < self->batch.count;
+    return self->batch->index < self->stop;
 }
 
 /* The place for the stream of a record, or NULL if it cannot have one. */
@@ -91,16 +99,28 @@ static inline long long claim_losses(Reader *self, Source *source) {
     return (long long)(missed & INT64_MAX);
 }
 
+static inline void count_loss(Reader *self, Source *source, uint64_t lost) {
+    self->missed += lost;
+    source->pending += lost;
+}
+
+/* Give up on a source whose records are damaged. It returns -1 with a SegmentError. */
+int reader_fail_source(Reader *self, Source *source);
+
+/* Choose the records to hand on next: 1 if there may be more, 0 if not, -1 with an exception.
+ * Defined in py_merge.c. */
+int reader_refill(Reader *self);
+
 int reader_find_item(Reader *self, struct item *item);
 
 /* 1 with the next item, 0 if there is none now, -1 with an exception. */
 static inline __attribute__((always_inline)) int reader_next_item(Reader *self, struct item *item) {
-    struct ring_batch *batch = &self->batch;
+    struct ring_batch *batch = self->batch;
     if (likely(reader_has_batch(self) && !self->error)) {
         const uint64_t *words = batch->words + batch->offset;
         uint32_t length = batch->lengths[batch->index];
         const struct known_stream *stream = stream_place(self, words, length);
-        if (likely(is_of_stream(stream, words))) {
+        if (likely(is_of_stream(stream, words) && (int64_t)words[0] >= self->since_ns)) {
             Source *source = self->current;
             uint8_t form = (uint8_t)(stream->signature >> 16);
             batch->index++;
@@ -111,8 +131,8 @@ static inline __attribute__((always_inline)) int reader_next_item(Reader *self, 
                 .kind = delta_shapes[form]->kind,
                 .turn = (int32_t)words[1],
                 .form = form,
-                .stamp = {(long long)++source->position, (long long)words[0],
-                          claim_losses(self, source), false},
+                .stamp = {(long long)source_move_to(source, source->position + 1),
+                          (long long)words[0], claim_losses(self, source), false},
                 .payload = {(const char *)words + stream->header_bytes,
                             length - stream->header_bytes},
             };

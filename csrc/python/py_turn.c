@@ -23,14 +23,27 @@ static inline const struct route *route_of(Dispatcher *host, enum role role) {
     return &host->routes[delta_shapes[role]->index];
 }
 
-/* The UTF-8 of a delta, if all of a route can take it without running any Python. */
+/* The deltas that the hubs of a route have agreed to take, and that are not yet written. */
+struct promise {
+    uint64_t records;
+    uint64_t words;
+};
+
+/* The UTF-8 of a delta, if all of a route can take it too without running any Python. */
 static inline bool can_publish(const struct route *route, Turn *turn, PyObject *delta,
-                               struct text *text) {
+                               struct text *text, struct promise *promise) {
     if (!quick_utf8(delta, text))
         return false;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(route->callbacks); i++)
-        if (!takes_delta((Publisher *)PyTuple_GET_ITEM(route->callbacks, i), &turn->header, *text))
+    if (route->only_hub && takes_delta(route->only_hub, &turn->header, *text))
+        return true;
+    promise->records++;
+    promise->words += delta_words(&turn->header, *text);
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(route->callbacks); i++) {
+        Publisher *hub = (Publisher *)PyTuple_GET_ITEM(route->callbacks, i);
+        if (!fits_delta(hub, &turn->header, *text) ||
+            (hub->saver && !publisher_has_room(hub, promise->records, promise->words)))
             return false;
+    }
     return true;
 }
 
@@ -41,7 +54,8 @@ static NOINLINE PyObject *emit_delta_slowly(Turn *self, enum role role, PyObject
     if (!route->callbacks)
         Py_RETURN_NONE;
     struct text text;
-    if (!route->only_hubs || is_dispatching(self->host) || !can_publish(route, self, delta, &text))
+    if (!route->only_hubs || is_dispatching(self->host) ||
+        !can_publish(route, self, delta, &text, &(struct promise){0}))
         return emit_as_context(self, role, delta);
     int64_t time_ns = clock_now_ns();
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(route->callbacks); i++) {
@@ -57,7 +71,7 @@ static inline PyObject *emit_delta(Turn *self, enum role role, PyObject *delta) 
     if (likely(hub && !self->host->activity_count && PyUnicode_CheckExact(delta) &&
                PyUnicode_IS_COMPACT_ASCII(delta))) {
         struct text text = ascii_text(delta);
-        if (likely(takes_delta(hub, &self->header, text))) {
+        if (likely(takes_delta_quickly(hub, &self->header, text))) {
             append_delta(hub, &self->header, role, delta, text, clock_now_ns(),
                          memory_order_seq_cst);
             wake_readers(hub->wake);
@@ -96,13 +110,14 @@ static int check_batch(Dispatcher *host, PyObject **turns, PyObject **deltas, Py
 }
 
 /* Publishes from the start until one needs Python, and returns how many that were. */
-static Py_ssize_t publish_batch(Publisher *hub, PyObject **turns, PyObject **deltas,
-                                Py_ssize_t count, int64_t time_ns) {
+static inline Py_ssize_t publish_batch(Publisher *hub, PyObject **turns, PyObject **deltas,
+                                       Py_ssize_t count, int64_t time_ns, bool is_promised) {
     Py_ssize_t done = 0;
     for (; done < count; done++) {
         const struct delta_header *header = &((Turn *)turns[done])->header;
         struct text text;
-        if (unlikely(!quick_utf8(deltas[done], &text) || !takes_delta(hub, header, text)))
+        if (unlikely(!quick_utf8(deltas[done], &text) ||
+                     !(is_promised || takes_delta(hub, header, text))))
             break;
         append_delta(hub, header, TEXT_DELTA, deltas[done], text, time_ns, memory_order_release);
     }
@@ -118,14 +133,16 @@ static Py_ssize_t publish_to_all(const struct route *route, PyObject **turns, Py
                                  Py_ssize_t count) {
     int64_t time_ns = clock_now_ns();
     if (route->only_hub)
-        return publish_batch(route->only_hub, turns, deltas, count, time_ns);
+        return publish_batch(route->only_hub, turns, deltas, count, time_ns, false);
     struct text text;
+    struct promise promise = {0};
     Py_ssize_t quick = 0;
-    while (quick < count && can_publish(route, (Turn *)turns[quick], deltas[quick], &text))
+    while (quick < count &&
+           can_publish(route, (Turn *)turns[quick], deltas[quick], &text, &promise))
         quick++;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(route->callbacks); i++)
         publish_batch((Publisher *)PyTuple_GET_ITEM(route->callbacks, i), turns, deltas, quick,
-                      time_ns);
+                      time_ns, true);
     return quick;
 }
 

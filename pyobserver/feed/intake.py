@@ -54,8 +54,6 @@ class HubIntake:
     def __init__(self, subscription: Subscription) -> None:
         self._subscription = subscription
         self._throttle = Throttle()
-        self._reading: set[str] = set()
-        self._departed: set[str] = set()
 
     async def take(self, timeout: float) -> list[ObservedEvent] | None:
         """What is there, which after `timeout` seconds is nothing. None at the end."""
@@ -70,13 +68,7 @@ class HubIntake:
 
     def departed(self) -> set[str]:
         """The producers whose rings were drained just now. No event tells of a clean close."""
-        if (roster := self._subscription._roster) is None:
-            return set()
-        reading = {*roster.rings, *(notice[0] for notice in roster.notices)}
-        departed = (self._reading | roster._done.keys()) - reading
-        news = departed - self._departed
-        self._reading, self._departed = reading, departed
-        return news
+        return set(self._subscription.take_ended())
 
     def close(self) -> None:
         self._subscription.close()

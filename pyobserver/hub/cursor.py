@@ -1,9 +1,11 @@
-"""A reader's place in every ring of a hub, as a string."""
+"""A reader's place in every ring of a hub, and in its journals, as a string."""
 
 from __future__ import annotations
 
 import re
 from typing import NamedTuple
+
+from pyobserver.journal.cursor import PREFIX, JournalCursor, parse_cursor
 
 _PLACE = r"\d{1,10}-[0-9a-f]{12}\.\d{1,18}\.\d{1,18}"
 _CURSOR = re.compile(rf"([\w.-]+)@([0-9a-f]{{12}})\.(\d{{1,18}})((?:_{_PLACE})*)", re.ASCII)
@@ -27,15 +29,37 @@ class Cursor(NamedTuple):
         return f"{self.name}@{self.channel}.{self.watermark}{''.join(places)}"
 
 
-def parse_start(start: str, name: str) -> str | Cursor:
+class Start(NamedTuple):
+    """Where a reader begins: at a word, or at a cursor for the rings, the journals or both.
+
+    The words are "now", "oldest" and, for the oldest event in the hub's journal, "stored".
+    """
+
+    word: str = ""
+    hub: Cursor | None = None
+    journals: tuple[JournalCursor, ...] = ()
+
+    def __str__(self) -> str:
+        return self.word or "~".join(str(part) for part in (self.hub, *self.journals) if part)
+
+
+def parse_start(start: str, name: str | None) -> Start:
+    """`name` is the hub that will be read, or None for a journal by its path."""
     if not isinstance(start, str):
         raise TypeError(f'start must be "now", "oldest" or a cursor, not {type(start).__name__}')
     if start in ("now", "oldest"):
-        return start
-    if not (match := _CURSOR.fullmatch(start.strip())):
+        return Start(start)
+    first, *others = start.strip().split("~")
+    if first.startswith(PREFIX):
+        return Start(journals=tuple(map(parse_cursor, (first, *others))))
+    if not (match := _CURSOR.fullmatch(first)):
         raise ValueError(f'start must be "now", "oldest" or a sub.cursor, not {start!r:.80}')
+    journals = tuple(map(parse_cursor, others))
     if match[1] != name:
-        raise ValueError(f"that cursor is from the hub {match[1]!r}, not from {name!r}")
+        if not journals:
+            wanted = "a journal" if name is None else repr(name)
+            raise ValueError(f"that cursor is from the hub {match[1]!r}, not from {wanted}")
+        return Start(journals=journals)
     fields = (place.split(".") for place in match[4].split("_")[1:])
     places = {producer: Place(int(serial), int(at)) for producer, serial, at in fields}
-    return Cursor(name, match[2], int(match[3]), places)
+    return Start("", Cursor(match[1], match[2], int(match[3]), places), journals)

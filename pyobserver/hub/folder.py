@@ -9,22 +9,11 @@ import stat
 from dataclasses import dataclass, field
 
 from pyobserver.events.errors import HubError
+from pyobserver.events.names import NAME
 
-_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}"
-_FILE = re.compile(rf"({_NAME})@([0-9a-f]{{12}})(?:\.(\d{{1,10}}-[0-9a-f]{{12}}))?\.([a-z]+)")
+_FILE = re.compile(rf"({NAME})@([0-9a-f]{{12}})(?:\.(\d{{1,10}}-[0-9a-f]{{12}}))?\.([a-z]+)")
 
-CONTROL, RING, READER, DRAFT = "hub", "ring", "reader", "new"
-
-
-def check_name(name: str) -> str:
-    if not isinstance(name, str):
-        raise TypeError(f"a hub's name must be a str, not {type(name).__name__}")
-    if not re.fullmatch(_NAME, name):
-        raise ValueError(
-            f"{name!r:.120} cannot name a hub: use 1 to 100 of the letters A-Z and a-z, digits, "
-            "'_', '.' and '-', and start with neither of the last two"
-        )
-    return name
+CONTROL, RING, READER, DRAFT, JOURNALS = "hub", "ring", "reader", "new", "journals"
 
 
 def hub_folder() -> str:
@@ -118,4 +107,5 @@ def remove(path: str) -> None:
 
 def pid_of(member: str) -> int:
     """For display only: liveness is a lock, since pids are reused."""
-    return int(member.partition("-")[0])
+    pid = member.partition("-")[0]
+    return int(pid) if pid.isdecimal() else 0

@@ -11,11 +11,15 @@ from typing import TYPE_CHECKING, Any
 from pyobserver._core import lib
 from pyobserver.events.deadline import Deadline
 from pyobserver.events.observed import ObservedEvent
+from pyobserver.events.names import check_name
 from pyobserver.host.observers import EventObserver
-from pyobserver.hub.folder import check_name, files_of, hub_folder
+from pyobserver.hub.folder import files_of, hub_folder
 from pyobserver.hub.members import count_subscribers
 from pyobserver.hub.publisher import Publisher
-from pyobserver.hub.subscription import Subscription
+from pyobserver.hub.cursor import parse_start
+from pyobserver.hub.selection import Selection
+from pyobserver.hub.subscription import Subscription, subscribe
+from pyobserver.journal.settings import Journal
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -33,20 +37,25 @@ class EventHub(EventObserver):
     """Publishes each event into a ring in shared memory, for any number of readers.
 
     It holds the newest `capacity` events, or as many as fit `arena_bytes` (rounded up to a power
-    of two). Publishing never waits and never raises; a reader that falls behind is told how many
-    events it missed. Several processes may open one `name`, or inherit the hub by `fork`.
+    of two). Publishing never raises and never waits for a reader; one that falls behind is told
+    how many events it missed. Several processes may open one `name`, or inherit the hub by `fork`.
+
+    With a `journal`, a folder or a `Journal`, a thread also saves every event, and a reader that
+    falls behind loses nothing.
     """
 
     def __init__(
-        self, capacity: int = 65_536, *, name: str | None = None, arena_bytes: int = 4 << 20
+        self, capacity: int = 65_536, *, name: str | None = None, arena_bytes: int = 4 << 20, journal: Journal | str | os.PathLike[str] | None = None
     ) -> None:
         capacity = _size("capacity", capacity, 1, lib.RING_MAX_CAPACITY)
         arena_bytes = _size(
             "arena_bytes", arena_bytes, lib.RING_MIN_ARENA_BYTES, lib.RING_MAX_ARENA_BYTES
         )
         name = f"hub-{os.urandom(6).hex()}" if name is None else check_name(name)
+        if journal is not None and not isinstance(journal, Journal):
+            journal = Journal(journal)
         self._publisher = Publisher(
-            hub_folder(), name, capacity, 1 << (arena_bytes - 1).bit_length()
+            hub_folder(), name, capacity, 1 << (arena_bytes - 1).bit_length(), journal
         )
 
     @property
@@ -56,6 +65,10 @@ class EventHub(EventObserver):
     @property
     def capacity(self) -> int:
         return self._publisher.capacity
+
+    @property
+    def journal(self) -> Journal | None:
+        return self._publisher.journal
 
     @property
     def max_event_bytes(self) -> int:
@@ -84,10 +97,20 @@ class EventHub(EventObserver):
         kinds: Iterable[str] | None = None,
         run_id: str | None = None,
         poll_interval: float | None = None,
+        catch_up: bool = True,
     ) -> Subscription:
         """Read this hub's name, as `attach` does from any process."""
         address = self._publisher.open()
-        return Subscription(address.folder, self.name, start, kinds, run_id, False, poll_interval)
+        place, selection = parse_start(start, self.name), Selection.of(kinds, run_id)
+        return subscribe(address.folder, self.name, place, selection, False, poll_interval, catch_up)
+
+    def flush(self, timeout: float | None = None) -> bool:
+        """Wait until all that this thread published since its last flush is in the journal.
+
+        It is False after `timeout` seconds, after a loss, at once while the disk fails, and always
+        without a journal.
+        """
+        return self._publisher.flush(timeout)
 
     def wait_for_subscribers(self, n: int = 1, timeout: float | None = None) -> bool:
         """Block until `n` subscriptions are attached. False if `timeout` seconds pass first."""
@@ -102,7 +125,7 @@ class EventHub(EventObserver):
             pause_s = min(pause_s * 1.5, 0.05)
 
     def close(self) -> None:
-        """End this process's ring. Readers drain it first. Closing twice is harmless."""
+        """End this process's ring, and save the rest of it. Closing twice is harmless."""
         self._publisher.close()
 
     def __enter__(self) -> Self:
@@ -113,11 +136,11 @@ class EventHub(EventObserver):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned child opens the same name, as a forked one would."""
-        return _reopen, (self.capacity, self.name, self._publisher.arena_bytes)
+        return _reopen, (self.capacity, self.name, self._publisher.arena_bytes, self.journal)
 
     def __repr__(self) -> str:
         return f"<EventHub {self.name!r}{' (closed)' if self._publisher.closed else ''}>"
 
 
-def _reopen(capacity: int, name: str, arena_bytes: int) -> EventHub:
-    return EventHub(capacity, name=name, arena_bytes=arena_bytes)
+def _reopen(capacity: int, name: str, arena_bytes: int, journal: Journal | None = None) -> EventHub:
+    return EventHub(capacity, name=name, arena_bytes=arena_bytes, journal=journal)

@@ -7,6 +7,7 @@ import fcntl
 import os
 import threading
 import time
+from typing import NamedTuple
 
 import orjson
 
@@ -20,32 +21,48 @@ from pyobserver.events.errors import HubClosed, HubError
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.hub.channel import Channel
 from pyobserver.hub.folder import DRAFT, RING, Address
+from pyobserver.hub.journaled.link import Link
+from pyobserver.hub.journaled.listed import check_same_journal, list_journal
+from pyobserver.hub.journaled.saving import Saving
 from pyobserver.hub.segment import NO_ROOM, Segment
-from pyobserver.hub.sweep import could_make_room, sweep_channel, sweep_folder
+from pyobserver.hub.sweep import sweep_channel, sweep_folder, ways_to_make_room
+from pyobserver.journal.folder import make_folder
+from pyobserver.journal.settings import Journal
 
 _RETRY_S = 1.0
 
 
+class Mark(NamedTuple):
+    position: int
+    dropped: int
+
+
 class Publisher(_core.Publisher):
-    """csrc/python/py_publisher.c calls `_encode`, `_cut`, `_reopen` and `_report`."""
+    """csrc/python/py_publisher.c calls `_encode`, `_cut`, `_reopen`, `_report` and
+    `_wait_for_room`.
+    """
 
     _encode = staticmethod(records.encode)
     _cut = staticmethod(records.encode_cut)
 
-    def __init__(self, folder: str, name: str, capacity: int, arena_bytes: int) -> None:
-        self.folder, self.name = folder, name
+    def __init__(self, folder: str, name: str, capacity: int, arena_bytes: int, journal: Journal | None) -> None:
+        self.folder, self.name, self.journal = folder, name, journal
         self.capacity, self.arena_bytes = capacity, arena_bytes
         self.closed = False
         self._dumps = orjson.dumps
         self._held: tuple[Channel, Segment] | None = None
+        self._saving: Saving | None = None
+        self._flushed = threading.local()
         self._opening = False
         self._retry_at = 0.0
         self._pid = os.getpid()
         self._locks: dict[int, threading.RLock] = {}
         self._throttle = Throttle()
         self._missed_upstream = 0
+        self._is_new = True
         sweep_folder(folder)
         self.open()
+        self._is_new = False
         close_at_exit(self, Stage.SINKS)
 
     def _lock(self) -> threading.RLock:
@@ -56,6 +73,7 @@ class Publisher(_core.Publisher):
         if self._pid != os.getpid():
             self._pid, self._held, self._opening, self._retry_at = os.getpid(), None, False, 0.0
             self.dropped = self._unannounced = self._missed_upstream = 0
+            self._saving, self._flushed = None, threading.local()
 
     def open(self) -> Address:
         """Make this process's ring, unless it has one."""
@@ -77,41 +95,50 @@ class Publisher(_core.Publisher):
             return self._held[0].address
 
     def _join_and_start(self) -> tuple[Channel, Segment]:
-        channel = Channel.join(self.folder, self.name)
-        try:
-            ring = self._create_ring(channel.address)
-        except BaseException:
-            channel.control.close()
-            sweep_channel(channel.address)
-            raise
-        self._start(channel.mapping)
+        with contextlib.ExitStack() as undo:
+            channel = Channel.join(self.folder, self.name)
+            undo.callback(sweep_channel, channel.address)
+            undo.callback(channel.control.close)
+            if self._is_new:
+                check_same_journal(channel.address, self.journal)
+            if self.journal is None:
+                ring, _ = self._create_ring(channel.address)
+                self._start(channel.mapping)
+            else:
+                make_folder(str(self.journal.directory))
+                list_journal(channel, str(self.journal.directory))
+                ring, mapping = self._create_ring(channel.address)
+                undo.callback(ring.discard)
+                saving = Saving(self.journal, ring, mapping)
+                saving.join(may_raise=self._is_new)
+                self._saving = saving
+                self._start(channel.mapping, saving.saver)
+            undo.pop_all()
         return channel, ring
 
-    def _create_ring(self, address: Address) -> Segment:
+    def _create_ring(self, address: Address) -> tuple[Segment, _core.Mapping]:
         size = lib.ring_bytes(self.capacity, self.arena_bytes)
-        made_room = False
+        size += lib.RING_LINK_BYTES if self.journal else 0
+        # A stalled reader or disk must not keep a run from starting. What it loses is counted.
+        making_room = ways_to_make_room(self.folder, size)
         while True:
             producer = _core.new_producer()
             try:
                 with contextlib.ExitStack() as undo:
                     ring = Segment.draft(address.path(DRAFT, producer), size, fcntl.LOCK_EX)
                     undo.callback(ring.discard)
-                    self._format(ring.map_apart(), self.capacity, self.arena_bytes)
+                    mapping = ring.map_apart()
+                    self._format(mapping, self.capacity, self.arena_bytes, bool(self.journal))
+                    if self.journal:
+                        Link(mapping).fill(self.journal, address, producer)
                     ring.rename(address.path(RING, producer))
                     undo.pop_all()
-                    return ring
+                    return ring, mapping
             except FileNotFoundError:
                 continue
             except HubError as error:
-                # A stalled reader must not keep a run from starting: it is told what it missed.
-                if (
-                    made_room
-                    or error.errno not in NO_ROOM
-                    or not could_make_room(self.folder, size)
-                ):
+                if error.errno not in NO_ROOM or not next(making_room, False):
                     raise
-                sweep_folder(self.folder, kept_rings=0)
-                made_room = True
 
     def _reopen(self) -> None:
         """An event has come and there is no ring: this is the child of a fork, or it is closed."""
@@ -126,6 +153,30 @@ class Publisher(_core.Publisher):
         cause = error or ("it is closed" if self.closed else "it has no ring in this process")
         message = "the hub %r dropped a %s event: %s"
         self._throttle.warning(type(error).__name__, message, self.name, event.kind, cause)
+
+    def _wait_for_room(self, words: int) -> None:
+        if saving := self._saving:
+            self._failures_seen = saving.log_failures()
+            saving.wait_for_room(lambda: self._lacks_room(words))
+
+    def mark(self) -> Mark:
+        self._forget_the_parent()
+        return Mark(self._saving.saver.head if self._saving else 0, self.dropped)
+
+    def flush_since(self, mark: Mark, timeout: float | None) -> bool:
+        """Whether all that was published after `mark` is in the journal."""
+        now, saving = self.mark(), self._saving
+        if saving is None:
+            return self.journal is not None and now == mark
+        is_stored = saving.flush(mark.position, now.position, timeout)
+        self._failures_seen = saving.log_failures()
+        return is_stored and now.dropped == mark.dropped
+
+    def flush(self, timeout: float | None) -> bool:
+        now = self.mark()
+        is_stored = self.flush_since(getattr(self._flushed, "mark", Mark(0, 0)), timeout)
+        self._flushed.mark = now
+        return is_stored
 
     def expect_loss(self, count: int) -> None:
         """It comes again in the next envelope, unless no event could carry it."""
@@ -148,13 +199,18 @@ class Publisher(_core.Publisher):
                 # A ring that could not be made earlier gets a last chance to tell of the loss.
                 with contextlib.suppress(OSError):
                     self.open()
+                self._wait_for_room(0)
+                self.announce_loss(0)
             self.closed = True
             self._stop()
             if self._held is not None:
                 (channel, ring), self._held = self._held, None
-                ring.close()
-                channel.control.close()
-                sweep_channel(channel.address)
+                with contextlib.closing(channel.control):
+                    # A disk that holds our own thread up would hold up the saving of others too.
+                    may_save = self._saving.finish() if self._saving else True
+                if not self._saving:
+                    ring.close()
+                sweep_channel(channel.address, may_save=may_save)
 
     def __del__(self) -> None:
         if getattr(self, "_held", None) is not None:

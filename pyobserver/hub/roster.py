@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import os
-import time
 
+from pyobserver import _core
 from pyobserver._log import logger
 from pyobserver.events.errors import HubError
-from pyobserver.events.kinds import EventKind
 from pyobserver.hub import tombstones
+from pyobserver.hub.accounts import Accounts
 from pyobserver.hub.channel import Channel
-from pyobserver.hub.cursor import Cursor, Place
-from pyobserver.hub.folder import RING, files_of, pid_of
+from pyobserver.hub.cursor import Cursor, Place, Start
+from pyobserver.hub.folder import RING, files_of
+from pyobserver.hub.journaled.handover import Handover
+from pyobserver.hub.journaled.roster import NO_HORIZON
 from pyobserver.hub.members import ReaderFile, Ring
+from pyobserver.hub.selection import Selection
 from pyobserver.hub.sweep import KEPT_BYTES, KEPT_RINGS, sweep_channel, sweep_folder
-
-_PROBE_INTERVAL_S = 0.15
 
 # A mapping keeps an ended ring's memory, so a slow reader may hold only so much of the tmpfs.
 _BACKLOG_SHARE = 1 / 4
@@ -24,22 +25,31 @@ _MAX_BACKLOG_RINGS = 2 * KEPT_RINGS
 
 
 class Roster:
-    """Not thread-safe: its Subscription holds a lock."""
+    """Not thread-safe: its Subscription holds a lock.
 
-    def __init__(self, folder: str, name: str, start: str | Cursor) -> None:
+    A ring whose journal can be read from here is left to the Handover, and is not among `rings`.
+    """
+
+    def __init__(
+        self,
+        folder: str,
+        name: str,
+        start: Start,
+        accounts: Accounts,
+        selection: Selection,
+        catch_up: bool,
+    ) -> None:
         self.rings: dict[str, Ring] = {}
-        # For the C reader: the `producer.lost` events that are due.
-        self.notices: list[tuple[str, str, bytes, int]] = []
-        # For the Subscription to collect: losses that it has not counted, and those with no event.
-        self.newly_missed = self.newly_orphaned = 0
         self.has_had_producer = self.sealed = False
+        self._accounts = accounts
         self._done: dict[str, Place] = {}
+        self._handed_over: dict[str, int] = {}
         self._watermark = 0
-        self._probed_at = time.monotonic()
         # What a cursor asks for may be the ring of a dead producer, which a sweep would remove.
-        if not isinstance(start, Cursor):
+        if start.word:
             sweep_folder(folder)
         self.channel = Channel.join(folder, name)
+        self._handover = Handover(self.channel.address, accounts, selection, catch_up)
         self._file: ReaderFile | None = None
         try:
             self._file = ReaderFile(self.channel.address)
@@ -48,25 +58,45 @@ class Roster:
             self.close()
             raise
 
-    def _begin(self, start: str | Cursor) -> None:
-        if isinstance(start, Cursor) and start.channel != self.channel.address.id:
-            logger.warning(
-                "the hub %r was restarted since that cursor: reading the new one from its first "
-                "event; what the old one published after the cursor is gone",
-                start.name,
-            )
-            start = Cursor(start.name, self.channel.address.id, 0, {})
+    @property
+    def sources(self) -> list[_core.Source]:
+        return [*self.rings.values(), *self._handover.sources()]
+
+    @property
+    def horizon_ns(self) -> int:
+        return min((one.horizon_ns for one in self._handover.rosters.values()), default=NO_HORIZON)
+
+    def _begin(self, start: Start) -> None:
+        cursor, address = start.hub, self.channel.address
+        if cursor and cursor.channel != address.id:
+            if cursor.watermark and not start.journals:
+                logger.warning(
+                    "the hub %r was restarted since that cursor: reading the new one from its "
+                    "first event; what the old one published after the cursor is gone",
+                    cursor.name,
+                )
+            cursor = Cursor(cursor.name, address.id, 0, {})
+        self._handover.prepare(start)
         announced = self.channel.rings_announced
-        self._adopt_new_rings()
-        if isinstance(start, Cursor):
-            self._resume(start, announced)
+        handed_over = self._adopt_new_rings()
+        if cursor:
+            self._resume(cursor, announced)
         else:
             self._watermark = announced
-            for ring in [ring for ring in self.rings.values() if 0 < ring.serial <= announced]:
-                ring.seek(ring.tail if start == "oldest" else ring.head)
-                if start == "now" and ring.has_ended:
+            self._start_at(start.word == "now", handed_over)
+        self._catch_up_with(announced)
+
+    def _start_at(self, is_now: bool, handed_over: list[tuple[Ring, bool]]) -> None:
+        for ring, has_ended in [*((r, r.has_ended) for r in self.rings.values()), *handed_over]:
+            if not 0 < ring.serial <= self._watermark:
+                continue
+            position, is_past = ring.head if is_now else ring.tail, is_now and has_ended
+            if ring.producer in self.rings:
+                ring.seek(position)
+                if is_past:
                     self._forget(ring)
-        self._advance_watermark(announced)
+            else:
+                self._handover.start_at(ring, position, is_past)
 
     def _resume(self, cursor: Cursor, announced: int) -> None:
         self._watermark = cursor.watermark
@@ -81,26 +111,31 @@ class Roster:
             if producer not in self.rings and place.serial:
                 self._count_unseen(tombstones.read(self.channel.control, place.serial), place)
 
-    def update(self, *, probe: bool = False) -> None:
+    def update(self, *, probe: bool, wants_more: bool = False) -> None:
         """Retire the rings that are drained, and adopt those that are new."""
-        if probe or time.monotonic() - self._probed_at > _PROBE_INTERVAL_S:
-            probe, self._probed_at = True, time.monotonic()
         self._give_up_excess_backlog()
-        retired = False
+        had_sources = len(self.sources)
         for ring in list(self.rings.values()):
             ring.look_for_end(probe=probe)
-            self.newly_missed += ring.count_overwritten_losses()
+            self._accounts.newly_missed += ring.count_overwritten_losses()
             if ring.damaged or ring.position >= ring.end:
-                self._end_of(ring.producer, ring.pending, died=ring.died and not ring.damaged)
+                died = ring.died and not ring.damaged
+                self._accounts.end_of(ring.producer, ring.pending, died=died)
                 self._forget(ring)
-                retired = True
         announced = self.channel.rings_announced
         if announced != self._watermark and not self.sealed:
             self._adopt_new_rings()
-            self._advance_watermark(announced)
+            self._catch_up_with(announced)
             sweep_channel(self.channel.address)
-        elif retired and not any(ring.has_ended for ring in self.rings.values()):
+        self._update_journals(probe, wants_more)
+        if len(self.sources) < had_sources and not any(r.has_ended for r in self.rings.values()):
             sweep_channel(self.channel.address)
+
+    def _update_journals(self, probe: bool, wants_more: bool) -> None:
+        assert self._file is not None
+        for journal in self._handover.rosters.values():
+            journal.update(probe=probe, wants_more=wants_more)
+        self._file.show(self.sources)
 
     def _give_up_excess_backlog(self) -> None:
         ended = [ring for ring in self.rings.values() if ring.stored_bytes]
@@ -112,21 +147,27 @@ class Roster:
         for newer, ring in enumerate(sorted(ended, key=lambda ring: -ring.serial)):
             room -= ring.stored_bytes
             if newer and (room < 0 or newer >= _MAX_BACKLOG_RINGS):
-                self.newly_missed += ring.give_up()
+                self._accounts.newly_missed += ring.give_up()
 
-    def _adopt_new_rings(self) -> None:
-        listed = files_of(self.channel.address)[RING]
-        still_wanted = {*listed, *(notice[0] for notice in self.notices)}
+    def _adopt_new_rings(self) -> list[tuple[Ring, bool]]:
+        """Returns those that it has left to the Handover, and whether each has ended."""
+        listed, handed_over = files_of(self.channel.address)[RING], []
+        still_wanted = {*listed, *self._accounts.untold()}
         self._done = {
             producer: place
             for producer, place in self._done.items()
             if producer in still_wanted or place.serial > self._watermark
         }
+        self._handed_over = {
+            producer: serial
+            for producer, serial in self._handed_over.items()
+            if producer in still_wanted or serial > self._watermark
+        }
         for producer in listed:
-            if producer in self.rings or producer in self._done:
+            if producer in self.rings or producer in self._done or producer in self._handed_over:
                 continue
             try:
-                self.rings[producer] = Ring.open(self.channel.address, producer)
+                ring = Ring.open(self.channel.address, producer)
             except FileNotFoundError:
                 continue  # its tombstone will tell
             except HubError as error:
@@ -134,8 +175,17 @@ class Roster:
                 if error.errno is None:
                     self._done[producer] = Place(0, 0)
                 raise
+            if ring.link and not ring.serial and not ring.has_ended:
+                ring.file.close()  # It is still joining its journal, and will be announced.
+            elif self._handover.takes(ring):
+                handed_over.append((ring, ring.has_ended))
+                self._handed_over[producer] = ring.serial
+                ring.file.close()
+            else:
+                self.rings[producer] = ring
+        return handed_over
 
-    def _advance_watermark(self, announced: int) -> None:
+    def _catch_up_with(self, announced: int) -> None:
         """Every ring up to `announced` was in the folder before it was listed, or is gone."""
         if not self._watermark <= announced < 2**48:
             self.sealed = True
@@ -144,12 +194,22 @@ class Roster:
         stones = {s: tombstones.read(self.channel.control, s) for s in range(first, announced + 1)}
         # Only now: a ring has stored its serial before it can have a tombstone.
         known = {ring.serial for ring in self.rings.values()}
-        known |= {place.serial for place in self._done.values()}
+        known |= {place.serial for place in self._done.values()} | {*self._handed_over.values()}
+        self._handover.open_new_journals()
         for serial in sorted(stones.keys() - known):
             self._count_unseen(stones[serial], Place(serial, 0))
         self._count_forgotten(first - 1 - self._watermark)
+        self.has_had_producer |= bool(self.rings) or any(
+            serial > self._watermark for serial in self._handed_over.values()
+        )
         self._watermark = announced
-        self.has_had_producer |= bool(self.rings)
+        # A sweep may remove the rings up to the watermark, so the journals map theirs first.
+        self._update_journals(probe=False, wants_more=False)
+        self.has_had_producer |= any(
+            not source.is_loss_told for source in self._handover.sources()
+        )
+        if self.has_had_producer:
+            self._handover.check_cursor_was_matched()
         assert self._file is not None
         self._file.set_watermark(announced)
 
@@ -157,17 +217,18 @@ class Roster:
         if stone.serial > place.serial:
             self._count_forgotten(1)
         elif stone.serial == place.serial:
-            lost = max(stone.published - place.position, 0)
-            self.newly_missed += lost
-            self._end_of(stone.producer, lost, died=stone.died)
-            self._done[stone.producer] = Place(stone.serial, stone.published)
             self.has_had_producer = True
+            if stone.is_in_journal and self._handover.takes_removed(stone.producer):
+                return
+            lost = max(stone.published - place.position, 0)
+            self._accounts.newly_missed += lost
+            self._accounts.end_of(stone.producer, lost, died=stone.died)
+            self._done[stone.producer] = Place(stone.serial, stone.published)
 
     def _count_forgotten(self, rings: int) -> None:
-        if rings:
-            self.newly_missed += rings
-            self.newly_orphaned += rings
-            self.has_had_producer = True
+        self.has_had_producer |= bool(rings)
+        if rings and not self._handover.takes_removed(""):
+            self._accounts.count_orphans(rings)
             logger.warning(
                 "this reader of %r fell more than %d producers behind: %d of them are forgotten, "
                 "and count as one missed event each",
@@ -175,13 +236,6 @@ class Roster:
                 tombstones.KEPT,
                 rings,
             )
-
-    def _end_of(self, producer: str, missed: int, *, died: bool) -> None:
-        if died:
-            payload = b'{"pid":%d}' % pid_of(producer)
-            self.notices.append((producer, EventKind.PRODUCER_LOST.value, payload, missed))
-        else:
-            self.newly_orphaned += missed
 
     def _forget(self, ring: Ring) -> None:
         self._done[ring.producer] = Place(ring.serial, ring.position)
@@ -195,27 +249,33 @@ class Roster:
         for ring in self.rings.values():
             if not ring.has_ended:
                 ring.stop_at_head()
+        for journal in self._handover.rosters.values():
+            journal.seal()
         self.channel.wake()
 
     def is_drained(self) -> bool:
-        if self.rings or self.notices:
+        journals = self._handover.rosters.values()
+        if self.rings or self._accounts.notices or not all(one.is_drained() for one in journals):
             return False
         return self.sealed or self.channel.rings_announced == self._watermark
 
-    def cursor(self) -> Cursor:
-        untold = {notice[0] for notice in self.notices}
+    def cursor(self) -> Start:
+        untold, address = self._accounts.untold(), self.channel.address
         places = {
             producer: place
             for producer, place in self._done.items()
             if self.sealed or producer in untold or place.serial > self._watermark
         }
         places |= {ring.producer: Place(ring.serial, ring.position) for ring in self.rings.values()}
-        return Cursor(self.channel.address.name, self.channel.address.id, self._watermark, places)
+        cursor = Cursor(address.name, address.id, self._watermark, places)
+        return self._handover.with_journals(cursor)
 
     def close(self) -> None:
         for ring in self.rings.values():
             ring.file.close()
         self.rings.clear()
+        for journal in self._handover.rosters.values():
+            journal.close()
         if self._file is not None:
             self._file.remove()
         if self.channel.control.fd >= 0:

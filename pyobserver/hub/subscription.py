@@ -7,23 +7,45 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from pyobserver import _core
 from pyobserver._exit import Stage, close_at_exit
 from pyobserver.events import records
 from pyobserver.events.errors import HubError
-from pyobserver.events.filters import kind_filter, run_filter
 from pyobserver.events.reader import EventReader
-from pyobserver.hub.cursor import Cursor, parse_start
+from pyobserver.hub.accounts import Accounts
+from pyobserver.hub.cursor import Start
+from pyobserver.hub.journaled.roster import NO_HORIZON, JournalRoster
 from pyobserver.hub.roster import Roster
-from pyobserver.hub.waiting import AsyncPauser, pause
+from pyobserver.hub.selection import Selection
+from pyobserver.hub.waiting import AsyncPauser, Backoff, pause
+from pyobserver.journal.consumers import Consumer
+
+AnyRoster = Roster | JournalRoster
+
+
+def subscribe(
+    folder: str,
+    name: str,
+    start: Start,
+    selection: Selection,
+    follow: bool,
+    poll_interval: float | None = None,
+    catch_up: bool = True,
+    consumer: Consumer | None = None,
+) -> Subscription:
+    def open_roster(start: Start, accounts: Accounts) -> Roster:
+        return Roster(folder, name, start, accounts, selection, catch_up)
+
+    source = f"the hub {name!r}"
+    return Subscription(source, open_roster, start, selection, follow, poll_interval, consumer)
 
 
 class Subscription(_core.Reader, EventReader):
-    """One reader of a hub, from `attach` or `EventHub.subscribe`.
+    """One reader of a hub or a journal, from `attach`, `EventHub.subscribe` or `read_events`.
 
-    It merges the rings of all producers, in order for each. Iteration ends once they have all
+    It merges the events of all producers, in order for each. Iteration ends once they have all
     closed or died and are drained; the `recv` family then raises `HubClosed`. Waiting releases the
     GIL and answers Ctrl-C, and `close` from another thread ends it.
     """
@@ -32,32 +54,37 @@ class Subscription(_core.Reader, EventReader):
 
     def __init__(
         self,
-        folder: str,
-        name: str,
-        start: str,
-        kinds: Iterable[str] | None,
-        run_id: str | None,
+        source_name: str,
+        open_roster: Callable[[Start, Accounts], AnyRoster],
+        start: Start,
+        selection: Selection,
         follow: bool,
         poll_interval: float | None,
+        consumer: Consumer | None,
     ) -> None:
         if poll_interval is not None and not 0 < poll_interval < math.inf:
             raise ValueError(f"poll_interval must be a time in seconds, not {poll_interval!r}")
-        self._folder, self._name = folder, name
-        self._kinds, self._run_id = kind_filter(kinds), run_filter(run_id)
-        self._follow, self._poll_interval = follow, poll_interval
+        self._source_name, self._open_roster, self._selection = source_name, open_roster, selection
+        self._follow, self._poll_interval, self._consumer = follow, poll_interval, consumer
         self._orphaned = 0
-        self._source_name = f"the hub {name!r}"
         self._is_updating = self._close_wanted = False
-        self._last_cursor = ""
-        self._join(parse_start(start, name))
+        self._last_place = start
+        self._backoff = Backoff()
+        try:
+            self._join(start)
+        except BaseException:
+            if consumer:
+                consumer.release()
+            raise
         close_at_exit(self, Stage.SINKS)
 
-    def _join(self, start: str | Cursor) -> None:
+    def _join(self, start: Start) -> None:
         self._lock, self._pauser, self._pid = threading.RLock(), AsyncPauser(), os.getpid()
-        roster = Roster(self._folder, self._name, start)
-        self._roster: Roster | None = roster
-        run_id = None if self._run_id is None else self._run_id.encode("utf-8", "surrogatepass")
-        self._start(roster.channel.mapping, roster.notices, self._kinds, run_id)
+        self._accounts = Accounts()
+        roster = self._open_roster(start, self._accounts)
+        self._roster: AnyRoster | None = roster
+        channel = roster.channel.mapping if roster.channel else None
+        self._start(channel, self._accounts.notices, *self._selection)
         self._collect(roster)
 
     @property
@@ -72,9 +99,21 @@ class Subscription(_core.Reader, EventReader):
 
     @property
     def cursor(self) -> str:
-        """The place after the last event received. Any reader of this hub can start from it."""
+        """The place after the last event received. Any reader of this source can start from it."""
+        return str(self._place())
+
+    def _place(self) -> Start:
         with self._own_lock():
-            return str(self._roster.cursor()) if self._roster else self._last_cursor
+            return _place_of(self._roster) if self._roster else self._last_place
+
+    def commit(self) -> None:
+        if self._consumer is None:
+            return super().commit()
+        with self._own_lock():
+            self._consumer.commit(self._place().journals)
+
+    def take_ended(self) -> list[str]:
+        return self._accounts.take_ended()
 
     def _is_over(self) -> bool:
         with self._own_lock():
@@ -85,27 +124,39 @@ class Subscription(_core.Reader, EventReader):
             return self._roster is None
 
     def _backlog(self) -> Callable[[], bool]:
-        heads = (
-            [(ring, ring.head) for ring in list(self._roster.rings.values())]
-            if self._roster
-            else []
-        )
-        return lambda: (
-            self._has_news()
-            and not all(ring.damaged or ring.position >= min(at, ring.end) for ring, at in heads)
+        heads = {source: source.head for source in self._sources() if source.mapping}
+
+        def is_behind(source: _core.Source) -> bool:
+            # Of a source that came later, or that has only files, all that is there is searched.
+            return not source.damaged and source.position < min(
+                heads.get(source, source.head if source.mapping else math.inf), source.end
+            ) and source.has_news()
+
+        return lambda: self._has_news() and (
+            self._horizon_ns != NO_HORIZON or any(map(is_behind, self._sources()))
         )
 
+    def _sources(self) -> list[_core.Source]:
+        return list(roster.sources) if (roster := self._roster) else []
+
+    def _nap_s(self) -> float | None:
+        """How long to sleep if nothing is to wake us. A journal by its path has no channel."""
+        if self._poll_interval is not None or not (roster := self._roster) or roster.channel:
+            return self._poll_interval
+        progress = sum(source.position for source in roster.sources)
+        return 0.0 if self._has_news() else self._backoff.next_nap_s(progress)
+
     def _pause(self, seconds: float) -> None:
-        if self._poll_interval is not None:
-            time.sleep(min(seconds, self._poll_interval))
-        elif (roster := self._roster) and not self._has_news():
+        if (nap_s := self._nap_s()) is not None:
+            time.sleep(min(seconds, nap_s))
+        elif (roster := self._roster) and roster.channel and not self._has_news():
             pause(roster.channel, self._has_news, seconds)
 
     async def _apause(self, seconds: float) -> None:
         import asyncio
 
-        if self._poll_interval is not None:
-            await asyncio.sleep(min(seconds, self._poll_interval))
+        if (nap_s := self._nap_s()) is not None:
+            await asyncio.sleep(min(seconds, nap_s))
         elif not self._has_news():
             await self._pauser.pause(functools.partial(self._pause, seconds), seconds)
 
@@ -114,15 +165,16 @@ class Subscription(_core.Reader, EventReader):
         if self._pid != os.getpid():
             self._lock, self._pid, self._is_updating = threading.RLock(), os.getpid(), False
             if self._roster is not None:
-                self._carried += sum(ring.pending for ring in self._roster.rings.values())
-                self._join(self._roster.cursor())
+                self._carried += sum(source.pending for source in self._roster.sources)
+                self._join(_place_of(self._roster))
         return self._lock
 
     def _tend(self) -> None:
         """The C reader calls this when a ring has come or ended, and five times a second."""
-        self._update(Roster.update)
+        wants_more, self._is_at_horizon = self._is_at_horizon, False
+        self._update(lambda r: r.update(probe=self._accounts.is_probe_due(), wants_more=wants_more))
 
-    def _update(self, change: Callable[[Roster], None]) -> None:
+    def _update(self, change: Callable[[AnyRoster], None]) -> None:
         with self._own_lock():
             if (roster := self._roster) is None or self._is_updating:
                 return
@@ -135,18 +187,20 @@ class Subscription(_core.Reader, EventReader):
                 if self._close_wanted:
                     self.close()
 
-    def _collect(self, roster: Roster) -> None:
-        self._set_sources(tuple(roster.rings.values()))
-        self._missed += roster.newly_missed
-        if self._kinds is None and self._run_id is None:
-            self._orphaned += roster.newly_orphaned
+    def _collect(self, roster: AnyRoster) -> None:
+        accounts = self._accounts
+        self._set_sources(tuple(roster.sources))
+        self._horizon_ns = roster.horizon_ns
+        self._missed += accounts.newly_missed
+        if self._selection == Selection():
+            self._orphaned += accounts.newly_orphaned
         else:
-            self._carried += roster.newly_orphaned
-        roster.newly_missed = roster.newly_orphaned = 0
+            self._carried += accounts.newly_orphaned
+        accounts.newly_missed = accounts.newly_orphaned = 0
 
     def _explain(self, cause: _core.SegmentError) -> HubError:
         return HubError(
-            f"the ring of the producer {cause.args[0]} in the hub {self._name!r} is damaged; "
+            f"the ring of the producer {cause.args[0]} in {self._source_name} is damaged; "
             "reading goes on with what is left"
         )
 
@@ -156,19 +210,23 @@ class Subscription(_core.Reader, EventReader):
 
     def _seal(self) -> None:
         """End iteration after what has been published so far."""
-        self._update(Roster.seal)
+        self._update(lambda roster: roster.seal())
 
     def _abandon(self) -> None:
-        """Close, and count what a sealed subscription has not read as missed."""
+        """Close, and count what a sealed subscription has not read as missed.
+
+        A consumer misses nothing by this, since its next reader goes on from the last commit.
+        """
         with self._own_lock():
             if roster := self._roster:
-                unread = sum(max(ring.end - ring.position, 0) for ring in roster.rings.values())
-                self._missed += unread
-                self._orphaned += unread
+                unread = sum(max(source.end - source.position, 0) for source in roster.sources)
+                if self._consumer is None:
+                    self._missed += unread
+                    self._orphaned += unread
                 self.close()
 
     def close(self) -> None:
-        """Let go of the hub. `missed` and `cursor` stay readable. Closing twice is harmless."""
+        """Let go of the source. `missed` and `cursor` stay readable. Closing twice is harmless."""
         if self._pid != os.getpid():
             self._lock, self._pauser, self._pid = threading.RLock(), AsyncPauser(), os.getpid()
             self._is_updating = False
@@ -181,15 +239,23 @@ class Subscription(_core.Reader, EventReader):
             if roster is None:
                 return
             self._stop()
-            self._last_cursor = str(roster.cursor())
-            self._orphaned += self._carried + sum(ring.pending for ring in roster.rings.values())
+            self._last_place = _place_of(roster)
+            self._orphaned += self._carried + sum(source.pending for source in roster.sources)
             self._pauser.close()
-            roster.channel.wake()
+            if roster.channel:
+                roster.channel.wake()
             roster.close()
+            if self._consumer:
+                self._consumer.release()
 
     def __del__(self) -> None:
         if getattr(self, "_roster", None) is not None:
             self.close()
 
     def __repr__(self) -> str:
-        return f"<Subscription to {self._name!r}{'' if self._roster else ' (closed)'}>"
+        source = self._source_name.removeprefix("the hub ")
+        return f"<Subscription to {source}{'' if self._roster else ' (closed)'}>"
+
+
+def _place_of(roster: AnyRoster) -> Start:
+    return roster.cursor() if isinstance(roster, Roster) else Start(journals=(roster.cursor(),))

@@ -1,4 +1,7 @@
-"""Removes the segments that nobody needs. Any process may do so at any time; none waits."""
+"""Removes the segments that nobody needs. Any process may do so at any time; none waits.
+
+A ring that has a journal is saved first, and stays if that cannot be done.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +9,16 @@ import contextlib
 import fcntl
 import math
 import os
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from pyobserver._log import logger
 from pyobserver.hub import tombstones
 from pyobserver.hub.channel import check_control
 from pyobserver.hub.folder import (
     CONTROL,
     DRAFT,
+    JOURNALS,
     RING,
     Address,
     Files,
@@ -20,7 +26,8 @@ from pyobserver.hub.folder import (
     list_files,
     remove,
 )
-from pyobserver.hub.members import Ring, watermarks
+from pyobserver.hub.journaled.rescue import give_up_ring, save_ring
+from pyobserver.hub.members import Ring, live_readers
 from pyobserver.hub.segment import Segment
 
 # What is kept of ended rings for readers that have not mapped them yet, for each name.
@@ -31,6 +38,8 @@ KEPT_RINGS = 1024
 class _Ended(NamedTuple):
     tombstone: tombstones.Tombstone
     stored_bytes: int
+    is_unsaved: bool
+    opened_ns: int
 
 
 # An ended ring never changes, and each sweep would otherwise map all that are kept.
@@ -42,20 +51,25 @@ def sweep_folder(folder: str, *, kept_rings: int = KEPT_RINGS) -> None:
         _sweep(address, files, kept_rings)
 
 
-def sweep_channel(address: Address) -> None:
+def sweep_channel(address: Address, *, may_save: bool = True) -> None:
     with contextlib.suppress(OSError):
-        _sweep(address, files_of(address), KEPT_RINGS)
+        _sweep(address, files_of(address), KEPT_RINGS, may_save)
 
 
-def _sweep(address: Address, files: Files, kept_rings: int) -> None:
+def _sweep(address: Address, files: Files, kept_rings: int, may_save: bool = True) -> None:
     # What we cannot trust or read is not ours to remove. Whoever asks for it by name is told.
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         control = _control_in_use(address, stack)
         _remove_abandoned_drafts(address, files)
-        needed_above = min(watermarks(address, files), default=math.inf)
-        ended = [one for producer in files[RING] if (one := _ended(address, producer))]
+        if control is None and files[JOURNALS]:
+            remove(address.path(JOURNALS))
+        readers = live_readers(address, files)
+        needed_above = min((reader.watermark for reader in readers), default=math.inf)
+        ended = [one for producer in files[RING] if (one := _ended(address, producer, may_save))]
         kept = kept_bytes = 0
-        for tombstone, stored_bytes in sorted(ended, reverse=True):
+        for tombstone, stored_bytes, is_unsaved, _ in sorted(ended, reverse=True):
+            if is_unsaved:
+                continue
             if control is not None and tombstone.serial > needed_above:
                 kept, kept_bytes = kept + 1, kept_bytes + stored_bytes
                 # The newest is kept whatever its size, or a large hub could never be read late.
@@ -88,7 +102,7 @@ def _remove_abandoned_drafts(address: Address, files: Files) -> None:
                 draft.discard()
 
 
-def _ended(address: Address, producer: str) -> _Ended | None:
+def _ended(address: Address, producer: str, may_save: bool) -> _Ended | None:
     path = address.path(RING, producer)
     if known := _ended_by_path.get(path):
         return known
@@ -101,16 +115,33 @@ def _ended(address: Address, producer: str) -> _Ended | None:
         return None
     if len(_ended_by_path) >= 4 * KEPT_RINGS:
         _ended_by_path.clear()
-    tombstone = tombstones.Tombstone(ring.serial, ring.end, producer, ring.died)
-    return _ended_by_path.setdefault(path, _Ended(tombstone, ring.stored_bytes))
+    link = ring.link
+    # A producer that never joined its journal and never published has nothing to save.
+    is_in_journal = link is not None and bool(link.serial or ring.end)
+    tombstone = tombstones.Tombstone(ring.serial, ring.end, producer, ring.died, is_in_journal)
+    if link and is_in_journal and not (link.is_saved or (may_save and save_ring(path))):
+        return _Ended(tombstone, ring.stored_bytes, True, link.label.opened_ns)
+    return _ended_by_path.setdefault(path, _Ended(tombstone, ring.stored_bytes, False, 0))
 
 
-def could_make_room(folder: str, size: int) -> bool:
-    """Whether giving up the rings that are kept for stalled readers would free `size` bytes."""
+def ways_to_make_room(folder: str, size: int) -> Iterator[bool]:
+    """Free memory for a new ring in steps, the least harmful first, if together they are enough.
+
+    Rings that are kept for stalled readers go first, and then unsaved ones, oldest first.
+    """
     space = os.statvfs(folder)
-    kept = (
-        _ended(address, producer)
+    kept = {
+        address.path(RING, producer): one
         for address, files in list_files(folder).items()
         for producer in files[RING]
-    )
-    return space.f_bavail * space.f_frsize + sum(one.stored_bytes for one in kept if one) >= size
+        if (one := _ended(address, producer, may_save=True))
+    }
+    if space.f_bavail * space.f_frsize + sum(one.stored_bytes for one in kept.values()) < size:
+        return
+    sweep_folder(folder, kept_rings=0)
+    yield True
+    for path in sorted(kept, key=lambda path: kept[path].opened_ns):
+        if kept[path].is_unsaved:
+            logger.warning("giving up the unsaved ring %s: a new hub needs its memory", path)
+            give_up_ring(path)
+            yield True

@@ -11,7 +11,7 @@ from pyobserver.hub.folder import pid_of
 from pyobserver.hub.segment import Segment
 
 KEPT = 16_384
-_ENTRY = struct.Struct("<QQI6s?5x")
+_ENTRY = struct.Struct("<QQI6s??4x")
 CONTROL_BYTES: int = lib.CHANNEL_BYTES + KEPT * _ENTRY.size
 
 
@@ -20,6 +20,7 @@ class Tombstone(NamedTuple):
     published: int
     producer: str
     died: bool
+    is_in_journal: bool = False
 
 
 def _offset(serial: int) -> int:
@@ -28,14 +29,14 @@ def _offset(serial: int) -> int:
 
 def write(control: Segment, tombstone: Tombstone) -> None:
     """Call before removing the ring: a reader looks here only for rings that are gone."""
-    serial, published, producer, died = tombstone
+    serial, published, producer, *flags = tombstone
     unique = bytes.fromhex(producer.partition("-")[2])
-    entry = _ENTRY.pack(serial, published, pid_of(producer) % 2**32, unique, died)
+    entry = _ENTRY.pack(serial, published, pid_of(producer) % 2**32, unique, *flags)
     os.pwrite(control.fd, entry, _offset(serial))
 
 
 def read(control: Segment, serial: int) -> Tombstone:
     """What stands in the place of `serial`: that ring's, an older one's or a newer one's."""
     entry = os.pread(control.fd, _ENTRY.size, _offset(serial)).ljust(_ENTRY.size, b"\0")
-    found, published, pid, unique, died = _ENTRY.unpack(entry)
-    return Tombstone(found, min(published, 2**62), f"{pid}-{unique.hex()}", died)
+    found, published, pid, unique, *flags = _ENTRY.unpack(entry)
+    return Tombstone(found, min(published, 2**62), f"{pid}-{unique.hex()}", *flags)

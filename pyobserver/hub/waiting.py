@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _NAPS = 2
 _NAP_S = 50e-6
 _HELPER_IDLE_S = 2.0
+_SHORTEST_POLL_S = 0.0005
+_LONGEST_POLL_S = 0.02
 
 
 def pause(channel: Channel, has_news: Callable[[], bool], seconds: float) -> None:
@@ -29,6 +31,18 @@ def pause(channel: Channel, has_news: Callable[[], bool], seconds: float) -> Non
     ticket = channel.arm()
     if not has_news():
         channel.wait(ticket, seconds)
+
+
+class Backoff:
+    """The naps of a reader that nothing wakes: short while events come, longer once they stop."""
+
+    def __init__(self) -> None:
+        self._nap_s, self._progress = _SHORTEST_POLL_S, 0
+
+    def next_nap_s(self, progress: int) -> float:
+        is_idle, self._progress = progress == self._progress, progress
+        self._nap_s = min(self._nap_s * 1.5, _LONGEST_POLL_S) if is_idle else _SHORTEST_POLL_S
+        return self._nap_s
 
 
 class AsyncPauser:

@@ -1,4 +1,4 @@
-"""Makes sure that a decision is in a ledger's file."""
+"""Makes sure that a decision is in a ledger's file or a hub's journal."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pyobserver.events.contexts import GateDecisionContext
 from pyobserver.events.values import describe_error
 from pyobserver.host.background.observer import BackgroundObserver
 from pyobserver.host.host import ObserverHost
+from pyobserver.hub.hub import EventHub
 from pyobserver.ledger.trajectories.observer import TrajectoryObserver
 from pyobserver.ledger.writing.writer import EventLedgerObserver
 
@@ -23,12 +24,56 @@ class AuditLedger(Protocol):
     def flush(self) -> object: ...
 
 
+_JOURNAL_WAIT_S = 5.0
+
+
+def audit_of(store: AuditLedger | EventHub) -> Audit | JournalAudit:
+    return JournalAudit(store) if isinstance(store, EventHub) else Audit(store)
+
+
+def _is_reached_by(host: ObserverHost, observer: object) -> bool:
+    # Inside one of its callbacks a host postpones events, which is too late for the audit.
+    return not host._is_dispatching() and any(
+        entry.recipient.observer is observer and GateDecisionContext in entry.callbacks
+        for entry in host._entries
+    )
+
+
+class JournalAudit:
+    """Publishes each decision in the hub, unless the host does so, and waits for the journal."""
+
+    def __init__(self, hub: EventHub) -> None:
+        if hub.journal is None:
+            raise ValueError(
+                f"the hub {hub.name!r} keeps nothing, so it cannot be the audit: "
+                "open it with EventHub(journal=FOLDER)"
+            )
+        self._hub = hub
+        self._throttle = Throttle()
+
+    def record(self, decision: GateDecisionContext, host: ObserverHost) -> str | None:
+        """Tell the host and the hub. Returns why the journal lacks the decision, if it may."""
+        # A mark of our own leaves the caller's `hub.flush` its answer about earlier events.
+        publisher = self._hub._publisher
+        mark, is_reached = publisher.mark(), _is_reached_by(host, self._hub)
+        (host.on_gate_decision if is_reached else publisher)(decision)
+        # A subclass's own `on_event` may have left the decision out.
+        is_stored = publisher.mark() != mark and publisher.flush_since(mark, _JOURNAL_WAIT_S)
+        if not is_reached:
+            host.on_gate_decision(decision)
+        if is_stored:
+            return None
+        cause = f"the journal of the hub {self._hub.name!r} did not take it"
+        self._throttle.error("audit", "a gate decision is not in the audit: %s", cause)
+        return cause
+
+
 class Audit:
     """Writes each decision to the ledger, unless the host does so at once."""
 
     def __init__(self, ledger: AuditLedger) -> None:
         if not all(callable(getattr(ledger, name, None)) for name in ("on_gate_decision", "flush")):
-            raise TypeError(f"audit must be an EventLedgerObserver, not {type(ledger).__name__}")
+            raise TypeError(f"audit must be an EventLedgerObserver or an EventHub, not {type(ledger).__name__}")
         if isinstance(ledger, BackgroundObserver | TrajectoryObserver):
             raise TypeError(
                 f"audit must be the EventLedgerObserver itself: a {type(ledger).__name__} cannot "
@@ -47,7 +92,7 @@ class Audit:
             # `flush` reports an old loss once, and that says nothing of this decision.
             with contextlib.suppress(Exception):
                 ledger.flush()
-        if self._is_reached_by(host):
+        if _is_reached_by(host, ledger):
             errors = host.errors
             host.on_gate_decision(decision)
             # The host keeps errors to itself, and a subclass's own code may be what raised.
@@ -57,13 +102,6 @@ class Audit:
         fault = self._settle(decision, dropped)
         host.on_gate_decision(decision)
         return fault
-
-    def _is_reached_by(self, host: ObserverHost) -> bool:
-        # Inside one of its callbacks a host postpones events, which is too late for the audit.
-        return not host._is_dispatching() and any(
-            entry.recipient.observer is self._ledger and GateDecisionContext in entry.callbacks
-            for entry in host._entries
-        )
 
     def _settle(self, unwritten: GateDecisionContext | None, dropped: int) -> str | None:
         ledger = self._ledger

@@ -25,7 +25,9 @@ struct journal_label {
     int64_t opened_ns;
     uint64_t first_position; /* of a part's first record */
     uint64_t limit_bytes;    /* the size at which its writer will leave a part */
-    uint64_t unused[4];
+    uint64_t folder_device;  /* with the next, this folder, which tells it from a copy */
+    uint64_t folder_inode;
+    uint64_t unused[2];
 };
 _Static_assert(sizeof(struct journal_label) == 256, "the format is fixed");
 

@@ -11,7 +11,7 @@
 /* People name a run by the start or the end of its id, of at least this many bytes. */
 #define RUN_AFFIX_BYTES 7
 
-/* `key_count` keys follow it: those of each run's id, and of that id's start and end. */
+/* `key_count` keys follow it: those of each run's id and parent, and of their starts and ends. */
 struct index_entry {
     uint32_t crc; /* of the rest and the keys, seeded with `place_crc` */
     uint32_t key_count;
@@ -32,7 +32,7 @@ struct chapter_summary {
 
 void summary_begin(struct chapter_summary *summary, uint64_t offset, uint64_t position);
 bool summary_add_run(struct chapter_summary *summary, struct text run_id);
-void summary_add_record(struct chapter_summary *summary, const struct record *record);
+bool summary_add_record(struct chapter_summary *summary, const struct record *record);
 
 /* Append the finished entry to the bytes of an index that already has `offset` of them. */
 bool summary_finish(struct chapter_summary *summary, struct part_id part, uint64_t offset,

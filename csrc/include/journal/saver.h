@@ -14,8 +14,6 @@
 struct journal_link {
     struct journal_label label;
     struct journal_settings settings;
-    uint64_t folder_device;
-    uint64_t folder_inode;
     char folder[JOURNAL_MAX_FOLDER_BYTES];
     uint64_t marker_inode;
     uint64_t serial;   /* 0 while the disk has had no room for a marker */

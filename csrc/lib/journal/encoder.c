@@ -145,7 +145,8 @@ static inline enum encoder_status add_record(struct encoder *encoder, const uint
         memcpy(out, record.payload.bytes, 8); /* The ring pads a record to whole words. */
         out += record.payload.length;
     } else {
-        summary_add_record(&encoder->summary, &record);
+        /* A chapter whose keys are incomplete is never skipped. */
+        chapter->passes_filters |= !summary_add_record(&encoder->summary, &record);
         out = put_content(out, &record);
     }
     encoder->block.length = (size_t)(out - encoder->block.bytes);

@@ -1,4 +1,6 @@
 /* Writing and searching the entries of an index. */
+#define _GNU_SOURCE
+#define _DARWIN_C_SOURCE
 #include "journal/index.h"
 
 #define MAX_INDEX_BYTES (256 << 20)
@@ -26,11 +28,27 @@ bool summary_add_run(struct chapter_summary *summary, struct text run_id) {
     return buffer_append(&summary->keys, keys, keys_of(run_id, keys) * sizeof *keys);
 }
 
-void summary_add_record(struct chapter_summary *summary, const struct record *record) {
+/* With this key, a search for a run also finds the starts of its sub-agents. */
+static bool add_parent(struct chapter_summary *summary, struct text json) {
+    static const char field[] = "\"parent_run_id\":\"";
+    const char *id = memmem(json.bytes, json.length, field, sizeof field - 1);
+    if (!id)
+        return true;
+    id += sizeof field - 1;
+    const char *quote = memchr(id, '"', (size_t)(json.bytes + json.length - id));
+    struct text parent = {id, quote ? (size_t)(quote - id) : 0};
+    /* An id that JSON had to escape has other bytes here than in a query. */
+    if (memchr(parent.bytes, '\\', parent.length))
+        summary->entry.passes_filters = 1;
+    return summary_add_run(summary, parent);
+}
+
+bool summary_add_record(struct chapter_summary *summary, const struct record *record) {
     if (record->time_ns > summary->entry.latest_ns)
         summary->entry.latest_ns = record->time_ns;
     if (record->missed || record_is_producer_lost(record))
         summary->entry.passes_filters = 1;
+    return !record_starts_run(record) || add_parent(summary, record->payload);
 }
 
 static int compare_keys(const void *left, const void *right) {

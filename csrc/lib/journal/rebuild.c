@@ -24,7 +24,8 @@ static bool add_records(struct rebuild *self) {
         struct record record;
         if (!record_parse(words, batch->lengths[i], &record))
             continue;
-        summary_add_record(&self->summary, &record);
+        if (!summary_add_record(&self->summary, &record))
+            return false;
         if (!text_equals(record.run_id, last_run) &&
             !summary_add_run(&self->summary, record.run_id))
             return false;

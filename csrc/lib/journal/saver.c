@@ -14,8 +14,7 @@
 /* The thread looks this often, so that the producer need not wake it for each event. */
 #define POLL_NS 8000000
 #define RETRY_NS 25000000
-/* After this many looks that found nothing, it asks the next event to wake it, and sleeps longer.
- */
+/* After this many looks found nothing, it sleeps longer and has the next event wake it. */
 #define IDLE_POLLS 64
 #define DOZE_NS 250000000
 
@@ -253,7 +252,8 @@ bool saver_has_room(struct saver *self, const struct ring_writer *writer, uint64
                         smaller(free_records - records, (free_words - words) / SAVER_QUICK_WORDS));
     else if (self->waits && !atomic_load(&self->is_failing) && !atomic_load(&self->has_stalled))
         return false;
-    if (!atomic_exchange(&self->checkpoint, writer->head + records + spare) || must_wake) {
+    /* The caller may leave its last record unwritten, and a larger one must not get that place. */
+    if (!atomic_exchange(&self->checkpoint, writer->head + records + spare - 1) || must_wake) {
         self->woken_at_head = writer->head;
         self->woken_at_position = writer->position;
         saver_wake(self);

@@ -130,8 +130,7 @@ static int find_end_of_part(const char *folder, struct part_id part, struct stor
 }
 
 int journal_find_end(const char *folder, uint64_t serial, struct stored_end *end) {
-    /* A live producer may leave its last part, and delete it, between the listing and the reading.
-     */
+    /* A live producer may leave and delete its last part between the listing and the reading. */
     for (uint64_t from = 0, lowest, highest;; from = highest + 1) {
         *end = (struct stored_end){0};
         int error = find_parts(folder, (struct part_id){serial, from}, &lowest, &highest);

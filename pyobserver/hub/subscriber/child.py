@@ -13,11 +13,15 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-from pyobserver._log import logger
+from collections.abc import Callable, Iterator
+from pyobserver._log import Throttle, logger
+from pyobserver.events.deadline import Deadline
+from pyobserver.events.errors import HubClosed
+from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.values import describe_error
 from pyobserver.host.delivery import deliver
 from pyobserver.host.recipient import Recipient
-from pyobserver.hub.discovery import attach
+from pyobserver.hub.discovery import attach_reaching_back
 from pyobserver.hub.subscription import Subscription
 
 READY = "ready"
@@ -25,6 +29,7 @@ ORPHAN_DRAIN_S = 2.0
 # After the time to drain: this long for the callback that is running, and as long for `close`.
 GRACE_S = 0.5
 _PARENT_CHECK_S = 0.1
+_COMMIT_INTERVAL_S = 0.1
 
 
 def main(parent: Connection, parent_pid: int, attach_to: dict[str, Any], recipe: bytes) -> None:
@@ -32,13 +37,43 @@ def main(parent: Connection, parent_pid: int, attach_to: dict[str, Any], recipe:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     try:
-        with attach(**attach_to) as sub:
+        with attach_reaching_back(**attach_to) as sub:
             factory, args = pickle.loads(recipe)
             _Child(parent, parent_pid, sub, Recipient(factory(*args))).run()
     except BaseException as error:
         with contextlib.suppress(OSError):
             parent.send(f"{describe_error(error)}\n{traceback.format_exc()}")
         sys.exit(1)
+
+
+class _Committing:
+    """The events of a consumer. Asking for the next one shows that the last was delivered."""
+
+    def __init__(self, sub: Subscription, recipient: Recipient) -> None:
+        self._sub = sub
+        self._flush: Callable[[], object] = getattr(recipient.observer, "flush", lambda: None)
+        self._throttle = Throttle()
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._sub, name)
+
+    def __iter__(self) -> Iterator[ObservedEvent]:
+        with contextlib.suppress(HubClosed):
+            while True:
+                deadline = Deadline(_COMMIT_INTERVAL_S)
+                with contextlib.suppress(TimeoutError):
+                    while seconds := deadline.at_most(_COMMIT_INTERVAL_S):
+                        yield self._sub.recv(seconds)
+                self._commit()
+        self._commit()
+
+    def _commit(self) -> None:
+        """An observer that buffers, such as a ledger, has to have stored the events first."""
+        try:
+            if self._flush() is not False:
+                self._sub.commit()
+        except Exception as error:
+            self._throttle.error("commit", "could not commit: %s", describe_error(error))
 
 
 class _Child:
@@ -55,7 +90,8 @@ class _Child:
         threading.Thread(target=self._watch, name="pyobserver-parent", daemon=True).start()
         try:
             self._parent.send(READY)
-            deliver(self._sub, self._recipient.observer)
+            events = _Committing(self._sub, self._recipient) if self._sub._consumer else self._sub
+            deliver(events, self._recipient.observer)
         finally:
             self._close_observer()
             self._finished.set()

@@ -21,8 +21,9 @@ from pyobserver._log import logger
 from pyobserver.events.errors import HubError
 from pyobserver.events.filters import kind_filter, run_filter
 from pyobserver.hub.cursor import parse_start
-from pyobserver.hub.folder import check_name
+from pyobserver.events.names import check_name
 from pyobserver.hub.hub import EventHub
+from pyobserver.hub.selection import Selection
 from pyobserver.hub.subscriber import child as subscriber_child
 
 if TYPE_CHECKING:
@@ -63,7 +64,8 @@ class SubscriberProcess:
 
     The keywords are those of `attach`. The child ends with the hub, unless it is to `follow`. It
     ignores Ctrl-C; if this process dies, it drains for at most 2 s and closes the observer.
-    If the child fails, the reason is logged here and kept in `error`.
+    With a `consumer` of the hub's journal, it commits what it has delivered, and the next child of
+    that name goes on from there. If the child fails, the reason is logged here and kept in `error`.
     """
 
     def __init__(
@@ -76,6 +78,7 @@ class SubscriberProcess:
         run_id: str | None = None,
         follow: bool = False,
         poll_interval: float | None = None,
+        consumer: str | None = None,
     ) -> None:
         name = hub_or_name.name if isinstance(hub_or_name, EventHub) else check_name(hub_or_name)
         if not callable(factory):
@@ -87,8 +90,9 @@ class SubscriberProcess:
         self._attach_to = {
             "name": name,
             "start": start,
-            "kinds": kind_filter(kinds),
-            "run_id": run_filter(run_id),
+            "selection": Selection.of(kinds, run_id),
+            "consumer": consumer if consumer is None else check_name(consumer, "consumer"),
+            "reaches_back": False,
             "follow": follow,
             "poll_interval": poll_interval,
         }

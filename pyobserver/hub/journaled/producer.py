@@ -1,0 +1,172 @@
+"""One producer of a journal as a reader sees it: its files, and its ring where that is at hand."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+
+from pyobserver import _core
+from pyobserver._core import lib
+from pyobserver._log import logger
+from pyobserver.events.errors import HubError
+from pyobserver.events.names import NAME
+from pyobserver.hub.folder import RING, Address
+from pyobserver.hub.journaled.rescue import lock_marker, seal_without_ring
+from pyobserver.hub.members import Ring
+from pyobserver.hub.selection import Selection
+from pyobserver.hub.sweep import sweep_channel
+from pyobserver.journal.folder import Extent, JournalFolder, Label, folder_id, unreadable
+
+# A label comes from a file, so it makes a path only if it has the form that we write.
+_ADDRESS = re.compile(rf"{NAME}/[0-9a-f]{{12}}/\d{{1,10}}-[0-9a-f]{{12}}")
+
+
+class StoredProducer(_core.Source):
+    """`end` is known once the producer has ended, or the reader has chosen to stop."""
+
+    number: int
+    """Its serial in the journal."""
+    extent: Extent | None
+    """None while it lives."""
+    is_final: bool
+    """Whether `extent` can grow no more. That of a dead one can, if we cannot see its ring."""
+    is_loss_told: bool
+    died_after_ns = 0
+    """When it opened, if it had already ended when the reader came."""
+    _folder: JournalFolder
+    _address: Address | None
+    _ring: Ring | None
+
+    @staticmethod
+    def open(
+        folder: JournalFolder, serial: int, label: Label | None, hubs: str | None, *, maps: bool
+    ) -> StoredProducer:
+        """`hubs` is our folder of rings. Without `maps`, the ring of a sealed one is left alone."""
+        # One whose labels are all damaged still gets an id of its own.
+        self = StoredProducer(label.producer if label else f"0-{serial:012x}")
+        self.number, self._folder, self._ring = serial, folder, None
+        self._address = _address_of(label, folder, hubs)
+        self.extent, self.is_final, self.is_loss_told = None, False, False
+        self._look_in_catalog()
+        if self._address and (maps or not self.is_final):
+            self._map_ring(self._address)
+        return self
+
+    def _map_ring(self, address: Address) -> None:
+        try:
+            ring = Ring.open(address, self.producer)
+        except FileNotFoundError:
+            return
+        except HubError as error:
+            logger.warning("%s", error)
+            return
+        if ring.link and ring.mapping:
+            self._ring = ring
+            self.use_ring(ring.mapping)
+
+    def read_files(self, first_part: int, selection: Selection) -> None:
+        self.use_files(
+            self._folder.encoded,
+            self.number,
+            first_part,
+            selection.since_ns,
+            selection.run_id,
+            selection.wants_relatives,
+        )
+
+    @property
+    def published(self) -> int:
+        if self.extent:
+            return self.extent.length
+        return self.head if self.mapping else self._folder.stored_extent(self.number).length
+
+    @property
+    def last_time_ns(self) -> int:
+        """Of its last event. This is for a producer that has been read to its end."""
+        if self.mapping and self.head > self.tail:
+            last = _core.Source(self.producer)
+            last.use_ring(self.mapping)
+            last.seek(self.head - 1)
+            return last.find_next_time() or 0
+        return self.latest_ns
+
+    def look_for_end(self, *, probe: bool, may_save: bool = True) -> None:
+        """Learn whether it has closed or, if `probe`, died. A dead one's ring is then saved."""
+        if self.is_final:
+            return
+        if self._ring and self.mapping:
+            self._ring.look_for_end(probe=probe)
+            if self._ring.has_ended:
+                self._end_at(Extent(self._ring.end, True, self._ring.died), is_final=True)
+                if may_save and self._address and self._ring.died:
+                    sweep_channel(self._address)
+        elif probe or self.position >= self.end:
+            self._look_in_catalog()
+            if not self.is_final and not self.extent and not self._lives():
+                self._settle_without_ring(may_save)
+
+    def _look_in_catalog(self) -> None:
+        if extent := self._folder.sealed_extent(self.number):
+            self._end_at(extent, is_final=True)
+
+    def _lives(self) -> bool:
+        try:
+            marker = lock_marker(self._folder, self.number, fcntl.LOCK_SH)
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            raise unreadable(self._folder.marker_path(self.number), error.errno or 0) from None
+        if marker:
+            marker.close()
+        return marker is None
+
+    def _settle_without_ring(self, may_save: bool) -> None:
+        # Only in the producer's own folder of rings can we know that no tail is left to be saved.
+        if may_save and self._address:
+            sweep_channel(self._address)
+            if not os.path.exists(self._address.path(RING, self.producer)):
+                seal_without_ring(self._folder, self.number)
+        self._look_in_catalog()
+        if not self.is_final:
+            stored = self._folder.stored_extent(self.number)
+            was_lost = stored.was_lost or not stored.has_ended
+            self._end_at(Extent(stored.length, True, was_lost), is_final=stored.has_ended)
+
+    def _end_at(self, extent: Extent, *, is_final: bool) -> None:
+        # A reader that has chosen to stop, while the producer lived, goes no further.
+        self.end = extent.length if self.extent else min(self.end, extent.length)
+        self.extent, self.is_final = extent, is_final
+
+    def deal_with_report(self) -> HubError | None:
+        """Log damage and rebuild an index. Returns the error that stops the reading, if any."""
+        if not (report := self.take_report()):
+            return None
+        damaged_part, damaged_offset, unindexed_part, part, code = report
+        if damaged_offset:
+            logger.warning(
+                "%s is damaged at byte %d: the events of that block count as missed",
+                self._folder.part_path(self.number, damaged_part),
+                damaged_offset,
+            )
+        if unindexed_part:
+            lib.index_rebuild(self._folder.encoded, self.number, unindexed_part - 1)
+        return unreadable(self._folder.part_path(self.number, part), code) if code else None
+
+    def release_ring(self) -> None:
+        if self._ring:
+            self._ring.file.close()
+        self._ring = None
+        self.drop_ring()
+
+
+def _address_of(label: Label | None, folder: JournalFolder, hubs: str | None) -> Address | None:
+    """Where its ring is, unless that is in another container or `folder` is a copy."""
+    if (
+        label
+        and hubs
+        and (label.hubs_folder, label.folder) == (folder_id(hubs), folder_id(folder.path))
+        and _ADDRESS.fullmatch(f"{label.hub}/{label.channel}/{label.producer}")
+    ):
+        return Address(hubs, label.hub, label.channel)
+    return None

@@ -1,0 +1,60 @@
+"""Opens a reader of a journal: by its path, or through the name of a hub that writes to it."""
+
+from __future__ import annotations
+
+import os
+
+from pyobserver.events.errors import HubError
+from pyobserver.hub.accounts import Accounts
+from pyobserver.hub.cursor import Start
+from pyobserver.hub.journaled.roster import JournalRoster, find_start
+from pyobserver.hub.selection import Selection
+from pyobserver.hub.subscription import Subscription
+from pyobserver.journal.consumers import Consumer
+from pyobserver.journal.cursor import JournalCursor
+from pyobserver.journal.folder import JournalFolder
+
+
+def _place_in(folder: JournalFolder, start: Start) -> JournalCursor:
+    if start.word:
+        return find_start(folder, start.word)
+    its_id = folder.identify(folder.list())
+    for cursor in start.journals:
+        if cursor.journal in (its_id, ""):
+            return cursor
+    raise ValueError(f"that cursor is not from the journal in {folder.path}")
+
+
+def resume_consumer(folder: JournalFolder, name: str, start: Start) -> tuple[Consumer, Start]:
+    """Claim a consumer. A new one is stored at once, so that `max_age_s` spares its events."""
+    consumer = Consumer(folder.path, name)
+    place = consumer.claim()
+    try:
+        if place is None:
+            consumer.store(place := _place_in(folder, start))
+        elif place.journal not in ("", folder.identify(folder.list())):
+            raise HubError(
+                f"the consumer {name!r} was reading another journal than the one that is now in "
+                f"{folder.path}: start again with: pyobserver ls PATH --forget {name}"
+            )
+    except BaseException:
+        consumer.release()
+        raise
+    return consumer, Start(journals=(place,))
+
+
+def read_journal(
+    path: str, start: Start, selection: Selection, follow: bool, consumer_name: str | None
+) -> Subscription:
+    folder, consumer = JournalFolder(path), None
+
+    def open_roster(start: Start, accounts: Accounts) -> JournalRoster:
+        roster = JournalRoster(folder, _place_in(folder, start), accounts, selection)
+        if not follow:
+            roster.seal()
+        roster.update(probe=False)
+        return roster
+
+    if consumer_name is not None:
+        consumer, start = resume_consumer(folder, consumer_name, start)
+    return Subscription(f"the journal {path}", open_roster, start, selection, follow, None, consumer)

@@ -1,0 +1,67 @@
+"""What another process does for a producer that has ended with its journal unsealed."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+
+from pyobserver import _core
+from pyobserver._core import ffi, lib
+from pyobserver.hub.journaled.link import Link
+from pyobserver.hub.segment import Segment
+from pyobserver.journal.folder import JournalFolder, folder_id
+
+
+def lock_marker(folder: JournalFolder, serial: int, lock: int) -> _core.PrivateFile | None:
+    """None while its producer, or whoever is saving that one's ring, holds it."""
+    marker = _core.PrivateFile(folder.marker_path(serial), os.O_RDONLY)
+    try:
+        fcntl.flock(marker.fd, lock | fcntl.LOCK_NB)
+    except BlockingIOError:
+        marker.close()
+        return None
+    return marker
+
+
+def save_ring(path: str) -> bool:
+    """Save an ended ring into the journal that it names. Returns whether it is saved now."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        file = stack.enter_context(Segment.open(path, writable=True))
+        mapping = file.map_apart()
+        link = Link(mapping)
+        folder = JournalFolder(link.folder)
+        if folder_id(folder.path) != link.label.folder:
+            return False
+        # Until a producer has a marker, the lock on its ring stands in for that one's.
+        if not link.serial:
+            return file.try_lock(fcntl.LOCK_EX) and not link.serial and _save(mapping, path)
+        if not os.path.exists(folder.marker_path(link.serial)):
+            # It was killed just after the seal, unless this is a new journal in the same place.
+            return folder.identify(folder.list()) == link.label.journal
+        if marker := lock_marker(folder, link.serial, fcntl.LOCK_EX):
+            stack.callback(marker.close)
+            status = os.fstat(marker.fd)
+            if status.st_ino == link.marker_inode and status.st_nlink:
+                return _save(mapping, path)
+        return link.is_saved
+    return False
+
+
+def _save(ring: _core.Mapping, path: str) -> bool:
+    memory = ffi.from_buffer(ring)
+    return not lib.save_ended_ring(memory, len(memory), os.fsencode(path))
+
+
+def give_up_ring(path: str) -> None:
+    """Free the memory of an unsaved ring. Its header stays, so that its events can be counted."""
+    with contextlib.suppress(OSError), Segment.open(path, writable=True) as file:
+        memory = ffi.from_buffer(file.map(writable=True))
+        lib.give_up_ring(memory, len(memory))
+
+
+def seal_without_ring(folder: JournalFolder, serial: int) -> None:
+    with contextlib.suppress(OSError):
+        if marker := lock_marker(folder, serial, fcntl.LOCK_EX):
+            lib.journal_seal_as_stored(folder.encoded, serial)
+            marker.close()

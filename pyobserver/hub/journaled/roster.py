@@ -1,0 +1,233 @@
+"""Which producers of a journal one reader follows. The folder says who they are."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+
+from pyobserver.events.errors import HubError
+from pyobserver.hub.accounts import Accounts
+from pyobserver.hub.folder import hub_folder
+from pyobserver.hub.journaled.producer import StoredProducer
+from pyobserver.hub.selection import Selection
+from pyobserver.journal.cursor import JournalCursor, JournalPlace
+from pyobserver.journal.folder import JournalFolder, Label, Listing, read_label
+
+NO_HORIZON = 2**63 - 1
+# Producers are opened this many at a time, as the reading nears their first events.
+_ADMITTED_AT_ONCE = 32
+# A mapping keeps an ended ring's memory. Beyond this many, the files have to do.
+_MAX_ENDED_RINGS = 8
+
+
+def own_hubs() -> str | None:
+    """A reader can do without a folder of rings. It then has only what is in the files."""
+    with contextlib.suppress(HubError):
+        return hub_folder()
+    return None
+
+
+def present_end(folder: JournalFolder, listing: Listing) -> dict[int, int]:
+    """How many events each live producer has published. The rings of dead ones are saved."""
+    ends = {}
+    for serial in listing.markers:
+        label = folder.label_of(serial, listing)
+        producer = StoredProducer.open(folder, serial, label, own_hubs(), maps=False)
+        producer.look_for_end(probe=True)
+        if not producer.extent:
+            ends[serial] = producer.published
+        producer.release_ring()
+    return ends
+
+
+def find_start(folder: JournalFolder, start: str) -> JournalCursor:
+    if start == "oldest":
+        return folder.oldest()
+    listing = folder.list()
+    places = {serial: JournalPlace(end) for serial, end in present_end(folder, listing).items()}
+    return JournalCursor(folder.identify(listing), listing.highest, places)
+
+
+class JournalRoster:
+    """Not thread-safe: its Subscription holds a lock.
+
+    `wants` chooses among the producers by serial and label. Without `catch_up`, no file is read.
+    """
+
+    channel = None
+
+    def __init__(
+        self,
+        folder: JournalFolder,
+        start: JournalCursor,
+        accounts: Accounts,
+        selection: Selection,
+        *,
+        wants: Callable[[int, Label], bool] | None = None,
+        catch_up: bool = True,
+    ) -> None:
+        self.folder, self._accounts, self._selection = folder, accounts, selection
+        self._wants, self._catch_up, self._hubs = wants, catch_up, own_hubs()
+        self._listing = folder.list()
+        self._id = folder.identify(self._listing)
+        if start.journal not in ("", self._id):
+            raise ValueError(f"that cursor is from another journal than the one in {folder.path}")
+        if max(start.highest, *start.places, 0) > self._listing.highest:
+            raise ValueError(f"that cursor is ahead of the journal in {folder.path}")
+        self._highest, self._last = start.highest, self._listing.highest
+        # Each producer up to `_highest` is in one of these, or has been read to its end.
+        self._waiting = dict(start.places)
+        self._reading: dict[int, StoredProducer] = {}
+        self._parked: dict[int, StoredProducer] = {}
+        self._limits: dict[int, int] = {}
+        self.horizon_ns = NO_HORIZON
+        self.has_had_producer = self.sealed = False
+
+    @property
+    def sources(self) -> list[StoredProducer]:
+        return list(self._reading.values())
+
+    def update(self, *, probe: bool, wants_more: bool = False) -> None:
+        """Retire the producers that are drained, and open those that are due."""
+        if probe:
+            self._check_identity()
+        self._look_at_parked(probe)
+        errors = [producer.deal_with_report() for producer in self.sources]
+        for producer in self.sources:
+            producer.look_for_end(probe=probe)
+            self._accounts.newly_missed += producer.count_overwritten_losses()
+            if producer.damaged or producer.position >= producer.end:
+                self._retire(producer)
+        if not self.sealed:
+            self._look_for_newcomers()
+        self._admit(_ADMITTED_AT_ONCE - (0 if wants_more else len(self._reading)))
+        for producer in self._ended_rings()[_MAX_ENDED_RINGS:]:
+            if self._catch_up and self.folder.sealed_extent(producer.number):
+                producer.release_ring()
+        if error := next(filter(None, errors), None):
+            raise error
+
+    def _ended_rings(self) -> list[StoredProducer]:
+        return [producer for producer in self.sources if producer.mapping and producer.is_final]
+
+    def _check_identity(self) -> None:
+        label = read_label(self.folder.catalog_path)
+        if self._id and label and label.journal != self._id:
+            raise HubError(f"the journal in {self.folder.path} was replaced while it was read")
+
+    def _look_for_newcomers(self) -> None:
+        last = max(self._last, self.folder.catalog_count())
+        while os.path.exists(self.folder.marker_path(last + 1)):
+            last += 1
+        if last > self._last and not self._id:
+            self._id = self.folder.identify(self.folder.list())
+        self._last = last
+
+    def _next_serial(self) -> int | None:
+        if early := [serial for serial in self._waiting if serial <= self._highest]:
+            return min(early)
+        return self._highest + 1 if self._highest < self._last else None
+
+    def _admit(self, room: int) -> None:
+        while (serial := self._next_serial()) is not None:
+            label = self._label_of(serial)
+            if label and room <= 0:
+                self.horizon_ns = min(label.opened_ns, NO_HORIZON - 1)
+                return
+            if not (label and self._wants and not self._wants(serial, label)):
+                room -= self._open(serial, label, self._waiting.get(serial, JournalPlace(0)))
+            self._waiting.pop(serial, None)
+            self._highest = max(self._highest, serial)
+        self.horizon_ns = NO_HORIZON
+
+    def _label_of(self, serial: int) -> Label | None:
+        label = self.folder.label_of(serial, self._listing)
+        # The listing may be older than the parts that retention has left of this producer.
+        if not label and (serial > self._listing.highest or serial in self._listing.markers):
+            self._listing = self.folder.list()
+            return self.folder.label_of(serial, self._listing)
+        return label
+
+    def _open(self, serial: int, label: Label | None, place: JournalPlace) -> bool:
+        """Returns whether there is anything to read."""
+        parts = self._listing.parts.get(serial) or [0]
+        is_deleted = not label and not os.path.exists(self.folder.part_path(serial, parts[-1]))
+        if is_deleted and (extent := self.folder.sealed_extent(serial)):
+            self._accounts.count_orphans(max(extent.length - place.position, 0))
+            return False
+        maps = self._wants is not None and len(self._ended_rings()) < _MAX_ENDED_RINGS
+        maps |= not self._catch_up
+        producer = StoredProducer.open(self.folder, serial, label, self._hubs, maps=maps)
+        if self._catch_up:
+            producer.read_files(parts[0], self._selection)
+        producer.seek(place.position)
+        producer.is_loss_told = place.is_loss_told
+        producer.end = min(producer.end, self._limits.get(serial, producer.end))
+        producer.look_for_end(probe=True)
+        if producer.extent and label:
+            producer.died_after_ns = label.opened_ns
+        self._reading[serial] = producer
+        self.has_had_producer = True
+        return True
+
+    def _retire(self, producer: StoredProducer) -> None:
+        extent = producer.extent
+        if producer.damaged and extent:
+            self._accounts.newly_missed += producer.give_up()
+        has_all = extent is not None and producer.end >= extent.length
+        if extent and has_all and not producer.is_loss_told:
+            # A death that was past when we came gets the time of the last sign of life.
+            time_ns = producer.died_after_ns and max(producer.died_after_ns, producer.last_time_ns)
+            self._accounts.end_of(
+                producer.producer, producer.pending, died=extent.was_lost, time_ns=time_ns
+            )
+            producer.is_loss_told = True
+        else:
+            self._accounts.newly_orphaned += producer.pending
+        producer.pending = 0
+        producer.release_ring()
+        del self._reading[producer.number]
+        if not (has_all and producer.is_final and extent and not extent.was_lost):
+            self._parked[producer.number] = producer
+
+    def _look_at_parked(self, probe: bool) -> None:
+        """These have nothing more to read for now, but a cursor still needs their places."""
+        untold = self._accounts.untold()
+        for producer in list(self._parked.values()):
+            if probe and not self.sealed:
+                producer.look_for_end(probe=True)
+            if producer.position < producer.end and not producer.damaged:
+                self._reading[producer.number] = self._parked.pop(producer.number)
+            elif self._is_done(producer, untold):
+                del self._parked[producer.number]
+
+    @staticmethod
+    def _is_done(producer: StoredProducer, untold: set[str]) -> bool:
+        return producer.is_final and producer.is_loss_told and producer.producer not in untold
+
+    def seal(self) -> None:
+        """Take nothing that is published from now on."""
+        self._listing = self.folder.list()
+        self._last = max(self._last, self._listing.highest)
+        self._limits = present_end(self.folder, self._listing)
+        for producer in self.sources:
+            producer.look_for_end(probe=True)
+            producer.end = min(producer.end, self._limits.get(producer.number, producer.end))
+        self.sealed = True
+
+    def is_drained(self) -> bool:
+        return not (self._reading or self._accounts.notices) and self._next_serial() is None
+
+    def cursor(self) -> JournalCursor:
+        untold = self._accounts.untold()
+        places = self._waiting | {
+            serial: JournalPlace(one.position, one.is_loss_told and one.producer not in untold)
+            for serial, one in (self._reading | self._parked).items()
+            if serial in self._reading or not self._is_done(one, untold)
+        }
+        return JournalCursor(self._id, self._highest, places).trimmed()
+
+    def close(self) -> None:
+        for producer in self.sources:
+            producer.release_ring()
