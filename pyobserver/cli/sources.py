@@ -7,7 +7,6 @@ use it in `with`, and read it by `for`, `deliver` or `batches`.
 from __future__ import annotations
 
 import argparse
-import contextlib
 import glob
 import os
 import re
@@ -19,7 +18,6 @@ import pyobserver
 from pyobserver import HubClosed, HubNotFound, ObservedEvent
 from pyobserver.cli.errors import UserError
 from pyobserver.cli.ledger_check import STDIN, PipedLedger, require_a_row
-from pyobserver.cli.pump import Pump
 from pyobserver.cli.terminal import say
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(?:(.*)@)?([^/]*)/?(.*?)/?", re.DOTALL)
@@ -161,7 +159,6 @@ class Events:
     def __init__(self, reader: Any, *, is_live: bool = True) -> None:
         self.reader = reader
         self.is_live = is_live
-        self._pump: Pump | None = None
 
     @property
     def orphaned(self) -> int:
@@ -181,11 +178,13 @@ class Events:
 
     def batches(self, idle_s: float = 0.25) -> Iterator[list[ObservedEvent]]:
         """The events as they come, and an empty list whenever none came for `idle_s`."""
-        if self._pump is None and isinstance(self.reader, PipedLedger | pyobserver.LedgerReader):
-            self._pump = Pump(self)
-        with contextlib.suppress(HubClosed):
+        try:
             while True:
-                yield (self._pump or self.reader).recv_batch(BATCH, idle_s)
+                yield self.reader.recv_batch(BATCH, idle_s)
+        except HubClosed:
+            return
+        except ValueError as error:
+            raise UserError(str(error)) from None
 
     def with_pauses(self) -> Iterator[ObservedEvent | None]:
         """The events, and None wherever the next may be long in coming: the time to flush."""
@@ -197,8 +196,6 @@ class Events:
             yield None
 
     def close(self) -> None:
-        if self._pump is not None:
-            self._pump.close()
         self.reader.close()
 
     def __enter__(self) -> Events:

@@ -52,19 +52,37 @@ def since_filter(since: datetime | float | None) -> int | None:
 
 
 class EventFilter:
-    """Chooses among decoded events, and hides no loss. A ring's reader does the same in C."""
+    """Chooses among decoded events, and hides no loss. A ring's reader does the same in C.
+
+    The `missed` of an event that is left out rides on the next one chosen, and `kinds` and `run_id`
+    spare `producer.lost`. A filter that `is_for_rows` of a ledger takes that for a row like any
+    other, and keeps each loss for the next event of its own producer.
+    """
 
     def __init__(
         self,
         kinds: Iterable[str] | str | None,
         run_id: str | None,
         since: datetime | float | None,
+        *,
+        is_for_rows: bool = False,
     ) -> None:
         self._kinds, self._run_id = kind_filter(kinds), run_filter(run_id)
         self._since_ns = since_filter(since)
+        self._is_for_rows = is_for_rows
         self._admits_all = (self._kinds, self._run_id, self._since_ns) == (None, None, None)
+        # By the producer whose next event must carry them. Under None, any event will do.
+        self._losses: dict[str | None, int] = {}
         self.carried = 0
-        """Losses that ride on the next event chosen, such as those of the events left out."""
+        """The losses that wait for an event to ride on."""
+
+    def carry(self, count: int, producer: str | None = None) -> None:
+        if count:
+            self._losses[producer] = self._losses.get(producer, 0) + count
+            self.carried += count
+
+    def forget_losses(self) -> None:
+        self._losses, self.carried = {}, 0
 
     def admits(self, seen: ObservedEvent) -> bool:
         if self._since_ns is not None and seen.time_ns < self._since_ns:
@@ -72,19 +90,20 @@ class EventFilter:
         return (
             (self._kinds is None or seen.kind in self._kinds)
             and (self._run_id is None or seen.run_id == self._run_id)
-        ) or type(seen.event) is ProducerLostContext
+        ) or (not self._is_for_rows and type(seen.event) is ProducerLostContext)
 
     def choose(self, events: list[ObservedEvent]) -> list[ObservedEvent]:
-        if self._admits_all and not self.carried:
+        losses = self._losses
+        if self._admits_all and not losses:
             return events
-        chosen, admits, carried = [], self.admits, self.carried
+        chosen, admits = [], self.admits
         for seen in events:
             if not admits(seen):
-                carried += seen.missed
-            elif carried:
-                chosen.append(seen.__replace__(missed=min(seen.missed + carried, _MAX_MISSED)))
-                carried = 0
+                if seen.missed:
+                    self.carry(seen.missed, seen.producer if self._is_for_rows else None)
+            elif losses and (count := losses.pop(None, 0) + losses.pop(seen.producer, 0)):
+                self.carried -= count
+                chosen.append(seen.__replace__(missed=min(seen.missed + count, _MAX_MISSED)))
             else:
                 chosen.append(seen)
-        self.carried = carried
         return chosen

@@ -26,10 +26,11 @@ class _Row(TypedDict):
 
 
 class TrajectoryEvent(_Row, total=False):
-    """One row of a ledger. `missed` and `truncated` appear only where they apply."""
+    """One row of a ledger. `missed`, `truncated` and `after` appear only where they apply."""
 
     missed: int
     truncated: bool
+    after: str
 
 
 @described

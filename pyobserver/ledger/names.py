@@ -7,7 +7,14 @@ import re
 
 EVENTS_FILE = "events.jsonl"
 TRAJECTORY_FILE = "trajectory.jsonl"
+# These tell readers which producers are gone. They are hidden, so that `folder/*` is only rows.
+ENDED_FILE = ".events.ended"
+LOCK_PATTERN = re.compile(r"\.events\.(?P<producer>.+)\.lock")
 MAX_ROW_BYTES = 64 << 20
+
+
+def lock_name(producer: str) -> str:
+    return f".events.{producer}.lock"
 
 
 def part_name(live_name: str, number: int) -> str:

@@ -14,6 +14,7 @@ from pyobserver.events.observed import ROW_VERSION
 from pyobserver.events.payload import USER_EVENT_TYPES
 from pyobserver.events.table import KINDS, UNKNOWN, Kind
 from pyobserver.events.values import ToolCall, UserEvent
+from pyobserver.ledger import origins
 
 Schema = dict[str, Any]
 
@@ -52,7 +53,8 @@ def row_schema() -> dict[str, Any]:
         "type": "object",
         "required": list(_ENVELOPE),
         "properties": _ENVELOPE
-        | {"missed": {"type": "integer", "minimum": 1}, "truncated": {"const": True}},
+        | {"missed": {"type": "integer", "minimum": 1}, "truncated": {"const": True}}
+        | {origins.KEY: {"type": "string", "pattern": f"^{origins.PATTERN}$"}},
         "allOf": [_rule(str(row.kind)) for row in kinds],
         "$defs": {str(row.kind): _data(row) for row in kinds}
         | {"ToolCall": _value(ToolCall), "UserEvent": {"anyOf": user_events}},

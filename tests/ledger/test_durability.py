@@ -93,7 +93,7 @@ def test_eight_processes_append_large_rows_without_mixing_them(
         assert seen.event.data == seen.event.data[0] * (256 << 10)
         turns.setdefault(seen.event.data[0], []).append(seen.turn)
     assert turns == {letter: list(range(50)) for letter in "abcdefgh"}
-    assert sum(part.read_bytes().count(b"\n") for part in tmp_path.iterdir()) == 400
+    assert sum(part.read_bytes().count(b"\n") for part in tmp_path.glob("events*")) == 400
     assert max(part.stat().st_size for part in tmp_path.iterdir()) <= max_bytes
 
 
@@ -205,7 +205,7 @@ def test_fsync_by_interval_syncs_every_part_off_the_runs_path(tmp_path, syncs):
     with po.EventLedgerObserver(tmp_path, fsync=0.05, max_bytes=400) as ledger:
         for number in range(6):
             host_of(ledger).emit(note(number))
-        parts = {(part.stat().st_ino, part.stat().st_size) for part in tmp_path.iterdir()}
+        parts = {(part.stat().st_ino, part.stat().st_size) for part in tmp_path.glob("events*")}
         wait_until(lambda: parts <= {call[1:] for call in syncs})
         assert threading.current_thread() not in [call[0] for call in syncs]
 

@@ -59,7 +59,7 @@ def test_a_row_larger_than_a_part_has_one_to_itself(tmp_path):
     with po.EventLedgerObserver(tmp_path, max_bytes=500) as ledger:
         for data in ("a", "b" * 1000, "c"):
             ledger.on_custom(note(data))
-    assert [len(notes(po.read_ledger(part))) for part in tmp_path.iterdir()] == [1, 1, 1]
+    assert [len(notes(po.read_ledger(part))) for part in tmp_path.glob("events*")] == [1, 1, 1]
 
 
 def test_a_writer_goes_on_after_its_folder_was_removed(tmp_path):

@@ -97,7 +97,7 @@ def _to_nats(args: argparse.Namespace) -> None:
         terminal.say(f"forwarding {source} to NATS as {forwarder.name!r}")
         read = 0
         for batch, orphaned in intake:
-            forwarder.send(batch, orphaned)
+            forwarder.send(batch, orphaned, events.reader.take_ended())
             read += len(batch)
         forwarder.flush()
         if source.kind == "ledger" and (left_out := read - forwarder.forwarded):

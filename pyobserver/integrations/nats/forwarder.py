@@ -75,9 +75,12 @@ class Forwarder:
             self._link.close()
             raise
 
-    def send(self, events: Iterable[ObservedEvent], orphaned: int = 0) -> None:
+    def send(
+        self, events: Iterable[ObservedEvent], orphaned: int = 0, ended: Iterable[str] = ()
+    ) -> None:
         """Forward the events that are not stored yet, and tell of `orphaned` more that were lost.
 
+        `ended` is what the source's `take_ended` gave after these events, for subscribers to learn.
         It returns before the server has them, but only after the server has those of the last call.
         With a `hub`, call it about once a second even if there are no events.
         """
@@ -86,20 +89,27 @@ class Forwarder:
         by_producer = collections.defaultdict(list)
         for seen in events:
             by_producer[seen.producer].append(seen)
-        queues, count = [], 0
+        queues: dict[str | None, list[Batch]] = {}
+        count = 0
         for producer, own in by_producer.items():
             mark, fresh = self._unstored(producer, own)
-            queues.append(list(self._batches(producer, mark, fresh)))
+            queues[producer] = list(self._batches(producer, mark, fresh))
             count += len(fresh)
             self.missed += sum([seen.missed for seen in fresh])
+        for producer in ended:
+            if (last := self._marks.get(producer)) and not last.lost:
+                self._marks[producer] = Mark(last.seq, True)
+                token, label = wire.producer_token(producer), Label(last.seq, last.seq, True)
+                end = Batch(token, label, wire.encode_end(producer))
+                queues.setdefault(producer, []).append(end)
         if orphaned:
             label = Label(self._losses_told, self._losses_told + orphaned)
-            queues.append([Batch(self._loss_token, label, b"")])
+            queues[None] = [Batch(self._loss_token, label, b"")]
             self._losses_told += orphaned
             self.missed += orphaned
-        if any(queues):
+        if any(queues.values()):
             self.flush()
-            self._in_flight = self._link.submit(self._store_all(queues, count))
+            self._in_flight = self._link.submit(self._store_all([*queues.values()], count))
         if self._roll and time.monotonic() >= self._roll_due:
             self.flush()
             self._roll.update(None)

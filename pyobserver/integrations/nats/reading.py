@@ -44,6 +44,7 @@ class Reading:
         self._pid = os.getpid()
         self._closed = False
         self._missed = 0
+        self._ended: list[str] = []
         self._saving: concurrent.futures.Future[None] | None = None
         self._saved_at, self._has_moved = time.monotonic(), False
         # What the reader may still be working on: one event, or the checkpoint before a batch.
@@ -75,7 +76,8 @@ class Reading:
         return sequencer, last_seq
 
     async def _resume(self, checkpoint: dict[str, Any], created: str, client: Client) -> Sequencer:
-        self._missed = self._chooser.carried = checkpoint["carried"]
+        self._missed = checkpoint["carried"]
+        self._chooser.carry(self._missed)
         place, older = Place(checkpoint["created"], checkpoint["seq"]), {}
         if checkpoint.get("has_forgotten") and place.created == created:
             older = await marks_before(client, self.name, place)
@@ -111,6 +113,18 @@ class Reading:
     def cursor(self) -> str:
         with self._lock:
             return cursor.text_of(self.name, self._checkpoint(producers=cursor.PRODUCERS))
+
+    def take_ended(self) -> list[str]:
+        with self._lock:
+            if not self._ready:
+                self._note_ended()
+            ended, self._ended = self._ended, []
+            return ended
+
+    def _note_ended(self) -> None:
+        """Call it when all that the sequencer has given has been taken."""
+        self._ended += self._sequencer.ended
+        self._sequencer.ended.clear()
 
     def take(self, max_events: int) -> list[ObservedEvent]:
         """Up to `max_events` of what has come."""
@@ -152,6 +166,7 @@ class Reading:
             if (stored := self._fetcher.take()) is None:
                 return taken
             self._has_moved = True
+            self._note_ended()
             events = self._sequencer.read(stored)
             self._missed += sum([seen.missed for seen in events])
             ready.extend(self._chooser.choose(events))

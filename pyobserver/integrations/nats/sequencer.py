@@ -35,6 +35,8 @@ class Sequencer:
     def __init__(self, name: str, place: Place, marks: dict[str, Mark]) -> None:
         self.place = place
         self.orphaned = 0
+        self.ended: list[str] = []
+        """Producers whose last message has been read. The reader empties it."""
         self._name = name
         self._marks = collections.OrderedDict(marks)
         self._unfinished: dict[tuple[str, str], _Unfinished] = {}
@@ -138,6 +140,8 @@ class Sequencer:
         except ValueError as error:
             self._skip(stored, error, unread)
             return []
+        if label.lost and not mark.lost:
+            self.ended.append(wire.producer_of(body))
         ends = events[:1] + events[-1:]
         self._told_again = {e.seq: e.missed for e in ends if e.seq in (0, label.after + 1)}
         return _unseen(events, label.after, mark)

@@ -82,6 +82,10 @@ class NatsSubscription(EventReader):
         """The place after the last event received. Any reader of this stream can start from it."""
         return self._reading.cursor()
 
+    def take_ended(self) -> list[str]:
+        """Producers that a bridge has reported closed or dead, once their events are received."""
+        return self._reading.take_ended()
+
     def _take_batch(self, max_events: int, /) -> list[ObservedEvent]:
         return self._reading.take(max_events)
 

@@ -71,7 +71,7 @@ def with_missed(seen: ObservedEvent, missed: int) -> ObservedEvent:
 
 
 class Mark(NamedTuple):
-    """How far one producer has come, and whether its `producer.lost` has."""
+    """How far one producer has come, and whether it is known to be gone."""
 
     seq: int = 0
     lost: bool = False
@@ -150,6 +150,11 @@ def encode(producer: str, events: Iterable[ObservedEvent]) -> Iterator[tuple[byt
         yield pack({"producer": producer, "runs": list(runs), "events": rows}), seq
 
 
+def encode_end(producer: str) -> bytes:
+    """The body of the message which says that a producer has closed."""
+    return pack({"producer": producer, "runs": [], "events": []})
+
+
 def decode(body: bytes) -> list[ObservedEvent]:
     """Raises ValueError if `body` is damaged."""
     document = unpack(body)
@@ -171,6 +176,11 @@ def decode(body: bytes) -> list[ObservedEvent]:
     except (LookupError, TypeError, OverflowError) as error:
         raise ValueError(f"its events are malformed ({error!r})") from None
     return events
+
+
+def producer_of(body: bytes) -> str:
+    """That of a body which `decode` has accepted."""
+    return str(unpack(body)["producer"])
 
 
 def pack(document: object) -> bytes:

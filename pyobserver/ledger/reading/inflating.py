@@ -1,4 +1,4 @@
-"""Undoes gzip as its bytes come. The module `gzip` would wait for a pipe in the middle of a read."""
+"""Undoes gzip as its bytes come. The module `gzip` would wait for a pipe within a read."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
 import os
@@ -64,13 +65,22 @@ class _Offer:
     """The events of a stretch that passed the filter. `ahead` gives those not yet received."""
 
     def __init__(self, stretch: Stretch, chooser: EventFilter) -> None:
-        chooser.carried += stretch.start.carried
+        chooser.carry(stretch.start.carried)
         self._stretch, self._chooser, self._carried = stretch, chooser, chooser.carried
         self._chosen = chooser.choose(stretch.events)
-        self._counts: list[int] = []
         self.ahead = iter(self._chosen)
         self.delivered_loss = self._carried + stretch.missed - chooser.carried
         self.unwanted = 0
+
+    @functools.cached_property
+    def _counts(self) -> list[int]:
+        """For each chosen event, how many of the stretch's it is the last of."""
+        admitted = map(self._chooser.admits, self._stretch.events)
+        return list(itertools.compress(itertools.count(1), admitted))
+
+    @functools.cached_property
+    def _delivered(self) -> list[int]:
+        return list(itertools.accumulate(seen.missed for seen in self._chosen))
 
     def _received(self) -> int:
         return len(self._chosen) - operator.length_hint(self.ahead) - self.unwanted
@@ -78,15 +88,15 @@ class _Offer:
     def place(self) -> Place:
         if not (received := self._received()):
             return self._stretch.start._replace(carried=self._carried)
-        if not self._counts:
-            admitted = map(self._chooser.admits, self._stretch.events)
-            self._counts = list(itertools.compress(itertools.count(1), admitted))
-        return self._stretch.place_after(self._counts[received - 1])
+        place = self._stretch.place_after(self._counts[received - 1])
+        missed = self.missed()
+        return place._replace(carried=missed and missed - self._delivered[received - 1])
 
     def missed(self) -> int:
-        if not (received := self._received()):
+        """The losses up to the last event received, less those that earlier offers delivered."""
+        if not self._stretch.missed or not (received := self._received()):
             return self._carried
-        return self.delivered_loss and sum([seen.missed for seen in self._chosen[:received]])
+        return self._carried + self._stretch.missed_by[self._counts[received - 1] - 1]
 
 
 class LedgerReader(EventReader):
@@ -140,6 +150,14 @@ class LedgerReader(EventReader):
     def total_bytes(self) -> int:
         """The size of the ledger when reading began, or `bytes_read` if that is more."""
         return self._reading.trail.total_bytes if self._reading.trail else 0
+
+    def take_ended(self) -> list[str]:
+        """Producers whose writer has closed or died, and whose rows have all been received.
+
+        Without `follow` it tells at the end, of those that were gone when the reading began.
+        """
+        with self._lock:
+            return self._reading.departures.take()
 
     def stop(self) -> None:
         """Stop following: iteration ends once it has given what is written by now."""
@@ -212,7 +230,8 @@ class LedgerReader(EventReader):
         missed, place = self.missed, self._offer.place()
         self._stretches.close()
         self._stretches = self._reading.again(place)
-        self._chooser.carried, self._missed = 0, missed - place.carried
+        self._chooser.forget_losses()
+        self._missed = missed - place.carried
         self._offer = _Offer(Stretch(place, []), self._chooser)
 
     def _is_over(self) -> bool:
@@ -257,6 +276,7 @@ def read_ledger(
     `strict` it is raised. With `follow` the reader waits for more rows, and for a ledger that is
     not there yet, until its `stop` or `close`; without, a missing one is a FileNotFoundError.
     """
-    chooser, damage = EventFilter(kinds, run_id, since), _Damage(strict, on_damage)
+    chooser = EventFilter(kinds, run_id, since, is_for_rows=True)
+    damage = _Damage(strict, on_damage)
     reading = Reading(os.path.expanduser(os.fsdecode(path)), follow, strict, damage.report)
     return LedgerReader(reading, start, chooser, damage)

@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Generator, Iterable
 
+from pyobserver.ledger.reading.departures import Departures
 from pyobserver.ledger.reading.lines import Block
 from pyobserver.ledger.reading.places import Place, newest_place, oldest_place, skip_to
 from pyobserver.ledger.reading.stretches import Parser, Stretch
@@ -22,6 +23,7 @@ class Reading:
     ) -> None:
         self.path = path
         self.stopped = threading.Event()
+        self.departures = Departures(path)
         self._follow, self._strict, self._report = follow, strict, report
         self._has_looked_last = False
         # Until a path exists, there is no telling whether it will be a file or a folder.
@@ -42,6 +44,7 @@ class Reading:
             raise TypeError(
                 f'start must be "oldest", "now" or a cursor, not {type(start).__name__}'
             )
+        self.departures.look(is_urgent=True)
         if start not in ("oldest", "now"):
             place = Place.parse(start)
         elif self.trail is None or self.is_pipe:
@@ -74,6 +77,7 @@ class Reading:
         if self._has_looked_last:
             return False
         self._has_looked_last = self.stopped.is_set()
+        self.departures.look(is_urgent=self._has_looked_last)
         return True
 
     def _blocks(self) -> Generator[Block, None, None]:
@@ -92,6 +96,8 @@ class Reading:
         parser, was_idle = Parser(place, self._report, self._strict), False
         with contextlib.closing(blocks):
             for block in itertools.chain(first, blocks):
+                if block is IDLE:
+                    self.departures.confirm()
                 # A look that began before the last block was read may have missed a rotation.
                 if block is DRY or (block is IDLE and was_idle):
                     yield None

@@ -39,7 +39,7 @@ class Stretch:
         return self._block.lines()
 
     @functools.cached_property
-    def _missed_by(self) -> list[int]:
+    def missed_by(self) -> list[int]:
         return list(itertools.accumulate(seen.missed for seen in self.events))
 
     def place_after(self, count: int) -> Place:
@@ -52,7 +52,7 @@ class Stretch:
         is_last = isinstance(self._indexes, range) and count == len(self.events)
         line = block.text[block.text.rfind(b"\n", 0, -1) + 1 :] if is_last else self._lines[index]
         missed = start.missed if start.part == block.origin else 0
-        missed += self._missed_by[count - 1] if self.missed else 0
+        missed += self.missed_by[count - 1] if self.missed else 0
         return Place(block.origin, block.row + index + 1, missed, checksum(line))
 
 

@@ -18,6 +18,7 @@ from pyobserver.events.rows import delta_rows
 from pyobserver.ledger.names import EVENTS_FILE
 from pyobserver.ledger.writing.encoding import Redact, encode_event
 from pyobserver.ledger.writing.losses import Losses
+from pyobserver.ledger.writing.presence import Presence
 from pyobserver.ledger.writing.sink import MAX_WAITING_BYTES, Sink
 
 DELTAS = (TextDeltaContext, ThinkingDeltaContext)
@@ -52,11 +53,16 @@ class EventSink(Sink):
         self.deltas = delta_rows(stamp, self.add_context)
         super().__init__(directory, EVENTS_FILE, fsync=fsync, max_bytes=max_bytes)
 
+    def _after_fork(self) -> None:
+        self._presence.let_go()
+        super()._after_fork()
+
     def _start_afresh(self) -> None:
         super()._start_afresh()
         self.deltas.limit = 0
         self.deltas.move(bytearray())
         self._losses = Losses()
+        self._presence = Presence(os.path.dirname(self.path))
         self._latest: dict[str, _Latest] = {}
 
     def add_context(self, ctx: LoopEvent) -> None:
@@ -75,8 +81,18 @@ class EventSink(Sink):
             self._losses.announced += count
             self._writer.start()
 
+    def end_producer(self, producer: str) -> None:
+        self._exclusively(self._end_producer, producer)
+
+    def _end_producer(self, producer: str) -> None:
+        self._write_all(False)
+        if not self._closed and self._error is None:
+            self._presence.record_end(producer)
+
     def _add_context(self, ctx: LoopEvent) -> None:
-        self._add(self.deltas.move(self._waiting, ctx), 0)
+        self._add(seen := self.deltas.move(self._waiting, ctx), 0)
+        if self._presence.producer is None and not self._closed:
+            self._presence.begin(seen.producer)
 
     def _add_seen(self, seen: ObservedEvent) -> None:
         missed = self._losses.claim(seen.missed) if seen.missed else 0
@@ -164,7 +180,9 @@ class EventSink(Sink):
     def _close(self) -> bool:
         # From here on, another thread's delta is either written or counted.
         self._end_fast_path()
-        return super()._close()
+        was_open = super()._close()
+        self._presence.end()
+        return was_open
 
     def _abandon(self) -> int:
         self._end_fast_path()

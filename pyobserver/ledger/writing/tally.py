@@ -80,7 +80,7 @@ class Tally:
                 if part.status().st_size > MAX_COUNTED_BYTES:
                     return None
                 blocks = itertools.chain(first, blocks)
-                end = end_of(part, itertools.takewhile(lambda _: _is_small(part), blocks))  # noqa: B023
+                end = end_of(part, itertools.takewhile(lambda _: _is_small(part), blocks))
                 if end is None or not _is_small(part):
                     return None
                 is_later = own and own.shares_ledger_with(end.part) and own > end.reached

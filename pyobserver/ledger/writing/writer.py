@@ -111,3 +111,7 @@ class EventLedgerObserver(FileObserver):
     def on_missed(self, count: int, /) -> None:
         """Record a loss, in a row of its own unless the next event carries it."""
         self._sink.announce_loss(count)
+
+    def on_producer_end(self, producer: str, /) -> None:
+        """Let the ledger's readers know that a producer whose events it relayed is gone."""
+        self._sink.end_producer(producer)

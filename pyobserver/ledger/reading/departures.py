@@ -1,0 +1,83 @@
+"""Finds the producers of a ledger that are gone, by what writing/presence.py leaves beside it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+
+from pyobserver.events import jsontext
+from pyobserver.ledger.names import ENDED_FILE, EVENTS_FILE, LOCK_PATTERN
+
+_LOOK_INTERVAL_S = 0.2
+
+
+class Departures:
+    """A producer that `look` finds may have unread rows, so it is told only after `confirm`."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._known: set[str] = set()
+        self._found: list[str] = []
+        self._confirmed: list[str] = []
+        self._ended_bytes = 0
+        self._due = 0.0
+
+    def look(self, *, is_urgent: bool) -> None:
+        if not is_urgent and time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + _LOOK_INTERVAL_S
+        if (folder := self._folder()) is None:
+            return
+        # The locks come first, since a writer that closes meanwhile moves from them to the list.
+        for source in (self._dead, self._ended):
+            with contextlib.suppress(OSError):
+                for producer in source(folder):
+                    if producer not in self._known:
+                        self._known.add(producer)
+                        self._found.append(producer)
+
+    def confirm(self) -> None:
+        """All that was written before the last look has been received."""
+        self._confirmed += self._found
+        self._found.clear()
+
+    def take(self) -> list[str]:
+        taken, self._confirmed = self._confirmed, []
+        return taken
+
+    def _folder(self) -> str | None:
+        """A rotated part or another file may lack a producer's last rows, so it tells nothing."""
+        if os.path.isdir(self._path):
+            return self._path
+        folder, name = os.path.split(self._path)
+        return (folder or ".") if name == EVENTS_FILE else None
+
+    def _dead(self, folder: str) -> Iterator[str]:
+        for lock in filter(None, map(LOCK_PATTERN.fullmatch, os.listdir(folder))):
+            if lock["producer"] not in self._known and _is_abandoned(os.path.join(folder, lock[0])):
+                yield lock["producer"]
+
+    def _ended(self, folder: str) -> Iterator[str]:
+        with open(os.path.join(folder, ENDED_FILE), "rb") as file:
+            # The list may have been deleted and begun again.
+            if os.fstat(file.fileno()).st_size < self._ended_bytes:
+                self._ended_bytes = 0
+            file.seek(self._ended_bytes)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return
+                with contextlib.suppress(ValueError):
+                    if line.strip() and isinstance(producer := jsontext.loads(line), str):
+                        yield producer
+                self._ended_bytes += len(line)
+
+
+def _is_abandoned(lock_path: str) -> bool:
+    with contextlib.suppress(OSError), open(lock_path, "rb") as file:
+        if file.read(32) == b"%d" % os.fstat(file.fileno()).st_ino:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return True
+    return False
