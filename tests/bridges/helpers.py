@@ -1,3 +1,4 @@
+import random
 import subprocess
 
 from pyobserver import ObservedEvent, ProducerLostContext, TextDeltaContext
@@ -21,6 +22,10 @@ def deltas(first, last, producer="p", text=str):
         ObservedEvent(TextDeltaContext(0, text(seq), run_id="r"), producer, seq, seq * 1001)
         for seq in range(first, last + 1)
     ]
+
+
+def noise(size):
+    return lambda seq: random.Random(seq).randbytes(size // 2).hex()
 
 
 def lost(producer="p"):

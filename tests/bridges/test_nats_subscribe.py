@@ -15,7 +15,7 @@ from pyobserver import (
     deliver,
 )
 from pyobserver.testing import EventLog
-from tests.bridges.helpers import deltas, lost, numbers, take
+from tests.bridges.helpers import deltas, lost, noise, numbers, take
 from tests.samples import EVERY_KIND, KNOWN
 from tests.support import require, run_python, wait_until
 
@@ -33,10 +33,6 @@ def forward(server, *batches, name="chat", **options):
 
 def all_stored(server, name="chat", **options):
     return list(subscribe(server.url, name, "oldest", follow=False, **options))
-
-
-def noise(size):
-    return lambda seq: random.Random(seq).randbytes(size // 2).hex()
 
 
 def test_every_kind_crosses_in_its_envelope(server):

@@ -89,7 +89,7 @@ def test_overlapping_batches_add_up_wherever_a_durable_reader_stops(batches, max
         if len(events) > stop:
             break
     checkpoint = sequencer.checkpoint(events[stop] if len(events) > stop else None)
-    sequencer, events = Sequencer.resume("chat", checkpoint), events[:stop]
+    sequencer, events = Sequencer.resume("chat", checkpoint, {}), events[:stop]
     for message in messages[checkpoint["seq"] :]:
         events += sequencer.read(message)
     before = 0

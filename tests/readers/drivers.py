@@ -1,4 +1,4 @@
-"""Puts given events into each kind of source, and opens readers of it. A new source adds a class."""
+"""Puts given events into each kind of source, and opens its readers. A new source adds a class."""
 
 import contextlib
 

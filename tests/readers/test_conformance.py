@@ -63,10 +63,11 @@ def rows_of(columns):
 
 def until_closed(receive):
     received = []
-    with pytest.raises(po.HubClosed, match="no more events will come from"):
-        while True:
+    while True:
+        try:
             received += receive()
-    return received
+        except po.HubClosed:
+            return received
 
 
 async def in_async_for(reader):
@@ -109,9 +110,7 @@ def test_the_ways_can_be_mixed_and_a_batch_keeps_to_its_limit(source):
 
 def test_columns_hold_the_same_arrays(source):
     source.store([event(1), event(2), event(6, missed=3)])
-    reader = source.open()
-    time.sleep(0.05)
-    columns = reader.recv_columns(timeout=PATIENCE_S)
+    columns = source.open().recv_columns(timeout=PATIENCE_S)
     assert (columns.seq.tolist(), columns.missed.tolist()) == ([1, 2, 6], [0, 0, 3])
     assert columns.time_ns.tolist() == [NOON_NS + seq * 10**9 for seq in (1, 2, 6)]
     assert [columns.kinds[code] for code in columns.kind] == ["custom", "text.delta", "text.delta"]
@@ -237,7 +236,7 @@ def test_with_closes_at_once_and_leaves_the_place_readable(source):
     with source.open() as reader:
         take(reader, 2)
     reader.close()
-    with pytest.raises(po.HubClosed):
+    with pytest.raises(po.HubClosed, match="no more events will come from"):
         reader.try_recv()
     assert (list(reader), reader.missed) == ([], 0)
     assert take(source.open(reader.cursor), 1) == [event(3)]
