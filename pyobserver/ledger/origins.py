@@ -79,4 +79,7 @@ def with_origin(row: bytes, origin: Origin) -> bytes:
 
 def missed_in(text: bytes) -> int:
     """The sum of `missed` over lines as a ledger writes them, without parsing them."""
+    # Every row that is written comes by here. Few have the key, and this search is the fastest.
+    if text.rfind(b'"missed":') < 0:
+        return 0
     return sum(map(int, _MISSED.findall(text)))

@@ -1,6 +1,5 @@
 # ruff: noqa: E402
 import asyncio
-import random
 import shutil
 import threading
 
