@@ -19,6 +19,7 @@ _NAMES_BY_MODULE = {
         "ModelSwitchedContext",
         "PreCompactionContext",
         "ProducerLostContext",
+        "RequestContext",
         "ResponseContext",
         "RunEndContext",
         "RunStartContext",

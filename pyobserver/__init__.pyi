@@ -13,6 +13,7 @@ from pyobserver.events.contexts import LoopEvent as LoopEvent
 from pyobserver.events.contexts import ModelSwitchedContext as ModelSwitchedContext
 from pyobserver.events.contexts import PreCompactionContext as PreCompactionContext
 from pyobserver.events.contexts import ProducerLostContext as ProducerLostContext
+from pyobserver.events.contexts import RequestContext as RequestContext
 from pyobserver.events.contexts import ResponseContext as ResponseContext
 from pyobserver.events.contexts import RunEndContext as RunEndContext
 from pyobserver.events.contexts import RunStartContext as RunStartContext

@@ -8,6 +8,8 @@ from pyobserver.events.table import KINDS, UNKNOWN
 _VALUES = {
     "turn": 3,
     "tool_calls": (ToolCall("c1", "search", {"q": "x"}),),
+    "messages": [{"role": "user", "content": "Hi"}],
+    "tools": [{"name": "search"}],
     "event": SubAgent("helper", Progress("half way")),
     "verdict": Verdict.DENIED,
 }

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, field
 from typing import Any, TypeAlias
 
 from pyobserver.events.kinds import EventKind
-from pyobserver.events.table import UNKNOWN, Context, Frozen, context, described
+from pyobserver.events.table import SPARSE, UNKNOWN, Context, Frozen, context, described
 from pyobserver.events.values import ToolCall, UserEvent
 
 
@@ -66,6 +66,20 @@ class TurnEndContext(_InRun):
     error: str | None = None
     stop_reason: str | None = None
     duration_ms: float | None = None
+
+
+@context(EventKind.REQUEST, "on_request")
+class RequestContext(_InRun):
+    """What the model was asked, without what the run's previous request has said already."""
+
+    turn: int
+    _: KW_ONLY
+    model: str = ""
+    system: Any = None
+    messages: Sequence[Any] = field(default_factory=list)
+    tools: Sequence[Any] | None = None
+    params: Any = None
+    kept: int = 0
 
 
 @context(EventKind.TEXT_DELTA, "on_text_delta")
@@ -139,6 +153,8 @@ class UsageContext(_InRun):
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
     model: str = ""
+    cost: float | None = field(default=None, metadata=SPARSE)
+    provider: str = field(default="", metadata=SPARSE)
 
 
 @context(EventKind.TOOL_RECEIVED, "on_tool_call_received")
@@ -192,6 +208,7 @@ class ToolPostContext(_InRun):
     output: Any = None
     is_error: bool = False
     duration_ms: float | None = None
+    stop_reason: str | None = field(default=None, metadata=SPARSE)
 
 
 @context(EventKind.USER_EVENT, "on_user_event")
@@ -343,6 +360,7 @@ LoopEvent: TypeAlias = (
     | RunEndContext
     | TurnStartContext
     | TurnEndContext
+    | RequestContext
     | TextDeltaContext
     | ThinkingDeltaContext
     | StreamContext

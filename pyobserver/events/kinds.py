@@ -17,6 +17,7 @@ class EventKind(_Name):
     RUN_END = "run.end"
     TURN_START = "turn.start"
     TURN_END = "turn.end"
+    REQUEST = "request"
     TEXT_DELTA = "text.delta"
     THINKING_DELTA = "thinking.delta"
     STREAM_SUCCESS = "stream.success"

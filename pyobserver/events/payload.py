@@ -12,7 +12,7 @@ from pyobserver.events import contexts
 from pyobserver.events.contexts import LoopEvent
 from pyobserver.events.convert import to_json_value
 from pyobserver.events.kinds import Verdict
-from pyobserver.events.table import KINDS, UNKNOWN
+from pyobserver.events.table import KIND_OF_TYPE, KINDS, UNKNOWN
 from pyobserver.events.values import PartialResult, Progress, Structured, SubAgent, ToolCall
 
 Event = TypeVar("Event", bound=LoopEvent)
@@ -54,6 +54,8 @@ def payload_of(event: LoopEvent) -> dict[str, Any]:
         data["event"] = _user_event_data(event.event)
     elif type(event) is contexts.GateDecisionContext and type(event.verdict) is Verdict:
         data["verdict"] = event.verdict.value
+    elif (row := KIND_OF_TYPE[type(event)]).sparse:
+        row.drop_unset(data)
     return data
 
 

@@ -31,7 +31,19 @@ class Kind:
     callback: str
     context: type[Any]
     fields: tuple[dataclasses.Field[Any], ...]
+    sparse: tuple[dataclasses.Field[Any], ...]
 
+    def drop_unset(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Delete from `values` each SPARSE field that has its default."""
+        for one in self.sparse:
+            if type(value := values[one.name]) is type(one.default) and value == one.default:
+                del values[one.name]
+        return values
+
+
+SPARSE = {"sparse": True}
+"""Marks a field that was added to a released kind. Rows and pickles hold it only when it is set,
+so an event that does not use it is stored as it always was."""
 
 UNKNOWN = ""
 KINDS: dict[str, Kind] = {}
@@ -122,6 +134,9 @@ class Context(Frozen):
     __slots__ = ()
     kind: ClassVar[EventKind]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self), KIND_OF_TYPE[type(self)].drop_unset(self._values()))
+
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def context(kind: str, callback: str) -> Callable[[type[Described]], type[Described]]:
@@ -148,7 +163,8 @@ def context(kind: str, callback: str) -> Callable[[type[Described]], type[Descri
         )
         if kind != UNKNOWN:
             native.kind = kind
-        KINDS[str(kind)] = KIND_OF_TYPE[native] = Kind(kind, callback, native, fields)
+        sparse = tuple(one for one in fields if one.metadata == SPARSE)
+        KINDS[str(kind)] = KIND_OF_TYPE[native] = Kind(kind, callback, native, fields, sparse)
         return adopt(native, cls)
 
     return define

@@ -197,8 +197,13 @@ class Turn(_core.TurnCore, _Span):
         cache_write_tokens: int | None = None,
         reasoning_tokens: int | None = None,
         model: str = "",
+        cost: float | None = None,
+        provider: str = "",
     ) -> None:
-        """Report the tokens of one model call. A count that is not known is None, never 0."""
+        """Report the tokens of one model call. A count that is not known is None, never 0.
+
+        `cost` is what the provider says that it charged, in US dollars.
+        """
         self.emit(
             contexts.UsageContext(
                 self.index,
@@ -208,6 +213,8 @@ class Turn(_core.TurnCore, _Span):
                 cache_write_tokens=cache_write_tokens,
                 reasoning_tokens=reasoning_tokens,
                 model=model,
+                cost=cost,
+                provider=provider,
             )
         )
 

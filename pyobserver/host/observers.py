@@ -25,6 +25,9 @@ class LoopObserver(Callbacks):
     def on_missed(self, count: int, /) -> None:
         """`count` events were lost on their way here. Never called for an inline observer."""
 
+    def on_producer_end(self, producer: str, /) -> None:
+        """That producer is gone, and no more of its events will come. Never called inline."""
+
     def close(self) -> None:
         """No more events will come. Whoever owns the observer calls it; a host does not."""
 

@@ -17,7 +17,10 @@ from pyobserver.host.observers import EventObserver, LoopObserver, forward_to_on
 
 Method = Callable[..., Any]
 
-_METHODS = (*(row.callback for row in KINDS.values()), "on_event", "on_missed", "reset", "close")
+_METHODS = (
+    *(row.callback for row in KINDS.values()),
+    *("on_event", "on_missed", "on_producer_end", "reset", "close"),
+)
 # What someone would guess from the name of a kind, such as on_tool_result.
 _GUESSES = {f"on_{kind.replace('.', '_')}": row.callback for kind, row in KINDS.items() if kind}
 _INHERITED = {
@@ -40,6 +43,7 @@ class Recipient:
         self.methods = {name: method for name in _METHODS if (method := self._own(name))}
         self.on_event = self.methods.get("on_event")
         self.on_missed = self.methods.get("on_missed")
+        self.on_producer_end = self.methods.get("on_producer_end")
         self.reset = self.methods.get("reset")
         self.close = self.methods.get("close")
         self._kinds = kind_filter(

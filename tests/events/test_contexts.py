@@ -128,3 +128,20 @@ def test_a_cycle_through_a_context_is_collected():
     del payload
     gc.collect()
     assert alive() is None
+
+
+@pytest.mark.parametrize(
+    ("ctx", "added"),
+    [
+        (UsageContext(0, 1, 2), {"cost": 0.0, "provider": "openai"}),
+        (ToolPostContext(0, "c1", "search"), {"stop_reason": "unfinished"}),
+    ],
+)
+def test_a_field_added_to_a_released_kind_is_stored_only_when_it_is_set(ctx, added):
+    def stored(event):
+        return ObservedEvent(event, "p", 1, 0).to_json().encode(), pickle.dumps(event)
+
+    for name, value in added.items():
+        assert not any(name.encode() in form for form in stored(ctx))
+        row, pickled = stored(changed := dataclasses.replace(ctx, **{name: value}))
+        assert ObservedEvent.from_json(row).event == pickle.loads(pickled) == changed != ctx

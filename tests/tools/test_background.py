@@ -273,3 +273,37 @@ def test_a_forgotten_one_delivers_what_it_has_and_leaves_no_thread():
 def test_a_wrong_option_is_refused(options):
     with pytest.raises((TypeError, ValueError), match="must be"):
         BackgroundObserver(EventLog(), **options)
+
+
+@pytest.mark.parametrize(
+    ("max_queue", "expected"),
+    [(10, ["a1", "a2", "end of a", "b1", "b2"]), (1, [2, "end of a", 1, "b2"])],
+)
+def test_the_end_of_a_producer_follows_its_events_and_is_never_dropped(
+    release, max_queue, expected
+):
+    class Log(HeldLog):
+        def on_event(self, seen):
+            super().on_event(seen)
+            self.calls.append(seen.event.delta)
+
+        def on_missed(self, count):
+            self.calls.append(count)
+
+        def on_producer_end(self, producer):
+            self.calls.append(f"end of {producer}")
+
+    def send(producer, count):
+        for seq in range(1, count + 1):
+            delta = TextDeltaContext(0, f"{producer}{seq}")
+            background.on_event(ObservedEvent(delta, producer, seq, 0))
+
+    background = BackgroundObserver(log := Log(release), max_queue=max_queue)
+    send("_", 1)
+    assert log.entered.wait(20)
+    send("a", 2)
+    background.on_producer_end("a")
+    send("b", 2)
+    release.set()
+    assert background.flush(20)
+    assert log.calls[1:] == expected

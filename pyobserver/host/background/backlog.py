@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import Counter, deque
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from pyobserver.events.observed import ObservedEvent
 
@@ -16,8 +16,14 @@ class Order(enum.Enum):
     CLOSE = "close"
 
 
-# An int is a count of lost events that no event will carry.
-Item: TypeAlias = ObservedEvent | Order | int
+class ProducerEnd(NamedTuple):
+    """A call of `on_producer_end`, which follows that producer's events and losses."""
+
+    producer: str
+
+
+# An int is a count of missed events that no event will carry.
+Item: TypeAlias = ObservedEvent | Order | ProducerEnd | int
 
 
 class Backlog:
@@ -31,6 +37,7 @@ class Backlog:
         self._lost: Counter[str] = Counter()
         self._orphaned = 0
         self._reset_due = False
+        self._ends_due: dict[ProducerEnd, None] = {}
 
     @property
     def left(self) -> int:
@@ -59,21 +66,29 @@ class Backlog:
             self.dropped += 1
         elif isinstance(item, int):
             self._orphaned += item
+        elif isinstance(item, ProducerEnd):
+            self._ends_due[item] = None
         elif item is Order.RESET:
             self._reset_due = True
+
+    def _after_its_losses(self, end: ProducerEnd) -> list[Item]:
+        return [count, end] if (count := self._lost.pop(end.producer, 0)) else [end]
 
     def take(self) -> list[Item]:
         """The oldest item, if there is one, with what has to be said before and after it."""
         taken: list[Item] = []
         if not self._items:
             return taken
+        if self._ends_due:
+            taken = [item for end in self._ends_due for item in self._after_its_losses(end)]
+            self._ends_due.clear()
         if self._reset_due:
             self._reset_due = False
             taken.append(Order.RESET)
         item = self._items.popleft()
         if self._lost and isinstance(item, ObservedEvent) and item.producer in self._lost:
             item = item.__replace__(missed=item.missed + self._lost.pop(item.producer))
-        taken.append(item)
+        taken += self._after_its_losses(item) if isinstance(item, ProducerEnd) else [item]
         if (self._lost or self._orphaned) and not self._items:
             # No later event of these producers is here to carry their losses.
             taken.insert(len(taken) - (item is Order.CLOSE), self._lost.total() + self._orphaned)

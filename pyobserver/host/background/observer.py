@@ -10,7 +10,7 @@ from pyobserver.events.contexts import LoopEvent
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.payload import snapshot
 from pyobserver.events.table import KINDS, UNKNOWN
-from pyobserver.host.background.backlog import Item, Order
+from pyobserver.host.background.backlog import Item, Order, ProducerEnd
 from pyobserver.host.background.mailbox import Mailbox
 from pyobserver.host.background.worker import Job
 from pyobserver.host.observers import EventObserver
@@ -43,6 +43,7 @@ class BackgroundObserver(EventObserver):
         calls = _Calls(recipient)
         self.observer = obs
         self.only_kinds = _wanted_kinds(recipient)
+        self._wants_ends = recipient.on_producer_end is not None
         self._stamp = self._numbering().stamp
         self._mailbox = Mailbox(
             recipient.name,
@@ -79,6 +80,11 @@ class BackgroundObserver(EventObserver):
 
     def on_missed(self, count: int, /) -> None:
         self._mailbox.announce_loss(count)
+
+    def on_producer_end(self, producer: str, /) -> None:
+        """Tell `obs` after the events that are queued now. Like a reset, it is never dropped."""
+        if self._wants_ends:
+            self._mailbox.put(ProducerEnd(producer))
 
     def reset(self) -> None:
         """Have `obs` reset after the events that are queued now. A reset is never dropped."""
@@ -141,7 +147,11 @@ class _Calls:
                     method, (argument,), is_async=id(method) in self.async_ids, is_event=is_event
                 )
             return
-        name, args = (item.value, ()) if isinstance(item, Order) else ("on_missed", (item,))
+        args: tuple[object, ...]
+        if isinstance(item, ProducerEnd):
+            name, args = "on_producer_end", (item.producer,)
+        else:
+            name, args = (item.value, ()) if isinstance(item, Order) else ("on_missed", (item,))
         if (own := self._recipient.methods.get(name)) is not None:
             yield Job(own, args, is_async=id(own) in self.async_ids)
 
