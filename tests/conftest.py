@@ -1,6 +1,7 @@
 import os
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -58,3 +59,11 @@ def host(log):
     host = ObserverHost(raise_errors=True)
     host.register(log)
     return host
+
+
+@pytest.fixture
+def release():
+    """What hung observers wait for. It is set after the test at the latest."""
+    event = threading.Event()
+    yield event
+    event.set()

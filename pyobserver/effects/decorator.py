@@ -79,16 +79,16 @@ class _Tool:
         """A function of the same kind, since the gate and frameworks look at which it is."""
 
         def plain(*args: Any, **kwargs: Any) -> Any:
-            return self._invoke(Dispatcher.call, _Call.run, args, kwargs)
+            return self._invoke(Dispatcher.call, _Invocation.run, args, kwargs)
 
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
-            return await self._invoke(Dispatcher.acall, _Call.arun, args, kwargs)
+            return await self._invoke(Dispatcher.acall, _Invocation.arun, args, kwargs)
 
         def generator(*args: Any, **kwargs: Any) -> Any:
-            return (yield from self._invoke(Dispatcher.stream, _Call.iterate, args, kwargs))
+            return (yield from self._invoke(Dispatcher.stream, _Invocation.iterate, args, kwargs))
 
         async def async_generator(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-            items = self._invoke(Dispatcher.astream, _Call.aiterate, args, kwargs)
+            items = self._invoke(Dispatcher.astream, _Invocation.aiterate, args, kwargs)
             async with contextlib.aclosing(items):
                 async for item in items:
                     yield item
@@ -104,21 +104,21 @@ class _Tool:
     def _invoke(
         self,
         method: Callable[..., Any],
-        run: Callable[[_Call, Dispatch], Any],
+        run: Callable[[_Invocation, Dispatch], Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
         source = self.source or next(reversed(in_use), None)
         if source is None:
             return self.function(*args, **kwargs)
-        call = _Call(self.function, args, kwargs)
+        invocation = _Invocation(self.function, args, kwargs)
         effect = Effect("tool", {"name": self.name, "input": self._input(args, kwargs)})
         dispatcher = dispatcher_for(
-            source, lambda _, dispatch: run(call, dispatch), (), self.witness
+            source, lambda _, dispatch: run(invocation, dispatch), (), self.witness
         )
         if isinstance(dispatcher.handler, Replayer):
-            dispatcher.handler = functools.partial(call.replay, dispatcher.handler)
-        ctx = call.ctx
+            dispatcher.handler = functools.partial(invocation.replay, dispatcher.handler)
+        ctx = invocation.ctx
         subject = Subject(ctx.run_id, ctx.turn, ctx.call_id) if ctx else None
         return method(dispatcher, effect, turn=subject)
 
@@ -140,7 +140,7 @@ class _Tool:
         }
 
 
-class _Call:
+class _Invocation:
     """One call of the tool. What it shows the user is the record's `published`."""
 
     def __init__(

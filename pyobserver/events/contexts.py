@@ -154,7 +154,7 @@ class UsageContext(_InRun):
     reasoning_tokens: int | None = None
     model: str = ""
     cost: float | None = field(default=None, metadata=SPARSE)
-    provider: str = field(default="", metadata=SPARSE)
+    provider: str | None = field(default=None, metadata=SPARSE)
 
 
 @context(EventKind.TOOL_RECEIVED, "on_tool_call_received")

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 Handle = TypeVar("Handle", bound="_Span")
 CANCELLED = "cancelled"
+INTERRUPTED = "interrupted"
+UNFINISHED = "unfinished"
 
 
 def is_cancellation(error: object) -> bool:
@@ -36,10 +38,15 @@ def _outcome(
     if is_cancellation(error):
         return None, stop_reason or CANCELLED
     if isinstance(error, KeyboardInterrupt):
-        stop_reason = stop_reason or "interrupted"
+        stop_reason = stop_reason or INTERRUPTED
     if isinstance(error, SystemExit) and not error.code:
         return None, stop_reason
     return describe_error(error) if isinstance(error, BaseException) else error, stop_reason
+
+
+def why_cut_short(error: str | None, stop_reason: str | None) -> str:
+    """The `stop_reason` of a call whose turn ended so. Ctrl-C is an error, and so no pause."""
+    return INTERRUPTED if error is None and stop_reason == INTERRUPTED else UNFINISHED
 
 
 class _Span:
@@ -198,7 +205,7 @@ class Turn(_core.TurnCore, _Span):
         reasoning_tokens: int | None = None,
         model: str = "",
         cost: float | None = None,
-        provider: str = "",
+        provider: str | None = None,
     ) -> None:
         """Report the tokens of one model call. A count that is not known is None, never 0.
 
@@ -260,15 +267,18 @@ class Call(_Span):
             self._emit_result(output, is_error)
 
     def _end_with_parent(self, error: str | None, stop_reason: str | None) -> None:
-        # Nobody saw it finish, so it must not read as a success.
-        self.end(error or f"Unfinished: its turn ended first ({stop_reason or 'no result'})")
+        if self._claim_end():
+            # Nobody saw it finish, so it must not read as a success.
+            text = error or f"Unfinished: its turn ended first ({stop_reason or 'no result'})"
+            self._emit_result(text, True, why_cut_short(error, stop_reason))
 
     def _emit_end(self, error: str | None, stop_reason: str | None) -> None:
         if error is None and stop_reason == CANCELLED:
-            error = "Cancelled: the call was cancelled"
-        self._emit_result(error, error is not None)
+            self._emit_result("Cancelled: the call was cancelled", True, UNFINISHED)
+        else:
+            self._emit_result(error, error is not None)
 
-    def _emit_result(self, output: Any, is_error: bool) -> None:
+    def _emit_result(self, output: Any, is_error: bool, stop_reason: str | None = None) -> None:
         self.turn.emit(
             contexts.ToolPostContext(
                 self.turn.index,
@@ -276,6 +286,7 @@ class Call(_Span):
                 self.name,
                 output=output,
                 is_error=is_error,
+                stop_reason=stop_reason,
                 duration_ms=self._elapsed_ms(),
             )
         )

@@ -23,7 +23,7 @@ class LoopObserver(Callbacks):
         """Forget what was seen. `ObserverHost.reset_all` calls it."""
 
     def on_missed(self, count: int, /) -> None:
-        """`count` events were lost on their way here. Never called for an inline observer."""
+        """`count` events did not get here. Never called for an inline observer."""
 
     def on_producer_end(self, producer: str, /) -> None:
         """That producer is gone, and no more of its events will come. Never called inline."""

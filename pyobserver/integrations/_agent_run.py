@@ -20,6 +20,7 @@ from pyobserver import (
 from pyobserver.integrations._model_call import (
     CANCELLED,
     INTERRUPTED,
+    UNFINISHED,
     ModelCall,
     Reply,
     is_cancellation,
@@ -85,7 +86,7 @@ class AgentRun:
                     return asked
                 if not asked.is_running and all(call.is_passed_over(past_calls) for call in calls):
                     for call in list(calls):
-                        self._emit_result(call, "Unanswered: the model was called again", True)
+                        self.give_up(call, "Unanswered: the model was called again")
                     self._end_turn(asked)
             asked = ModelCall(self.run.turn(query), model, request)
             self._open_turns[asked] = set()
@@ -170,7 +171,14 @@ class AgentRun:
                 if not (rest or may_fail or self._has_late_events):
                     self._end_turn(call.asked_by)
 
-    def _emit_result(self, call: OpenCall, output: Any, is_error: bool) -> bool:
+    def give_up(self, call: OpenCall, text: str, stop_reason: str = UNFINISHED) -> None:
+        """Make up the result of a call whose turn is about to end, unless it has a noted error."""
+        with self._lock:
+            self._emit_result(call, text, True, None if call.error else stop_reason)
+
+    def _emit_result(
+        self, call: OpenCall, output: Any, is_error: bool, stop_reason: str | None = None
+    ) -> bool:
         call_id = call.call.call_id
         if call not in (namesakes := self._calls.get(call_id, [])):
             return False
@@ -188,6 +196,7 @@ class AgentRun:
                 output=call.error or output,
                 is_error=is_error or call.error is not None,
                 duration_ms=ms_between(call.began, ended) if call.began else None,
+                stop_reason=stop_reason,
             )
         )
         return True
@@ -223,7 +232,7 @@ class AgentRun:
             # After a run that went well, a call that nobody took up is left for the caller.
             if call.began or why:
                 text = f"Unfinished: its run ended first ({why or 'no result'})"
-                self._emit_result(call, text, True)
+                self.give_up(call, text, reason or UNFINISHED)
         for asked in list(self._open_turns):
             self.failed(asked, error or GeneratorExit())
             self._end_turn(asked, error, reason)

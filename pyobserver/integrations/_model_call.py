@@ -22,6 +22,7 @@ from pyobserver import (
 
 CANCELLED = "cancelled"
 INTERRUPTED = "interrupted"
+UNFINISHED = "unfinished"
 
 
 class Tokens(NamedTuple):

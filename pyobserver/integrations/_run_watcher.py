@@ -15,7 +15,7 @@ State = TypeVar("State")
 
 # Every watcher must ask for these. A producer that dies ends its runs with no `run.end`.
 ENDINGS = (EventKind.RUN_END, EventKind.PRODUCER_LOST)
-# Behind a hub, the end of a run can be lost.
+# Behind a hub, the end of a run can be missed.
 MAX_OPEN_RUNS = 100_000
 
 

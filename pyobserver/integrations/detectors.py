@@ -36,14 +36,14 @@ _WORD = re.compile(rf"[^\W{_UNSPACED}]+|[^\s.,;:!?\u3001\u3002\uff01\uff0c\uff1f
 
 
 @dataclass
-class _Calls:
+class _RecentCalls:
     recent: deque[tuple[str, bytes]]
     # For each length of cycle, how many calls in a row were the same as the call one cycle before.
     streaks: Counter[int] = field(default_factory=Counter)
     announced: set[str] = field(default_factory=set)
 
 
-class LoopDetector(RunWatcher[_Calls]):
+class LoopDetector(RunWatcher[_RecentCalls]):
     """Emits `loop.detected` when a run makes one call `repetitions` times in a row.
 
     Calls are the same if tool and input are. A cycle of up to `max_cycle` calls counts too. Each
@@ -59,10 +59,10 @@ class LoopDetector(RunWatcher[_Calls]):
         self._repetitions = repetitions
         self._max_cycle = max_cycle
 
-    def _new_state(self, seen: ObservedEvent) -> _Calls:
-        return _Calls(deque(maxlen=self._max_cycle))
+    def _new_state(self, seen: ObservedEvent) -> _RecentCalls:
+        return _RecentCalls(deque(maxlen=self._max_cycle))
 
-    def _conclude(self, state: _Calls, seen: ObservedEvent) -> Iterator[LoopDetectedContext]:
+    def _conclude(self, state: _RecentCalls, seen: ObservedEvent) -> Iterator[LoopDetectedContext]:
         # A loop may report a call when it is asked for, when it is run, or both.
         event = seen.event
         if isinstance(event, ToolCallReceivedContext):

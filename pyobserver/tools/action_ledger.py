@@ -33,7 +33,7 @@ class ActionLedger(ActionObserver):
         self, decision: GateDecisionContext, cancel_token: CancellationToken, /
     ) -> None:
         missed, self._missed = self._missed, 0
-        # A lost decision uses up its number too.
+        # A dropped decision uses up its number too.
         for _ in range(missed + 1):
             seen = self._stamp(decision)
         time_ns = decision.time_ns or seen.time_ns

@@ -11,7 +11,7 @@ from pyobserver.events.values import PartialResult, Progress, SubAgent, UserEven
 from pyobserver.host.host import ObserverHost
 from pyobserver.tools.budget import page_of
 from pyobserver.tools.cancellation import CancellationToken
-from pyobserver.tools.channel import Channel, Target
+from pyobserver.tools.outlet import Outlet, Target
 from pyobserver.tools.texts import TEXTS, Language
 
 
@@ -32,10 +32,10 @@ class SessionStore(Protocol):
 
 
 class ToolContext:
-    """A session's channel to the user, back ends, language, token and output budget.
+    """A session's outlet to the user, back ends, language, token and output budget.
 
     The gate gives each call a clone that also knows `run_id`, `turn` and `call_id`. Emitting is
-    safe from any thread, never waits for a queue, and is no error without a channel.
+    safe from any thread, never waits for a queue, and is no error without an outlet.
     """
 
     def __init__(
@@ -73,30 +73,30 @@ class ToolContext:
         self.run_id = ""
         self.turn: int | None = None
         self.call_id = ""
-        self._channel = Channel(user_event_tx)
+        self._outlet = Outlet(user_event_tx)
         # What an event passes through on its way out, innermost first.
         self._stages: tuple[Callable[[UserEvent], UserEvent], ...] = ()
 
     @classmethod
     def for_test(cls, session_id: str = "test", **options: Any) -> ToolContext:
-        """A context without a channel, a host or back ends, unless `options` give them."""
+        """A context without an outlet, a host or back ends, unless `options` give them."""
         return cls(session_id, **options)
 
     @property
     def user_event_tx(self) -> Target | None:
-        return self._channel.target
+        return self._outlet.target
 
     @user_event_tx.setter
     def user_event_tx(self, target: Target | None) -> None:
-        self._channel = Channel(target)
+        self._outlet = Outlet(target)
 
     @property
     def dropped(self) -> int:
-        """User events that the channel did not take, since it was full, closed or raised."""
-        return self._channel.dropped
+        """User events that the outlet did not take, since it was full, closed or raised."""
+        return self._outlet.dropped
 
     def clone(self) -> ToolContext:
-        """A copy that shares the channel, the token and the back ends."""
+        """A copy that shares the outlet, the token and the back ends."""
         clone = object.__new__(type(self))
         clone.__dict__ = self.__dict__.copy()
         return clone
@@ -112,10 +112,10 @@ class ToolContext:
 
         Passing those events to `emit_user_event` later repeats what the tool emitted.
         """
-        side_channel = Channel(listener)
+        side_outlet = Outlet(listener)
 
         def show(event: UserEvent) -> UserEvent:
-            side_channel.send(event)
+            side_outlet.send(event)
             return event
 
         return self._with_stage(show)
@@ -134,7 +134,7 @@ class ToolContext:
             )
         for stage in self._stages:
             event = stage(event)
-        self._channel.send(event)
+        self._outlet.send(event)
         if self.host is not None:
             self.host.on_user_event(
                 UserEventContext(event, turn=self.turn, call_id=self.call_id, run_id=self.run_id)

@@ -15,13 +15,13 @@ from pyobserver.events.values import ToolCall, describe_error
 from pyobserver.host.handles import Turn
 from pyobserver.tools.audit import Audit, AuditLedger
 from pyobserver.tools.budget import size_of
-from pyobserver.tools.calling.blocking import Calling
 from pyobserver.tools.cancellation import ToolCancelled
 from pyobserver.tools.context import ToolContext
+from pyobserver.tools.gated_call import GatedCall
+from pyobserver.tools.invoking.blocking import Invoker
 from pyobserver.tools.policy import Allow, Ask, Deny, Ruling
-from pyobserver.tools.trail import Trail
 
-_BLOCKING = Calling()
+_BLOCKING = Invoker()
 _ATOMS = frozenset({str, int, float, bool, type(None)})
 # However small the budget, this much of an exception's text is kept.
 _MIN_ERROR_CHARS = 200
@@ -90,13 +90,13 @@ class ToolGate:
         A sync tool or `confirm` runs on a thread. The token cancels an async tool's task.
         Cancelling this task cancels the call's token, reports `stopped`, and passes on.
         """
-        from pyobserver.tools.calling.awaiting import AsyncCalling
+        from pyobserver.tools.invoking.awaiting import AsyncInvoker
 
-        return await self._run(AsyncCalling(), tool, call, ctx, turn, actor)
+        return await self._run(AsyncInvoker(), tool, call, ctx, turn, actor)
 
     async def _run(
         self,
-        calling: Calling,
+        invoker: Invoker,
         tool: Callable[..., Any],
         call: ToolCall,
         ctx: ToolContext,
@@ -104,7 +104,7 @@ class ToolGate:
         actor: str,
     ) -> ToolPostContext:
         _check_arguments(tool, call, ctx, turn)
-        ctx._channel.note_loop()
+        ctx._outlet.note_loop()
         try:
             # From here on the caller, the observers, the policy and `confirm` each have their own.
             call = _copy_call(call)
@@ -112,74 +112,74 @@ class ToolGate:
             fault = None if is_object else f"the input is {type(call.input).__name__}, no object"
         except RecursionError:
             fault = f"the input is nested too deeply: the limit is {_MAX_INPUT_DEPTH} levels"
-        trail = Trail(call, ctx, turn, actor, self.surface, self._audit)
+        gated = GatedCall(call, ctx, turn, actor, self.surface, self._audit)
         try:
-            if trail.token.cancelled:
-                return trail.stop()
+            if gated.token.cancelled:
+                return gated.stop()
             if fault:
-                return trail.refuse(Verdict.FAILED, fault, trail.texts.not_an_object)
-            refusal = await self._judge(calling, call, trail)
-            return refusal or await _execute(calling, tool, call, trail)
+                return gated.refuse(Verdict.FAILED, fault, gated.texts.not_an_object)
+            refusal = await self._judge(invoker, call, gated)
+            return refusal or await _execute(invoker, tool, call, gated)
         except BaseException as error:
-            trail.end(error)
+            gated.end(error)
             raise
 
     async def _judge(
-        self, calling: Calling, call: ToolCall, trail: Trail
+        self, invoker: Invoker, call: ToolCall, gated: GatedCall
     ) -> ToolPostContext | None:
         """The result of a call that must not run, or else None."""
-        ruling, error = await calling.policy(partial(self.policy, _copy_call(call)), trail.token)
-        if _is_stopped(trail, error):
-            return trail.stop()
+        ruling, error = await invoker.policy(partial(self.policy, _copy_call(call)), gated.token)
+        if _is_stopped(gated, error):
+            return gated.stop()
         if error is None and not _is_ruling(ruling):
             error = TypeError(f"the policy must return Allow, Deny or Ask, not {ruling!r:.80}")
         if error is not None:
             self._throttle.error("policy", "a gate's policy failed", exc_info=error)
             reason = describe_error(error)
-            return trail.refuse(Verdict.POLICY_FAILED, reason, trail.texts.policy_failed)
-        trail.rule = ruling.rule
+            return gated.refuse(Verdict.POLICY_FAILED, reason, gated.texts.policy_failed)
+        gated.rule = ruling.rule
         if isinstance(ruling, Deny):
-            return trail.refuse(Verdict.DENIED, ruling.reason, trail.texts.denied)
+            return gated.refuse(Verdict.DENIED, ruling.reason, gated.texts.denied)
         if isinstance(ruling, Allow):
-            unaudited = trail.step(Verdict.ALLOWED)
-        elif not (unaudited := trail.step(Verdict.CONFIRMATION_REQUESTED, ruling.reason)):
-            if refusal := await self._ask(calling, call, ruling.reason, trail):
+            unaudited = gated.step(Verdict.ALLOWED)
+        elif not (unaudited := gated.step(Verdict.CONFIRMATION_REQUESTED, ruling.reason)):
+            if refusal := await self._ask(invoker, call, ruling.reason, gated):
                 return refusal
-            unaudited = trail.step(Verdict.CONFIRMED, ruling.reason)
+            unaudited = gated.step(Verdict.CONFIRMED, ruling.reason)
         if unaudited:
             reason = f"the audit record could not be written: {unaudited}"
-            return trail.refuse(Verdict.STOPPED, reason, trail.texts.not_audited)
+            return gated.refuse(Verdict.STOPPED, reason, gated.texts.not_audited)
         return None
 
     async def _ask(
-        self, calling: Calling, call: ToolCall, reason: str, trail: Trail
+        self, invoker: Invoker, call: ToolCall, reason: str, gated: GatedCall
     ) -> ToolPostContext | None:
         if self.confirm is None:
-            return trail.refuse(Verdict.REJECTED, "nobody to ask", trail.texts.nobody_to_ask)
+            return gated.refuse(Verdict.REJECTED, "nobody to ask", gated.texts.nobody_to_ask)
         question = partial(self.confirm, _copy_call(call), reason)
-        answer, error = await calling.confirm(question, trail.token)
-        if _is_stopped(trail, error):
-            return trail.stop()
+        answer, error = await invoker.confirm(question, gated.token)
+        if _is_stopped(gated, error):
+            return gated.stop()
         # Only True will do: the answer "no" is truthy as well.
         if error is None and not isinstance(answer, bool):
             error = TypeError(f"confirm must return True or False, not {answer!r:.80}")
         if error is not None:
             self._throttle.error("confirm", "a gate's confirm failed", exc_info=error)
-            return trail.refuse(Verdict.REJECTED, describe_error(error), trail.texts.nobody_to_ask)
-        return None if answer else trail.refuse(Verdict.REJECTED, reason, trail.texts.rejected)
+            return gated.refuse(Verdict.REJECTED, describe_error(error), gated.texts.nobody_to_ask)
+        return None if answer else gated.refuse(Verdict.REJECTED, reason, gated.texts.rejected)
 
 
 async def _execute(
-    calling: Calling, tool: Callable[..., Any], call: ToolCall, trail: Trail
+    invoker: Invoker, tool: Callable[..., Any], call: ToolCall, gated: GatedCall
 ) -> ToolPostContext:
-    # A turn that is ending on another thread silences the trail before it cancels the token.
-    if trail.ended or trail.token.cancelled:
-        return trail.stop()
-    budget = trail.ctx.max_output_chars
-    trail.has_started = True
-    output, error = await calling.tool(partial(tool, trail.ctx, **call.input), trail.token)
-    if _is_stopped(trail, error):
-        return trail.stop()
+    # A turn that is ending on another thread ends the call before it cancels the token.
+    if gated.ended or gated.token.cancelled:
+        return gated.stop()
+    budget = gated.ctx.max_output_chars
+    gated.has_started = True
+    output, error = await invoker.tool(partial(tool, gated.ctx, **call.input), gated.token)
+    if _is_stopped(gated, error):
+        return gated.stop()
     if isinstance(output, (types.GeneratorType, types.AsyncGeneratorType)):
         # Its body would run later, outside the gate.
         error = TypeError("a tool must return its output; it streams by ctx.emit_partial_result")
@@ -187,19 +187,19 @@ async def _execute(
         text = describe_error(error)
         if budget is not None and len(text) > (limit := max(budget, _MIN_ERROR_CHARS)):
             text = text[: limit - 1] + "…"
-        return trail.finish(Verdict.FAILED, text, text)
+        return gated.finish(Verdict.FAILED, text, text)
     if budget is not None and (size := size_of(output)) > budget:
         reason = f"the output of {size} characters exceeds the budget of {budget}"
-        text = trail.texts.over_budget
-        return trail.refuse(Verdict.FAILED, reason, text, size=size, budget=budget)
-    return trail.finish(Verdict.EXECUTED, "", output)
+        text = gated.texts.over_budget
+        return gated.refuse(Verdict.FAILED, reason, text, size=size, budget=budget)
+    return gated.finish(Verdict.EXECUTED, "", output)
 
 
-def _is_stopped(trail: Trail, error: BaseException | None) -> bool:
+def _is_stopped(gated: GatedCall, error: BaseException | None) -> bool:
     """Whether the call was cancelled. Raises an error that is not the gate's to keep."""
     if error is not None and not isinstance(error, Exception):
         raise error
-    return isinstance(error, ToolCancelled) or trail.token.cancelled
+    return isinstance(error, ToolCancelled) or gated.token.cancelled
 
 
 def _is_ruling(ruling: object) -> bool:

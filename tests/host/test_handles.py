@@ -184,3 +184,24 @@ def test_a_forked_child_that_exits_ends_only_what_it_began():
             os.wait()
     """)
     assert done.stdout.split() == ["tool.call", "tool.result", "turn.end", "run.end"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        ({}, "unfinished"),
+        ({"error": ValueError("no")}, "unfinished"),
+        ({"error": asyncio.CancelledError()}, "unfinished"),
+        ({"error": KeyboardInterrupt()}, "unfinished"),
+        ({"stop_reason": "interrupted"}, "interrupted"),
+    ],
+)
+def test_a_made_up_result_says_why(ending, expected, host, log):
+    turn = host.run().turn()
+    turn.tool("done", {}).result(1)
+    turn.tool("failed", {}).end(KeyError("k"))
+    turn.tool("cancelled", {}).end(asyncio.CancelledError())
+    turn.tool("open", {})
+    turn.run.end(**ending)
+    reasons = [result.stop_reason for result in log.of(ToolPostContext)]
+    assert reasons == [None, None, "unfinished", expected]

@@ -1,5 +1,4 @@
 import asyncio
-import threading
 
 import pytest
 
@@ -36,14 +35,6 @@ def run(request):
     if request.param == "run":
         return lambda gate, *args, **options: gate.run(*args, **options)
     return lambda gate, *args, **options: asyncio.run(gate.arun(*args, **options))
-
-
-@pytest.fixture
-def release():
-    """What hung observers wait for. It is set after the test at the latest."""
-    event = threading.Event()
-    yield event
-    event.set()
 
 
 @pytest.fixture

@@ -192,3 +192,13 @@ def test_a_turn_that_ends_first_stops_the_call(run, host, log):
     assert log.verdicts == ["allowed", "stopped"]
     assert log.of(ToolPostContext) == [result]
     assert cancelled == [True]
+    assert result.stop_reason == "unfinished"
+
+
+def test_a_call_whose_run_pauses_is_interrupted(run, host):
+    turn = host.run().turn()
+
+    def pause(ctx):
+        turn.run.end(stop_reason="interrupted")
+
+    assert run(OPEN, pause, CALL, ToolContext("s"), turn=turn).stop_reason == "interrupted"

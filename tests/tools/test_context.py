@@ -19,15 +19,15 @@ from pyobserver.tools import (
 )
 
 
-def test_an_event_goes_to_the_channel_and_as_an_echo_to_the_host(host, log):
-    channel = queue.Queue()
-    ctx = ToolContext("s", user_event_tx=channel, host=host)
+def test_an_event_goes_to_the_outlet_and_as_an_echo_to_the_host(host, log):
+    outlet = queue.Queue()
+    ctx = ToolContext("s", user_event_tx=outlet, host=host)
     ctx.emit_progress("half")
     ctx.emit_partial_result("c1", "abc", True)
     host.emit(UserEventContext(Progress("direct"), agent_id="other"))
 
     sent = [Progress("half"), PartialResult("c1", "abc", True)]
-    assert list(channel.queue) == sent
+    assert list(outlet.queue) == sent
     assert [one.event for one in log.of(UserEventContext)] == [*sent, Progress("direct")]
     assert [is_self_echo(one) for one in log.of(UserEventContext)] == [True, True, False]
 
@@ -53,22 +53,22 @@ def test_what_a_tap_saw_can_be_emitted_again():
     assert len(tapped) == 1
 
 
-def test_the_channel_gets_data_as_it_was_when_emitted():
-    channel, data = queue.SimpleQueue(), {"rows": [1]}
-    ToolContext("s", user_event_tx=channel).emit_user_event(Structured("table", data))
+def test_the_outlet_gets_data_as_it_was_when_emitted():
+    outlet, data = queue.SimpleQueue(), {"rows": [1]}
+    ToolContext("s", user_event_tx=outlet).emit_user_event(Structured("table", data))
     data["rows"].append(2)
-    assert channel.get_nowait().data == {"rows": [1]}
+    assert outlet.get_nowait().data == {"rows": [1]}
 
 
 @pytest.mark.parametrize("made_on_loop", [True, False])
 def test_an_asyncio_queue_wakes_for_events_from_threads(made_on_loop):
-    channel = asyncio.Queue()
-    early = ToolContext("s", user_event_tx=channel)
+    outlet = asyncio.Queue()
+    early = ToolContext("s", user_event_tx=outlet)
 
     async def main():
-        ctx = ToolContext("s", user_event_tx=channel) if made_on_loop else early
+        ctx = ToolContext("s", user_event_tx=outlet) if made_on_loop else early
         threading.Timer(0.05, lambda: [ctx.emit_progress(str(n)) for n in range(200)]).start()
-        return [(await channel.get()).text for _ in range(200)]
+        return [(await outlet.get()).text for _ in range(200)]
 
     # Debug mode raises on a call from the wrong thread.
     assert asyncio.run(main(), debug=True) == [str(n) for n in range(200)]
@@ -87,18 +87,18 @@ def closed(event):
 
 
 @pytest.mark.parametrize(
-    ("channel", "dropped"),
+    ("outlet", "dropped"),
     [(queue.Queue(1), 2), (asyncio.Queue(1), 2), (closed, 3), (lambda event: asyncio.sleep(0), 3)],
 )
-def test_a_full_or_closed_channel_counts_and_logs(host, log, caplog, channel, dropped):
-    ctx = ToolContext("s", user_event_tx=channel, host=host)
+def test_a_full_or_closed_outlet_counts_and_logs(host, log, caplog, outlet, dropped):
+    ctx = ToolContext("s", user_event_tx=outlet, host=host)
     for _ in range(3):
         ctx.clone().emit_progress("x")
     assert (ctx.dropped, len(log.events)) == (dropped, 3)
     assert "did not take an event" in caplog.text
 
 
-def test_a_clone_shares_channel_and_token_but_not_settings():
+def test_a_clone_shares_outlet_and_token_but_not_settings():
     ctx = ToolContext("s", user_event_tx=queue.Queue(), llm_client=object())
     clone = ctx.clone()
     clone.max_output_chars = 5

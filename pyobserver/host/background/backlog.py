@@ -34,7 +34,7 @@ class Backlog:
         self.entered = 0
         self.dropped = 0
         self._items: deque[Item] = deque()
-        self._lost: Counter[str] = Counter()
+        self._missed: Counter[str] = Counter()
         self._orphaned = 0
         self._reset_due = False
         self._ends_due: dict[ProducerEnd, None] = {}
@@ -62,7 +62,7 @@ class Backlog:
     def _drop_oldest(self) -> None:
         item = self._items.popleft()
         if isinstance(item, ObservedEvent):
-            self._lost[item.producer] += 1 + item.missed
+            self._missed[item.producer] += 1 + item.missed
             self.dropped += 1
         elif isinstance(item, int):
             self._orphaned += item
@@ -71,8 +71,8 @@ class Backlog:
         elif item is Order.RESET:
             self._reset_due = True
 
-    def _after_its_losses(self, end: ProducerEnd) -> list[Item]:
-        return [count, end] if (count := self._lost.pop(end.producer, 0)) else [end]
+    def _after_its_missed(self, end: ProducerEnd) -> list[Item]:
+        return [count, end] if (count := self._missed.pop(end.producer, 0)) else [end]
 
     def take(self) -> list[Item]:
         """The oldest item, if there is one, with what has to be said before and after it."""
@@ -80,18 +80,18 @@ class Backlog:
         if not self._items:
             return taken
         if self._ends_due:
-            taken = [item for end in self._ends_due for item in self._after_its_losses(end)]
+            taken = [item for end in self._ends_due for item in self._after_its_missed(end)]
             self._ends_due.clear()
         if self._reset_due:
             self._reset_due = False
             taken.append(Order.RESET)
         item = self._items.popleft()
-        if self._lost and isinstance(item, ObservedEvent) and item.producer in self._lost:
-            item = item.__replace__(missed=item.missed + self._lost.pop(item.producer))
-        taken += self._after_its_losses(item) if isinstance(item, ProducerEnd) else [item]
-        if (self._lost or self._orphaned) and not self._items:
+        if self._missed and isinstance(item, ObservedEvent) and item.producer in self._missed:
+            item = item.__replace__(missed=item.missed + self._missed.pop(item.producer))
+        taken += self._after_its_missed(item) if isinstance(item, ProducerEnd) else [item]
+        if (self._missed or self._orphaned) and not self._items:
             # No later event of these producers is here to carry their losses.
-            taken.insert(len(taken) - (item is Order.CLOSE), self._lost.total() + self._orphaned)
-            self._lost.clear()
+            taken.insert(len(taken) - (item is Order.CLOSE), self._missed.total() + self._orphaned)
+            self._missed.clear()
             self._orphaned = 0
         return taken

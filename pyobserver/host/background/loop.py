@@ -57,7 +57,7 @@ class _OwnLoop(asyncio.SelectorEventLoop):
                     future.set_exception(error)
 
 
-class CallLoop:
+class CallbackLoop:
     """The application's loop, or else one on a thread of its own."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop | None, name: str) -> None:

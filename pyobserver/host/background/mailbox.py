@@ -18,7 +18,7 @@ from pyobserver.host.recipient import report_failure
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from pyobserver.host.background.loop import CallLoop
+    from pyobserver.host.background.loop import CallbackLoop
 
 MAX_STUCK_CALLS = 16
 _HELD_POLL_S = 0.001
@@ -52,7 +52,7 @@ class Mailbox:
         self._begin(max_queue, loop)
         # Threads start now, since none can be started once the interpreter is exiting.
         if has_async:
-            self.call_loop()
+            self.callback_loop()
         with self.lock:
             self._start_threads()
         everyone.add(self)
@@ -73,7 +73,7 @@ class Mailbox:
         self._worker_sleeps = self._watchdog_sleeps = False
         self._flushers = 0
         self._app_loop = loop
-        self._call_loop: CallLoop | None = None
+        self._callback_loop: CallbackLoop | None = None
         self._throttle = Throttle()
 
     def start_afresh(self) -> None:
@@ -97,18 +97,18 @@ class Mailbox:
                 self._backlog.dropped += (is_event := isinstance(item, ObservedEvent))
                 return is_event
             if self._announced:
-                self._pass_on_losses(item.missed if isinstance(item, ObservedEvent) else 0)
+                self._pass_on_missed(item.missed if isinstance(item, ObservedEvent) else 0)
             has_dropped = self._backlog.add(item)
             if self._worker_sleeps or self._worker is None:
                 self._wake()
             return has_dropped
 
-    def announce_loss(self, count: int) -> None:
+    def announce_missed(self, count: int) -> None:
         """Held back: the next event usually carries the same loss, which must be told only once."""
         with self.lock:
             self._announced += count
 
-    def _pass_on_losses(self, carried: int = 0) -> None:
+    def _pass_on_missed(self, carried: int = 0) -> None:
         orphaned, self._announced = self._announced - carried, 0
         if orphaned > 0:
             self.put(orphaned)
@@ -200,16 +200,16 @@ class Mailbox:
         self._worker = None
         self._advanced.notify_all()
         self._job_began.notify()
-        if self._call_loop is not None:
-            self._call_loop.close()
+        if self._callback_loop is not None:
+            self._callback_loop.close()
 
-    def call_loop(self) -> CallLoop:
-        from pyobserver.host.background.loop import CallLoop
+    def callback_loop(self) -> CallbackLoop:
+        from pyobserver.host.background.loop import CallbackLoop
 
         with self.lock:
-            if self._call_loop is None:
-                self._call_loop = CallLoop(self._app_loop, f"pyobserver {self.name} loop")
-            return self._call_loop
+            if self._callback_loop is None:
+                self._callback_loop = CallbackLoop(self._app_loop, f"pyobserver {self.name} loop")
+            return self._callback_loop
 
     def _watch(self) -> None:
         while (job := self._next_overdue()) is not None:
@@ -247,7 +247,7 @@ class Mailbox:
     def flush(self, timeout: float | None) -> bool:
         """Wait until what was put so far has been handled, dropped or given up on."""
         with self.lock:
-            self._pass_on_losses()
+            self._pass_on_missed()
             position = self._backlog.entered
             return self._wait_for(lambda: self._has_passed(position), timeout)
 
@@ -266,14 +266,14 @@ class Mailbox:
             self._flushers -= 1
 
     def _would_wait_for_itself(self) -> bool:
-        on_loop = self._call_loop is not None and self._call_loop.is_current()
+        on_loop = self._callback_loop is not None and self._callback_loop.is_current()
         return on_loop or threading.current_thread() is self._worker
 
     def finish(self, *, close_observer: bool) -> None:
         """Take no more. The threads end once the backlog is handled."""
         with self.lock:
             if not self._closing:
-                self._pass_on_losses()
+                self._pass_on_missed()
                 self._closing = True
                 if close_observer:
                     self._backlog.add(Order.CLOSE)

@@ -40,18 +40,18 @@ class BackgroundObserver(EventObserver):
         if loop is not None and not hasattr(loop, "call_soon_threadsafe"):
             raise TypeError(f"loop must be an asyncio event loop, not {type(loop).__name__}")
         recipient = Recipient(obs)
-        calls = _Calls(recipient)
+        jobs = _Jobs(recipient)
         self.observer = obs
         self.only_kinds = _wanted_kinds(recipient)
         self._wants_ends = recipient.on_producer_end is not None
         self._stamp = self._numbering().stamp
         self._mailbox = Mailbox(
             recipient.name,
-            calls.jobs_for,
+            jobs.jobs_for,
             max_queue=max_queue,
             call_timeout=call_timeout,
             loop=loop,
-            has_async=bool(calls.async_ids),
+            has_async=bool(jobs.async_ids),
         )
         weakref.finalize(self, self._mailbox.finish, close_observer=False).atexit = False
 
@@ -79,7 +79,7 @@ class BackgroundObserver(EventObserver):
             self._mailbox.report_drop()
 
     def on_missed(self, count: int, /) -> None:
-        self._mailbox.announce_loss(count)
+        self._mailbox.announce_missed(count)
 
     def on_producer_end(self, producer: str, /) -> None:
         """Tell `obs` after the events that are queued now. Like a reset, it is never dropped."""
@@ -132,8 +132,8 @@ class BackgroundObserver(EventObserver):
         return f"<BackgroundObserver of {self._mailbox.name}>"
 
 
-class _Calls:
-    """Which calls an item stands for. Kept apart, so that the worker keeps no wrapper alive."""
+class _Jobs:
+    """Which jobs an item stands for. Kept apart, so that the worker keeps no wrapper alive."""
 
     def __init__(self, recipient: Recipient) -> None:
         self._recipient = recipient

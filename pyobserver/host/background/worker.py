@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from pyobserver.host.recipient import Method
 
 if TYPE_CHECKING:
-    from pyobserver.host.background.loop import CallLoop
+    from pyobserver.host.background.loop import CallbackLoop
     from pyobserver.host.background.mailbox import Mailbox
 
 # How long a stretch of async calls may keep the application's loop from its other tasks.
@@ -93,7 +93,7 @@ class Worker(threading.Thread):
 
     def _await_on_loop(self, job: Job, result: Awaitable[Any]) -> None:
         try:
-            loop = self._mailbox.call_loop()
+            loop = self._mailbox.callback_loop()
             loop.run(self._await_jobs(loop, job, result))
         finally:
             if job.cancel is None:
@@ -101,7 +101,7 @@ class Worker(threading.Thread):
                     result.close()
                 self._mailbox.report_unstarted(job)
 
-    async def _await_jobs(self, loop: CallLoop, first: Job, result: Awaitable[Any]) -> None:
+    async def _await_jobs(self, loop: CallbackLoop, first: Job, result: Awaitable[Any]) -> None:
         """Go on with the async jobs that follow: a change of threads for each costs far more."""
         import asyncio
 

@@ -12,11 +12,13 @@ from typing import Any, TypeVar
 
 from pyobserver import ObserverHost
 from pyobserver.integrations._common import checked_host, field, harmless, query_of
-from pyobserver.integrations.client.call import ClientCall
+from pyobserver.integrations.client.model_call import ClientModelCall
 
 _Client = TypeVar("_Client")
 _MODEL_PATHS = ("/chat/completions", "/completions", "/responses", "/v1/messages")
-_current_call: ContextVar[ClientCall | None] = ContextVar("pyobserver_client_call", default=None)
+_current_model_call: ContextVar[ClientModelCall | None] = ContextVar(
+    "pyobserver_client_call", default=None
+)
 
 
 def observe_client(client: _Client, host: ObserverHost) -> _Client:
@@ -77,9 +79,9 @@ def _async_request(send: Callable[..., Any], host: ObserverHost) -> Callable[...
 @contextlib.contextmanager
 def _calling(
     host: ObserverHost, options: Any, kwargs: dict[str, Any]
-) -> Iterator[ClientCall | None]:
+) -> Iterator[ClientModelCall | None]:
     call = _begin(host, options, bool(kwargs.get("stream")))
-    token = _current_call.set(call)
+    token = _current_model_call.set(call)
     try:
         yield call
     except BaseException as error:
@@ -89,17 +91,17 @@ def _calling(
     finally:
         # A coroutine that is dropped is closed in whatever context collects it.
         with contextlib.suppress(ValueError):
-            _current_call.reset(token)
+            _current_model_call.reset(token)
 
 
 @harmless
-def _begin(host: ObserverHost, options: Any, streamed: bool) -> ClientCall | None:
+def _begin(host: ObserverHost, options: Any, streamed: bool) -> ClientModelCall | None:
     if options.method.lower() != "post" or options.url.partition("?")[0] not in _MODEL_PATHS:
         return None
     body = options.json_data
     query = query_of(field(body, "messages") or field(body, "input") or field(body, "prompt"))
     model = field(body, "model")
-    call = ClientCall(host, query, model if isinstance(model, str) else "", streamed)
+    call = ClientModelCall(host, query, model if isinstance(model, str) else "", streamed)
     if not streamed and callable(options.post_parser):
         options.post_parser = call.before(options.post_parser)
     return call
@@ -116,7 +118,7 @@ def _observed_copy(copy: Callable[..., Any], host: ObserverHost) -> Callable[...
 def _reported_retry(sleep: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(sleep)
     def reported(*args: Any, **kwargs: Any) -> Any:
-        if call := _current_call.get():
+        if call := _current_model_call.get():
             # The SDKs wait inside the `except` that caught the failure, or pass its response.
             call.retried(kwargs.get("response"), sys.exc_info()[1])
         return sleep(*args, **kwargs)

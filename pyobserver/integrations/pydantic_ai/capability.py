@@ -276,7 +276,7 @@ class _Report:
             # `run_stream` answers its last calls in a copy of the history, and with no events.
             self.agent.end_tool(self.agent.find(self._output_call_id), "Final result processed.")
             for call in self.agent.open_calls():
-                self.agent.end_tool(call, "Unanswered: the run already had its output", True)
+                self.agent.give_up(call, "Unanswered: the run already had its output")
 
 
 def _reply_of(response: messages.ModelResponse) -> Reply:

@@ -10,15 +10,15 @@ from pyobserver.streams.fold import ODD_SHAPE, Emit, Fold, Usage, openai_usage
 from pyobserver.streams.shapes import Fields, count, error_message, fields, items, string
 
 _TEXT, _REASONING, _SUMMARY = "text", "reasoning", "summary"
-_CHANNELS = {
+_STRANDS = {
     "response.output_text": _TEXT,
     "response.refusal": _TEXT,
     "response.reasoning_text": _REASONING,
     "response.reasoning": _REASONING,
     "response.reasoning_summary_text": _SUMMARY,
 }
-_DELTAS = {f"{prefix}.delta": channel for prefix, channel in _CHANNELS.items()}
-_WHOLE_PARTS = {f"{prefix}.done": channel for prefix, channel in _CHANNELS.items()}
+_DELTAS = {f"{prefix}.delta": strand for prefix, strand in _STRANDS.items()}
+_WHOLE_PARTS = {f"{prefix}.done": strand for prefix, strand in _STRANDS.items()}
 _CALL_EVENTS = ("response.function_call_arguments.", "response.custom_tool_call_input.")
 _SAYS_NOTHING_NEW = frozenset(
     {"response.in_progress", "response.content_part.added", "response.content_part.done"}
@@ -36,7 +36,7 @@ _INPUT_FIELDS = {
     "tool_search_call": "arguments",
 }
 
-_Part = tuple[str, int, int]  # channel, index of the item, index in the item
+_Part = tuple[str, int, int]  # strand, index of the item, index in the item
 
 
 class ResponsesFold(Fold):
@@ -65,33 +65,33 @@ class ResponsesFold(Fold):
             if kind == "response.function_call_arguments.delta":
                 self._calls[event["item_id"], event["output_index"]].add(delta)
                 return True
-            channel = _DELTAS[kind]
-            index = event["summary_index" if channel is _SUMMARY else "content_index"]
-            pieces = self._parts[channel, event["output_index"], index]
+            strand = _DELTAS[kind]
+            index = event["summary_index" if strand is _SUMMARY else "content_index"]
+            pieces = self._parts[strand, event["output_index"], index]
         except ODD_SHAPE:
             return False
         if type(delta) is not str:
             return False
-        if channel is _TEXT and delta and self.text:
+        if strand is _TEXT and delta and self.text:
             pieces.append(delta)
             self.text.append(delta)
             self._emit_text(delta)
-        elif channel is not _TEXT and delta and self.thinking:
+        elif strand is not _TEXT and delta and self.thinking:
             pieces.append(delta)
             self.thinking.append(delta)
             self._emit_thinking(delta)
         else:
-            self._add(channel, pieces, delta)
+            self._add(strand, pieces, delta)
         return True
 
     def take(self, event: Fields) -> None:
         kind = string(event.get("type"))
-        if channel := _DELTAS.get(kind):
-            pieces = self._parts.setdefault(_part_of(event, channel), [])
-            self._last_streamed[channel is _TEXT] = pieces
-            self._add(channel, pieces, string(event.get("delta")))
-        elif channel := _WHOLE_PARTS.get(kind):
-            self._settle(_part_of(event, channel), _text_of(event))
+        if strand := _DELTAS.get(kind):
+            pieces = self._parts.setdefault(_part_of(event, strand), [])
+            self._last_streamed[strand is _TEXT] = pieces
+            self._add(strand, pieces, string(event.get("delta")))
+        elif strand := _WHOLE_PARTS.get(kind):
+            self._settle(_part_of(event, strand), _text_of(event))
         elif kind.startswith(_CALL_EVENTS):
             self._take_arguments(event)
         elif kind in ("response.output_item.added", "response.output_item.done"):
@@ -119,9 +119,9 @@ class ResponsesFold(Fold):
         output = [fields(item) for item in items(reply.get("output"))]
         # The closing list may leave items out, so its positions do not match the stream's.
         parts = [(part[0], text) for item in output for part, text in _parts_of(item, 0)]
-        thinking = "".join(dict.fromkeys(text for channel, text in parts if channel is not _TEXT))
+        thinking = "".join(dict.fromkeys(text for strand, text in parts if strand is not _TEXT))
         self.add_thinking(_rest(thinking, self.thinking))
-        self.add_text(_rest("".join(t for channel, t in parts if channel is _TEXT), self.text))
+        self.add_text(_rest("".join(t for strand, t in parts if strand is _TEXT), self.text))
         calls = [(item, self._find(item)) for item in output if _is_for_client(item)]
         found = {call for _, call in calls}
         # Some gateways make up new ids for the closing list.
@@ -129,22 +129,22 @@ class ResponsesFold(Fold):
         for item, call in calls:
             self._take_call(item, None, is_done=True, call=call or next(renamed, None))
 
-    def _add(self, channel: str, pieces: list[str], delta: str) -> None:
+    def _add(self, strand: str, pieces: list[str], delta: str) -> None:
         pieces.append(delta)
-        if channel is _TEXT:
+        if strand is _TEXT:
             self.add_text(delta)
         else:
             self.add_thinking(delta)
 
     def _settle(self, part: _Part, whole: str) -> None:
         """Pass on whatever of a finished part did not come as deltas."""
-        channel = part[0]
+        strand = part[0]
         if part not in self._parts:
             # Its deltas may have come under another index, or as the other kind of reasoning.
-            streamed = self._last_streamed.get(channel is _TEXT, [])
+            streamed = self._last_streamed.get(strand is _TEXT, [])
             self._parts[part] = [whole] if whole == "".join(streamed) else []
         pieces = self._parts[part]
-        self._add(channel, pieces, _rest(whole, pieces))
+        self._add(strand, pieces, _rest(whole, pieces))
 
     def _find(self, item: Fields) -> PendingCall | None:
         call_id = string(item.get("call_id"))
@@ -197,10 +197,10 @@ def _is_for_client(item: Fields) -> bool:
     )
 
 
-def _part_of(event: Fields, channel: str) -> _Part:
+def _part_of(event: Fields, strand: str) -> _Part:
     item = event.get("output_index")
-    part = event.get("summary_index" if channel is _SUMMARY else "content_index")
-    return channel, item if type(item) is int else 0, part if type(part) is int else 0
+    part = event.get("summary_index" if strand is _SUMMARY else "content_index")
+    return strand, item if type(item) is int else 0, part if type(part) is int else 0
 
 
 def _text_of(part: Fields) -> str:
@@ -214,9 +214,9 @@ def _parts_of(item: Fields, index: int) -> Iterator[tuple[_Part, str]]:
         lists = {_REASONING: item.get("content"), _SUMMARY: item.get("summary")}
     else:
         return
-    for channel, parts in lists.items():
+    for strand, parts in lists.items():
         for position, part in enumerate(items(parts)):
-            yield (channel, index, position), _text_of(fields(part))
+            yield (strand, index, position), _text_of(fields(part))
 
 
 def _rest(whole: str, pieces: list[str]) -> str:

@@ -12,14 +12,14 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from pyobserver.host.recipient import is_async
-from pyobserver.tools.calling.blocking import Calling, Outcome, outcome_of
 from pyobserver.tools.cancellation import CancellationToken, ToolCancelled
+from pyobserver.tools.invoking.blocking import Invoker, Outcome, outcome_of
 
 # An async tool that watches its token gets this long to end by itself before its task is cancelled.
 _GRACE_S = 0.1
 
 
-class AsyncCalling(Calling):
+class AsyncInvoker(Invoker):
     async def policy(self, function: Callable[[], Any], token: CancellationToken) -> Outcome:
         return await _settled(outcome_of(function), token, 0)
 

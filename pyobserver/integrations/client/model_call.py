@@ -20,7 +20,7 @@ from pyobserver.integrations.client.reads import Feed, is_inside_read, then, wat
 from pyobserver.streams import StreamError, read_reply, tap
 
 
-class ClientCall:
+class ClientModelCall:
     def __init__(self, host: ObserverHost, query: str, model: str, streamed: bool) -> None:
         outer = current_run()
         run = outer if outer is not None and outer.host is host else host.run(parent=outer)

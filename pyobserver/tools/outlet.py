@@ -26,7 +26,7 @@ class _Queue(Protocol):
 Target: TypeAlias = _Queue | Callable[[UserEvent], object]
 
 
-class Channel:
+class Outlet:
     """An event that the target cannot take is counted and logged, and is no error."""
 
     def __init__(self, target: Target | None) -> None:

@@ -12,7 +12,7 @@ from pyobserver.events.convert import to_json_value
 from pyobserver.events.kinds import Verdict
 from pyobserver.events.payload import copy_of
 from pyobserver.events.values import ToolCall
-from pyobserver.host.handles import Turn, _Span, current_run
+from pyobserver.host.handles import Turn, _Span, current_run, why_cut_short
 from pyobserver.host.host import ObserverHost
 from pyobserver.tools.actions import announce
 from pyobserver.tools.context import ToolContext
@@ -29,7 +29,7 @@ _canonical = json.JSONEncoder(
 ).encode
 
 
-class Trail(_Span):
+class GatedCall(_Span):
     """Starts with `tool.call` and ends with one last decision and one `tool.result`.
 
     It is a child of its turn, so a turn that ends first stops the call.
@@ -59,6 +59,7 @@ class Trail(_Span):
         self._subject = bound.turn, call.call_id, call.name
         self._run_id = bound.run_id
         self._result: ToolPostContext | None = None
+        self._stop_reason: str | None = None
         self.token = bound.cancel_token
         start = ToolPreContext(*self._subject, input=copy_of(call.input), run_id=self._run_id)
         self._begin(turn, start, self._host)
@@ -100,6 +101,11 @@ class Trail(_Span):
         self.token.cancel()
         return self.finish(Verdict.STOPPED, reason, self._stopped_text())
 
+    def _end_with_parent(self, error: str | None, stop_reason: str | None) -> None:
+        if self._claim_end():
+            self._stop_reason = why_cut_short(error, stop_reason)
+            self._emit_end(error, stop_reason)
+
     def _emit_end(self, error: str | None, stop_reason: str | None) -> None:
         self.token.cancel()
         reason = stop_reason or error or "its turn ended first"
@@ -122,6 +128,7 @@ class Trail(_Span):
             output=output,
             is_error=is_error,
             duration_ms=self._elapsed_ms(),
+            stop_reason=self._stop_reason,
             run_id=self._run_id,
         )
 

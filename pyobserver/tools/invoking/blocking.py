@@ -19,7 +19,7 @@ def outcome_of(function: Callable[[], Any]) -> Outcome:
         return None, error
 
 
-class Calling:
+class Invoker:
     """The methods are async so that the gate's steps are written once. These never suspend."""
 
     async def policy(self, function: Callable[[], Any], token: CancellationToken) -> Outcome:
