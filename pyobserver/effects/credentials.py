@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import bisect
 import contextlib
-import functools
 import itertools
 import json
 import re
@@ -14,26 +13,15 @@ from typing import Any
 from urllib.parse import quote, quote_plus, unquote, unquote_plus, urlsplit
 
 from pyobserver.effects.codec import TAG, decode, encode
+from pyobserver.redaction.credentials import is_secret
 
 _MASK = "<redacted>"
 # Shorter values are stand-ins such as "test", and masking those would damage ordinary text.
 _MIN_SECRET_CHARS = 8
 # A request must match under any stand-in key, also one such as "placeholder" that a prompt holds.
 _MIN_SECRET_CHARS_IN_REQUEST = 16
-_SECRET_NAME = re.compile(
-    r"(key|token|secret|password|passwd|pwd|signature|credentials?|cookie2?|jwt|assertion"
-    r"|auth|authorization|authentication|bearer|session(id)?)(-|$)|^(sig|code|pass)$"
-)
-_PAGING_NAME = re.compile(r"(page|next|continuation|idempotency)-?(token|key)$")
 _PARAMETER = re.compile(r'([\w-]{1,64})="([^"]+)"')
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
-
-
-@functools.lru_cache(maxsize=1024)
-def is_secret(name: str) -> bool:
-    """Whether a header or query parameter of this name holds a credential."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[_.\s]", "-", name).lower()
-    return bool(_SECRET_NAME.search(words)) and not _PAGING_NAME.search(words)
 
 
 def split_url(url: str) -> tuple[str, list[str]]:

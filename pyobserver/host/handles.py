@@ -17,6 +17,7 @@ from pyobserver.host import scope
 
 if TYPE_CHECKING:
     from pyobserver.host.host import ObserverHost
+    from pyobserver.host.requests import Requests
 
 Handle = TypeVar("Handle", bound="_Span")
 CANCELLED = "cancelled"
@@ -123,13 +124,14 @@ class _Span:
 class Run(_Span):
     """One run of the agent, from `ObserverHost.run`. Inside its `with` it is `current_run()`."""
 
-    __slots__ = (*_Span._SLOTS, "_next_index", "_scopes", "host", "id", "session_id")
+    __slots__ = (*_Span._SLOTS, "_next_index", "_requests", "_scopes", "host", "id", "session_id")
 
     def __init__(self, host: ObserverHost, start: contexts.RunStartContext) -> None:
         self.host = host
         self.id = start.run_id
         self.session_id = start.session_id
         self._next_index = itertools.count()
+        self._requests: dict[int, Requests] = {}  # by process, as a fork may copy a held lock
         self._scopes: list[tuple[scope.Scope, Any]] = []
         self._begin(None, start, host)
 
@@ -195,6 +197,18 @@ class Turn(_core.TurnCore, _Span):
         """Start a tool call. Without a `call_id` it gets a fresh one."""
         return Call(self, name, input, f"call_{new_id()}" if call_id is None else call_id)
 
+    def request(self, /, messages: Any = None, **arguments: Any) -> None:
+        """Report what the model is about to be asked. It takes the arguments of the SDK's call.
+
+        What the run's previous request has said is left out, and credentials among the tools and
+        settings are masked. Nothing that it is given is changed, and no iterator is read.
+        """
+        # Only those who report requests pay for compiling the patterns of credentials.
+        from pyobserver.host.requests import Requests
+
+        requests = self.run._requests.setdefault(os.getpid(), Requests())
+        requests.report(self.emit, self.index, {"messages": messages, **arguments})
+
     def usage(
         self,
         input_tokens: int | None = None,
@@ -209,7 +223,8 @@ class Turn(_core.TurnCore, _Span):
     ) -> None:
         """Report the tokens of one model call. A count that is not known is None, never 0.
 
-        `cost` is what the provider says that it charged, in US dollars.
+        `cost` is what the provider says that it charged, in US dollars. `provider` is its id
+        in genai-prices, such as `openai`.
         """
         self.emit(
             contexts.UsageContext(

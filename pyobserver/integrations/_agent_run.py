@@ -72,7 +72,7 @@ class AgentRun:
         self._has_ended = False
 
     def ask(
-        self, query: str, model: str, request: object, past_calls: Container[str] | None = None
+        self, query: str, model: str, retry_key: object, past_calls: Container[str] | None = None
     ) -> ModelCall:
         """A model call begins: the next turn, or another attempt at one that failed.
 
@@ -81,14 +81,14 @@ class AgentRun:
         """
         with self._lock:
             for asked, calls in list(self._replied.items()):
-                if asked.error is not None and asked.request == request:
+                if asked.error is not None and asked.retry_key == retry_key:
                     asked.try_again(model)
                     return asked
                 if not asked.is_running and all(call.is_passed_over(past_calls) for call in calls):
                     for call in list(calls):
                         self.give_up(call, "Unanswered: the model was called again")
                     self._end_turn(asked)
-            asked = ModelCall(self.run.turn(query), model, request)
+            asked = ModelCall(self.run.turn(query), model, retry_key)
             self._open_turns[asked] = set()
             return asked
 
@@ -117,7 +117,7 @@ class AgentRun:
     def _end_turn(self, asked: ModelCall, error: Any = None, reason: str | None = None) -> None:
         self._replied.pop(asked, None)
         if self._open_turns.pop(asked, None) is not None:
-            asked.request = None
+            asked.retry_key = None
             # A reply is also left when the run fails around it, which is then the turn's cause.
             if asked.error or (asked.stop_reason and error is None):
                 error, reason = asked.error, asked.stop_reason

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pyobserver import (
@@ -45,6 +45,8 @@ class Reply:
     stop_reason: str | None = None
     model: str = ""
     tokens: Tokens = Tokens()  # noqa: RUF009
+    cost: float | None = None
+    provider: str | None = None
 
 
 def is_cancellation(error: object) -> bool:
@@ -56,12 +58,13 @@ def ms_between(began: float, ended: float) -> float:
 
 
 class ModelCall:
-    """`request` is whatever tells, by `==`, that a later call tries this one again."""
+    """`retry_key` is whatever tells, by `==`, that a later call tries this one again."""
 
-    def __init__(self, turn: Turn, model: str, request: object) -> None:
+    def __init__(self, turn: Turn, model: str, retry_key: object) -> None:
         self.turn = turn
         self.model = model
-        self.request = request
+        self.retry_key = retry_key
+        self.provider: str | None = None
         self.attempt = 1
         self._begin_attempt()
 
@@ -124,8 +127,9 @@ class ModelCall:
         self.turn.emit(StreamFailureContext(self.turn.index, why, model=model))
         text = "".join(self._text) or partial.text
         thinking = "".join(self._thinking) or partial.thinking
+        reason = self.stop_reason or "error"
         self._emit_reply(
-            Reply(text, thinking, (), self.stop_reason or "error", model, partial.tokens)
+            replace(partial, text=text, thinking=thinking, tool_calls=(), stop_reason=reason)
         )
 
     def _emit_reply(self, reply: Reply) -> None:
@@ -144,5 +148,6 @@ class ModelCall:
             turn.emit(
                 ToolCallReceivedContext(turn.index, call.call_id, call.name, input=call.input)
             )
-        if reply.tokens != Tokens():
-            turn.usage(**reply.tokens._asdict(), model=model)
+        if reply.tokens != Tokens() or reply.cost is not None:
+            provider = reply.provider or self.provider
+            turn.usage(**reply.tokens._asdict(), model=model, cost=reply.cost, provider=provider)

@@ -77,7 +77,7 @@ def redact_secrets(row: _Row) -> _Row:
 
 def _clean(value: Any, is_secret: bool = False) -> Any:
     if isinstance(value, str):
-        return REDACTED if is_secret and value else _clean_text(value)
+        return REDACTED if is_secret and value else clean_text(value)
     if isinstance(value, list | tuple):
         # A header is often a pair of name and value.
         if len(value) == 2 and isinstance(value[0], str) and _is_secret_name(value[0]):
@@ -101,14 +101,14 @@ def _as_argument(before: Any, item: Any) -> Any:
         return item
     if (option := _ANY_OPTION.fullmatch(before)) is None:
         return item
-    return REDACTED if option["secret"] else _clean_text(f"-u {item}").removeprefix("-u ")
+    return REDACTED if option["secret"] else clean_text(f"-u {item}").removeprefix("-u ")
 
 
 def _is_secret_name(name: str) -> bool:
     return _SECRET_NAME.search(name, max(len(name) - _LONGEST_NAME, 0)) is not None
 
 
-def _clean_text(text: str) -> str:
+def clean_text(text: str) -> str:
     if len(text) < 7:
         return text
     text = _KEY.sub(REDACTED, text)

@@ -1,7 +1,16 @@
 """Turn a model's reply, as bytes or as an SDK's objects, into the events of a turn."""
 
+from pyobserver.streams.billing import provider_id, reported_cost
 from pyobserver.streams.reading import aread_sse, read_reply, read_sse
 from pyobserver.streams.reply import StreamError
 from pyobserver.streams.tapping import tap
 
-__all__ = ["StreamError", "aread_sse", "read_reply", "read_sse", "tap"]
+__all__ = [
+    "StreamError",
+    "aread_sse",
+    "provider_id",
+    "read_reply",
+    "read_sse",
+    "reported_cost",
+    "tap",
+]

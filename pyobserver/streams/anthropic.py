@@ -112,6 +112,7 @@ class AnthropicFold(Fold):
 
     def _take_usage(self, sent: Fields) -> bool:
         """Counts are running totals. Returns whether the output's was among them."""
+        self.sent_usage = sent or self.sent_usage
         inputs = _input_counts(sent)
         # Some gateways close with zeros for what they gave at the start.
         if any(inputs) or not any(self._inputs):

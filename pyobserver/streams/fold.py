@@ -37,6 +37,8 @@ class Fold:
         self.thinking: list[str] = []
         self.calls: list[PendingCall] = []
         self.model = ""
+        self.provider: str | None = None  # if the reply itself shows it
+        self.sent_usage: Fields = {}  # which may also hold a cost
         self.stop_reason = ""
         self.error = ""
         self.saw_last_event = False

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from pyobserver.events.contexts import ResponseContext
 from pyobserver.events.jsontext import loads
 from pyobserver.host.handles import Turn
+from pyobserver.streams.billing import litellm_cost, provider_of_source
 from pyobserver.streams.diagnosis import looks_like
 from pyobserver.streams.reply import Reply
 from pyobserver.streams.sse import SseParser
@@ -17,16 +18,20 @@ _CHUNK_TYPES = (bytes, bytearray, memoryview, str)
 
 
 def read_sse(
-    chunks: Iterable[Chunk] | Chunk, turn: Turn, format: str | None = None
+    chunks: Iterable[Chunk] | Chunk,
+    turn: Turn,
+    format: str | None = None,
+    *,
+    provider: str | None = None,
 ) -> ResponseContext:
     """Emit the events of a streamed reply as its bytes come, cut anywhere, and return it.
 
     `format` is `openai-chat`, `openai-responses`, `anthropic` or `gemini`, and detected when None.
     Reading stops at the reply's last event; the source is the caller's to close. If the reply
     reports an error or breaks off, what came is emitted and `StreamError` is raised. An exception
-    of the source passes, after the same events.
+    of the source passes, after the same events. `provider` goes into the `usage`.
     """
-    reply = Reply(turn, format)
+    reply = Reply(turn, format, provider)
     parser = SseParser(reply)
     source = iter((chunks,) if isinstance(chunks, _CHUNK_TYPES) else chunks)
     try:
@@ -39,10 +44,14 @@ def read_sse(
 
 
 async def aread_sse(
-    chunks: AsyncIterable[Chunk], turn: Turn, format: str | None = None
+    chunks: AsyncIterable[Chunk],
+    turn: Turn,
+    format: str | None = None,
+    *,
+    provider: str | None = None,
 ) -> ResponseContext:
     """`read_sse` for an async source. If the task is cancelled, the response says `cancelled`."""
-    reply = Reply(turn, format)
+    reply = Reply(turn, format, provider)
     parser = SseParser(reply)
     source = aiter(chunks)
     try:
@@ -57,13 +66,14 @@ async def aread_sse(
     return parser.finish()
 
 
-def read_reply(reply: object, turn: Turn) -> ResponseContext:
+def read_reply(reply: object, turn: Turn, *, provider: str | None = None) -> ResponseContext:
     """Emit the events of a reply that was not streamed: an SDK's object, a dict, or JSON text.
 
     They are those of `read_sse` without deltas and times. A reply that reports an error, or is
     none, raises `StreamError` after its events.
     """
-    whole = Reply(turn, streamed=False)
+    whole = Reply(turn, None, provider or provider_of_source(reply), streamed=False)
+    whole.sdk_cost = litellm_cost(reply)
     if isinstance(reply, bytes | str):
         data = reply.encode("utf-8", "surrogatepass") if isinstance(reply, str) else reply
         try:

@@ -9,6 +9,7 @@ from pyobserver.events.contexts import ResponseContext
 from pyobserver.events.values import ToolCall, describe_error
 from pyobserver.host.handles import CANCELLED, Turn, is_cancellation
 from pyobserver.streams.anthropic import AnthropicFold
+from pyobserver.streams.billing import provider_of_usage, reported_cost
 from pyobserver.streams.fold import NO_USAGE, Fold, Usage
 from pyobserver.streams.gemini import GeminiFold
 from pyobserver.streams.openai.chat import ChatFold
@@ -38,12 +39,23 @@ class _Undetected(Fold):
 class Reply:
     response: ResponseContext  # once it has ended
 
-    def __init__(self, turn: Turn, format: str | None = None, *, streamed: bool = True) -> None:
+    def __init__(
+        self,
+        turn: Turn,
+        format: str | None = None,
+        provider: str | None = None,
+        *,
+        streamed: bool = True,
+    ) -> None:
         if not isinstance(turn, Turn):
             raise TypeError(f"turn must be a handle from run.turn(), not {type(turn).__name__}")
         if format is not None and format not in FOLDS:
             raise ValueError(f"format must be None or one of {', '.join(FOLDS)}, not {format!r}")
+        if provider is not None and not isinstance(provider, str):
+            raise TypeError(f"provider must be None or an id such as 'openai', not {provider!r}")
         self.turn = turn
+        self.provider = provider
+        self.sdk_cost: float | None = None  # used if the provider reports none
         self._wanted_format = format
         self._streamed = streamed
         self._began = time.perf_counter()
@@ -180,7 +192,8 @@ class Reply:
                     index, call.call_id, call.name, input=call.input, run_id=run_id
                 )
             )
-        if (usage := fold.usage()) != NO_USAGE:
+        cost = reported_cost(fold.sent_usage)
+        if (usage := fold.usage()) != NO_USAGE or cost is not None:
             emit(
                 contexts.UsageContext(
                     index,
@@ -190,6 +203,8 @@ class Reply:
                     cache_write_tokens=usage.cache_write_tokens,
                     reasoning_tokens=usage.reasoning_tokens,
                     model=model,
+                    cost=self.sdk_cost if cost is None else cost,
+                    provider=self.provider or fold.provider or provider_of_usage(fold.sent_usage),
                     run_id=run_id,
                 )
             )

@@ -14,19 +14,22 @@ Stream = TypeVar("Stream")
 _set = object.__setattr__
 
 
-def tap(stream: Stream, turn: Turn, format: str | None = None) -> Stream:
+def tap(
+    stream: Stream, turn: Turn, format: str | None = None, *, provider: str | None = None
+) -> Stream:
     """Emit the events of an SDK's sync or async stream while its items pass on unchanged.
 
     It takes the streams of `openai`, `anthropic`, `google-genai` and LiteLLM, what their
     `.stream()` helpers return, entered or not, and any iterable of dicts. The result has the
     stream's methods and works in `with`. It raises only what the stream raises: a reply that fails
     quietly gives `stream.failure` and no exception. If the reply fails or is left early, the turn
-    says so when it ends, unless a later reply in it goes well.
+    says so when it ends, unless a later reply in it goes well. `provider` goes into the `usage`,
+    in place of the one that the stream's address shows.
     """
     if not (_is_manager(stream) or _is_iterable(stream)) or isinstance(stream, _NO_STREAMS):
         hint = "await it first" if inspect.isawaitable(stream) else _HINT
         raise TypeError(f"tap() needs a stream, not {type(stream).__name__}: {hint}")
-    return cast(Stream, _wrap(stream, Watch(turn, format)))
+    return cast(Stream, _wrap(stream, Watch(turn, format, provider)))
 
 
 _NO_STREAMS = (str, bytes, bytearray, dict)
@@ -54,8 +57,7 @@ def _wrap(stream: Any, watch: Watch) -> _Proxy:
         # helper's generator looks up the raw stream at its first step, and never again.
         name = "_iterator" if _has_begun(stream._iterator) else "_raw_stream"
         setattr(stream, name, _proxy(getattr(stream, name), watch, folds=True))
-    watch.source = stream
-    watch.is_async = not hasattr(stream, "__iter__")
+    watch.attach(stream)
     return _proxy(stream, watch, folds=not is_helper)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
 from pyobserver.host.handles import CANCELLED, Turn
+from pyobserver.streams.billing import provider_of_source
 from pyobserver.streams.reply import Reply, set_default_outcome
 
 # The loop holds its tasks only weakly.
@@ -20,8 +21,8 @@ def _skip(item: object) -> bool:
 
 
 class Watch:
-    def __init__(self, turn: Turn, format: str | None) -> None:
-        self._reply = Reply(turn, format)
+    def __init__(self, turn: Turn, format: str | None, provider: str | None) -> None:
+        self._reply = Reply(turn, format, provider)
         self._siblings = cast("dict[object, None]", turn._children)
         self._siblings[self] = None
         self.is_over = False
@@ -31,6 +32,11 @@ class Watch:
         self.loop_was_left = False
         # Each item goes to `skim`, and to `see` if that returns False.
         self.skim: Callable[[Any], bool] = self._reply.fold.skim
+
+    def attach(self, source: Any) -> None:
+        self.source = source
+        self.is_async = not hasattr(source, "__iter__")
+        self._reply.provider = self._reply.provider or provider_of_source(source)
 
     def see(self, item: object) -> None:
         if self.is_over:

@@ -21,21 +21,28 @@ from pyobserver.streams import StreamError, read_reply, tap
 
 
 class ClientModelCall:
-    def __init__(self, host: ObserverHost, query: str, model: str, streamed: bool) -> None:
+    def __init__(
+        self, host: ObserverHost, query: str, model: str, provider: str | None, streamed: bool
+    ) -> None:
         outer = current_run()
         run = outer if outer is not None and outer.host is host else host.run(parent=outer)
         self._own_run = None if run is outer else run
         self._turn = run.turn(query)
         self._model = model
+        self._provider = provider
         self._streamed = streamed
         self._attempt = 1
         self._feed = Feed()
-        self._tap: Any = tap(self._feed, self._turn) if streamed else None
+        self._tap: Any = tap(self._feed, self._turn, provider=provider) if streamed else None
         self._unparsed: object = None
         self._is_read_as_items = False
         self._bytes = bytearray()  # a whole body, or the unfinished line of a stream
         self._on_drop: Any = None
         self._open = [True]  # popping is atomic, so of two threads that end it only one does
+
+    @harmless
+    def report_request(self, options: Any) -> None:
+        self._turn.request(**{**options.json_data, **(options.extra_json or {})})
 
     def before(self, parser: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """`.parse()` can refuse a reply that came whole and was paid for."""
@@ -145,7 +152,7 @@ class ClientModelCall:
             if turn.ended:
                 return
             if whole_reply is not None:
-                read_reply(whole_reply, turn)
+                read_reply(whole_reply, turn, provider=self._provider)
             else:
                 self._feed.stop(self._tap or tap(self._feed, turn), error)
                 outcome = turn.outcome  # how the tap found that the reply ended

@@ -8,11 +8,13 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pyobserver import ObserverHost
 from pyobserver.integrations._common import checked_host, field, harmless, query_of
 from pyobserver.integrations.client.model_call import ClientModelCall
+from pyobserver.streams import provider_id
 
 _Client = TypeVar("_Client")
 _MODEL_PATHS = ("/chat/completions", "/completions", "/responses", "/v1/messages")
@@ -21,12 +23,20 @@ _current_model_call: ContextVar[ClientModelCall | None] = ContextVar(
 )
 
 
-def observe_client(client: _Client, host: ObserverHost) -> _Client:
+@dataclass
+class _Reporting:
+    client: Any
+    host: ObserverHost
+    requests: bool
+
+
+def observe_client(client: _Client, host: ObserverHost, *, requests: bool = False) -> _Client:
     """Report each model call of an `openai` or `anthropic` client to `host`. Returns the client.
 
     A call, streamed or not, becomes a turn of the current run, or a run of its own. Only this
     client changes, and the copies that `with_options` makes of it from now on. Its requests stay
-    as they are, and it returns the SDK's own objects. Observing it again for one host does nothing.
+    as they are, and it returns the SDK's own objects. With `requests`, what the model is asked is
+    reported too. Observing it again for one host can turn that on, and does nothing else.
     """
     checked_host(host)
     target: Any = client
@@ -35,27 +45,27 @@ def observe_client(client: _Client, host: ObserverHost) -> _Client:
             f"observe_client() takes an OpenAI or Anthropic client, not {type(client).__name__}: "
             "for other SDKs use pyobserver.streams.tap()"
         )
-    observed_by = vars(client).get("_pyobserver_host")
-    if observed_by is host:
+    if (earlier := vars(client).get("_pyobserver")) is not None and earlier.host is host:
+        earlier.requests |= bool(requests)
         return client
-    if observed_by is not None:
+    if earlier is not None:
         raise ValueError(
             "the client already reports to another host: register more observers there"
         )
-    target._pyobserver_host = host
+    target._pyobserver = reporting = _Reporting(client, host, bool(requests))
     # Resources hold bound methods such as `client.post`, but those all look up `self.request`.
     is_async = inspect.iscoroutinefunction(inspect.unwrap(target.request))
-    target.request = (_async_request if is_async else _sync_request)(target.request, host)
-    target.copy = target.with_options = _observed_copy(target.copy, host)
+    target.request = (_async_request if is_async else _sync_request)(target.request, reporting)
+    target.copy = target.with_options = _observed_copy(target.copy, reporting)
     if hasattr(client, "_sleep_for_retry"):
         target._sleep_for_retry = _reported_retry(target._sleep_for_retry)
     return client
 
 
-def _sync_request(send: Callable[..., Any], host: ObserverHost) -> Callable[..., Any]:
+def _sync_request(send: Callable[..., Any], reporting: _Reporting) -> Callable[..., Any]:
     @functools.wraps(send)
     def request(cast_to: object, options: Any, **kwargs: Any) -> Any:
-        with _calling(host, options, kwargs) as call:
+        with _calling(reporting, options, kwargs) as call:
             result = send(cast_to, options, **kwargs)
             if call:
                 call.answered(result, is_async=False)
@@ -64,10 +74,10 @@ def _sync_request(send: Callable[..., Any], host: ObserverHost) -> Callable[...,
     return request
 
 
-def _async_request(send: Callable[..., Any], host: ObserverHost) -> Callable[..., Any]:
+def _async_request(send: Callable[..., Any], reporting: _Reporting) -> Callable[..., Any]:
     @functools.wraps(send)
     async def request(cast_to: object, options: Any, **kwargs: Any) -> Any:
-        with _calling(host, options, kwargs) as call:
+        with _calling(reporting, options, kwargs) as call:
             result = await send(cast_to, options, **kwargs)
             if call:
                 call.answered(result, is_async=True)
@@ -78,9 +88,9 @@ def _async_request(send: Callable[..., Any], host: ObserverHost) -> Callable[...
 
 @contextlib.contextmanager
 def _calling(
-    host: ObserverHost, options: Any, kwargs: dict[str, Any]
+    reporting: _Reporting, options: Any, kwargs: dict[str, Any]
 ) -> Iterator[ClientModelCall | None]:
-    call = _begin(host, options, bool(kwargs.get("stream")))
+    call = _begin(reporting, options, bool(kwargs.get("stream")))
     token = _current_model_call.set(call)
     try:
         yield call
@@ -95,22 +105,26 @@ def _calling(
 
 
 @harmless
-def _begin(host: ObserverHost, options: Any, streamed: bool) -> ClientModelCall | None:
+def _begin(reporting: _Reporting, options: Any, streamed: bool) -> ClientModelCall | None:
     if options.method.lower() != "post" or options.url.partition("?")[0] not in _MODEL_PATHS:
         return None
     body = options.json_data
     query = query_of(field(body, "messages") or field(body, "input") or field(body, "prompt"))
     model = field(body, "model")
-    call = ClientModelCall(host, query, model if isinstance(model, str) else "", streamed)
+    model = model if isinstance(model, str) else ""
+    provider = provider_id(reporting.client.base_url)
+    call = ClientModelCall(reporting.host, query, model, provider, streamed)
+    if reporting.requests:
+        call.report_request(options)
     if not streamed and callable(options.post_parser):
         options.post_parser = call.before(options.post_parser)
     return call
 
 
-def _observed_copy(copy: Callable[..., Any], host: ObserverHost) -> Callable[..., Any]:
+def _observed_copy(copy: Callable[..., Any], reporting: _Reporting) -> Callable[..., Any]:
     @functools.wraps(copy)
     def observed(*args: Any, **kwargs: Any) -> Any:
-        return observe_client(copy(*args, **kwargs), host)
+        return observe_client(copy(*args, **kwargs), reporting.host, requests=reporting.requests)
 
     return observed
 

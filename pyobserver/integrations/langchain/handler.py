@@ -9,6 +9,7 @@ from uuid import UUID
 from pyobserver import ObserverHost
 from pyobserver.integrations._agent_run import AgentRun, OpenCall
 from pyobserver.integrations._common import checked_host, needs_extra
+from pyobserver.integrations._model_call import ModelCall
 
 with needs_extra("langchain"):
     from langchain_core.callbacks import BaseCallbackHandler
@@ -16,6 +17,7 @@ with needs_extra("langchain"):
     from langchain_core.outputs import LLMResult
 
     from pyobserver.integrations.langchain import messages as messages_
+    from pyobserver.integrations.langchain.request import arguments_of, provider_of
     from pyobserver.integrations.langchain.tree import Tree, is_control_flow, is_interrupt
 
 if not TYPE_CHECKING:
@@ -29,13 +31,14 @@ class ObserverCallbackHandler(BaseCallbackHandler):
 
     The outermost chain or graph is a run, and each model call in it a turn. An inner graph or a
     tool that calls a model is a child run. The session is `session_id`, unless the run's metadata
-    has a `session_id` or `thread_id`.
+    has a `session_id` or `thread_id`. With `requests`, what the model is asked is reported too.
     """
 
     run_inline = True  # or each token of an async run would go through a thread pool
 
-    def __init__(self, host: ObserverHost, *, session_id: str = "") -> None:
+    def __init__(self, host: ObserverHost, *, session_id: str = "", requests: bool = False) -> None:
         self._host = checked_host(host)
+        self._requests = requests
         self._tree = Tree(host, session_id)
 
     def __eq__(self, other: object) -> bool:
@@ -85,10 +88,13 @@ class ObserverCallbackHandler(BaseCallbackHandler):
         history = messages[0]
         agent = self._tree.agent_for_model(node)
         _settle(agent, history)
-        request = len(history), history[-1].content if history else None
+        retry_key = len(history), history[-1].content if history else None
         past_calls = messages_.call_ids(history) if agent.has_open_calls else ()
         node.wants_structured_output = "ls_structured_output_format" in (info.get("options") or ())
-        node.asked = agent.ask(messages_.query_of(history), _model_name(info), request, past_calls)
+        node.asked = agent.ask(
+            messages_.query_of(history), _model_name(info), retry_key, past_calls
+        )
+        self._describe(node.asked, history, serialized, info)
 
     def on_llm_start(
         self, serialized: Any, prompts: list[str], *, run_id: UUID, **info: Any
@@ -96,6 +102,14 @@ class ObserverCallbackHandler(BaseCallbackHandler):
         node = self._tree.enter(run_id, serialized, info, joins=True)
         agent = self._tree.agent_for_model(node)
         node.asked = agent.ask(prompts[0], _model_name(info), prompts[0], ())
+        self._describe(node.asked, prompts[0], serialized, info)
+
+    def _describe(
+        self, asked: ModelCall, history: list[BaseMessage] | str, serialized: Any, info: Any
+    ) -> None:
+        asked.provider = provider_of(serialized, info)
+        if self._requests:
+            asked.turn.request(**arguments_of(history, info) | {"model": asked.model})
 
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, run_id: UUID, **info: Any) -> None:
         if (node := self._tree.get(run_id)) and (asked := node.asked) and not node.has_events:

@@ -12,6 +12,7 @@ from langchain_core.outputs import LLMResult
 from pyobserver import ToolCall
 from pyobserver.integrations._common import text_of
 from pyobserver.integrations._model_call import Reply, Tokens
+from pyobserver.streams import reported_cost
 
 
 def query_of(messages: Sequence[BaseMessage]) -> str:
@@ -62,6 +63,8 @@ def reply_of(result: LLMResult | None) -> Reply:
         sent = facts.get("token_usage") or {}
         tokens = Tokens(sent.get("prompt_tokens"), sent.get("completion_tokens"))
         reply = Reply(generation.text, tokens=tokens)
+    if reply.tokens != Tokens():  # or it came from LangChain's cache, and cost nothing now
+        reply.cost = reported_cost({**facts, **(facts.get("token_usage") or {})})
     facts["reason"] = (facts.get("incomplete_details") or {}).get("reason")
     reasons = ("finish_reason", "stop_reason", "stopReason", "done_reason", "reason", "status")
     reply.stop_reason = _first_string(facts, reasons) or None

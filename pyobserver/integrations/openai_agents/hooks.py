@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Coroutine, Iterable
 from typing import Any
 
 from agents import (
@@ -24,7 +25,8 @@ from pyobserver import ObserverHost
 from pyobserver.integrations._agent_run import AgentRun, OpenCall
 from pyobserver.integrations._common import field, harmless, parsed_input, query_of
 from pyobserver.integrations._model_call import ModelCall, Reply, Tokens
-from pyobserver.streams import read_reply
+from pyobserver.integrations.openai_agents.request import Prepared
+from pyobserver.streams import read_reply, reported_cost
 
 active_hooks: contextvars.ContextVar[ReportingHooks | None] = contextvars.ContextVar(
     "pyobserver_agents_hooks", default=None
@@ -38,10 +40,11 @@ _LAST = ("response.completed", "response.incomplete", "response.failed")
 class ReportingHooks(RunHooks[Any]):
     """Reports each step, and passes it on to the caller's own hooks."""
 
-    def __init__(self, agent: AgentRun, theirs: Any, run_config: object) -> None:
+    def __init__(self, agent: AgentRun, theirs: Any, run_config: object, requests: bool) -> None:
         self.agent = agent
         self._theirs = theirs
         self._run_config = run_config
+        self._requests = requests
         self._asked: ModelCall | None = None
         self._is_streamed = False
         self._streamed_response: Any = None
@@ -53,11 +56,17 @@ class ReportingHooks(RunHooks[Any]):
     async def on_agent_end(self, context: Any, agent: Any, output: Any) -> None:
         await self._theirs.on_agent_end(context, agent, output)
 
-    async def on_llm_start(
+    def on_llm_start(
         self, context: Any, agent: Any, system_prompt: Any, input_items: Any
-    ) -> None:
-        await self._theirs.on_llm_start(context, agent, system_prompt, input_items)
-        self._ask(agent, input_items)
+    ) -> Coroutine[Any, Any, None]:
+        # Not async, since only now is the caller's frame at hand: the hook runs as its own task.
+        prepared = Prepared.in_frame(sys._getframe(1))
+
+        async def start() -> None:
+            await self._theirs.on_llm_start(context, agent, system_prompt, input_items)
+            self._ask(agent, system_prompt, input_items, prepared)
+
+        return start()
 
     async def on_llm_end(self, context: Any, agent: Any, response: ModelResponse) -> None:
         self._answered(response)
@@ -76,12 +85,16 @@ class ReportingHooks(RunHooks[Any]):
         await self._theirs.on_handoff(context, from_agent, to_agent)
 
     @harmless
-    def _ask(self, agent: Any, input_items: list[Any]) -> None:
+    def _ask(self, agent: Any, system: Any, input_items: list[Any], prepared: Prepared) -> None:
         self._settle(input_items)
         model = field(self._run_config, "model") or agent.model or get_default_model()
         name = model if isinstance(model, str) else getattr(model, "model", "")
         self._streamed_response = None
-        self._asked = self.agent.ask(query_of(input_items), str(name), len(input_items))
+        self._asked = asked = self.agent.ask(query_of(input_items), str(name), len(input_items))
+        asked.provider = prepared.provider()
+        if self._requests:
+            said = {"messages": input_items, "system": system, "model": asked.model}
+            asked.turn.request(**prepared.arguments() | said)
 
     @harmless
     def _answered(self, response: ModelResponse) -> None:
@@ -100,6 +113,8 @@ class ReportingHooks(RunHooks[Any]):
         reply = Reply(
             read.text, read.thinking, read.tool_calls, None, model, _tokens(response.usage)
         )
+        sent = field(response, "raw_usage") or field(self._streamed_response, "usage")
+        reply.cost = reported_cost(sent)
         self.agent.answered(asked, reply)
 
     @harmless
@@ -217,7 +232,9 @@ class ReportingHooks(RunHooks[Any]):
             error = asyncio.CancelledError()
         if error is not None and self._asked is not None:
             usage = field(self._streamed_response, "usage")
-            self.agent.failed(self._asked, error, Reply(tokens=_tokens(usage)))
+            self.agent.failed(
+                self._asked, error, Reply(tokens=_tokens(usage), cost=reported_cost(usage))
+            )
         return error
 
 

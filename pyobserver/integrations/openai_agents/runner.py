@@ -28,12 +28,14 @@ class ObservedRunner:
     """Use it in place of `agents.Runner`: it has the same methods, arguments and results.
 
     A run that begins inside one of its runs, as with `agent.as_tool()`, is a child run. The session
-    is `session_id`, unless the run has a `session` or a `conversation_id`.
+    is `session_id`, unless the run has a `session` or a `conversation_id`. With `requests`, what
+    the model is asked is reported too.
     """
 
-    def __init__(self, host: ObserverHost, *, session_id: str = "") -> None:
+    def __init__(self, host: ObserverHost, *, session_id: str = "", requests: bool = False) -> None:
         self._host = checked_host(host)
         self._session_id = session_id
+        self._requests = requests
 
     async def run(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResult:
         with self._active():
@@ -74,7 +76,9 @@ class ObservedRunner:
             metadata={"agent": agent.name},
         )
         theirs = options.get("hooks") or RunHooks()
-        options["hooks"] = hooks = ReportingHooks(AgentRun(run), theirs, options.get("run_config"))
+        options["hooks"] = hooks = ReportingHooks(
+            AgentRun(run), theirs, options.get("run_config"), self._requests
+        )
         return hooks
 
 

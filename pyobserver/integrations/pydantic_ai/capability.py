@@ -24,12 +24,15 @@ from pyobserver.integrations._common import (
     text_of,
 )
 from pyobserver.integrations._model_call import ModelCall, Reply, Tokens
+from pyobserver.streams import provider_id
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import DeferredToolRequests, RunContext, exceptions, messages
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
     from pydantic_ai.models import Model, StreamedResponse
     from pydantic_ai.models.wrapper import WrapperModel
+
+    from pyobserver.integrations.pydantic_ai.request import arguments_of
 
 _DEFERRALS = (exceptions.ApprovalRequired, exceptions.CallDeferred)
 _EVENT_FIELDS = {field.name for field in dataclasses.fields(messages.CustomEvent)}
@@ -40,12 +43,21 @@ class ObserverCapability(AbstractCapability[Any]):
 
     Deltas come when the run is streamed. `stream=True` streams every request to have them always.
     The session is `session_id`, or else that of the run around this one, or else the conversation.
+    With `requests`, what the model is asked is reported too.
     """
 
-    def __init__(self, host: ObserverHost, *, session_id: str = "", stream: bool = False) -> None:
+    def __init__(
+        self,
+        host: ObserverHost,
+        *,
+        session_id: str = "",
+        stream: bool = False,
+        requests: bool = False,
+    ) -> None:
         self._host = checked_host(host)
         self._session_id = session_id
         self._stream = stream
+        self._requests = requests
         self._report: _Report | None = None
 
     @classmethod
@@ -62,7 +74,9 @@ class ObserverCapability(AbstractCapability[Any]):
         return self._stream
 
     async def for_run(self, ctx: RunContext[Any]) -> ObserverCapability:
-        return ObserverCapability(self._host, session_id=self._session_id, stream=self._stream)
+        return ObserverCapability(
+            self._host, session_id=self._session_id, stream=self._stream, requests=self._requests
+        )
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
         outer = current_run()
@@ -73,7 +87,7 @@ class ObserverCapability(AbstractCapability[Any]):
         with self._host.run(
             session_id=session_id, run_id=ctx.run_id, parent=outer, metadata=metadata
         ) as run:
-            report = self._report = _Report(AgentRun(run, has_late_events=True))
+            report = self._report = _Report(AgentRun(run, has_late_events=True), self._requests)
             try:
                 result = await handler()
             except BaseException as error:
@@ -146,10 +160,13 @@ class _ObservedModel(WrapperModel):
         super().__init__(model)
         self._report = report
 
-    async def request(self, messages: Any, *args: Any, **kwargs: Any) -> Any:
-        asked = self._report.ask(messages, self.wrapped)
+    async def request(
+        self, messages: Any, model_settings: Any, model_request_parameters: Any
+    ) -> Any:
+        given = messages, model_settings, model_request_parameters
+        asked = self._report.ask(self.wrapped, *given)
         try:
-            response = await super().request(messages, *args, **kwargs)
+            response = await super().request(*given)
         except BaseException as error:
             self._report.failed(asked, error, None)
             raise
@@ -158,11 +175,17 @@ class _ObservedModel(WrapperModel):
 
     @contextlib.asynccontextmanager
     async def request_stream(
-        self, messages: Any, *args: Any, **kwargs: Any
+        self,
+        messages: Any,
+        model_settings: Any,
+        model_request_parameters: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> AsyncIterator[StreamedResponse]:
-        asked, stream = self._report.ask(messages, self.wrapped), None
+        given = messages, model_settings, model_request_parameters
+        asked, stream = self._report.ask(self.wrapped, *given), None
         try:
-            async with super().request_stream(messages, *args, **kwargs) as stream:
+            async with super().request_stream(*given, *args, **kwargs) as stream:
                 self._report.opened(asked, stream)
                 yield stream
         except BaseException as error:
@@ -174,14 +197,17 @@ class _ObservedModel(WrapperModel):
 class _Report:
     """Reads the framework's objects for one run."""
 
-    def __init__(self, agent: AgentRun) -> None:
+    def __init__(self, agent: AgentRun, requests: bool) -> None:
         self.agent = agent
+        self._requests = requests
         self._asked: ModelCall | None = None
         self._attempts_told = 0
         self._output_call_id = ""
 
     @harmless
-    def ask(self, history: list[messages.ModelMessage], model: Model) -> ModelCall:
+    def ask(
+        self, model: Model, history: list[messages.ModelMessage], settings: Any, parameters: Any
+    ) -> ModelCall:
         parts = history[-1].parts if history else ()
         self._settle(parts)
         prompts = (part.content for part in parts if isinstance(part, messages.UserPromptPart))
@@ -189,7 +215,13 @@ class _Report:
         self._attempts_told = 0
         query = text_of(next(prompts, ""))
         self._asked = self.agent.ask(query, first_choice.model_name, len(history))
+        if self._requests:
+            self._report_request(self._asked, history, settings, parameters)
         return self._asked
+
+    @harmless
+    def _report_request(self, asked: ModelCall, *given: Any) -> None:
+        asked.turn.request(**arguments_of(*given) | {"model": asked.model})
 
     @harmless
     def opened(self, asked: ModelCall | None, stream: StreamedResponse) -> None:
@@ -289,6 +321,9 @@ def _reply_of(response: messages.ModelResponse) -> Reply:
         details.get("finish_reason") or response.finish_reason,
         response.model_name or "",
         _tokens(response.usage),
+        # The framework adds its own estimate only after the reply has passed through here.
+        None if response.usage.cost is None else float(response.usage.cost),
+        provider_id(response.pricing_provider or response.provider_url or response.provider_name),
     )
 
 

@@ -20,7 +20,6 @@ class ChatFold(Fold):
 
     def __init__(self, emit_text: Emit, emit_thinking: Emit) -> None:
         super().__init__(emit_text, emit_thinking)
-        self._usage: Fields = {}
         self._has_plain_reasoning = False
         self._router = CallRouter(self.calls)
 
@@ -76,6 +75,8 @@ class ChatFold(Fold):
             choice = fields(choice)
             if not choice.get("index"):
                 self._take_choice(choice)
+        if event.get("x_groq"):
+            self.provider = "groq"
         if usage := event.get("usage"):
             self._take_usage(usage)
         elif "x_groq" in event:
@@ -147,11 +148,11 @@ class ChatFold(Fold):
     def _take_usage(self, usage: object) -> None:
         sent = fields(usage)
         # Some fill the chunks around the real counts with zeros.
-        if not self._usage or any(map(sent.get, _COUNTS)):
-            self._usage = dict(sent)
+        if not self.sent_usage or any(map(sent.get, _COUNTS)):
+            self.sent_usage = dict(sent)
 
     def usage(self) -> Usage:
-        usage = openai_usage(self._usage)
+        usage = openai_usage(self.sent_usage)
         return usage if any(usage) or self.stop_reason or self.saw_last_event else NO_USAGE
 
     def tool_calls(self) -> list[PendingCall]:

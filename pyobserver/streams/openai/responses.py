@@ -44,7 +44,6 @@ class ResponsesFold(Fold):
 
     def __init__(self, emit_text: Emit, emit_thinking: Emit) -> None:
         super().__init__(emit_text, emit_thinking)
-        self._usage = Usage()
         self._parts: dict[_Part, list[str]] = {}
         self._last_streamed: dict[bool, list[str]] = {}
         self._calls: dict[Hashable, PendingCall] = {}
@@ -109,7 +108,7 @@ class ResponsesFold(Fold):
 
     def take_whole(self, reply: Fields) -> None:
         self.model = string(reply.get("model")) or self.model
-        self._usage = openai_usage(fields(reply.get("usage")))
+        self.sent_usage = dict(fields(reply.get("usage")))
         status = string(reply.get("status")) or self.stop_reason
         self.stop_reason = string(fields(reply.get("incomplete_details")).get("reason")) or status
         if reply.get("error"):
@@ -186,7 +185,7 @@ class ResponsesFold(Fold):
         call.replace(event.get("arguments") or event.get("input"))
 
     def usage(self) -> Usage:
-        return self._usage
+        return openai_usage(self.sent_usage)
 
 
 def _is_for_client(item: Fields) -> bool:

@@ -1,0 +1,76 @@
+"""The one rule by which a request leaves out what its run's previous request has said."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pyobserver.events.contexts import RequestContext
+from pyobserver.events.convert import to_json_value
+from pyobserver.events.jsontext import dumps
+from pyobserver.redaction.credentials import without_credentials
+
+# What Responses, Completions and Gemini call the messages, and Responses the system prompt.
+_MESSAGE_NAMES = ("messages", "input", "prompt", "contents")
+_SYSTEM_NAMES = ("system", "instructions")
+# The markers by which SDKs tell an argument that was left out from None.
+_NOT_GIVEN = ("NoneType", "NotGiven", "Omit")
+
+
+class Requests:
+    """Of one run. It keeps hashes, since a loop may change its messages in place."""
+
+    def __init__(self) -> None:
+        # Held while emitting, so that the previous request here is also the previous to a reader.
+        self._lock = threading.RLock()
+        self._messages: list[int] = []
+        self._system: int | None = None
+        self._tools: int | None = None
+
+    def report(
+        self, emit: Callable[[RequestContext], None], turn: int, arguments: Mapping[str, Any]
+    ) -> None:
+        params = {k: v for k, v in arguments.items() if type(v).__name__ not in _NOT_GIVEN}
+        model, tools = str(params.pop("model", "")), _listed(params.pop("tools", ()))
+        system = _take(params, _SYSTEM_NAMES, "")
+        given = _take(params, _MESSAGE_NAMES, ())
+        messages = _listed({"role": "user", "content": given} if isinstance(given, str) else given)
+        hashes, system_hash, tools_hash = list(map(_hash, messages)), _hash(system), _hash(tools)
+        with self._lock:
+            pairs = enumerate(zip(hashes, self._messages, strict=False))
+            shorter = min(len(hashes), len(self._messages))
+            kept = next((at for at, (new, old) in pairs if new != old), shorter)
+            request = RequestContext(
+                turn,
+                model=model,
+                system=None if system_hash == self._system else to_json_value(system),
+                messages=to_json_value(messages[kept:]),
+                tools=None if tools_hash == self._tools else _public(tools),
+                params=_public(params) or None,
+                kept=kept,
+            )
+            self._messages, self._system, self._tools = hashes, system_hash, tools_hash
+            emit(request)
+
+
+def _take(params: dict[str, Any], names: tuple[str, ...], default: object) -> Any:
+    for name in names:
+        # In Responses, `prompt` is an object that names a stored template.
+        if name in params and not (name == "prompt" and isinstance(params[name], Mapping)):
+            return params.pop(name)
+    return default
+
+
+def _listed(value: object) -> list[Any]:
+    """An iterator stays one unread item, since the SDK has yet to read it."""
+    return list(value) if isinstance(value, list | tuple | deque) else [value]
+
+
+def _hash(value: object) -> int:
+    return hash(dumps(value))
+
+
+def _public(value: object) -> Any:
+    return without_credentials(to_json_value(value))

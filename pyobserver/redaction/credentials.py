@@ -1,0 +1,55 @@
+"""Knows a credential by the name that it goes under in a request."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+from pyobserver.redaction.secrets import REDACTED, clean_text
+
+_SECRET_NAME = re.compile(
+    r"(key|token|secret|password|passwd|pwd|signature|credentials?|cookie2?|jwt|assertion"
+    r"|auth|authorization|authentication|bearer|session(id)?)(-|$)|^(sig|code|pass)$"
+)
+_PAGING_NAME = re.compile(r"(page|next|continuation|idempotency)-?(token|key)$")
+# Under these, a credential can have any name.
+_HOLDS_SECRETS = re.compile(r"(headers?|cookies|secrets|keys|[_a-z]query|\benv)$", re.IGNORECASE)
+_PUBLIC_NAMES = frozenset({"prompt_cache_key", "description"})
+
+
+@functools.lru_cache(maxsize=1024)
+def is_secret(name: str) -> bool:
+    """Whether a header, a query parameter or an argument of this name holds a credential."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[_.\s]", "-", name).lower()
+    return bool(_SECRET_NAME.search(words)) and not _PAGING_NAME.search(words)
+
+
+def without_credentials(value: Any) -> Any:
+    """A model call's settings or tools, as a JSON value, with headers and credentials masked."""
+    if isinstance(value, str):
+        return clean_text(value)
+    if isinstance(value, list):
+        return list(map(without_credentials, value))
+    # A schema may well describe a field named "password".
+    if not isinstance(value, dict) or _is_schema(value):
+        return value
+    return {name: _masked(name, item) for name, item in value.items()}
+
+
+def _is_schema(value: dict[str, Any]) -> bool:
+    properties = value.get("properties")
+    return (
+        "$schema" in value
+        or "$defs" in value
+        or (
+            isinstance(properties, dict)
+            and all(isinstance(one, dict) for one in properties.values())
+        )
+    )
+
+
+def _masked(name: str, item: Any) -> Any:
+    if name in _PUBLIC_NAMES or not item or isinstance(item, int | float):
+        return item
+    return REDACTED if is_secret(name) or _HOLDS_SECRETS.search(name) else without_credentials(item)
