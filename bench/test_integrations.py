@@ -1,8 +1,13 @@
-"""What observing adds to a streamed call through an SDK's client, and to a LangChain token."""
+"""What observing adds to a streamed call through an SDK's client, and to a LangChain token.
 
+Also what a long conversation stores when its requests are reported.
+"""
+
+import tempfile
 import uuid
+from pathlib import Path
 
-from pyobserver import EventHub, ObserverHost
+from pyobserver import EventHub, EventLedgerObserver, ObserverHost
 from pyobserver.integrations import observe_client
 from tests.frameworks.scripted import Say, chat
 from tests.model_server import sse
@@ -38,6 +43,40 @@ def test_an_observed_client(race):
             per=TOKENS,
             targets={"the openai SDK alone": 1.1},
         )
+
+
+def test_the_bytes_of_a_conversation(race, tmp_path):
+    openai, httpx = require("openai"), require("httpx2")
+    reply = chat(Say((" word",) * 50))[0]
+    transport = httpx.MockTransport(lambda request: httpx.Response(200, json=reply))
+
+    def kilobytes(turns):
+        host, folder = ObserverHost(), Path(tempfile.mkdtemp(dir=tmp_path))
+        http_client = httpx.Client(transport=transport)
+        client = openai.OpenAI(api_key="-", base_url="http://127.0.0.1", http_client=http_client)
+        create = observe_client(client, host, requests=True).chat.completions.create
+        # With no system prompt or tools, nothing that is stored once flatters the ratio.
+        messages = []
+        with client, EventLedgerObserver(folder) as ledger:
+            host.register(ledger)
+            with host.run():
+                for index in range(turns):
+                    messages.append({"role": "user", "content": f"Question {index}:" + " why" * 50})
+                    answer = create(model="m", messages=messages).choices[0].message
+                    messages.append({"role": "assistant", "content": answer.content})
+        stored = (folder / "events.jsonl").read_bytes()
+        assert stored.count(b'"kind":"request"') == turns
+        return len(stored) / 1000
+
+    race(
+        "a conversation of 200 turns in a ledger, with `requests=True`",
+        lambda: kilobytes(200),
+        {"itself with 20 turns": lambda: kilobytes(20)},
+        unit="kB",
+        targets={"itself with 20 turns": 12},
+        rounds=1,
+        warm_up=False,
+    )
 
 
 def test_a_langchain_token(race):

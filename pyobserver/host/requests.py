@@ -12,9 +12,9 @@ from pyobserver.events.convert import to_json_value
 from pyobserver.events.jsontext import dumps
 from pyobserver.redaction.credentials import without_credentials
 
-# What Responses, Completions and Gemini call the messages, and Responses the system prompt.
+# What Responses, Completions and Gemini call the messages, and the system prompt.
 _MESSAGE_NAMES = ("messages", "input", "prompt", "contents")
-_SYSTEM_NAMES = ("system", "instructions")
+_SYSTEM_NAMES = ("system", "instructions", "system_instruction")
 # The markers by which SDKs tell an argument that was left out from None.
 _NOT_GIVEN = ("NoneType", "NotGiven", "Omit")
 
@@ -32,7 +32,10 @@ class Requests:
     def report(
         self, emit: Callable[[RequestContext], None], turn: int, arguments: Mapping[str, Any]
     ) -> None:
-        params = {k: v for k, v in arguments.items() if type(v).__name__ not in _NOT_GIVEN}
+        params = _given(arguments)
+        # Gemini has the system prompt, the tools and the settings inside one argument.
+        if "contents" in params and isinstance(config := to_json_value(params.get("config")), dict):
+            params = _given(params | {"config": None} | config)
         model, tools = str(params.pop("model", "")), _listed(params.pop("tools", ()))
         system = _take(params, _SYSTEM_NAMES, "")
         given = _take(params, _MESSAGE_NAMES, ())
@@ -53,6 +56,10 @@ class Requests:
             )
             self._messages, self._system, self._tools = hashes, system_hash, tools_hash
             emit(request)
+
+
+def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: one for name, one in arguments.items() if type(one).__name__ not in _NOT_GIVEN}
 
 
 def _take(params: dict[str, Any], names: tuple[str, ...], default: object) -> Any:

@@ -15,6 +15,8 @@ _SECRET_NAME = re.compile(
 _PAGING_NAME = re.compile(r"(page|next|continuation|idempotency)-?(token|key)$")
 # Under these, a credential can have any name.
 _HOLDS_SECRETS = re.compile(r"(headers?|cookies|secrets|keys|[_a-z]query|\benv)$", re.IGNORECASE)
+# The address of a hosted MCP server often has its key in the path, under no name at all.
+_URL = re.compile(r"(?P<scheme>\w+://)(?:[^/?#\s]*@)?(?P<host>[^/?#\s]*)")
 _PUBLIC_NAMES = frozenset({"prompt_cache_key", "description"})
 
 
@@ -28,13 +30,18 @@ def is_secret(name: str) -> bool:
 def without_credentials(value: Any) -> Any:
     """A model call's settings or tools, as a JSON value, with headers and credentials masked."""
     if isinstance(value, str):
-        return clean_text(value)
+        return _host_only(url) if (url := _URL.match(value)) else clean_text(value)
     if isinstance(value, list):
         return list(map(without_credentials, value))
     # A schema may well describe a field named "password".
     if not isinstance(value, dict) or _is_schema(value):
         return value
     return {name: _masked(name, item) for name, item in value.items()}
+
+
+def _host_only(url: re.Match[str]) -> str:
+    origin = url["scheme"] + url["host"]
+    return url.string if url.string.rstrip("/") == origin else f"{origin}/{REDACTED}"
 
 
 def _is_schema(value: dict[str, Any]) -> bool:

@@ -108,7 +108,7 @@ def reported_cost(usage: object) -> float | None:
 
 
 def litellm_cost(reply: object) -> float | None:
-    """LiteLLM puts 0 for a model that it has no price for."""
+    """What LiteLLM puts into the `usage` of its streams. It is 0 for a model without a price."""
     return _amount(_litellm_facts(reply).get("response_cost")) or None
 
 

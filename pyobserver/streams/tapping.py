@@ -15,7 +15,12 @@ _set = object.__setattr__
 
 
 def tap(
-    stream: Stream, turn: Turn, format: str | None = None, *, provider: str | None = None
+    stream: Stream,
+    turn: Turn,
+    format: str | None = None,
+    *,
+    provider: str | None = None,
+    requests: bool = False,
 ) -> Stream:
     """Emit the events of an SDK's sync or async stream while its items pass on unchanged.
 
@@ -24,12 +29,13 @@ def tap(
     stream's methods and works in `with`. It raises only what the stream raises: a reply that fails
     quietly gives `stream.failure` and no exception. If the reply fails or is left early, the turn
     says so when it ends, unless a later reply in it goes well. `provider` goes into the `usage`,
-    in place of the one that the stream's address shows.
+    in place of the one that the stream's address shows. With `requests`, what the model was asked
+    is reported too, if the stream knows it: one of `google-genai` does not.
     """
     if not (_is_manager(stream) or _is_iterable(stream)) or isinstance(stream, _NO_STREAMS):
         hint = "await it first" if inspect.isawaitable(stream) else _HINT
         raise TypeError(f"tap() needs a stream, not {type(stream).__name__}: {hint}")
-    return cast(Stream, _wrap(stream, Watch(turn, format, provider)))
+    return cast(Stream, _wrap(stream, Watch(turn, format, provider, requests)))
 
 
 _NO_STREAMS = (str, bytes, bytearray, dict)
@@ -120,7 +126,7 @@ class _Proxy:
         try:
             return self._tap_entered(source.__enter__())
         except BaseException as error:
-            self._tap_watch.stop(error)
+            self._tap_watch.fail_to_open(error)
             raise
 
     def __exit__(self, *exc_info: object) -> Any:
@@ -139,7 +145,7 @@ class _Proxy:
         try:
             return self._tap_entered(await source.__aenter__())
         except BaseException as error:
-            self._tap_watch.stop(error)
+            self._tap_watch.fail_to_open(error)
             raise
 
     async def __aexit__(self, *exc_info: object) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, cast
 from pyobserver.host.handles import CANCELLED, Turn
 from pyobserver.streams.billing import provider_of_source
 from pyobserver.streams.reply import Reply, set_default_outcome
+from pyobserver.streams.request import report_request
 
 # The loop holds its tasks only weakly.
 _closing_tasks: set[object] = set()
@@ -21,8 +22,11 @@ def _skip(item: object) -> bool:
 
 
 class Watch:
-    def __init__(self, turn: Turn, format: str | None, provider: str | None) -> None:
+    def __init__(
+        self, turn: Turn, format: str | None, provider: str | None, requests: bool
+    ) -> None:
         self._reply = Reply(turn, format, provider)
+        self._owes_request = requests
         self._siblings = cast("dict[object, None]", turn._children)
         self._siblings[self] = None
         self.is_over = False
@@ -37,6 +41,18 @@ class Watch:
         self.source = source
         self.is_async = not hasattr(source, "__iter__")
         self._reply.provider = self._reply.provider or provider_of_source(source)
+        self._report_request(source)
+
+    def fail_to_open(self, error: BaseException) -> None:
+        try:
+            self._report_request(error)
+        finally:
+            self.stop(error)
+
+    def _report_request(self, source: object) -> None:
+        if self._owes_request:
+            self._owes_request = False
+            report_request(source, self._reply.turn)
 
     def see(self, item: object) -> None:
         if self.is_over:

@@ -31,10 +31,10 @@ async def lookup(key: str) -> str:
     raise KeyError(key)
 
 
-def sdk_client(wire, *, sync=False, retries=0):
+def sdk_client(wire, *, sync=False, retries=0, http_client=None):
     sdk = require("anthropic" if wire == "anthropic" else "openai")
     name = ("" if sync else "Async") + ("Anthropic" if wire == "anthropic" else "OpenAI")
-    return getattr(sdk, name)(max_retries=retries)
+    return getattr(sdk, name)(max_retries=retries, http_client=http_client)
 
 
 def resource(client, wire, prompt):
@@ -53,9 +53,12 @@ class Driver:
     wire: str = "responses"
     tools: list = field(default_factory=lambda: [fetch, mul, lookup])
     retries: int = 0  # of the HTTP client
+    options: dict = field(default_factory=dict)  # of the integration
+    system: str | None = None  # for the frameworks
+    http_client: object = None
 
     def __post_init__(self):
-        self.client = sdk_client(self.wire, retries=self.retries)
+        self.client = sdk_client(self.wire, retries=self.retries, http_client=self.http_client)
         self.set_up()
 
     def set_up(self):
@@ -100,7 +103,7 @@ class ByHand(Driver):
 class Client(Driver):
     def set_up(self):
         if self.host:
-            observe_client(self.client, self.host)
+            observe_client(self.client, self.host, **self.options)
 
     async def __call__(self, prompt, stream=True):
         if not self.host:
@@ -122,7 +125,7 @@ class Client(Driver):
 class LangChain(Driver):
     def set_up(self):
         module = require("pyobserver.integrations.langchain")
-        self.handler = self.host and module.ObserverCallbackHandler(self.host)
+        self.handler = self.host and module.ObserverCallbackHandler(self.host, **self.options)
         self.config = {"callbacks": [self.handler] if self.host else []}
         middleware = require("langchain.agents.middleware")
 
@@ -135,7 +138,9 @@ class LangChain(Driver):
                 return message("It went wrong.", tool_call_id=request.tool_call["id"])
 
         create_agent = require("langchain.agents").create_agent
-        self.agent = create_agent(self.model(), self.tools, middleware=[go_on])
+        self.agent = create_agent(
+            self.model(), self.tools, middleware=[go_on], system_prompt=self.system
+        )
 
     def model(self, name=NAME, **options):
         if self.wire == "anthropic":
@@ -158,11 +163,15 @@ class Agents(Driver):
     def set_up(self):
         agents = require("agents")
         module = require("pyobserver.integrations.openai_agents")
-        self.runner = module.ObservedRunner(self.host) if self.host else agents.Runner
+        self.runner = (
+            module.ObservedRunner(self.host, **self.options) if self.host else agents.Runner
+        )
         is_chat = self.wire == "chat"
         kind = agents.OpenAIChatCompletionsModel if is_chat else agents.OpenAIResponsesModel
         tools = [agents.function_tool(tool) for tool in self.tools]
-        self.agent = agents.Agent(name="main", model=kind(NAME, self.client), tools=tools)
+        self.agent = agents.Agent(
+            name="main", model=kind(NAME, self.client), tools=tools, instructions=self.system
+        )
 
     async def __call__(self, prompt, stream=True):
         if not stream:
@@ -182,9 +191,13 @@ class PydanticAI(Driver):
                     raise error
                 return "It went wrong."
 
-        self.observing = [module.ObserverCapability(self.host)] if self.host else []
+        self.observing = [module.ObserverCapability(self.host, **self.options)] if self.host else []
         self.agent = pydantic_ai.Agent(
-            self.model(), name="main", tools=self.tools, capabilities=[*self.observing, GoOn()]
+            self.model(),
+            name="main",
+            tools=self.tools,
+            instructions=self.system,
+            capabilities=[*self.observing, GoOn()],
         )
 
     def model(self, name=NAME):
@@ -207,3 +220,9 @@ class PydanticAI(Driver):
 
 FRAMEWORKS = [LangChain, Agents, PydanticAI]
 INTEGRATIONS = [Client, *FRAMEWORKS]
+WIRES = [
+    (driver, wire)
+    for driver in INTEGRATIONS
+    for wire in ("chat", "responses", "anthropic")
+    if (driver, wire) != (Agents, "anthropic")
+]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tests.model_server import ModelServer, Reply, sse
 
@@ -18,6 +18,7 @@ class Say:
     thinking: tuple = ()
     stall: bool = False  # after the text, until the client leaves
     drop: bool = False  # the connection, after the text
+    billing: dict = field(default_factory=dict)  # more fields of the usage, in OpenAI's formats
 
 
 @dataclass
@@ -68,6 +69,7 @@ def chat(say):
         "total_tokens": 27,
         "prompt_tokens_details": {"cached_tokens": 4},
         "completion_tokens_details": {"reasoning_tokens": 3},
+        **say.billing,
     }
     head = {"id": "chat_1", "created": 1, "model": MODEL, "object": "chat.completion.chunk"}
     end = {"index": 0, "finish_reason": "tool_calls" if calls else "stop"}
@@ -106,7 +108,13 @@ def responses(say):
         item = {"type": "function_call", "id": f"fc_{id}", "call_id": id, "name": name}
         text = json.dumps(input)
         add({**item, "arguments": text}, {"arguments": ""}, "function_call_arguments", [text])
-    head = {"id": "resp_1", "object": "response", "created_at": 1, "model": MODEL}
+    # LangGraph takes a reply with a known id for a new version of the earlier one.
+    head = {
+        "id": "_".join(["resp", *(call[0] for call in say.calls)]),
+        "object": "response",
+        "created_at": 1,
+        "model": MODEL,
+    }
     head |= {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
     usage = {
         "input_tokens": 20,
@@ -114,6 +122,7 @@ def responses(say):
         "total_tokens": 27,
         "input_tokens_details": {"cached_tokens": 4, "cache_write_tokens": 0},
         "output_tokens_details": {"reasoning_tokens": 3},
+        **say.billing,
     }
     whole = {**head, "status": "completed", "output": output, "usage": usage}
     created = {**head, "status": "in_progress", "output": []}
@@ -125,11 +134,11 @@ def responses(say):
 def anthropic(say):
     content, events = [], []
 
-    def add(block, empty, kind, field, pieces):
+    def add(block, empty, kind, key, pieces):
         index = {"index": len(content)}
         events.append({"type": "content_block_start", **index, "content_block": {**block, **empty}})
         for piece in pieces:
-            delta = {"type": f"{kind}_delta", field: piece}
+            delta = {"type": f"{kind}_delta", key: piece}
             events.append({"type": "content_block_delta", **index, "delta": delta})
         events.append({"type": "content_block_stop", **index})
         content.append(block)

@@ -29,6 +29,7 @@ from tests.frameworks.checks import (
 from tests.frameworks.drivers import (
     FRAMEWORKS,
     INTEGRATIONS,
+    WIRES,
     Agents,
     ByHand,
     Client,
@@ -39,12 +40,6 @@ from tests.frameworks.scripted import Refuse, Say
 from tests.support import ROOT
 
 COLUMNS = [Client, LangChain, Agents, PydanticAI]
-WIRES = [
-    (driver, wire)
-    for driver in INTEGRATIONS
-    for wire in ("chat", "responses", "anthropic")
-    if (driver, wire) != (Agents, "anthropic")
-]
 each_integration = pytest.mark.parametrize("driver", INTEGRATIONS)
 each_framework = pytest.mark.parametrize("driver", FRAMEWORKS)
 each_manner = pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
