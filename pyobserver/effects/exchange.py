@@ -76,13 +76,13 @@ def _body(content: bytes, content_type: str) -> Any:
 
 
 def _head(response: Any) -> dict[str, Any]:
-    dropped = _WIRE_HEADERS if "content-encoding" in response.headers else ()
+    omitted = _WIRE_HEADERS if "content-encoding" in response.headers else ()
     # Latin-1 maps each byte to a character, so any header comes back as it was sent.
     pairs = ((n.decode("latin-1").lower(), v.decode("latin-1")) for n, v in response.headers.raw)
     return {
         "status": response.status_code,
         "version": response.http_version,
-        "headers": [[name, value] for name, value in pairs if name not in dropped],
+        "headers": [[name, value] for name, value in pairs if name not in omitted],
     }
 
 

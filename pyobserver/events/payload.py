@@ -55,7 +55,7 @@ def payload_of(event: LoopEvent) -> dict[str, Any]:
     elif type(event) is contexts.GateDecisionContext and type(event.verdict) is Verdict:
         data["verdict"] = event.verdict.value
     elif (row := KIND_OF_TYPE[type(event)]).sparse:
-        row.drop_unset(data)
+        row.omit_unset(data)
     return data
 
 

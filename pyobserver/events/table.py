@@ -33,7 +33,7 @@ class Kind:
     fields: tuple[dataclasses.Field[Any], ...]
     sparse: tuple[dataclasses.Field[Any], ...]
 
-    def drop_unset(self, values: dict[str, Any]) -> dict[str, Any]:
+    def omit_unset(self, values: dict[str, Any]) -> dict[str, Any]:
         """Delete from `values` each SPARSE field that has its default."""
         for one in self.sparse:
             if type(value := values[one.name]) is type(one.default) and value == one.default:
@@ -135,7 +135,7 @@ class Context(Frozen):
     kind: ClassVar[EventKind]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self), KIND_OF_TYPE[type(self)].drop_unset(self._values()))
+        return _rebuild, (type(self), KIND_OF_TYPE[type(self)].omit_unset(self._values()))
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))

@@ -20,7 +20,7 @@ def deliver(events: Iterable[ObservedEvent], obs: object, *, raise_errors: bool 
     recipient.refuse_async()
     throttle = Throttle()
     # A subscription can learn of losses that no event will ever carry.
-    has_orphans = hasattr(events, "orphaned")
+    counts_orphaned = hasattr(events, "orphaned")
     source: Any = events
     orphaned = 0
 
@@ -32,23 +32,23 @@ def deliver(events: Iterable[ObservedEvent], obs: object, *, raise_errors: bool 
                 raise
             report_failure(throttle, recipient.name, getattr(method, "__name__", "a call"), error)
 
-    def report_orphans() -> None:
+    def report_orphaned() -> None:
         nonlocal orphaned
         count, orphaned = source.orphaned - orphaned, source.orphaned
         if count and recipient.on_missed is not None:
             call(recipient.on_missed, count)
 
-    if has_orphans:
-        report_orphans()
+    if counts_orphaned:
+        report_orphaned()
     for seen in events:
         if type(seen) is not ObservedEvent:
             raise TypeError(
                 f"deliver() takes ObservedEvents, not {type(seen).__name__}: "
                 "a bare context goes to host.emit()"
             )
-        if has_orphans and source.orphaned != orphaned:
-            report_orphans()
+        if counts_orphaned and source.orphaned != orphaned:
+            report_orphaned()
         for method, argument in recipient.calls(seen):
             call(method, argument)
-    if has_orphans:
-        report_orphans()
+    if counts_orphaned:
+        report_orphaned()

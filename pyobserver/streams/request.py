@@ -17,8 +17,9 @@ def report_request(source: Any, turn: Turn) -> None:
         arguments = dict(_arguments_of(source))
     except Exception:  # it is the user's object, and may be anything
         if not isinstance(source, BaseException):
+            name = type(source).__name__
             message = "tap() finds no request in a %s: report it with turn.request()"
-            _throttle.warning(type(source), message, type(source).__name__)
+            _throttle.warning(name, message, name)
     else:
         turn.request(**arguments)
 

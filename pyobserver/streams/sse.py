@@ -169,7 +169,7 @@ class SseParser:
     def flush(self) -> bool:
         """The bytes have ended: take the line and the event that were left open."""
         last_line = self._head or bytes(self._unended)
-        if not self._reply.is_detected and _has_lost_its_line_ends(last_line):
+        if not self._reply.is_detected and _lacks_line_ends(last_line):
             self._reply.fail(
                 "the stream has no line ends between its events: give its bytes as they come, "
                 "with iter_bytes() or iter_content(), not iter_lines() or splitlines()"
@@ -192,7 +192,7 @@ class SseParser:
         return reply.result()
 
 
-def _has_lost_its_line_ends(line: bytes) -> bool:
+def _lacks_line_ends(line: bytes) -> bool:
     return bool(_RUN_TOGETHER.match(line)) and _parse(line.removeprefix(b"data:")) is _NOT_JSON
 
 

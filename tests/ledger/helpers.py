@@ -92,5 +92,6 @@ def one_of_each_kind():
         po.CustomContext("score", [1, None]),
         po.RunEndContext(True, total_turns=1, duration_ms=1000.0),
         po.ProducerLostContext(4242),
+        po.RequestContext(0, model="m1", messages=[{"role": "user", "content": "Weather?"}]),
     ]
     return [stamped(one.__replace__(run_id="r1"), seq) for seq, one in enumerate(events, 1)]

@@ -37,7 +37,7 @@ class ClientModelCall:
         self._unparsed: object = None
         self._is_read_as_items = False
         self._bytes = bytearray()  # a whole body, or the unfinished line of a stream
-        self._on_drop: Any = None
+        self._finalizer: Any = None
         self._open = [True]  # popping is atomic, so of two threads that end it only one does
 
     @harmless
@@ -97,7 +97,7 @@ class ClientModelCall:
             return close()
 
         setattr(response, name, closing)
-        self._on_drop = weakref.finalize(holder, self._end, None, GeneratorExit())
+        self._finalizer = weakref.finalize(holder, self._end, None, GeneratorExit())
 
     def _watch_items(self, stream: Any) -> None:
         if hasattr(stream, "_iterator") and not self._is_read_as_items:
@@ -143,8 +143,8 @@ class ClientModelCall:
             self._open.pop()
         except IndexError:
             return
-        if self._on_drop is not None:
-            self._on_drop.detach()
+        if self._finalizer is not None:
+            self._finalizer.detach()
         self._bytes = bytearray()
         turn = self._turn
         outcome: tuple[Any, Any] = error, None
