@@ -17,9 +17,12 @@ from pyobserver.host import scope
 
 if TYPE_CHECKING:
     from pyobserver.host.host import ObserverHost
+    from pyobserver.host.requests import Requests
 
 Handle = TypeVar("Handle", bound="_Span")
 CANCELLED = "cancelled"
+INTERRUPTED = "interrupted"
+UNFINISHED = "unfinished"
 
 
 def is_cancellation(error: object) -> bool:
@@ -36,10 +39,15 @@ def _outcome(
     if is_cancellation(error):
         return None, stop_reason or CANCELLED
     if isinstance(error, KeyboardInterrupt):
-        stop_reason = stop_reason or "interrupted"
+        stop_reason = stop_reason or INTERRUPTED
     if isinstance(error, SystemExit) and not error.code:
         return None, stop_reason
     return describe_error(error) if isinstance(error, BaseException) else error, stop_reason
+
+
+def why_cut_short(error: str | None, stop_reason: str | None) -> str:
+    """The `stop_reason` of a call whose turn ended so. Ctrl-C is an error, and so no pause."""
+    return INTERRUPTED if error is None and stop_reason == INTERRUPTED else UNFINISHED
 
 
 class _Span:
@@ -116,13 +124,14 @@ class _Span:
 class Run(_Span):
     """One run of the agent, from `ObserverHost.run`. Inside its `with` it is `current_run()`."""
 
-    __slots__ = (*_Span._SLOTS, "_next_index", "_scopes", "host", "id", "session_id")
+    __slots__ = (*_Span._SLOTS, "_next_index", "_requests", "_scopes", "host", "id", "session_id")
 
     def __init__(self, host: ObserverHost, start: contexts.RunStartContext) -> None:
         self.host = host
         self.id = start.run_id
         self.session_id = start.session_id
         self._next_index = itertools.count()
+        self._requests: dict[int, Requests] = {}  # by process, as a fork may copy a held lock
         self._scopes: list[tuple[scope.Scope, Any]] = []
         self._begin(None, start, host)
 
@@ -188,6 +197,18 @@ class Turn(_core.TurnCore, _Span):
         """Start a tool call. Without a `call_id` it gets a fresh one."""
         return Call(self, name, input, f"call_{new_id()}" if call_id is None else call_id)
 
+    def request(self, /, messages: Any = None, **arguments: Any) -> None:
+        """Report what the model is about to be asked. It takes the arguments of the SDK's call.
+
+        What the run's previous request has said is left out, and credentials among the tools and
+        settings are masked. Nothing that it is given is changed, and no iterator is read.
+        """
+        # Only those who report requests pay for compiling the patterns of credentials.
+        from pyobserver.host.requests import Requests
+
+        requests = self.run._requests.setdefault(os.getpid(), Requests())
+        requests.report(self.emit, self.index, {"messages": messages, **arguments})
+
     def usage(
         self,
         input_tokens: int | None = None,
@@ -197,8 +218,14 @@ class Turn(_core.TurnCore, _Span):
         cache_write_tokens: int | None = None,
         reasoning_tokens: int | None = None,
         model: str = "",
+        cost: float | None = None,
+        provider: str | None = None,
     ) -> None:
-        """Report the tokens of one model call. A count that is not known is None, never 0."""
+        """Report the tokens of one model call. A count that is not known is None, never 0.
+
+        `cost` is what the provider says that it charged, in US dollars. `provider` is its id
+        in genai-prices, such as `openai`.
+        """
         self.emit(
             contexts.UsageContext(
                 self.index,
@@ -208,6 +235,8 @@ class Turn(_core.TurnCore, _Span):
                 cache_write_tokens=cache_write_tokens,
                 reasoning_tokens=reasoning_tokens,
                 model=model,
+                cost=cost,
+                provider=provider,
             )
         )
 
@@ -253,15 +282,18 @@ class Call(_Span):
             self._emit_result(output, is_error)
 
     def _end_with_parent(self, error: str | None, stop_reason: str | None) -> None:
-        # Nobody saw it finish, so it must not read as a success.
-        self.end(error or f"Unfinished: its turn ended first ({stop_reason or 'no result'})")
+        if self._claim_end():
+            # Nobody saw it finish, so it must not read as a success.
+            text = error or f"Unfinished: its turn ended first ({stop_reason or 'no result'})"
+            self._emit_result(text, True, why_cut_short(error, stop_reason))
 
     def _emit_end(self, error: str | None, stop_reason: str | None) -> None:
         if error is None and stop_reason == CANCELLED:
-            error = "Cancelled: the call was cancelled"
-        self._emit_result(error, error is not None)
+            self._emit_result("Cancelled: the call was cancelled", True, UNFINISHED)
+        else:
+            self._emit_result(error, error is not None)
 
-    def _emit_result(self, output: Any, is_error: bool) -> None:
+    def _emit_result(self, output: Any, is_error: bool, stop_reason: str | None = None) -> None:
         self.turn.emit(
             contexts.ToolPostContext(
                 self.turn.index,
@@ -269,6 +301,7 @@ class Call(_Span):
                 self.name,
                 output=output,
                 is_error=is_error,
+                stop_reason=stop_reason,
                 duration_ms=self._elapsed_ms(),
             )
         )

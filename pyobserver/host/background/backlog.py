@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import Counter, deque
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from pyobserver.events.observed import ObservedEvent
 
@@ -16,8 +16,14 @@ class Order(enum.Enum):
     CLOSE = "close"
 
 
-# An int is a count of lost events that no event will carry.
-Item: TypeAlias = ObservedEvent | Order | int
+class ProducerEnd(NamedTuple):
+    """A call of `on_producer_end`, which follows that producer's events and losses."""
+
+    producer: str
+
+
+# An int is a count of missed events that no event will carry.
+Item: TypeAlias = ObservedEvent | Order | ProducerEnd | int
 
 
 class Backlog:
@@ -28,9 +34,10 @@ class Backlog:
         self.entered = 0
         self.dropped = 0
         self._items: deque[Item] = deque()
-        self._lost: Counter[str] = Counter()
+        self._missed: Counter[str] = Counter()
         self._orphaned = 0
         self._reset_due = False
+        self._ends_due: dict[ProducerEnd, None] = {}
 
     @property
     def left(self) -> int:
@@ -55,28 +62,36 @@ class Backlog:
     def _drop_oldest(self) -> None:
         item = self._items.popleft()
         if isinstance(item, ObservedEvent):
-            self._lost[item.producer] += 1 + item.missed
+            self._missed[item.producer] += 1 + item.missed
             self.dropped += 1
         elif isinstance(item, int):
             self._orphaned += item
+        elif isinstance(item, ProducerEnd):
+            self._ends_due[item] = None
         elif item is Order.RESET:
             self._reset_due = True
+
+    def _after_its_missed(self, end: ProducerEnd) -> list[Item]:
+        return [count, end] if (count := self._missed.pop(end.producer, 0)) else [end]
 
     def take(self) -> list[Item]:
         """The oldest item, if there is one, with what has to be said before and after it."""
         taken: list[Item] = []
         if not self._items:
             return taken
+        if self._ends_due:
+            taken = [item for end in self._ends_due for item in self._after_its_missed(end)]
+            self._ends_due.clear()
         if self._reset_due:
             self._reset_due = False
             taken.append(Order.RESET)
         item = self._items.popleft()
-        if self._lost and isinstance(item, ObservedEvent) and item.producer in self._lost:
-            item = item.__replace__(missed=item.missed + self._lost.pop(item.producer))
-        taken.append(item)
-        if (self._lost or self._orphaned) and not self._items:
+        if self._missed and isinstance(item, ObservedEvent) and item.producer in self._missed:
+            item = item.__replace__(missed=item.missed + self._missed.pop(item.producer))
+        taken += self._after_its_missed(item) if isinstance(item, ProducerEnd) else [item]
+        if (self._missed or self._orphaned) and not self._items:
             # No later event of these producers is here to carry their losses.
-            taken.insert(len(taken) - (item is Order.CLOSE), self._lost.total() + self._orphaned)
-            self._lost.clear()
+            taken.insert(len(taken) - (item is Order.CLOSE), self._missed.total() + self._orphaned)
+            self._missed.clear()
             self._orphaned = 0
         return taken

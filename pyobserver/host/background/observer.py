@@ -10,7 +10,7 @@ from pyobserver.events.contexts import LoopEvent
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.payload import snapshot
 from pyobserver.events.table import KINDS, UNKNOWN
-from pyobserver.host.background.backlog import Item, Order
+from pyobserver.host.background.backlog import Item, Order, ProducerEnd
 from pyobserver.host.background.mailbox import Mailbox
 from pyobserver.host.background.worker import Job
 from pyobserver.host.observers import EventObserver
@@ -40,17 +40,18 @@ class BackgroundObserver(EventObserver):
         if loop is not None and not hasattr(loop, "call_soon_threadsafe"):
             raise TypeError(f"loop must be an asyncio event loop, not {type(loop).__name__}")
         recipient = Recipient(obs)
-        calls = _Calls(recipient)
+        jobs = _Jobs(recipient)
         self.observer = obs
         self.only_kinds = _wanted_kinds(recipient)
+        self._wants_ends = recipient.on_producer_end is not None
         self._stamp = self._numbering().stamp
         self._mailbox = Mailbox(
             recipient.name,
-            calls.jobs_for,
+            jobs.jobs_for,
             max_queue=max_queue,
             call_timeout=call_timeout,
             loop=loop,
-            has_async=bool(calls.async_ids),
+            has_async=bool(jobs.async_ids),
         )
         weakref.finalize(self, self._mailbox.finish, close_observer=False).atexit = False
 
@@ -78,7 +79,12 @@ class BackgroundObserver(EventObserver):
             self._mailbox.report_drop()
 
     def on_missed(self, count: int, /) -> None:
-        self._mailbox.announce_loss(count)
+        self._mailbox.announce_missed(count)
+
+    def on_producer_end(self, producer: str, /) -> None:
+        """Tell `obs` after the events that are queued now. Like a reset, it is never dropped."""
+        if self._wants_ends:
+            self._mailbox.put(ProducerEnd(producer))
 
     def reset(self) -> None:
         """Have `obs` reset after the events that are queued now. A reset is never dropped."""
@@ -126,8 +132,8 @@ class BackgroundObserver(EventObserver):
         return f"<BackgroundObserver of {self._mailbox.name}>"
 
 
-class _Calls:
-    """Which calls an item stands for. Kept apart, so that the worker keeps no wrapper alive."""
+class _Jobs:
+    """Which jobs an item stands for. Kept apart, so that the worker keeps no wrapper alive."""
 
     def __init__(self, recipient: Recipient) -> None:
         self._recipient = recipient
@@ -141,7 +147,11 @@ class _Calls:
                     method, (argument,), is_async=id(method) in self.async_ids, is_event=is_event
                 )
             return
-        name, args = (item.value, ()) if isinstance(item, Order) else ("on_missed", (item,))
+        args: tuple[object, ...]
+        if isinstance(item, ProducerEnd):
+            name, args = "on_producer_end", (item.producer,)
+        else:
+            name, args = (item.value, ()) if isinstance(item, Order) else ("on_missed", (item,))
         if (own := self._recipient.methods.get(name)) is not None:
             yield Job(own, args, is_async=id(own) in self.async_ids)
 
