@@ -64,8 +64,15 @@ from pyobserver.hub.discovery import aattach as aattach
 from pyobserver.hub.discovery import attach as attach
 from pyobserver.hub.discovery import list_hubs as list_hubs
 from pyobserver.hub.hub import EventHub as EventHub
+from pyobserver.hub.lag import ConsumerInfo as ConsumerInfo
+from pyobserver.hub.lag import JournalInfo as JournalInfo
+from pyobserver.hub.lag import ReaderInfo as ReaderInfo
+from pyobserver.hub.lag import forget_consumer as forget_consumer
+from pyobserver.hub.lag import inspect_journal as inspect_journal
+from pyobserver.hub.lag import list_consumers as list_consumers
 from pyobserver.hub.subscriber.process import SubscriberProcess as SubscriberProcess
 from pyobserver.hub.subscription import Subscription as Subscription
+from pyobserver.journal.settings import Journal as Journal
 from pyobserver.ledger.reading.reader import LedgerError as LedgerError
 from pyobserver.ledger.reading.reader import LedgerReader as LedgerReader
 from pyobserver.ledger.reading.reader import read_ledger as read_ledger
@@ -73,5 +80,6 @@ from pyobserver.ledger.schema import row_schema as row_schema
 from pyobserver.ledger.trajectories.observer import TrajectoryObserver as TrajectoryObserver
 from pyobserver.ledger.writing.writer import EventLedgerObserver as EventLedgerObserver
 from pyobserver.redaction.secrets import redact_secrets as redact_secrets
+from pyobserver.sources import read_events as read_events
 
 __version__: str

@@ -15,6 +15,7 @@ LAYERS = [
     *("hub", "ledger", "sources", "feed", "streams", "tools"),
     *("effects", "_pytest_plugin", "integrations", "cli", "__main__"),
 ]
+LOADED_ON_DEMAND = {("sources", "integrations"), ("runs", "sources")}
 MAY_USE_CORE = {"events", "host", "journal", "hub"}
 PUBLIC_ONLY = {"integrations", "cli"}
 SOURCES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
@@ -50,7 +51,7 @@ def faults(layer, source):
             pyobserver._MODULE_OF.get(name, name or "") if module == "pyobserver" else module[11:]
         )
         used = home.partition(".")[0]
-        if used == layer:
+        if used == layer or (layer, used) in LOADED_ON_DEMAND:
             continue
         if used in LAYERS and LAYERS.index(used) > LAYERS.index(layer):
             yield f"{used} comes after {layer}"

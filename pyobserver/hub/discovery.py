@@ -151,7 +151,7 @@ def attach_reaching_back(
     reaches_back: bool,
     poll_interval: float | None = None,
 ) -> Subscription:
-    """As `attach`, where "oldest" may be the journal's first event and a consumer sets the start."""
+    """As `attach`, but "oldest" may be the journal's first event, or a consumer sets the start."""
     place, folder, timeout = parse_start(start, name), hub_folder(), _DEFAULT_TIMEOUT_S
     if consumer is None:
         place = Start("stored") if reaches_back and place.word == "oldest" else place
@@ -166,9 +166,7 @@ def attach_reaching_back(
         return subscribe(folder, name, place, selection, follow, poll_interval, consumer=claimed)
 
 
-def _once_open(
-    sub: Subscription, name: str, timeout: float | None, follow: bool
-) -> Subscription:
+def _once_open(sub: Subscription, name: str, timeout: float | None, follow: bool) -> Subscription:
     """The reader has joined before it waits, so even a producer that comes and goes is read."""
     with _closing_on_error(sub):
         for seconds in () if follow else _pauses(sub, name, timeout):
@@ -176,9 +174,7 @@ def _once_open(
     return sub
 
 
-def _pauses(
-    sub: Subscription, name: str, timeout: float | None
-) -> Iterator[float]:
+def _pauses(sub: Subscription, name: str, timeout: float | None) -> Iterator[float]:
     deadline, seconds = Deadline(timeout), 0.001
     while not sub._has_producer():
         if deadline.has_passed():

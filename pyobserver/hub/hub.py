@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from pyobserver._core import lib
 from pyobserver.events.deadline import Deadline
-from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.names import check_name
+from pyobserver.events.observed import ObservedEvent
 from pyobserver.host.observers import EventObserver
+from pyobserver.hub.cursor import parse_start
 from pyobserver.hub.folder import files_of, hub_folder
 from pyobserver.hub.members import count_subscribers
 from pyobserver.hub.publisher import Publisher
-from pyobserver.hub.cursor import parse_start
 from pyobserver.hub.selection import Selection
 from pyobserver.hub.subscription import Subscription, subscribe
 from pyobserver.journal.settings import Journal
@@ -45,7 +45,12 @@ class EventHub(EventObserver):
     """
 
     def __init__(
-        self, capacity: int = 65_536, *, name: str | None = None, arena_bytes: int = 4 << 20, journal: Journal | str | os.PathLike[str] | None = None
+        self,
+        capacity: int = 65_536,
+        *,
+        name: str | None = None,
+        arena_bytes: int = 4 << 20,
+        journal: Journal | str | os.PathLike[str] | None = None,
     ) -> None:
         capacity = _size("capacity", capacity, 1, lib.RING_MAX_CAPACITY)
         arena_bytes = _size(
@@ -102,7 +107,9 @@ class EventHub(EventObserver):
         """Read this hub's name, as `attach` does from any process."""
         address = self._publisher.open()
         place, selection = parse_start(start, self.name), Selection.of(kinds, run_id)
-        return subscribe(address.folder, self.name, place, selection, False, poll_interval, catch_up)
+        return subscribe(
+            address.folder, self.name, place, selection, False, poll_interval, catch_up
+        )
 
     def flush(self, timeout: float | None = None) -> bool:
         """Wait until all that this thread published since its last flush is in the journal.

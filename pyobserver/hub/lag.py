@@ -129,7 +129,9 @@ class _Survey:
         for serial, position in unread.items():
             label = self._folder.label_of(serial, self._listing)
             if label and (first_ns is None or label.opened_ns < first_ns):
-                first_ns = min(filter(None, (first_ns, self.time_at(serial, position))), default=None)
+                first_ns = min(
+                    filter(None, (first_ns, self.time_at(serial, position))), default=None
+                )
         return first_ns
 
     def consumer(self, name: str) -> ConsumerInfo:
@@ -150,7 +152,7 @@ def _existing_journal(path: str | os.PathLike[str]) -> JournalFolder:
 
 
 def list_consumers(path: str | os.PathLike[str]) -> list[ConsumerInfo]:
-    """The consumers of the journal in a folder, by name. Its cost follows what they have to read."""
+    """The consumers of the journal in a folder, by name, at less cost than all its facts."""
     folder = _existing_journal(path)
     listing = folder.list()
     return list(map(_Survey(folder, listing).consumer, sorted(listing.consumers)))

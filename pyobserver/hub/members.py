@@ -106,7 +106,9 @@ class LiveReader(NamedTuple):
 
     def positions(self) -> dict[int, int] | None:
         """By `producer_key`. A reader of a release that shows none gives None."""
-        return dict(_SLOT.iter_unpack(self.slots)) if len(self.slots) == _SLOTS * _SLOT.size else None
+        return (
+            dict(_SLOT.iter_unpack(self.slots)) if len(self.slots) == _SLOTS * _SLOT.size else None
+        )
 
 
 def live_readers(address: Address, files: Files) -> Iterator[LiveReader]:

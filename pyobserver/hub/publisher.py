@@ -45,7 +45,9 @@ class Publisher(_core.Publisher):
     _encode = staticmethod(records.encode)
     _cut = staticmethod(records.encode_cut)
 
-    def __init__(self, folder: str, name: str, capacity: int, arena_bytes: int, journal: Journal | None) -> None:
+    def __init__(
+        self, folder: str, name: str, capacity: int, arena_bytes: int, journal: Journal | None
+    ) -> None:
         self.folder, self.name, self.journal = folder, name, journal
         self.capacity, self.arena_bytes = capacity, arena_bytes
         self.closed = False

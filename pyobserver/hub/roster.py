@@ -205,9 +205,7 @@ class Roster:
         self._watermark = announced
         # A sweep may remove the rings up to the watermark, so the journals map theirs first.
         self._update_journals(probe=False, wants_more=False)
-        self.has_had_producer |= any(
-            not source.is_loss_told for source in self._handover.sources()
-        )
+        self.has_had_producer |= any(not source.is_loss_told for source in self._handover.sources())
         if self.has_had_producer:
             self._handover.check_cursor_was_matched()
         assert self._file is not None

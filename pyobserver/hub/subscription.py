@@ -128,12 +128,16 @@ class Subscription(_core.Reader, EventReader):
 
         def is_behind(source: _core.Source) -> bool:
             # Of a source that came later, or that has only files, all that is there is searched.
-            return not source.damaged and source.position < min(
-                heads.get(source, source.head if source.mapping else math.inf), source.end
-            ) and source.has_news()
+            return (
+                not source.damaged
+                and source.position
+                < min(heads.get(source, source.head if source.mapping else math.inf), source.end)
+                and source.has_news()
+            )
 
-        return lambda: self._has_news() and (
-            self._horizon_ns != NO_HORIZON or any(map(is_behind, self._sources()))
+        return lambda: (
+            self._has_news()
+            and (self._horizon_ns != NO_HORIZON or any(map(is_behind, self._sources())))
         )
 
     def _sources(self) -> list[_core.Source]:

@@ -162,7 +162,9 @@ class JournalFolder:
 
     def identify(self, listing: Listing) -> str:
         """The journal's id, which is empty until its first producer has come."""
-        parts = [(serial, number) for serial, numbers in listing.parts.items() for number in numbers]
+        parts = [
+            (serial, number) for serial, numbers in listing.parts.items() for number in numbers
+        ]
         paths = itertools.chain(
             [self.catalog_path],
             map(self.marker_path, listing.markers),

@@ -41,7 +41,9 @@ class Journal:
         _check("wait_s", self.wait_s, numbers.Real, "a time in seconds", may_be_zero=True)
 
 
-def _check(argument: str, value: float, kind: type, meaning: str, may_be_zero: bool = False) -> None:
+def _check(
+    argument: str, value: float, kind: type, meaning: str, may_be_zero: bool = False
+) -> None:
     if isinstance(value, bool) or not isinstance(value, kind):
         raise TypeError(f"{argument} must be {meaning}, not {value!r:.40}")
     if math.isnan(value) or value < 0 or (value == 0 and not may_be_zero):

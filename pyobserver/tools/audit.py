@@ -73,7 +73,9 @@ class Audit:
 
     def __init__(self, ledger: AuditLedger) -> None:
         if not all(callable(getattr(ledger, name, None)) for name in ("on_gate_decision", "flush")):
-            raise TypeError(f"audit must be an EventLedgerObserver or an EventHub, not {type(ledger).__name__}")
+            raise TypeError(
+                f"audit must be an EventLedgerObserver or an EventHub, not {type(ledger).__name__}"
+            )
         if isinstance(ledger, BackgroundObserver | TrajectoryObserver):
             raise TypeError(
                 f"audit must be the EventLedgerObserver itself: a {type(ledger).__name__} cannot "

@@ -13,7 +13,8 @@ from pyobserver.events.contexts import ToolPostContext
 from pyobserver.events.kinds import Verdict
 from pyobserver.events.values import ToolCall, describe_error
 from pyobserver.host.handles import Turn
-from pyobserver.tools.audit import Audit, AuditLedger
+from pyobserver.hub.hub import EventHub
+from pyobserver.tools.audit import AuditLedger, audit_of
 from pyobserver.tools.budget import size_of
 from pyobserver.tools.cancellation import ToolCancelled
 from pyobserver.tools.context import ToolContext
@@ -43,7 +44,7 @@ class ToolGate:
         *,
         confirm: Callable[[ToolCall, str], bool | Awaitable[bool]] | None = None,
         surface: str = "",
-        audit: AuditLedger | None = None,
+        audit: AuditLedger | EventHub | None = None,
     ) -> None:
         if not callable(policy):
             raise TypeError(f"policy must be a function of the call, not {policy!r}")
@@ -52,7 +53,7 @@ class ToolGate:
         self.policy = policy
         self.confirm = confirm
         self.surface = surface
-        self._audit = None if audit is None else Audit(audit)
+        self._audit = None if audit is None else audit_of(audit)
         self._throttle = Throttle()
 
     def run(

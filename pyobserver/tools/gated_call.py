@@ -19,7 +19,7 @@ from pyobserver.tools.context import ToolContext
 from pyobserver.tools.texts import TEXTS
 
 if TYPE_CHECKING:
-    from pyobserver.tools.audit import Audit
+    from pyobserver.tools.audit import Audit, JournalAudit
 
 _NO_HOST = ObserverHost()
 # Not `jsontext`: an auditor must be able to compute a digest again, and orjson has its own
@@ -42,7 +42,7 @@ class GatedCall(_Span):
         turn: Turn | None,
         actor: str,
         surface: str,
-        audit: Audit | None,
+        audit: Audit | JournalAudit | None,
     ) -> None:
         self.ctx = bound = _bind(ctx, call.call_id, turn)
         self.texts = TEXTS[bound.language]

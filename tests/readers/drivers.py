@@ -13,8 +13,8 @@ class Driver:
     spares_lost = True
     """Whether `kinds` and `run_id` let `producer.lost` pass."""
     foreign_cursor = "jsonl:1-0000abcd.0.0_1.0.1.0.0"
-    lacks = frozenset()
-    """Of "since" and "take_ended", what its readers do not offer."""
+    ring_producer = None
+    """A hub that relays events knows only of its own end."""
 
     def __init__(self, folder):
         self.folder, self.cleanup = folder, contextlib.ExitStack()
@@ -33,11 +33,10 @@ class Driver:
 
 
 class Ring(Driver):
-    lacks = frozenset({"since", "take_ended"})
-
     def __init__(self, folder, **options):
         super().__init__(folder)
         self.hub = self.cleanup.enter_context(po.EventHub(name="chat", **options))
+        self.ring_producer = po.list_hubs()[0].producers[0].producer
 
     def store(self, events):
         po.deliver(events, self.hub, raise_errors=True)
@@ -46,7 +45,26 @@ class Ring(Driver):
         self.hub.close()
 
     def reader(self, **options):
-        return po.attach("chat", **options)
+        return po.read_events("chat", **options)
+
+
+class LappedRing(Ring):
+    """Nearly all that its readers get has left the ring, and comes from the journal."""
+
+    def __init__(self, folder):
+        super().__init__(folder, capacity=4, journal=folder)
+
+    def reader(self, **options):
+        # With a filter by time, "oldest" is the journal's first event.
+        return super().reader(**{"since": 0} | options)
+
+
+class Journal(Ring):
+    def __init__(self, folder):
+        super().__init__(folder, capacity=64, journal=folder)
+
+    def reader(self, **options):
+        return po.read_events(self.folder, **options)
 
 
 class Jsonl(Driver):
@@ -69,7 +87,7 @@ class Jsonl(Driver):
         self.ledger.close()
 
     def reader(self, **options):
-        return po.read_ledger(self.folder, **options)
+        return po.read_events(self.folder, **options)
 
 
 class Nats(Driver):
@@ -91,7 +109,7 @@ class Nats(Driver):
         self.forwarder.close()
 
     def reader(self, **options):
-        return self.nats.subscribe(self.server.url, "chat", **options)
+        return po.read_events(f"{self.server.url}/chat", **options)
 
 
-DRIVERS = [Ring, Jsonl, Nats]
+DRIVERS = [Ring, LappedRing, Journal, Jsonl, Nats]

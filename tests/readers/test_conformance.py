@@ -22,11 +22,6 @@ def source(request, tmp_path):
         yield driver
 
 
-def needs(source, feature):
-    if feature in source.lacks:
-        pytest.skip(f"this source has no {feature}")
-
-
 def event(seq, missed=0):
     """Even numbers are deltas and odd ones notes. Each third is of the run "b"."""
     run_id = "a" if seq % 3 else "b"
@@ -170,7 +165,6 @@ def test_a_filter_and_the_death_of_a_producer(source):
 
 @pytest.mark.parametrize("form", [float, lambda s: datetime.fromtimestamp(s, timezone.utc)])
 def test_since_filters_each_event_by_its_own_time(source, form):
-    needs(source, "since")
     stored = [*events(1, 4), event(5).__replace__(time_ns=NOON_NS), event(6)]
     reader = read_whole(source, stored, since=form(NOON_NS // 10**9 + 3))
     assert numbers(reader) == [(3, 0), (4, 0), (6, 0)]
@@ -248,7 +242,6 @@ def test_commit_is_refused_without_a_consumer(source):
 
 
 def test_a_producer_that_closed_is_told_once_and_after_its_events(source):
-    needs(source, "take_ended")
     source.store(events(1, 3))
     reader = source.open()
     take(reader, 2)
@@ -258,5 +251,5 @@ def test_a_producer_that_closed_is_told_once_and_after_its_events(source):
     deadline = time.monotonic() + PATIENCE_S
     while not (ended := reader.take_ended()) and time.monotonic() < deadline:
         assert reader.recv_batch(timeout=0.02) == []
-    assert ended == [PRODUCER]
+    assert ended == [source.ring_producer or PRODUCER]
     assert (reader.recv_batch(timeout=0.02), reader.take_ended()) == ([], [])

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import NamedTuple
 
 from pyobserver._log import logger
-from pyobserver.events import jsontext
 from pyobserver.events.errors import HubError
 from pyobserver.hub.accounts import Accounts
-from pyobserver.hub.channel import Channel
 from pyobserver.hub.cursor import Cursor, Start
-from pyobserver.hub.folder import JOURNALS, Address
+from pyobserver.hub.folder import Address
 from pyobserver.hub.journaled.listed import ListedJournal, listed_journals
 from pyobserver.hub.journaled.producer import StoredProducer
 from pyobserver.hub.journaled.roster import JournalRoster
@@ -56,7 +51,9 @@ class Handover:
                     self._unreadable.add(journal.id)  # That cursor's reader had only the rings.
                 if start.word in ("now", "oldest"):
                     self._first_highest[journal.id] = listing.highest
-                    labels = {serial: folder.label_of(serial, listing) for serial in listing.markers}
+                    labels = {
+                        serial: folder.label_of(serial, listing) for serial in listing.markers
+                    }
                     self._first_places[journal.id] = {
                         serial: JournalPlace(0)
                         for serial, label in labels.items()
@@ -111,7 +108,7 @@ class Handover:
             start = folder.oldest()
         elif self._unmatched:
             its_id = folder.identify(folder.list())
-            start = self._unmatched.pop(its_id, None) or self._unmatched.pop("", start)
+            start = self._unmatched.pop(its_id if its_id in self._unmatched else "", start)
 
         def wants(serial: int, label: Label) -> bool:
             # Producers of this name in another container may be writing to the same folder.

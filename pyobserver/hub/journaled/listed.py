@@ -38,7 +38,9 @@ def listed_journals(address: Address) -> list[ListedJournal]:
     for line in lines:
         with contextlib.suppress(ValueError, TypeError):  # A killed producer may have cut its line.
             path, (device, inode), highest, rings = jsontext.loads(line)
-            journals.setdefault((device, inode), ListedJournal(path, (device, inode), highest, rings))
+            journals.setdefault(
+                (device, inode), ListedJournal(path, (device, inode), highest, rings)
+            )
     return list(journals.values())
 
 

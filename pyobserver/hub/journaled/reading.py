@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from pyobserver.events.errors import HubError
 from pyobserver.hub.accounts import Accounts
 from pyobserver.hub.cursor import Start
@@ -57,4 +55,6 @@ def read_journal(
 
     if consumer_name is not None:
         consumer, start = resume_consumer(folder, consumer_name, start)
-    return Subscription(f"the journal {path}", open_roster, start, selection, follow, None, consumer)
+    return Subscription(
+        f"the journal {path}", open_roster, start, selection, follow, None, consumer
+    )

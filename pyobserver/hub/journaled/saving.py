@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import math
 import os
 import time
@@ -13,7 +12,6 @@ from pyobserver import _core
 from pyobserver._core import lib
 from pyobserver._log import Throttle
 from pyobserver.events.deadline import Deadline
-from pyobserver.events.errors import HubError
 from pyobserver.hub.segment import NO_ROOM, Segment
 from pyobserver.journal.folder import unwritable
 from pyobserver.journal.settings import Journal

@@ -10,10 +10,10 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from collections.abc import Callable, Iterator
 from pyobserver._log import Throttle, logger
 from pyobserver.events.deadline import Deadline
 from pyobserver.events.errors import HubClosed

@@ -19,9 +19,8 @@ from typing import TYPE_CHECKING, Any
 from pyobserver._exit import let_emitters_finish
 from pyobserver._log import logger
 from pyobserver.events.errors import HubError
-from pyobserver.events.filters import kind_filter, run_filter
-from pyobserver.hub.cursor import parse_start
 from pyobserver.events.names import check_name
+from pyobserver.hub.cursor import parse_start
 from pyobserver.hub.hub import EventHub
 from pyobserver.hub.selection import Selection
 from pyobserver.hub.subscriber import child as subscriber_child
