@@ -10,6 +10,7 @@ import threading
 import weakref
 from typing import Protocol
 
+from pyobserver._later import finish_at_exit
 from pyobserver._log import logger
 
 
@@ -49,6 +50,7 @@ def let_emitters_finish() -> None:
         # Its finalizers run before it waits for its threads. This is the call that it makes
         # next; it also stops the idle threads of executors.
         threading._shutdown()  # type: ignore[attr-defined]
+    finish_at_exit()
     _close(Stage.QUEUES)
 
 

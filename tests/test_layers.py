@@ -11,12 +11,23 @@ from tests.support import ROOT, run_python
 
 PACKAGE = ROOT / "pyobserver"
 LAYERS = [
-    *("_core", "_log", "_exit", "events", "redaction", "host", "testing", "runs", "journal"),
+    *(
+        "_core",
+        "_log",
+        "_later",
+        "_exit",
+        "events",
+        "redaction",
+        "host",
+        "testing",
+        "runs",
+        "journal",
+    ),
     *("hub", "ledger", "sources", "feed", "streams", "tools"),
     *("effects", "_pytest_plugin", "integrations", "cli", "__main__"),
 ]
 LOADED_ON_DEMAND = {("sources", "integrations"), ("runs", "sources")}
-MAY_USE_CORE = {"events", "host", "journal", "hub"}
+MAY_USE_CORE = {"_later", "events", "host", "journal", "hub"}
 PUBLIC_ONLY = {"integrations", "cli"}
 SOURCES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
 
@@ -57,7 +68,7 @@ def faults(layer, source):
             yield f"{used} comes after {layer}"
         elif used == "_core" and layer not in MAY_USE_CORE:
             yield f"{layer} may not use _core"
-        elif layer in PUBLIC_ONLY and not is_public(module, name):
+        elif layer in PUBLIC_ONLY and used != "_later" and not is_public(module, name):
             yield f"{module}.{name} is not public"
 
 

@@ -182,6 +182,30 @@ static PyObject *field_value(const struct shape *shape, const struct field *fiel
     return Py_NewRef(given);
 }
 
+PyObject *build_context(const struct shape *shape, PyObject *run_id, PyObject *turn,
+                        PyObject *const *data, int count) {
+    PyObject *values[MAX_FIELDS + 1] = {Py_NewRef(run_id), Py_NewRef(turn)};
+    int given = FIRST_DATA_SLOT + count;
+    for (int slot = FIRST_DATA_SLOT; slot < given; slot++)
+        values[slot] = Py_NewRef(data[slot - FIRST_DATA_SLOT]);
+    for (int i = 0; given < shape->slot_count && i < shape->field_count; i++) {
+        const struct field *field = &shape->fields[i];
+        if (field->slot >= given && !(values[field->slot] = field_value(shape, field, NULL))) {
+            release(values, shape->slot_count);
+            return NULL;
+        }
+    }
+    return new_context(shape, values);
+}
+
+const struct shape *shape_named(const char *kind) {
+    for (int i = 0; i < shape_count; i++)
+        if (PyUnicode_CompareWithASCIIString(shapes[i].kind, kind) == 0)
+            return &shapes[i];
+    PyErr_Format(PyExc_LookupError, "there is no kind %s", kind);
+    return NULL;
+}
+
 static PyObject *context_vectorcall(PyObject *type, PyObject *const *args, size_t nargsf,
                                     PyObject *keywords) {
     const struct shape *shape = (struct shape *)((PyTypeObject *)type)->tp_getset;
@@ -298,16 +322,6 @@ static PyObject *context_type(PyObject *Py_UNUSED(module), PyObject *args) {
     return Py_NewRef(shape->type);
 }
 
-static PyObject *with_run(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (count != 2)
-        return PyErr_Format(PyExc_TypeError, "with_run() takes a context and a run id");
-    if (check_context(args[0]) < 0 || check_run_id(args[1]) < 0)
-        return NULL;
-    if (PyUnicode_GET_LENGTH(context_slot(args[0], RUN_ID_SLOT)))
-        return Py_NewRef(args[0]);
-    return context_with_run(args[0], args[1]);
-}
-
 static PyObject *data_of(PyObject *Py_UNUSED(module), PyObject *context) {
     return check_context(context) < 0 ? NULL : context_data(context);
 }
@@ -315,7 +329,6 @@ static PyObject *data_of(PyObject *Py_UNUSED(module), PyObject *context) {
 int add_contexts(PyObject *module) {
     static PyMethodDef functions[] = {
         {"context_type", context_type, METH_VARARGS, NULL},
-        {"with_run", METHOD(with_run), METH_FASTCALL, NULL},
         {"data_of", data_of, METH_O, NULL},
         {0},
     };

@@ -75,6 +75,20 @@ PyObject *new_delta(enum role role, PyObject *run_id, PyObject *turn, PyObject *
 
 PyObject *context_with_run(PyObject *context, PyObject *run_id);
 
+/* `data` has the first of the fields other than `run_id` and `turn`, in the constructor's order.
+ * The others get their defaults. Nothing is checked or stolen. */
+PyObject *build_context(const struct shape *shape, PyObject *run_id, PyObject *turn,
+                        PyObject *const *data, int count);
+
+const struct shape *shape_named(const char *kind);
+
+/* An equal context that shares nothing mutable with the emitter. It cannot fail: if copying is
+ * interrupted it tries again, and the exception is kept in `to_raise`. */
+PyObject *snapshot_of(PyObject *context, PyObject **to_raise);
+
+/* Defined in py_id.c. */
+PyObject *new_id(const char *prefix);
+
 /* A dict of the fields other than `run_id` and `turn`. */
 PyObject *context_data(PyObject *context);
 

@@ -2,26 +2,16 @@
  */
 #include "py_dispatcher.h"
 
+#include "py_finaliser.h"
+
 /* Stops observers that answer each other's events for ever. */
 #define MAX_ECHOES 100000
 
 static PyObject *greenlet_name;
 
-/* Holds the innermost `with host.run()`: a list, laid out as in host/scope.py. */
-static PyObject *current_scope;
-enum { SCOPE_HOST, SCOPE_RUN_ID, SCOPE_OUTER, SCOPE_RUN, SCOPE_SIZE };
-
-PyObject *implied_run(Dispatcher *self) {
-    PyObject *innermost = NULL;
-    if (!self->has_scopes || PyContextVar_Get(current_scope, NULL, &innermost) < 0 || !innermost)
-        return self->only_run;
-    Py_DECREF(innermost); /* the context keeps it */
-    for (PyObject *scope = innermost; PyList_CheckExact(scope) && Py_SIZE(scope) == SCOPE_SIZE;
-         scope = PyList_GET_ITEM(scope, SCOPE_OUTER))
-        if (PyList_GET_ITEM(scope, SCOPE_HOST) == (PyObject *)self)
-            return PyList_GET_ITEM(scope, SCOPE_RUN_ID);
-    return self->only_run;
-}
+/* The `waiting` lists of all hosts, oldest first, each as a pair with the id of its thread. An
+ * event that has been taken from such a list is None there. */
+static PyObject *lines;
 
 static NOINLINE int track_run(Dispatcher *self, PyObject *context) {
     PyObject *run_id = context_slot(context, RUN_ID_SLOT);
@@ -63,12 +53,60 @@ static NOINLINE void absorb_error(Dispatcher *self, PyObject *callback, PyObject
         PyErr_Clear(); /* a broken log handler must not harm the run either */
 }
 
+static NOINLINE void make_fan_out(Dispatcher *self, struct route *route, PyObject *callbacks,
+                                  PyObject **to_raise) {
+    PyObject *function = PyObject_CallMethod((PyObject *)self, "_fan_out", "(O)", callbacks);
+    if (function && PyFunction_Check(function) && route->callbacks == callbacks)
+        Py_XSETREF(route->fan_out, Py_NewRef(function));
+    if (!function && PyErr_ExceptionMatches(PyExc_RecursionError))
+        PyErr_Clear();
+    else
+        keep_error(function, to_raise);
+}
+
+/* A fan-out has raised. Line 2 calls the first callback. Returns how many it has dealt with. */
+static NOINLINE Py_ssize_t absorb_fan_out_error(Dispatcher *self, PyObject *callbacks,
+                                                PyObject *context, PyObject **to_raise) {
+    PyObject *error = take_exception(), *traceback = PyException_GetTraceback(error);
+    PyObject *line = traceback ? PyObject_GetAttrString(traceback, "tb_lineno") : NULL;
+    Py_ssize_t called = line && PyLong_Check(line) ? PyLong_AsSsize_t(line) - 1 : 0;
+    Py_XDECREF(line);
+    Py_XDECREF(traceback);
+    restore_exception(error);
+    if (called < 1 || called > PyTuple_GET_SIZE(callbacks)) {
+        keep_exception(to_raise);
+        return 0;
+    }
+    absorb_error(self, PyTuple_GET_ITEM(callbacks, called - 1), context, to_raise);
+    return called;
+}
+
+static Py_ssize_t fan_out(Dispatcher *self, PyObject *function, PyObject *callbacks,
+                          PyObject *context, PyObject **to_raise) {
+    /* A trace function could raise between two calls, which would look like one of them. */
+    if (PyThreadState_Get()->c_tracefunc)
+        return 0;
+    Py_INCREF(function);
+    PyObject *result = PyObject_CallOneArg(function, context);
+    Py_DECREF(function);
+    if (unlikely(!result))
+        return absorb_fan_out_error(self, callbacks, context, to_raise);
+    Py_DECREF(result);
+    return PyTuple_GET_SIZE(callbacks);
+}
+
 static inline void notify(Dispatcher *self, PyObject *context, PyObject **to_raise) {
-    PyObject *callbacks = self->routes[shape_of(context)->index].callbacks;
+    struct route *route = &self->routes[shape_of(context)->index];
+    PyObject *callbacks = route->callbacks;
     if (!callbacks)
         return;
     Py_INCREF(callbacks); /* a callback may register or unregister */
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(callbacks); i++) {
+    Py_ssize_t called = 0;
+    if (route->fan_out)
+        called = fan_out(self, route->fan_out, callbacks, context, to_raise);
+    else if (unlikely(route->events_until_fan_out) && !--route->events_until_fan_out)
+        make_fan_out(self, route, callbacks, to_raise);
+    for (Py_ssize_t i = called; i < PyTuple_GET_SIZE(callbacks); i++) {
         PyObject *callback = PyTuple_GET_ITEM(callbacks, i), *result;
         if (PyMethod_Check(callback) && PyFunction_Check(PyMethod_GET_FUNCTION(callback))) {
             PyObject *function = PyMethod_GET_FUNCTION(callback);
@@ -136,21 +174,42 @@ static NOINLINE int grow_activities(Dispatcher *self) {
     return 0;
 }
 
+static PyObject *notify_in_order(Dispatcher *self, PyObject *context);
+
+/* Runs no Python, which could move the activity. */
+static int open_line(struct activity *activity) {
+    int was_enabled = PyGC_Disable();
+    PyObject *waiting = PyList_New(0);
+    PyObject *line =
+        waiting ? Py_BuildValue("OK", waiting, (unsigned long long)activity->emitter.thread) : NULL;
+    int status = line ? PyList_Append(lines, line) : -1;
+    if (status == 0)
+        activity->waiting = Py_NewRef(waiting);
+    Py_XDECREF(line);
+    Py_XDECREF(waiting);
+    if (was_enabled)
+        PyGC_Enable();
+    return status;
+}
+
+static void close_line(PyObject *waiting) {
+    for (Py_ssize_t i = PyList_GET_SIZE(lines); i-- > 0;)
+        if (PyTuple_GET_ITEM(PyList_GET_ITEM(lines, i), 0) == waiting) {
+            if (PySequence_DelItem(lines, i) < 0)
+                PyErr_Clear();
+            return;
+        }
+}
+
 static int enqueue(Dispatcher *self, PyObject *context) {
-    PyObject *spare = PyList_New(0);
-    if (!spare)
-        return -1;
     struct activity *activity = enclosing_activity(self);
     if (!activity) { /* making the copy was the first use of greenlets */
-        Py_DECREF(spare);
-        PyObject *result = dispatch(self, context);
+        PyObject *result = notify_in_order(self, context);
         Py_XDECREF(result);
         return result ? 0 : -1;
     }
-    if (activity->waiting)
-        Py_DECREF(spare);
-    else
-        activity->waiting = spare;
+    if (!activity->waiting && open_line(activity) < 0)
+        return -1;
     if (activity->echoes < 0 || ++activity->echoes <= MAX_ECHOES)
         return PyList_Append(activity->waiting, context);
     PyErr_Format(PyExc_RuntimeError,
@@ -162,12 +221,11 @@ static int enqueue(Dispatcher *self, PyObject *context) {
 
 /* The callback may go on to change what it has emitted, so a copy waits. */
 static NOINLINE PyObject *postpone(Dispatcher *self, PyObject *context) {
-    PyObject *copy = shape_of(context)->role <= THINKING_DELTA
-                         ? Py_NewRef(context)
-                         : PyObject_CallMethod((PyObject *)self, "_snapshot", "O", context);
-    int status = copy && check_context(copy) == 0 ? enqueue(self, copy) : -1;
-    Py_XDECREF(copy);
-    return status < 0 ? NULL : Py_NewRef(Py_None);
+    PyObject *to_raise = NULL, *copy = snapshot_of(context, &to_raise);
+    if (enqueue(self, copy) < 0)
+        keep_exception(&to_raise);
+    Py_DECREF(copy);
+    return none_or_raise(to_raise);
 }
 
 static NOINLINE struct activity *notify_postponed(Dispatcher *self, struct emitter emitter,
@@ -175,14 +233,21 @@ static NOINLINE struct activity *notify_postponed(Dispatcher *self, struct emitt
     struct activity *activity = own_activity(self, emitter);
     PyObject *waiting = activity->waiting;
     activity->echoes = 0;
-    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(waiting); i++)
-        notify(self, PyList_GET_ITEM(waiting, i), to_raise);
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(waiting); i++) {
+        PyObject *item = PyList_GET_ITEM(waiting, i);
+        PyList_SET_ITEM(waiting, i, Py_NewRef(Py_None));
+        if (is_context(item))
+            notify(self, item, to_raise);
+        else
+            keep_error(PyObject_CallNoArgs(item), to_raise);
+        Py_DECREF(item);
+    }
+    close_line(waiting);
     return own_activity(self, emitter);
 }
 
-static inline PyObject *notify_in_order(Dispatcher *self, PyObject *context) {
-    if (unlikely(is_dispatching(self)))
-        return postpone(self, context);
+static inline __attribute__((always_inline)) PyObject *notify_now(Dispatcher *self,
+                                                                  PyObject *context) {
     struct emitter emitter = this_emitter();
     if (unlikely(self->activity_count == self->activity_capacity) && grow_activities(self) < 0)
         return NULL;
@@ -197,10 +262,59 @@ static inline PyObject *notify_in_order(Dispatcher *self, PyObject *context) {
     if (unlikely(activity != &self->activities[--self->activity_count]))
         *activity = self->activities[self->activity_count];
     Py_XDECREF(waiting);
-    if (likely(!to_raise))
-        Py_RETURN_NONE;
-    restore_exception(to_raise);
-    return NULL;
+    return none_or_raise(to_raise);
+}
+
+static PyObject *notify_in_order(Dispatcher *self, PyObject *context) {
+    return is_dispatching(self) ? postpone(self, context) : notify_now(self, context);
+}
+
+/* A list, or NULL. What the child of a fork has inherited is its parent's to deliver. */
+static PyObject *take_held(Dispatcher *self) {
+    PyObject *held = self->held;
+    self->held = NULL;
+    self->is_holding = false;
+    if (self->held_generation != fork_generation)
+        Py_CLEAR(held);
+    return held;
+}
+
+/* A finaliser may have interrupted the holder of any lock, so its events wait for the host's next
+ * one, or else for the thread of pyobserver/_later.py. */
+static PyObject *hold(Dispatcher *self, PyObject *context) {
+    PyObject *to_raise = NULL, *copy = snapshot_of(context, &to_raise), *fresh = PyList_New(0);
+    PyObject *held = take_held(self);
+    bool is_first = !held;
+    self->held = held ? held : Py_XNewRef(fresh);
+    self->is_holding = self->held != NULL;
+    self->held_generation = fork_generation;
+    if (!fresh || PyList_Append(self->held, copy) < 0)
+        keep_exception(&to_raise);
+    for (int attempt = 0; is_first && attempt < 2; attempt++)
+        if (keep_error(PyObject_CallMethod((PyObject *)self, "_release_soon", NULL), &to_raise))
+            break;
+    Py_XDECREF(fresh);
+    Py_DECREF(copy);
+    return none_or_raise(to_raise);
+}
+
+PyObject *release_held(Dispatcher *self, PyObject *Py_UNUSED(unused)) {
+    PyObject *held = take_held(self), *to_raise = NULL;
+    for (Py_ssize_t i = 0; held && i < PyList_GET_SIZE(held); i++)
+        keep_error(notify_in_order(self, PyList_GET_ITEM(held, i)), &to_raise);
+    Py_XDECREF(held);
+    return none_or_raise(to_raise);
+}
+
+static NOINLINE PyObject *notify_with_care(Dispatcher *self, PyObject *context) {
+    if (is_dispatching(self))
+        return postpone(self, context);
+    if (is_in_finaliser())
+        return hold(self, context);
+    PyObject *to_raise = NULL;
+    keep_error(release_held(self, NULL), &to_raise);
+    keep_error(notify_in_order(self, context), &to_raise);
+    return none_or_raise(to_raise);
 }
 
 PyObject *dispatch(Dispatcher *self, PyObject *context) {
@@ -209,14 +323,47 @@ PyObject *dispatch(Dispatcher *self, PyObject *context) {
         !(context = filled = context_with_run(context, run_id)))
         return NULL;
     if (likely(!opens_or_ends_a_run(shape_of(context))) || track_run(self, context) >= 0)
-        result = notify_in_order(self, context);
+        result = unlikely(self->is_busy || running_finalisers) ? notify_with_care(self, context)
+                                                               : notify_now(self, context);
     Py_XDECREF(filled);
     return result;
 }
 
+static bool has_event(PyObject *waiting) {
+    for (Py_ssize_t i = PyList_GET_SIZE(waiting);
+         i-- > 0 && PyList_GET_ITEM(waiting, i) != Py_None;)
+        if (is_context(PyList_GET_ITEM(waiting, i)))
+            return true;
+    return false;
+}
+
+/* The outermost list in which an event of this thread waits its turn, or NULL. */
+static PyObject *own_line(void) {
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(lines); i++) {
+        PyObject *line = PyList_GET_ITEM(lines, i);
+        if (PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(line, 1)) == this_emitter().thread &&
+            has_event(PyTuple_GET_ITEM(line, 0)))
+            return PyTuple_GET_ITEM(line, 0);
+    }
+    return NULL;
+}
+
+static PyObject *events_are_waiting(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    return PyBool_FromLong(own_line() != NULL);
+}
+
+static PyObject *after_waiting_events(PyObject *Py_UNUSED(module), PyObject *work) {
+    PyObject *waiting = own_line();
+    return waiting && PyList_Append(waiting, work) < 0 ? NULL : PyBool_FromLong(waiting != NULL);
+}
+
 int add_dispatch(PyObject *module) {
-    if (!(greenlet_name = PyUnicode_InternFromString("greenlet")) ||
-        !(current_scope = PyContextVar_New("pyobserver.scope", NULL)))
+    static PyMethodDef functions[] = {
+        {"events_are_waiting", events_are_waiting, METH_NOARGS, NULL},
+        {"after_waiting_events", after_waiting_events, METH_O, NULL},
+        {0},
+    };
+    if (!(greenlet_name = PyUnicode_InternFromString("greenlet")) || !(lines = PyList_New(0)))
         return -1;
-    return PyModule_AddObjectRef(module, "current_scope", current_scope);
+    return PyModule_AddFunctions(module, functions);
 }

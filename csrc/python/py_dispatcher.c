@@ -1,7 +1,14 @@
 /* The C base of ObserverHost: its methods, and the routes that Python sets. */
 #include "py_dispatcher.h"
 
-PyTypeObject *dispatcher_type;
+#include "py_finaliser.h"
+
+PyTypeObject *dispatcher_type, *host_class;
+
+/* From so many Python callbacks on, it pays to call them from Python. Compiling the function that
+ * does so is left until the route has shown that it is busy. */
+#define MIN_FAN_OUT 8
+#define EVENTS_BEFORE_FAN_OUT 1000
 
 static NOINLINE PyObject *wrong_context(const struct shape *shape, PyObject *given) {
     const char *name = Py_TYPE(given)->tp_name;
@@ -39,29 +46,46 @@ static const PyCFunction on_kinds[] = {EACH_KIND(LIST)};
 /* clang-format on */
 _Static_assert(sizeof on_kinds / sizeof *on_kinds == MAX_KINDS, "one for each kind");
 
-static PyObject *dispatcher_set_route(Dispatcher *self, PyObject *args) {
-    PyTypeObject *type;
-    PyObject *callbacks;
-    if (!PyArg_ParseTuple(args, "O!O!", &PyType_Type, &type, &PyTuple_Type, &callbacks))
-        return NULL;
-    int index = 0;
-    while (index < shape_count && shapes[index].type != type)
-        index++;
-    if (index == shape_count)
-        return PyErr_Format(PyExc_TypeError, "%s is not a context type", type->tp_name);
+static struct route route_of(PyObject *callbacks) {
     Py_ssize_t count = PyTuple_GET_SIZE(callbacks);
-    struct route *route = &self->routes[index];
-    route->only_hubs = count > 0;
+    if (!count)
+        return (struct route){0};
+    struct route route = {.callbacks = Py_NewRef(callbacks), .only_hubs = true};
     for (Py_ssize_t i = 0; i < count; i++)
-        route->only_hubs &= is_publisher(PyTuple_GET_ITEM(callbacks, i));
-    route->only_hub =
-        route->only_hubs && count == 1 ? (Publisher *)PyTuple_GET_ITEM(callbacks, 0) : NULL;
-    Py_XSETREF(route->callbacks, count ? Py_NewRef(callbacks) : NULL);
-    Py_RETURN_NONE;
+        route.only_hubs &= is_publisher(PyTuple_GET_ITEM(callbacks, i));
+    if (route.only_hubs && count == 1)
+        route.only_hub = (Publisher *)PyTuple_GET_ITEM(callbacks, 0);
+    /* Before 3.11, a call from Python is no cheaper than one from C. */
+    if (count >= MIN_FAN_OUT && PY_VERSION_HEX >= 0x030B0000)
+        route.events_until_fan_out = EVENTS_BEFORE_FAN_OUT;
+    return route;
 }
 
-static PyObject *dispatcher_is_dispatching(Dispatcher *self, PyObject *Py_UNUSED(unused)) {
-    return PyBool_FromLong(is_dispatching(self));
+/* Changes the entries and their routes in one step, unless someone else has changed them first. */
+static PyObject *dispatcher_swap(Dispatcher *self, PyObject *args) {
+    PyObject *expected, *entries, *routes;
+    if (!PyArg_ParseTuple(args, "OOO!", &expected, &entries, &PyDict_Type, &routes))
+        return NULL;
+    if (self->entries != expected)
+        Py_RETURN_FALSE;
+    struct route old[MAX_KINDS] = {0};
+    for (int i = 0; i < shape_count; i++) {
+        PyObject *callbacks = PyDict_GetItem(routes, (PyObject *)shapes[i].type);
+        if (callbacks && PyTuple_Check(callbacks)) {
+            old[i] = self->routes[i];
+            self->routes[i] = route_of(callbacks);
+        }
+    }
+    Py_SETREF(self->entries, Py_NewRef(entries));
+    for (int i = 0; i < shape_count; i++) {
+        Py_XDECREF(old[i].callbacks);
+        Py_XDECREF(old[i].fan_out);
+    }
+    Py_RETURN_TRUE;
+}
+
+static PyObject *dispatcher_postpones(Dispatcher *self, PyObject *Py_UNUSED(unused)) {
+    return PyBool_FromLong(is_dispatching(self) || is_in_finaliser());
 }
 
 static PyObject *dispatcher_implied_run(Dispatcher *self, PyObject *Py_UNUSED(unused)) {
@@ -76,6 +100,9 @@ static PyMethodDef hot_methods[] = {
     {"text_batch", METHOD(dispatcher_text_batch), METH_VARARGS | METH_KEYWORDS,
      "text_batch($self, /, turns, deltas)\n--\n\n"
      "Report one text delta for each turn, with one clock read and one wake-up of a hub."},
+    {"run", METHOD(dispatcher_run), FASTCALL_FLAGS,
+     "run($self, /, *, session_id='', run_id=None, parent=None, metadata=None)\n--\n\n"
+     "Start a run. `parent` is the run, or the id of the run, whose sub-agent this is."},
     {0},
 };
 
@@ -92,23 +119,32 @@ static PyObject *install_callbacks(PyObject *Py_UNUSED(module), PyObject *type) 
     if (install_methods(type, dispatcher_type, callbacks) < 0 ||
         install_methods(type, dispatcher_type, hot_methods) < 0)
         return NULL;
+    host_class = (PyTypeObject *)Py_NewRef(type);
     return Py_NewRef(type);
 }
 
 static int dispatcher_traverse(Dispatcher *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(self));
-    for (int i = 0; i < shape_count; i++)
+    Py_VISIT(self->entries);
+    Py_VISIT(self->held);
+    for (int i = 0; i < shape_count; i++) {
         Py_VISIT(self->routes[i].callbacks);
+        Py_VISIT(self->routes[i].fan_out);
+    }
     return 0;
 }
 
 static int dispatcher_clear(PyObject *object) {
     Dispatcher *self = (Dispatcher *)object;
     for (int i = 0; i < shape_count; i++) {
-        PyObject *callbacks = self->routes[i].callbacks;
+        struct route old = self->routes[i];
         self->routes[i] = (struct route){0};
-        Py_XDECREF(callbacks);
+        Py_XDECREF(old.callbacks);
+        Py_XDECREF(old.fan_out);
     }
+    self->is_holding = false;
+    Py_CLEAR(self->held);
+    Py_CLEAR(self->entries);
     Py_CLEAR(self->open_runs);
     Py_CLEAR(self->only_run);
     return 0;
@@ -121,16 +157,17 @@ static void dispatcher_dealloc(PyObject *self) {
 
 int add_dispatcher(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"_set_route", METHOD(dispatcher_set_route), METH_VARARGS, NULL},
+        {"_swap", METHOD(dispatcher_swap), METH_VARARGS, NULL},
+        {"_release_held", METHOD(release_held), METH_NOARGS, NULL},
         {"_implied_run_id", METHOD(dispatcher_implied_run), METH_NOARGS, NULL},
-        {"_is_dispatching", METHOD(dispatcher_is_dispatching), METH_NOARGS, NULL},
+        {"_postpones", METHOD(dispatcher_postpones), METH_NOARGS, NULL},
         {0},
     };
     static PyMemberDef members[] = {
         {"errors", T_PYSSIZET, offsetof(Dispatcher, errors), 0,
          "How many times an observer has raised an Exception."},
         {"_raise_errors", T_BOOL, offsetof(Dispatcher, raise_errors), 0, NULL},
-        {"_has_scopes", T_BOOL, offsetof(Dispatcher, has_scopes), 0, NULL},
+        {"_entries", T_OBJECT_EX, offsetof(Dispatcher, entries), 0, NULL},
         {0},
     };
     static PyType_Slot slots[] = {

@@ -2,6 +2,7 @@
 #ifndef PYOBSERVER_PY_DISPATCHER_H
 #define PYOBSERVER_PY_DISPATCHER_H
 
+#include "py_arguments.h"
 #include "py_context.h"
 #include "py_publisher.h"
 
@@ -9,6 +10,8 @@ struct route {
     PyObject *callbacks; /* a tuple that is replaced, never changed; NULL for none */
     Publisher *only_hub; /* borrowed from it, when that is all it holds */
     bool only_hubs;
+    int events_until_fan_out; /* 0 if it is to have none */
+    PyObject *fan_out;        /* from host/fan_out.py, or NULL */
 };
 
 /* Who is emitting. The id, unlike the address, of a thread that a fork left behind is never reused.
@@ -27,7 +30,16 @@ struct activity {
 
 typedef struct {
     PyObject_HEAD
-    int activity_count;
+    union {
+        struct {
+            int activity_count;
+            int is_holding; /* whether `held` has a list */
+        };
+        uint64_t is_busy; /* both in one load */
+    };
+    PyObject *held; /* what finalisers have emitted, until a safe moment */
+    uint64_t held_generation;
+    PyObject *entries; /* the registrations, which only Python reads */
     int activity_capacity;
     struct activity *activities;
     PyObject *open_runs; /* a dict of run ids */
@@ -39,6 +51,7 @@ typedef struct {
 } Dispatcher;
 
 extern PyTypeObject *dispatcher_type;
+extern PyTypeObject *host_class; /* ObserverHost */
 
 static inline bool opens_or_ends_a_run(const struct shape *shape) {
     return shape->role == RUN_START || shape->role == RUN_END;
@@ -47,13 +60,27 @@ static inline bool opens_or_ends_a_run(const struct shape *shape) {
 /* The run for an event that names none. Borrowed; NULL when there is none, or several. */
 PyObject *implied_run(Dispatcher *self);
 
-/* Notify every observer of a context. Returns None, or NULL with an exception. */
+/* Notify every observer of a context. Returns None, or NULL with an exception.
+ *
+ * Every event of a host passes here, so this is where a stage that changes events belongs. The one
+ * way round it is that of deltas along a route with `only_hubs`, which such a stage must clear. */
 PyObject *dispatch(Dispatcher *self, PyObject *context);
 
 /* Whether this thread is inside a callback, where events must wait their turn. */
 bool is_dispatching(Dispatcher *self);
 
-/* Defined in py_turn.c. */
+/* Whether a new event has others to wait for. */
+static inline bool has_line(Dispatcher *self) {
+    return self->is_holding || is_dispatching(self);
+}
+
+/* Notify the observers of what finalisers have emitted. */
+PyObject *release_held(Dispatcher *self, PyObject *unused);
+
+/* Defined in py_run.c. */
+PyObject *dispatcher_run(Dispatcher *self, FASTCALL_PARAMETERS);
+
+/* Defined in py_delta.c. */
 PyObject *dispatcher_text_batch(Dispatcher *self, PyObject *args, PyObject *keywords);
 
 #endif

@@ -24,4 +24,8 @@ extern PyTypeObject *envelope_type;
 /* Steals `event` and `producer`, also when it fails. */
 PyObject *new_envelope(PyObject *event, PyObject *producer, struct stamp stamp);
 
+/* Defined in py_numbering.c. */
+extern PyTypeObject *numbering_type;
+PyObject *numbering_stamp(PyObject *numbering, PyObject *context);
+
 #endif

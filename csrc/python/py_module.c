@@ -52,6 +52,28 @@ void restore_exception(PyObject *exception) {
     PyErr_Restore(Py_NewRef(Py_TYPE(exception)), exception, PyException_GetTraceback(exception));
 }
 
+void keep_exception(PyObject **to_raise) {
+    if (!*to_raise || (!PyErr_ExceptionMatches(PyExc_Exception) &&
+                       PyErr_GivenExceptionMatches(*to_raise, PyExc_Exception)))
+        Py_XSETREF(*to_raise, take_exception());
+    else
+        PyErr_Clear();
+}
+
+PyObject *lazy_dict(PyObject **field) {
+    if (!*field) {
+        /* Allocating may run the collector, and so another thread. */
+        PyObject *fresh = PyDict_New();
+        if (*field)
+            Py_XDECREF(fresh);
+        else
+            *field = fresh;
+    }
+    return *field;
+}
+
+PyObject *empty_text;
+
 PyObject *encode_text(PyObject *string, struct text *text) {
     if (PyUnicode_IS_COMPACT_ASCII(string)) {
         *text = (struct text){PyUnicode_DATA(string), (size_t)PyUnicode_GET_LENGTH(string)};
@@ -68,11 +90,12 @@ PyObject *init_cffi_module(void);
 
 PyMODINIT_FUNC PyInit__core(void) {
     static int (*const parts[])(PyObject *) = {
-        add_contexts,   add_envelope,   add_numbering,  add_json,      add_dispatch,
-        add_dispatcher, add_turn,       add_files,      add_publisher, add_source,
-        add_reader,     add_row_writer, add_row_parser, add_saver,     add_journal,
+        add_contexts,  add_envelope,   add_numbering,  add_json,  add_dispatch,  add_dispatcher,
+        add_finaliser, add_id,         add_snapshot,   add_scope, add_span,      add_run,
+        add_turn,      add_call,       add_inbox,      add_files, add_publisher, add_source,
+        add_reader,    add_row_writer, add_row_parser, add_saver, add_journal,
     };
-    PyObject *module = init_cffi_module();
+    PyObject *module = (empty_text = PyUnicode_New(0, 0)) ? init_cffi_module() : NULL;
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)
         if (parts[i](module) < 0)
             Py_CLEAR(module);

@@ -23,7 +23,15 @@ int add_numbering(PyObject *module);
 int add_json(PyObject *module);
 int add_dispatch(PyObject *module);
 int add_dispatcher(PyObject *module);
+int add_finaliser(PyObject *module);
+int add_snapshot(PyObject *module);
+int add_id(PyObject *module);
+int add_scope(PyObject *module);
+int add_span(PyObject *module);
+int add_run(PyObject *module);
 int add_turn(PyObject *module);
+int add_call(PyObject *module);
+int add_inbox(PyObject *module);
 int add_files(PyObject *module);
 int add_publisher(PyObject *module);
 int add_saver(PyObject *module);
@@ -46,6 +54,32 @@ void dealloc_by_clearing(PyObject *self, inquiry clear);
 /* The raised exception, with its traceback; and the reverse, which steals it. */
 PyObject *take_exception(void);
 void restore_exception(PyObject *exception);
+
+/* For work that goes on whatever its steps raise. It lets go of a step's result and returns true,
+ * or takes the exception. `to_raise` keeps the first, but the likes of Ctrl-C outrank an Exception.
+ */
+void keep_exception(PyObject **to_raise);
+static inline bool keep_error(PyObject *result, PyObject **to_raise) {
+    if (unlikely(!result)) {
+        keep_exception(to_raise);
+        return false;
+    }
+    Py_DECREF(result);
+    return true;
+}
+
+/* Steals `to_raise`, which may be NULL. */
+static inline PyObject *none_or_raise(PyObject *to_raise) {
+    if (likely(!to_raise))
+        Py_RETURN_NONE;
+    restore_exception(to_raise);
+    return NULL;
+}
+
+/* The dict in a field that is NULL until its first use. Borrowed. */
+PyObject *lazy_dict(PyObject **field);
+
+extern PyObject *empty_text;
 
 /* UTF-8 that lets surrogates pass. Returns the object that owns the bytes of `text`. */
 PyObject *encode_text(PyObject *string, struct text *text);

@@ -23,7 +23,10 @@ static PyObject *new_producer(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(u
     return PyUnicode_FromString(name);
 }
 
-static PyObject *numbering_stamp(Numbering *self, PyObject *context) {
+PyTypeObject *numbering_type;
+
+PyObject *numbering_stamp(PyObject *numbering, PyObject *context) {
+    Numbering *self = (Numbering *)numbering;
     if (unlikely(!is_context(context)) && check_context(context) < 0)
         return NULL;
     /* The child of a fork is another producer. */
@@ -40,8 +43,7 @@ static PyObject *numbering_stamp(Numbering *self, PyObject *context) {
 }
 
 static PyObject *stamp_and_call(PyObject *numbering_and_target, PyObject *context) {
-    PyObject *seen =
-        numbering_stamp((Numbering *)PyTuple_GET_ITEM(numbering_and_target, 0), context);
+    PyObject *seen = numbering_stamp(PyTuple_GET_ITEM(numbering_and_target, 0), context);
     if (!seen)
         return NULL;
     PyObject *result = PyObject_CallOneArg(PyTuple_GET_ITEM(numbering_and_target, 1), seen);
@@ -81,5 +83,6 @@ int add_numbering(PyObject *module) {
     static PyType_Spec spec = {"pyobserver._core.Numbering", sizeof(Numbering), 0,
                                Py_TPFLAGS_DEFAULT, slots};
     static PyMethodDef functions[] = {{"new_producer", new_producer, METH_NOARGS, NULL}, {0}};
-    return add_type(module, &spec) ? PyModule_AddFunctions(module, functions) : -1;
+    numbering_type = add_type(module, &spec);
+    return numbering_type ? PyModule_AddFunctions(module, functions) : -1;
 }

@@ -1,253 +1,141 @@
-/* The fastest way in: deltas that reach a hub without ever becoming a context. */
-#include "py_dispatcher.h"
+/* The handle of a turn. Its deltas are in py_delta.c. */
+#include "py_span.h"
 
-typedef struct {
-    PyObject_HEAD
-    Dispatcher *host;
-    PyObject *run_id;
-    PyObject *index;
-    struct delta_header header;
-} Turn;
+PyTypeObject *turn_type;
 
-static PyTypeObject *turn_type;
+static void set_outcome(Turn *self, struct outcome outcome) {
+    struct outcome old = self->outcome;
+    self->outcome = (struct outcome){Py_NewRef(outcome.error), Py_NewRef(outcome.stop_reason)};
+    Py_XDECREF(old.error);
+    Py_XDECREF(old.stop_reason);
+}
 
-static PyObject *emit_as_context(Turn *self, enum role role, PyObject *delta) {
-    PyObject *context =
-        new_delta(role, Py_NewRef(self->run_id), Py_NewRef(self->index), Py_NewRef(delta));
-    PyObject *result = context ? dispatch(self->host, context) : NULL;
-    Py_XDECREF(context);
+static PyObject *emit_turn_end(Span *span, struct outcome outcome, bool Py_UNUSED(is_with_parent)) {
+    Turn *self = (Turn *)span;
+    if (outcome.error != Py_None || outcome.stop_reason != Py_None)
+        set_outcome(self, outcome);
+    if (!run_wants(self->run, handle_shapes.turn_end))
+        Py_RETURN_NONE;
+    PyObject *duration = span_elapsed_ms(span);
+    PyObject *result = duration ? EMIT(self->run, turn_end, self->index, is_success(self->outcome),
+                                       self->outcome.error, self->outcome.stop_reason, duration)
+                                : NULL;
+    Py_XDECREF(duration);
     return result;
 }
 
-static inline const struct route *route_of(Dispatcher *host, enum role role) {
-    return &host->routes[delta_shapes[role]->index];
-}
-
-/* The deltas that the hubs of a route have agreed to take, and that are not yet written. */
-struct promise {
-    uint64_t records;
-    uint64_t words;
-};
-
-/* The UTF-8 of a delta, if all of a route can take it too without running any Python. */
-static inline bool can_publish(const struct route *route, Turn *turn, PyObject *delta,
-                               struct text *text, struct promise *promise) {
-    if (!quick_utf8(delta, text))
-        return false;
-    if (route->only_hub && takes_delta(route->only_hub, &turn->header, *text))
-        return true;
-    promise->records++;
-    promise->words += delta_words(&turn->header, *text);
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(route->callbacks); i++) {
-        Publisher *hub = (Publisher *)PyTuple_GET_ITEM(route->callbacks, i);
-        if (!fits_delta(hub, &turn->header, *text) ||
-            (hub->saver && !publisher_has_room(hub, promise->records, promise->words)))
-            return false;
-    }
-    return true;
-}
-
-static NOINLINE PyObject *emit_delta_slowly(Turn *self, enum role role, PyObject *delta) {
-    if (check_delta(delta) < 0)
+PyObject *start_turn(Run *run, PyObject *query) {
+    if (run->turn_count > INT32_MAX)
+        return PyErr_Format(PyExc_ValueError, "turn must be from 0 to %d", INT32_MAX);
+    Turn *self = (Turn *)turn_class->tp_alloc(turn_class, 0);
+    if (!self)
         return NULL;
-    const struct route *route = route_of(self->host, role);
-    if (!route->callbacks)
-        Py_RETURN_NONE;
-    struct text text;
-    if (!route->only_hubs || is_dispatching(self->host) ||
-        !can_publish(route, self, delta, &text, &(struct promise){0}))
-        return emit_as_context(self, role, delta);
-    int64_t time_ns = clock_now_ns();
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(route->callbacks); i++) {
-        Publisher *hub = (Publisher *)PyTuple_GET_ITEM(route->callbacks, i);
-        append_delta(hub, &self->header, role, delta, text, time_ns, memory_order_seq_cst);
-        wake_readers(hub->wake);
+    long index = run->turn_count++;
+    self->host = (Dispatcher *)Py_NewRef(run->host);
+    self->run_id = Py_NewRef(run->id);
+    self->run = (Run *)Py_NewRef(run);
+    set_outcome(self, (struct outcome){Py_None, Py_None});
+    delta_header_init(&self->header, run->id, (int32_t)index);
+    if (!(self->index = PyLong_FromLong(index)) ||
+        span_open(&self->span, &run->span, emit_turn_end) < 0) {
+        Py_DECREF(self);
+        return NULL;
     }
+    return span_started(&self->span, EMIT(run, turn_start, self->index, query));
+}
+
+static PyObject *turn_tool(Turn *self, FASTCALL_PARAMETERS) {
+    static const struct signature signature = {"Turn.tool", 2, 2, {"name", "input", "call_id"}};
+    PyObject *values[] = {NULL, NULL, Py_None};
+    if (bind_arguments(&signature, args, count, keywords, values) < 0)
+        return NULL;
+    return start_call(self, values[0], values[1], values[2]);
+}
+
+static PyObject *turn_usage(Turn *self, FASTCALL_PARAMETERS) {
+    /* In the order of the fields of UsageContext. */
+    static const struct signature signature = {"Turn.usage",
+                                               0,
+                                               2,
+                                               {"input_tokens", "output_tokens",
+                                                "cached_input_tokens", "cache_write_tokens",
+                                                "reasoning_tokens", "model", "cost", "provider"}};
+    PyObject *values[] = {Py_None, Py_None,    Py_None, Py_None,
+                          Py_None, empty_text, Py_None, Py_None};
+    if (bind_arguments(&signature, args, count, keywords, values) < 0)
+        return NULL;
+    return run_emit_new(self->run, handle_shapes.usage, self->index, values,
+                        sizeof values / sizeof *values);
+}
+
+static PyObject *turn_emit(Turn *self, FASTCALL_PARAMETERS) {
+    static const struct signature signature = {"Turn.emit", 1, 1, {"ctx"}};
+    PyObject *context = NULL;
+    if (bind_arguments(&signature, args, count, keywords, &context) < 0)
+        return NULL;
+    if (Py_IS_TYPE(context, handle_shapes.attempt_reset->type))
+        set_outcome(self, (struct outcome){Py_None, Py_None});
+    return run_emit(self->run, context);
+}
+
+static PyObject *turn_set_default_outcome(Turn *self, PyObject *args) {
+    struct outcome outcome;
+    if (!PyArg_ParseTuple(args, "OO", &outcome.error, &outcome.stop_reason))
+        return NULL;
+    set_outcome(self, outcome);
     Py_RETURN_NONE;
 }
 
-static inline PyObject *emit_delta(Turn *self, enum role role, PyObject *delta) {
-    Publisher *hub = route_of(self->host, role)->only_hub;
-    if (likely(hub && !self->host->activity_count && PyUnicode_CheckExact(delta) &&
-               PyUnicode_IS_COMPACT_ASCII(delta))) {
-        struct text text = ascii_text(delta);
-        if (likely(takes_delta_quickly(hub, &self->header, text))) {
-            append_delta(hub, &self->header, role, delta, text, clock_now_ns(),
-                         memory_order_seq_cst);
-            wake_readers(hub->wake);
-            Py_RETURN_NONE;
-        }
-    }
-    return emit_delta_slowly(self, role, delta);
+PyMethodDef turn_methods[] = {
+    {"text", METHOD(turn_text), METH_O,
+     "text($self, delta, /)\n--\n\nReport a piece of the reply."},
+    {"thinking", METHOD(turn_thinking), METH_O,
+     "thinking($self, delta, /)\n--\n\nReport a piece of the model's reasoning."},
+    {"tool", METHOD(turn_tool), FASTCALL_FLAGS,
+     "tool($self, /, name, input, *, call_id=None)\n--\n\n"
+     "Start a tool call. Without a `call_id` it gets a fresh one."},
+    {"usage", METHOD(turn_usage), FASTCALL_FLAGS,
+     "usage($self, /, input_tokens=None, output_tokens=None, *, cached_input_tokens=None, "
+     "cache_write_tokens=None, reasoning_tokens=None, model='', cost=None, provider=None)\n--\n\n"
+     "Report the tokens of one model call. A count that is not known is None, never 0.\n\n"
+     "`cost` is what the provider says that it charged, in US dollars. `provider` is its id\n"
+     "in genai-prices, such as `openai`."},
+    {"emit", METHOD(turn_emit), FASTCALL_FLAGS,
+     "emit($self, /, ctx)\n--\n\nEmit a context, under this turn's run unless it names another."},
+    {"_set_default_outcome", METHOD(turn_set_default_outcome), METH_VARARGS, NULL},
+    {0},
+};
+
+static PyObject *get_outcome(Turn *self, void *Py_UNUSED(closure)) {
+    return Py_BuildValue("NN", Py_NewRef(self->outcome.error),
+                         Py_NewRef(self->outcome.stop_reason));
 }
 
-static PyObject *turn_text(Turn *self, PyObject *delta) {
-    return emit_delta(self, TEXT_DELTA, delta);
+static PyObject *get_run(Turn *self, void *Py_UNUSED(closure)) {
+    return Py_NewRef(self->run);
 }
 
-static PyObject *turn_thinking(Turn *self, PyObject *delta) {
-    return emit_delta(self, THINKING_DELTA, delta);
+static int set_run(Turn *self, PyObject *run, void *Py_UNUSED(closure)) {
+    return replace_field(&self->run, run, run_type);
 }
 
-/* Nothing is emitted unless the whole batch is good. */
-static int check_batch(Dispatcher *host, PyObject **turns, PyObject **deltas, Py_ssize_t count) {
-    PyTypeObject *known = NULL;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        if (unlikely(Py_TYPE(turns[i]) != known) &&
-            !PyType_IsSubtype(known = Py_TYPE(turns[i]), turn_type)) {
-            PyErr_Format(PyExc_TypeError, "turns[%zd] must be a handle from run.turn(), not %s", i,
-                         known->tp_name);
-            return -1;
-        }
-        if (unlikely(((Turn *)turns[i])->host != host)) {
-            PyErr_Format(PyExc_ValueError, "turns[%zd] belongs to another host", i);
-            return -1;
-        }
-        if (unlikely(!PyUnicode_Check(deltas[i])))
-            return check_delta(deltas[i]);
-    }
-    return 0;
-}
-
-/* Publishes from the start until one needs Python, and returns how many that were. */
-static inline Py_ssize_t publish_batch(Publisher *hub, PyObject **turns, PyObject **deltas,
-                                       Py_ssize_t count, int64_t time_ns, bool is_promised) {
-    Py_ssize_t done = 0;
-    for (; done < count; done++) {
-        const struct delta_header *header = &((Turn *)turns[done])->header;
-        struct text text;
-        if (unlikely(!quick_utf8(deltas[done], &text) ||
-                     !(is_promised || takes_delta(hub, header, text))))
-            break;
-        append_delta(hub, header, TEXT_DELTA, deltas[done], text, time_ns, memory_order_release);
-    }
-    if (done) {
-        /* Stands in for the seq_cst store that wake_readers needs. */
-        atomic_thread_fence(memory_order_seq_cst);
-        wake_readers(hub->wake);
-    }
-    return done;
-}
-
-static Py_ssize_t publish_to_all(const struct route *route, PyObject **turns, PyObject **deltas,
-                                 Py_ssize_t count) {
-    int64_t time_ns = clock_now_ns();
-    if (route->only_hub)
-        return publish_batch(route->only_hub, turns, deltas, count, time_ns, false);
-    struct text text;
-    struct promise promise = {0};
-    Py_ssize_t quick = 0;
-    while (quick < count &&
-           can_publish(route, (Turn *)turns[quick], deltas[quick], &text, &promise))
-        quick++;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(route->callbacks); i++)
-        publish_batch((Publisher *)PyTuple_GET_ITEM(route->callbacks, i), turns, deltas, quick,
-                      time_ns, true);
-    return quick;
-}
-
-/* Observers run here and may change the caller's lists, so this works on copies. */
-static PyObject *emit_one_by_one(PyObject *turn_list, PyObject *delta_list, Py_ssize_t first) {
-    PyObject *turns = PySequence_Tuple(turn_list);
-    PyObject *deltas = turns ? PySequence_Tuple(delta_list) : NULL;
-    PyObject *to_raise = deltas ? NULL : take_exception();
-    for (Py_ssize_t i = first; deltas && i < Py_MIN(Py_SIZE(turns), Py_SIZE(deltas)); i++) {
-        PyObject *turn = PyTuple_GET_ITEM(turns, i), *result = NULL;
-        if (PyObject_TypeCheck(turn, turn_type))
-            result = emit_delta((Turn *)turn, TEXT_DELTA, PyTuple_GET_ITEM(deltas, i));
-        if (result)
-            Py_DECREF(result);
-        else if (!to_raise && PyErr_Occurred())
-            to_raise = take_exception();
-        else
-            PyErr_Clear();
-    }
-    Py_XDECREF(turns);
-    Py_XDECREF(deltas);
-    if (!to_raise)
-        Py_RETURN_NONE;
-    restore_exception(to_raise);
-    return NULL;
-}
-
-static PyObject *emit_batch(Dispatcher *host, PyObject *turn_list, PyObject *delta_list) {
-    Py_ssize_t count = Py_SIZE(turn_list), done = 0;
-    if (count != Py_SIZE(delta_list))
-        return PyErr_Format(PyExc_ValueError, "text_batch() got %zd turns but %zd deltas", count,
-                            Py_SIZE(delta_list));
-    PyObject **turns = PySequence_Fast_ITEMS(turn_list);
-    PyObject **deltas = PySequence_Fast_ITEMS(delta_list);
-    if (check_batch(host, turns, deltas, count) < 0)
-        return NULL;
-    const struct route *route = route_of(host, TEXT_DELTA);
-    if (route->only_hubs && !is_dispatching(host))
-        done = publish_to_all(route, turns, deltas, count);
-    if (done == count || !route->callbacks)
-        Py_RETURN_NONE;
-    return emit_one_by_one(turn_list, delta_list, done);
-}
-
-PyObject *dispatcher_text_batch(Dispatcher *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"turns", "deltas", NULL};
-    PyObject *turns, *deltas, *result = NULL;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "OO:text_batch", names, &turns, &deltas))
-        return NULL;
-    if (PyUnicode_Check(deltas))
-        return PyErr_Format(PyExc_TypeError, "deltas must be a sequence of str, not one str");
-    if (!(turns = PySequence_Fast(turns, "turns must be a sequence of turn handles")))
-        return NULL;
-    if ((deltas = PySequence_Fast(deltas, "deltas must be a sequence of str")))
-        result = emit_batch(self, turns, deltas);
-    Py_DECREF(turns);
-    Py_XDECREF(deltas);
-    return result;
-}
-
-static PyObject *turn_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    PyObject *host, *run_id, *index;
-    if (!PyArg_ParseTuple(args, "O!OO", dispatcher_type, &host, &run_id, &index) ||
-        check_run_id(run_id) < 0 || !(index = checked_turn(index)))
-        return NULL;
-    Turn *self = (Turn *)type->tp_alloc(type, 0);
-    if (!self) {
-        Py_DECREF(index);
-        return NULL;
-    }
-    self->host = (Dispatcher *)Py_NewRef(host);
-    self->run_id = Py_NewRef(run_id);
-    self->index = index;
-    delta_header_init(&self->header, run_id, turn_number(index));
-    return (PyObject *)self;
-}
-
-/* No tp_clear: the host's breaks any cycle, and a turn then never lacks its host. */
 static int turn_traverse(Turn *self, visitproc visit, void *arg) {
-    Py_VISIT(Py_TYPE(self));
     Py_VISIT(self->host);
-    return 0;
+    Py_VISIT(self->run);
+    Py_VISIT(self->outcome.error);
+    Py_VISIT(self->outcome.stop_reason);
+    return span_traverse(&self->span, visit, arg);
 }
 
-static int turn_release(PyObject *object) {
-    Turn *self = (Turn *)object;
-    Py_CLEAR(self->host);
-    Py_CLEAR(self->run_id);
-    Py_CLEAR(self->index);
-    return 0;
-}
-
-static void turn_dealloc(PyObject *self) {
-    dealloc_by_clearing(self, turn_release);
-}
-
-static PyObject *install_deltas(PyObject *Py_UNUSED(module), PyObject *type) {
-    static PyMethodDef methods[] = {
-        {"text", METHOD(turn_text), METH_O,
-         "text($self, delta, /)\n--\n\nReport a piece of the reply."},
-        {"thinking", METHOD(turn_thinking), METH_O,
-         "thinking($self, delta, /)\n--\n\nReport a piece of the model's reasoning."},
-        {0},
-    };
-    return install_methods(type, turn_type, methods) < 0 ? NULL : Py_NewRef(type);
+static void turn_dealloc(Turn *self) {
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(self->host);
+    Py_XDECREF(self->run_id);
+    Py_XDECREF(self->index);
+    Py_XDECREF(self->run);
+    Py_XDECREF(self->outcome.error);
+    Py_XDECREF(self->outcome.stop_reason);
+    span_release(&self->span);
 }
 
 int add_turn(PyObject *module) {
@@ -255,16 +143,20 @@ int add_turn(PyObject *module) {
         {"index", T_OBJECT_EX, offsetof(Turn, index), READONLY, "Its place in its run, from 0."},
         {0},
     };
+    static PyGetSetDef getset[] = {
+        {"run", (getter)get_run, (setter)set_run, NULL, NULL},
+        {"outcome", (getter)get_outcome, NULL,
+         "Its error and stop reason. While it is open, those of a tapped stream that broke off.",
+         NULL},
+        {0},
+    };
     static PyType_Slot slots[] = {
-        {Py_tp_new, turn_new},
         {Py_tp_dealloc, turn_dealloc},
         {Py_tp_traverse, turn_traverse},
         {Py_tp_members, members},
+        {Py_tp_getset, getset},
         {0, NULL},
     };
-    static PyType_Spec spec = {"pyobserver._core.TurnCore", sizeof(Turn), 0,
-                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
-                               slots};
-    static PyMethodDef functions[] = {{"install_deltas", install_deltas, METH_O, NULL}, {0}};
-    return (turn_type = add_type(module, &spec)) ? PyModule_AddFunctions(module, functions) : -1;
+    turn_type = add_span_type(module, "pyobserver._core.TurnCore", sizeof(Turn), slots);
+    return turn_type ? 0 : -1;
 }

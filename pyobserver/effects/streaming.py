@@ -10,6 +10,7 @@ import inspect
 from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
 from typing import Any
 
+from pyobserver._later import finalise
 from pyobserver.effects.dispatch import Dispatch
 from pyobserver.effects.recording import serving
 from pyobserver.effects.values import Origin
@@ -60,7 +61,8 @@ class _Stream:
         return [source] if items is source else [items, source]
 
     def __del__(self) -> None:
-        self._finish(None)
+        if not self._done:
+            finalise(lambda: self._finish(None))
 
 
 class EffectStream(_Stream):

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, field
 from typing import Any, TypeAlias
 
+from pyobserver import _core
 from pyobserver.events.kinds import EventKind
 from pyobserver.events.table import SPARSE, UNKNOWN, Context, Frozen, context, described
 from pyobserver.events.values import ToolCall, UserEvent
 
-
-def new_id() -> str:
-    """96 random bits: three words in a record of the hub."""
-    return os.urandom(12).hex()
+new_id = _core.new_id
 
 
 @described

@@ -122,6 +122,9 @@ def snapshot(event: Event) -> Event:
     return dataclasses.replace(event, **copies) if copies else event
 
 
+_core.install_snapshot(snapshot)
+
+
 def copy_of(value: Any) -> Any:
     """A deep copy, or the JSON value of what cannot be copied. Never raises."""
     try:

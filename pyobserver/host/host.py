@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from typing import Any, NamedTuple
 
-from pyobserver import _core
+from pyobserver import _core, _later
 from pyobserver._log import Throttle
-from pyobserver.events.contexts import LoopEvent, RunStartContext, new_id
-from pyobserver.events.payload import snapshot
+from pyobserver.events.contexts import LoopEvent
 from pyobserver.events.table import KIND_OF_TYPE
+from pyobserver.host import handles  # noqa: F401 - it installs what `run` returns
 from pyobserver.host.callbacks import Callbacks
-from pyobserver.host.handles import Run
+from pyobserver.host.fan_out import fan_out
 from pyobserver.host.recipient import Method, Recipient, report_failure
 
-_registration = threading.RLock()
-os.register_at_fork(
-    before=_registration.acquire,
-    after_in_parent=_registration.release,
-    after_in_child=_registration.release,
-)
+# How long a finaliser's events wait for the host's next one, which keeps them on the loop's thread.
+_HOLD_S = 0.05
 
 
 class _Entry(NamedTuple):
@@ -38,8 +32,8 @@ class ObserverHost(_core.Dispatcher, Callbacks):
     Threads may share a host, and order holds for each.
     """
 
-    __slots__ = ("__weakref__", "_entries", "_throttle")
-    _snapshot = staticmethod(snapshot)
+    __slots__ = ("__weakref__", "_throttle")
+    _fan_out = staticmethod(fan_out)
 
     def __init__(self, *, raise_errors: bool = False) -> None:
         self._raise_errors = bool(raise_errors)
@@ -53,23 +47,25 @@ class ObserverHost(_core.Dispatcher, Callbacks):
         recipient = Recipient(obs)
         recipient.refuse_async()
         entry = _Entry(recipient, recipient.inline_callbacks())
-        with _registration:
-            self._entries += (entry,)
-            self._reroute(entry)
+        while not self._change(entries := self._entries, (*entries, entry), entry):
+            pass
 
     def unregister(self, obs: object) -> None:
         """Take back the latest registration of `obs`, if it has one. It is not closed."""
-        with _registration:
-            for entry in reversed(self._entries):
-                if entry.recipient.observer is obs:
-                    self._entries = tuple(kept for kept in self._entries if kept is not entry)
-                    self._reroute(entry)
-                    return
+        while True:
+            entries = self._entries
+            entry = next((one for one in entries[::-1] if one.recipient.observer is obs), None)
+            kept = tuple(one for one in entries if one is not entry)
+            if entry is None or self._change(entries, kept, entry):
+                return
 
-    def _reroute(self, changed: _Entry) -> None:
-        for kind in changed.callbacks:
-            route = (entry.callbacks[kind] for entry in self._entries if kind in entry.callbacks)
-            self._set_route(kind, tuple(route))
+    def _change(self, old: tuple[_Entry, ...], new: tuple[_Entry, ...], changed: _Entry) -> bool:
+        """False if another thread, or a signal handler, has changed the entries meanwhile."""
+        routes = {
+            kind: tuple(entry.callbacks[kind] for entry in new if kind in entry.callbacks)
+            for kind in changed.callbacks
+        }
+        return self._swap(old, new, routes)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -97,24 +93,8 @@ class ObserverHost(_core.Dispatcher, Callbacks):
         if to_raise is not None:
             raise to_raise
 
-    def run(
-        self,
-        *,
-        session_id: str = "",
-        run_id: str | None = None,
-        parent: Run | str | None = None,
-        metadata: Any = None,
-    ) -> Run:
-        """Start a run. `parent` is the run, or the id of the run, whose sub-agent this is."""
-        if parent is not None and not isinstance(parent, Run | str):
-            raise TypeError(f"parent must be a run or its id, not {type(parent).__name__}")
-        start = RunStartContext(
-            session_id=session_id,
-            parent_run_id=parent.id if isinstance(parent, Run) else parent,
-            metadata=metadata,
-            run_id=new_id() if run_id is None or run_id == "" else run_id,
-        )
-        return Run(self, start)
+    def _release_soon(self) -> None:
+        _later.leave(self._release_held, delay_s=_HOLD_S)
 
     def _report(self, callback: Method, ctx: LoopEvent, error: BaseException) -> None:
         owners = (e.recipient.name for e in self._entries if e.callbacks.get(type(ctx)) is callback)

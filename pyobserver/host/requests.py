@@ -54,8 +54,13 @@ class Requests:
                 params=_public(params) or None,
                 kept=kept,
             )
-            self._messages, self._system, self._tools = hashes, system_hash, tools_hash
-            emit(request)
+            try:
+                self._messages, self._system, self._tools = hashes, system_hash, tools_hash
+                emit(request)
+            except BaseException:
+                # Readers may lack this one, so the next leaves nothing out.
+                self._messages, self._system, self._tools = [], None, None
+                raise
 
 
 def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:

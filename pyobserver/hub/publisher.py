@@ -14,6 +14,7 @@ import orjson
 from pyobserver import _core
 from pyobserver._core import lib
 from pyobserver._exit import Stage, close_at_exit
+from pyobserver._later import finalise
 from pyobserver._log import Throttle
 from pyobserver.events import records
 from pyobserver.events.contexts import LoopEvent
@@ -216,4 +217,4 @@ class Publisher(_core.Publisher):
 
     def __del__(self) -> None:
         if getattr(self, "_held", None) is not None:
-            self.close()
+            finalise(self.close)

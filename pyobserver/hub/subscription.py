@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from pyobserver import _core
 from pyobserver._exit import Stage, close_at_exit
+from pyobserver._later import finalise
 from pyobserver.events import records
 from pyobserver.events.errors import HubError
 from pyobserver.events.reader import EventReader
@@ -254,7 +255,7 @@ class Subscription(_core.Reader, EventReader):
 
     def __del__(self) -> None:
         if getattr(self, "_roster", None) is not None:
-            self.close()
+            finalise(self.close)
 
     def __repr__(self) -> str:
         source = self._source_name.removeprefix("the hub ")

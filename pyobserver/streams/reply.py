@@ -217,7 +217,7 @@ class Reply:
 
 def set_default_outcome(turn: Turn, error: str | None, stop_reason: str | None) -> None:
     """How the turn ends if whoever ends it gives neither an error nor a reason."""
-    turn._default_outcome = error, stop_reason
+    turn._set_default_outcome(error, stop_reason)
 
 
 def _ignore(delta: str) -> None:

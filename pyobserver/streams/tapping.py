@@ -7,6 +7,7 @@ import sys
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, TypeVar, cast
 
+from pyobserver._later import holding_events
 from pyobserver.host.handles import Turn
 from pyobserver.streams.watch import Watch
 
@@ -170,8 +171,7 @@ class _Proxy:
         if self._tap_folds and self._tap_items is not None and not sys.is_finalizing():
             watch = self._tap_watch
             if watch.is_open:
-                watch.cancel()
-                watch.close_soon()
+                holding_events(watch.abandon)
 
 
 class _SyncTap(_Proxy):

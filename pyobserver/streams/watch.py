@@ -6,8 +6,9 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Awaitable, Callable
-from typing import Any, cast
+from typing import Any
 
+from pyobserver import _later
 from pyobserver.host.handles import CANCELLED, Turn
 from pyobserver.streams.billing import provider_of_source
 from pyobserver.streams.reply import Reply, set_default_outcome
@@ -27,7 +28,7 @@ class Watch:
     ) -> None:
         self._reply = Reply(turn, format, provider)
         self._owes_request = requests
-        self._siblings = cast("dict[object, None]", turn._children)
+        self._siblings = turn._children
         self._siblings[self] = None
         self.is_over = False
         self.is_open = True
@@ -87,6 +88,15 @@ class Watch:
         """The caller is about to close the source itself."""
         self.is_open = False
         self.cancel()
+
+    def abandon(self) -> None:
+        """Its tap is being finalised."""
+        self.cancel()
+        if _later.is_collecting() and not self.is_async:
+            # Closing a response takes the lock of its pool of connections.
+            _later.leave(self.close_soon)
+        else:
+            self.close_soon()
 
     def _leave_turn(self) -> None:
         if self.is_over:

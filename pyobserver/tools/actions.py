@@ -16,6 +16,7 @@ from pyobserver.host.background.backlog import Item, Order
 from pyobserver.host.background.mailbox import Mailbox
 from pyobserver.host.background.worker import Job
 from pyobserver.host.recipient import is_async
+from pyobserver.host.steps import Step, together
 from pyobserver.tools.cancellation import CancellationToken
 
 # How long after a decision an observer still lets those registered before it go first.
@@ -146,14 +147,11 @@ def add_action_observer(
     return handle
 
 
-def announce(decision: GateDecisionContext) -> None:
-    """Queue a decision for each observer, in registration order."""
-    if not _handles:
-        return
-    # One lock for all queues, so that all observers see the same order.
-    with _lock:
-        # No observer sees the envelope, so its time can be that of the monotonic clock.
-        seen = ObservedEvent(decision, "", next(_numbers), time.monotonic_ns())
-        overflowing = [handle for handle in _handles if handle._mailbox.put(seen)]
-    for handle in overflowing:
-        handle._mailbox.report_drop()
+def announcement(decision: GateDecisionContext) -> Step:
+    """The step that queues a decision for each observer, in registration order."""
+    # No observer sees the envelope, so its time can be that of the monotonic clock.
+    seen = ObservedEvent(decision, "", next(_numbers), time.monotonic_ns())
+    inboxes = [handle._mailbox.inbox for handle in _handles]
+    # Putting runs no Python, and so no other thread: all observers see the same order.
+    puts = [functools.partial(inbox.put, seen) for inbox in inboxes]
+    return together(puts + [inbox.attend for inbox in inboxes])

@@ -11,6 +11,7 @@ from pyobserver.events.contexts import GateDecisionContext
 from pyobserver.events.values import describe_error
 from pyobserver.host.background.observer import BackgroundObserver
 from pyobserver.host.host import ObserverHost
+from pyobserver.host.steps import Step, once
 from pyobserver.hub.hub import EventHub
 from pyobserver.ledger.trajectories.observer import TrajectoryObserver
 from pyobserver.ledger.writing.writer import EventLedgerObserver
@@ -32,8 +33,8 @@ def audit_of(store: AuditLedger | EventHub) -> Audit | JournalAudit:
 
 
 def _is_reached_by(host: ObserverHost, observer: object) -> bool:
-    # Inside one of its callbacks a host postpones events, which is too late for the audit.
-    return not host._is_dispatching() and any(
+    # Inside a callback or a finaliser a host postpones events, which is too late for the audit.
+    return not host._postpones() and any(
         entry.recipient.observer is observer and GateDecisionContext in entry.callbacks
         for entry in host._entries
     )
@@ -51,16 +52,20 @@ class JournalAudit:
         self._hub = hub
         self._throttle = Throttle()
 
-    def record(self, decision: GateDecisionContext, host: ObserverHost) -> str | None:
-        """Tell the host and the hub. Returns why the journal lacks the decision, if it may."""
+    def writing(self, decision: GateDecisionContext, host: ObserverHost) -> Step | None:
+        """The step that publishes the decision, or None if telling the host does."""
+        return None if _is_reached_by(host, self._hub) else once(self._hub._publisher, decision)
+
+    def record(
+        self, decision: GateDecisionContext, host: ObserverHost, tell_host: Step, write: Step | None
+    ) -> str | None:
+        """Returns why the journal lacks the decision, if it may."""
         # A mark of our own leaves the caller's `hub.flush` its answer about earlier events.
         publisher = self._hub._publisher
-        mark, is_reached = publisher.mark(), _is_reached_by(host, self._hub)
-        (host.on_gate_decision if is_reached else publisher)(decision)
+        mark = publisher.mark()
+        (write or tell_host)()
         # A subclass's own `on_event` may have left the decision out.
         is_stored = publisher.mark() != mark and publisher.flush_since(mark, _JOURNAL_WAIT_S)
-        if not is_reached:
-            host.on_gate_decision(decision)
         if is_stored:
             return None
         cause = f"the journal of the hub {self._hub.name!r} did not take it"
@@ -87,29 +92,32 @@ class Audit:
             self._write = ledger._inline()  # its callback might filter the decision out
         self._throttle = Throttle()
 
-    def record(self, decision: GateDecisionContext, host: ObserverHost) -> str | None:
-        """Tell the host and the ledger. Returns why the file lacks the decision, if it does."""
+    def writing(self, decision: GateDecisionContext, host: ObserverHost) -> Step | None:
+        """The step that writes the decision, or None if telling the host does."""
+        return None if _is_reached_by(host, self._ledger) else once(self._write, decision)
+
+    def record(
+        self, decision: GateDecisionContext, host: ObserverHost, tell_host: Step, write: Step | None
+    ) -> str | None:
+        """Returns why the file lacks the decision, if it does."""
         ledger = self._ledger
         if dropped := getattr(ledger, "dropped", 0):
             # `flush` reports an old loss once, and that says nothing of this decision.
             with contextlib.suppress(Exception):
                 ledger.flush()
-        if _is_reached_by(host, ledger):
+        if write is None:
             errors = host.errors
-            host.on_gate_decision(decision)
+            tell_host()
             # The host keeps errors to itself, and a subclass's own code may be what raised.
-            is_in_doubt = host.errors != errors and type(ledger) is not EventLedgerObserver
-            return self._settle(decision if is_in_doubt else None, dropped)
-        # The ledger first, since an observer may raise.
-        fault = self._settle(decision, dropped)
-        host.on_gate_decision(decision)
-        return fault
+            if host.errors != errors and type(ledger) is not EventLedgerObserver:
+                write = once(self._write, decision)
+        return self._settle(write, dropped)
 
-    def _settle(self, unwritten: GateDecisionContext | None, dropped: int) -> str | None:
+    def _settle(self, write: Step | None, dropped: int) -> str | None:
         ledger = self._ledger
         try:
-            if unwritten is not None:
-                self._write(unwritten)
+            if write is not None:
+                write()
             ledger.flush()
             if getattr(ledger, "dropped", 0) != dropped:
                 raise OSError("the ledger dropped a row")

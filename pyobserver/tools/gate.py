@@ -115,6 +115,7 @@ class ToolGate:
             fault = f"the input is nested too deeply: the limit is {_MAX_INPUT_DEPTH} levels"
         gated = GatedCall(call, ctx, turn, actor, self.surface, self._audit)
         try:
+            gated.begin(call, turn)
             if gated.token.cancelled:
                 return gated.stop()
             if fault:

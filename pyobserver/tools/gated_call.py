@@ -5,16 +5,19 @@ from __future__ import annotations
 import hashlib
 import json
 import time
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from pyobserver import _later
 from pyobserver.events.contexts import GateDecisionContext, ToolPostContext, ToolPreContext
 from pyobserver.events.convert import to_json_value
 from pyobserver.events.kinds import Verdict
 from pyobserver.events.payload import copy_of
 from pyobserver.events.values import ToolCall
-from pyobserver.host.handles import Turn, _Span, current_run, why_cut_short
+from pyobserver.host.handles import Span, Turn, current_run, outcome_of, why_cut_short
 from pyobserver.host.host import ObserverHost
-from pyobserver.tools.actions import announce
+from pyobserver.host.steps import Step, call_all, once, together
+from pyobserver.tools.actions import announcement
 from pyobserver.tools.context import ToolContext
 from pyobserver.tools.texts import TEXTS
 
@@ -29,10 +32,11 @@ _canonical = json.JSONEncoder(
 ).encode
 
 
-class GatedCall(_Span):
+class GatedCall(Span):
     """Starts with `tool.call` and ends with one last decision and one `tool.result`.
 
-    It is a child of its turn, so a turn that ends first stops the call.
+    It is a child of its turn, so a turn that ends first stops the call. Each report is first
+    prepared and then made from C, so an exception finds it either not begun or whole.
     """
 
     def __init__(
@@ -58,17 +62,23 @@ class GatedCall(_Span):
         # Kept apart from `ctx`, which the tool is free to change.
         self._subject = bound.turn, call.call_id, call.name
         self._run_id = bound.run_id
-        self._result: ToolPostContext | None = None
-        self._stop_reason: str | None = None
+        self._results: list[ToolPostContext] = []
         self.token = bound.cancel_token
+
+    def begin(self, call: ToolCall, turn: Turn | None) -> None:
         start = ToolPreContext(*self._subject, input=copy_of(call.input), run_id=self._run_id)
-        self._begin(turn, start, self._host)
+        self._begin(turn, partial(self._host.emit, start))
 
     def step(self, verdict: Verdict, reason: str = "") -> str | None:
         """Report a decision that is not the last. Returns why the audit lacks it, if it does."""
-        return self._decide(verdict, reason) if self._open else None
+        if self.ended:
+            return None
+        faults: list[str | None] = []
+        call_all(*self._deciding(verdict, reason, faults))
+        return faults[0] if faults else None
 
-    def _decide(self, verdict: Verdict, reason: str) -> str | None:
+    def _deciding(self, verdict: Verdict, reason: str, faults: list[str | None]) -> list[Step]:
+        """The steps that report a decision. They add the audit's answer to `faults`."""
         decision = GateDecisionContext(
             *self._subject,
             verdict,
@@ -81,17 +91,25 @@ class GatedCall(_Span):
             time_ns=time.time_ns(),
             run_id=self._run_id,
         )
-        announce(decision)
-        if self._audit is not None:
-            return self._audit.record(decision, self._host)
-        self._host.on_gate_decision(decision)
-        return None
+        host, audit = self._host, self._audit
+        announce, tell_host = announcement(decision), once(host.on_gate_decision, decision)
+        if audit is None:
+            return [announce, tell_host]
+        write = audit.writing(decision, host)
+
+        def record() -> None:
+            faults.append(audit.record(decision, host, tell_host, write))
+
+        if _later.is_in_finaliser():
+            return [announce, partial(_later.leave, record), tell_host]
+        # The audit first, since an observer may raise. What `record` has done is not done again.
+        return [announce, record, *filter(None, [write]), tell_host]
 
     def finish(self, verdict: Verdict, reason: str, output: Any) -> ToolPostContext:
         """Report the last decision and the result, unless the call has ended already."""
-        if self._claim_end():
-            self._report_end(verdict, reason, output)
-        return self._result or self._post(self._stopped_text(), is_error=True)
+        if not self.ended:
+            self._finish(self._ending(verdict, reason, output))
+        return self._results[0] if self._results else self._post(self._stopped_text(), True)
 
     def refuse(self, verdict: Verdict, reason: str, text: str, **values: object) -> ToolPostContext:
         """Finish with one of `texts` as the output."""
@@ -101,34 +119,35 @@ class GatedCall(_Span):
         self.token.cancel()
         return self.finish(Verdict.STOPPED, reason, self._stopped_text())
 
+    def end(self, error: BaseException) -> None:
+        self._cut_short(*outcome_of(error, None), None)
+
     def _end_with_parent(self, error: str | None, stop_reason: str | None) -> None:
-        if self._claim_end():
-            self._stop_reason = why_cut_short(error, stop_reason)
-            self._emit_end(error, stop_reason)
+        self._cut_short(error, stop_reason, why_cut_short(error, stop_reason))
 
-    def _emit_end(self, error: str | None, stop_reason: str | None) -> None:
-        self.token.cancel()
-        reason = stop_reason or error or "its turn ended first"
-        self._report_end(Verdict.STOPPED, reason, self._stopped_text())
+    def _cut_short(self, error: str | None, stop_reason: str | None, why: str | None) -> None:
+        if not self.ended:
+            reason = stop_reason or error or "its turn ended first"
+            report = self._ending(Verdict.STOPPED, reason, self._stopped_text(), why)
+            # Twice, since a tool that is not told would go on if the first is interrupted.
+            self._finish(self.token.cancel, report, self.token.cancel)
 
-    def _report_end(self, verdict: Verdict, reason: str, output: Any) -> None:
-        self._result = self._post(output, is_error=verdict is not Verdict.EXECUTED)
-        try:
-            self._decide(verdict, reason)
-        finally:
-            self._host.on_tool_post(self._result)
+    def _ending(self, verdict: Verdict, reason: str, output: Any, why: str | None = None) -> Step:
+        result = self._post(output, verdict is not Verdict.EXECUTED, why)
+        keep, tell = partial(self._results.append, result), partial(self._host.on_tool_post, result)
+        return together([keep, *self._deciding(verdict, reason, []), tell])
 
     def _stopped_text(self) -> str:
         text = self.texts.stopped_during if self.has_started else self.texts.stopped_before
         return text.format(tool=self.tool)
 
-    def _post(self, output: Any, *, is_error: bool) -> ToolPostContext:
+    def _post(self, output: Any, is_error: bool, why: str | None = None) -> ToolPostContext:
         return ToolPostContext(
             *self._subject,
             output=output,
             is_error=is_error,
             duration_ms=self._elapsed_ms(),
-            stop_reason=self._stop_reason,
+            stop_reason=why,
             run_id=self._run_id,
         )
 

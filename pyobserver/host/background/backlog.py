@@ -1,11 +1,12 @@
-"""What waits for one observer: a bounded line of events that accounts for each one it loses."""
+"""The taking end of an inbox (csrc/python/py_inbox.c): tells of each loss at its place."""
 
 from __future__ import annotations
 
 import enum
-from collections import Counter, deque
+from collections import Counter
 from typing import NamedTuple, TypeAlias
 
+from pyobserver._core import Inbox
 from pyobserver.events.observed import ObservedEvent
 
 
@@ -14,6 +15,7 @@ class Order(enum.Enum):
 
     RESET = "reset"
     CLOSE = "close"
+    STOP = "stop"  # no method: the last item for an observer that is not to be closed
 
 
 class ProducerEnd(NamedTuple):
@@ -27,49 +29,12 @@ Item: TypeAlias = ObservedEvent | Order | ProducerEnd | int
 
 
 class Backlog:
-    """When it is full the oldest item gives way. Not thread-safe: its mailbox has the lock."""
+    """Not thread-safe: its mailbox has the lock."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.entered = 0
-        self.dropped = 0
-        self._items: deque[Item] = deque()
+    def __init__(self, inbox: Inbox) -> None:
+        self._inbox = inbox
         self._missed: Counter[str] = Counter()
         self._orphaned = 0
-        self._reset_due = False
-        self._ends_due: dict[ProducerEnd, None] = {}
-
-    @property
-    def left(self) -> int:
-        """How many items were taken or dropped. They are the first so many that entered."""
-        return self.entered - len(self._items)
-
-    def add(self, item: Item) -> bool:
-        """Returns whether an event was dropped to make room."""
-        self._items.append(item)
-        self.entered += 1
-        # An order or a count may stand in line beyond the capacity, up to as much again.
-        limit = self.capacity if type(item) is ObservedEvent else 2 * self.capacity
-        return len(self._items) > limit and self.drop_down_to(limit) > 0
-
-    def drop_down_to(self, length: int) -> int:
-        """Returns the number of events dropped."""
-        before = self.dropped
-        while len(self._items) > length:
-            self._drop_oldest()
-        return self.dropped - before
-
-    def _drop_oldest(self) -> None:
-        item = self._items.popleft()
-        if isinstance(item, ObservedEvent):
-            self._missed[item.producer] += 1 + item.missed
-            self.dropped += 1
-        elif isinstance(item, int):
-            self._orphaned += item
-        elif isinstance(item, ProducerEnd):
-            self._ends_due[item] = None
-        elif item is Order.RESET:
-            self._reset_due = True
 
     def _after_its_missed(self, end: ProducerEnd) -> list[Item]:
         return [count, end] if (count := self._missed.pop(end.producer, 0)) else [end]
@@ -77,19 +42,21 @@ class Backlog:
     def take(self) -> list[Item]:
         """The oldest item, if there is one, with what has to be said before and after it."""
         taken: list[Item] = []
-        if not self._items:
+        if (oldest := self._inbox.take()) is None:
             return taken
-        if self._ends_due:
-            taken = [item for end in self._ends_due for item in self._after_its_missed(end)]
-            self._ends_due.clear()
-        if self._reset_due:
-            self._reset_due = False
-            taken.append(Order.RESET)
-        item = self._items.popleft()
+        item, missed, displaced, orphaned, is_last = oldest
+        self._orphaned += orphaned
+        if missed:
+            self._missed.update(missed)
+        if displaced:
+            ends = (one for one in displaced if isinstance(one, ProducerEnd))
+            taken = [one for end in ends for one in self._after_its_missed(end)]
+            if Order.RESET in displaced:
+                taken.append(Order.RESET)
         if self._missed and isinstance(item, ObservedEvent) and item.producer in self._missed:
             item = item.__replace__(missed=item.missed + self._missed.pop(item.producer))
         taken += self._after_its_missed(item) if isinstance(item, ProducerEnd) else [item]
-        if (self._missed or self._orphaned) and not self._items:
+        if is_last and (self._missed or self._orphaned):
             # No later event of these producers is here to carry their losses.
             taken.insert(len(taken) - (item is Order.CLOSE), self._missed.total() + self._orphaned)
             self._missed.clear()

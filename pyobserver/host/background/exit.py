@@ -42,7 +42,7 @@ class _Everyone:
         for mailbox in mailboxes * 2:
             mailbox.flush(deadline - time.monotonic())
         for mailbox in mailboxes:
-            mailbox.finish(close_observer=True)
+            mailbox.finish()
         for mailbox in mailboxes:
             mailbox.close(deadline + _EXIT_CLOSE_S - time.monotonic())
 

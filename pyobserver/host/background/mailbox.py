@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import queue
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
+from pyobserver import _core, _later
 from pyobserver._log import Throttle
-from pyobserver.events.observed import ObservedEvent
 from pyobserver.host.background.backlog import Backlog, Item, Order
 from pyobserver.host.background.exit import everyone
 from pyobserver.host.background.worker import Job, Worker
 from pyobserver.host.recipient import report_failure
+from pyobserver.host.waiting import after_waiting_events, events_are_waiting
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
 
 MAX_STUCK_CALLS = 16
 _HELD_POLL_S = 0.001
+_FLUSH_POLL_S = 0.05
 
 
 class Mailbox:
@@ -29,6 +34,9 @@ class Mailbox:
 
     A watchdog replaces a worker whose call outlasts `call_timeout`. The old one ends when its
     call returns; while MAX_STUCK_CALLS have not, there is no new one and the backlog grows.
+
+    Only those threads, and async calls, take the lock. Putting, flushing and closing take none, so
+    an exception or a signal handler that interrupts them leaves nothing locked or half done.
     """
 
     def __init__(
@@ -48,157 +56,168 @@ class Mailbox:
         self.name = name
         self._jobs_for = jobs_for
         self._call_timeout = call_timeout
-        self._closing = self._ended = self._given_up = False
-        self._begin(max_queue, loop)
+        self.inbox = _core.Inbox()
+        self._ended = self._given_up = False
+        self._begin(min(max_queue, sys.maxsize // 2), loop)
         # Threads start now, since none can be started once the interpreter is exiting.
         if has_async:
             self.callback_loop()
-        with self.lock:
-            self._start_threads()
+        self._start_threads()
         everyone.add(self)
 
     def _begin(self, max_queue: int, loop: AbstractEventLoop | None) -> None:
-        # Re-entrant, since a signal handler or a finalizer may emit at any point.
-        self.lock = threading.RLock()
-        self._arrived = threading.Condition(self.lock)
-        self._advanced = threading.Condition(self.lock)
-        self._job_began = threading.Condition(self.lock)
-        self._backlog = Backlog(max_queue)
+        self._lock = threading.RLock()
+        self._job_began = threading.Condition(self._lock)
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.inbox.start(max_queue, self._bell.put, self._attend)
+        self._backlog = Backlog(self.inbox)
         self._jobs: deque[Job] = deque()
-        self._jobs_position = 0
-        self._announced = 0
         self._worker: Worker | None = None
         self._watchdog: threading.Thread | None = None
         self._stuck: list[Worker] = []
-        self._worker_sleeps = self._watchdog_sleeps = False
-        self._flushers = 0
+        self._watchdog_sleeps = False
+        self._flushers: set[threading.Lock] = set()
         self._app_loop = loop
         self._callback_loop: CallbackLoop | None = None
         self._throttle = Throttle()
 
     def start_afresh(self) -> None:
         """In the child of a fork: the threads are gone, and the backlog is the parent's."""
-        self._ended = self._closing
-        self._begin(self._backlog.capacity, None)
+        self._ended = self.inbox.is_closed
+        self._begin(self.inbox.capacity, None)
 
     @property
     def dropped(self) -> int:
-        return self._backlog.dropped
+        return self.inbox.dropped
 
     @property
     def is_in_use(self) -> bool:
         """False once given up on, and in the child of a fork that has put nothing."""
-        return not self._given_up and (self._worker is not None or self._backlog.entered > 0)
+        return not self._given_up and (self._worker is not None or self.inbox.entered > 0)
 
-    def put(self, item: Item) -> bool:
-        """Returns whether an event was dropped: then call `report_drop`, holding no lock."""
-        with self.lock:
-            if self._closing:
-                self._backlog.dropped += (is_event := isinstance(item, ObservedEvent))
-                return is_event
-            if self._announced:
-                self._pass_on_missed(item.missed if isinstance(item, ObservedEvent) else 0)
-            has_dropped = self._backlog.add(item)
-            if self._worker_sleeps or self._worker is None:
-                self._wake()
-            return has_dropped
+    def put(self, item: Item) -> None:
+        self.inbox.put(item)
+        self.inbox.attend()
 
-    def announce_missed(self, count: int) -> None:
-        """Held back: the next event usually carries the same loss, which must be told only once."""
-        with self.lock:
-            self._announced += count
+    def _attend(self, has_dropped: bool) -> None:
+        """The inbox calls this on the thread that has put."""
+        self._find_worker()
+        if has_dropped:
+            cause = "is closed" if self.inbox.is_closed else "is too slow and its queue is full"
+            message = "observer %s %s: %d events dropped so far"
+            self._throttle.warning(cause, message, self.name, cause, self.dropped)
 
-    def _pass_on_missed(self, carried: int = 0) -> None:
-        orphaned, self._announced = self._announced - carried, 0
-        if orphaned > 0:
-            self.put(orphaned)
+    def _find_worker(self) -> None:
+        if self.inbox.lacks_worker:
+            try:
+                _later.run_aside(self._start_threads)
+            except RuntimeError as error:
+                self._report_no_thread(error)
 
-    def _wake(self) -> None:
-        self._worker_sleeps = False
-        self._arrived.notify()
-        self._start_threads()
+    def _report_no_thread(self, error: RuntimeError) -> None:
+        self._throttle.error("thread", "no thread for observer %s: %s", self.name, error)
 
     def _start_threads(self) -> None:
-        if self._worker is not None or self._ended or len(self._stuck) >= MAX_STUCK_CALLS:
-            return
-        try:
-            if self._call_timeout is not None and self._watchdog is None:
-                name = f"pyobserver {self.name} watchdog"
-                self._watchdog = threading.Thread(target=self._watch, name=name, daemon=True)
-                self._watchdog.start()
-            self._worker = Worker(self)
-            self._worker.start()
-        except RuntimeError as error:
-            # The next item tries again.
-            self._worker = None
-            if self._watchdog is not None and self._watchdog.ident is None:
-                self._watchdog = None
-            self._throttle.error("thread", "no thread for observer %s: %s", self.name, error)
+        with self._lock:
+            self.inbox.lacks_worker = False
+            if self._worker is not None or self._ended or len(self._stuck) >= MAX_STUCK_CALLS:
+                return
+            try:
+                if self._call_timeout is not None and self._watchdog is None:
+                    name = f"pyobserver {self.name} watchdog"
+                    self._watchdog = threading.Thread(target=self._watch, name=name, daemon=True)
+                    self._watchdog.start()
+                self._worker = Worker(self)
+                self._worker.start()
+            except RuntimeError as error:
+                # The next item tries again.
+                self._worker, self.inbox.lacks_worker = None, True
+                if self._watchdog is not None and self._watchdog.ident is None:
+                    self._watchdog = None
+                self._report_no_thread(error)
 
     def next_job(self, worker: Worker, *, wait: bool) -> Job | None:
         """End the worker's job and give it the next. Without `wait`, only a ready async one."""
-        with self.lock:
-            worker.job = None
-            if self._flushers:
-                self._advanced.notify_all()
-            while worker is self._worker:
-                if self._jobs:
-                    if not self._is_held(self._jobs[0]):
-                        return self._assign(worker) if wait or self._jobs[0].is_async else None
-                    if not wait:
-                        return None
-                    self._arrived.wait(_HELD_POLL_S)
-                elif items := self._backlog.take():
-                    self._jobs_position = self._backlog.left
-                    for item in items:
-                        self._jobs.extend(self._jobs_for(item))
-                    if self._flushers:
-                        self._advanced.notify_all()
-                elif not wait:
+        while True:
+            with self._lock:
+                worker.job = None
+                if worker is not self._worker:
+                    if wait:
+                        self._stuck.remove(worker)
+                        self._start_threads()
                     return None
-                elif self._closing:
+                # Read first, since more may be put until it is closed.
+                was_closed = self.inbox.is_closed
+                has_jobs = self._refill()
+                if has_jobs and not self._is_held(self._jobs[0]):
+                    return self._assign(worker) if wait or self._jobs[0].is_async else None
+                if not wait:
+                    return None
+                if was_closed and not has_jobs:
                     self._end()
                     return None
-                else:
-                    self._worker_sleeps = True
-                    self._arrived.wait()
-            if wait:
-                self._stuck.remove(worker)
-                self._start_threads()
-            return None
+            if has_jobs:
+                time.sleep(_HELD_POLL_S)
+            else:
+                self._bell.get()
+
+    def _refill(self) -> bool:
+        """Whether there are jobs."""
+        while not self._jobs:
+            self._note_progress()
+            try:
+                if not (items := self._backlog.take()):
+                    return False
+                self._jobs.extend([job for item in items for job in self._jobs_for(item)])
+            except BaseException:
+                # On the application's loop, Ctrl-C can land here.
+                self.inbox.dropped += bool(self.inbox.in_hand and not self._jobs)
+                raise
+        return True
+
+    def _note_progress(self) -> None:
+        """No call is being awaited."""
+        if not self._jobs:
+            self.inbox.in_hand = 0
+        if self._flushers:
+            for latch in self._flushers.copy():
+                with contextlib.suppress(RuntimeError):  # it has yet to wake from the last time
+                    latch.release()
 
     def _is_held(self, job: Job) -> bool:
-        backlog = self._backlog
-        if job.is_held is None or 2 * (backlog.entered - backlog.left) >= backlog.capacity:
+        inbox = self.inbox
+        if job.is_held is None or 2 * (inbox.entered - inbox.left) >= inbox.capacity:
             return False
         return job.is_held()
 
     def is_worth_waiting_for(self, patience_s: float) -> bool:
         """Whether it has work, and no call that is stuck or has run for `patience_s`."""
         # The caller holds the lock of another mailbox, and so must not wait for this one.
-        if not self.lock.acquire(blocking=False):
+        if not self._lock.acquire(blocking=False):
             return True
         try:
             if self._worker is None or self._stuck:
                 return False
             if (job := self._worker.job) is not None:
                 return time.monotonic() - job.began < patience_s
-            return not self._has_passed(self._backlog.entered)
+            return not self.inbox.has_passed(self.inbox.entered)
         finally:
-            self.lock.release()
+            self._lock.release()
 
     def _assign(self, worker: Worker) -> Job:
-        job = worker.job = self._jobs.popleft()
-        job.began = time.monotonic()
         if self._watchdog_sleeps:
-            self._watchdog_sleeps = False
             self._job_began.notify()
+            self._watchdog_sleeps = False
+        job = self._jobs[0]
+        job.began = time.monotonic()
+        worker.job = job
+        del self._jobs[0]
         return job
 
     def _end(self) -> None:
         self._ended = True
         self._worker = None
-        self._advanced.notify_all()
+        self._note_progress()
         self._job_began.notify()
         if self._callback_loop is not None:
             self._callback_loop.close()
@@ -206,7 +225,7 @@ class Mailbox:
     def callback_loop(self) -> CallbackLoop:
         from pyobserver.host.background.loop import CallbackLoop
 
-        with self.lock:
+        with self._lock:
             if self._callback_loop is None:
                 self._callback_loop = CallbackLoop(self._app_loop, f"pyobserver {self.name} loop")
             return self._callback_loop
@@ -216,8 +235,9 @@ class Mailbox:
             message = "observer %s is still in %s after %g s, and is no longer awaited"
             self._throttle.warning("overdue", message, self.name, job.name, self._call_timeout)
             job.stop()
-            with self.lock:
-                self._advanced.notify_all()
+            with self._lock:
+                if self._worker is None:
+                    self._note_progress()
                 self._start_threads()
                 if self._worker is not None:
                     continue
@@ -231,7 +251,7 @@ class Mailbox:
     def _next_overdue(self) -> Job | None:
         """Wait for a call to outlast its time, and take its worker off duty."""
         assert self._call_timeout is not None
-        with self.lock:
+        with self._lock:
             while not self._ended:
                 if (worker := self._worker) is None or (job := worker.job) is None:
                     self._watchdog_sleeps = True
@@ -246,53 +266,46 @@ class Mailbox:
 
     def flush(self, timeout: float | None) -> bool:
         """Wait until what was put so far has been handled, dropped or given up on."""
-        with self.lock:
-            self._pass_on_missed()
-            position = self._backlog.entered
-            return self._wait_for(lambda: self._has_passed(position), timeout)
-
-    def _has_passed(self, position: int) -> bool:
-        is_busy = self._jobs or (self._worker is not None and self._worker.job is not None)
-        return self._backlog.left >= position and not (is_busy and self._jobs_position <= position)
+        if events_are_waiting():
+            return False
+        mark = self.inbox.mark()
+        return self._wait_for(lambda: self.inbox.has_passed(mark), timeout)
 
     def _wait_for(self, condition: Callable[[], bool], timeout: float | None) -> bool:
-        if self._would_wait_for_itself():
+        if condition() or self._would_wait_for_itself():
             return condition()
-        self._flushers += 1
+        self._find_worker()
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        latch = threading.Lock()
         try:
-            limit = None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
-            return self._advanced.wait_for(condition, limit)
+            self._flushers.add(latch)
+            while not condition():
+                if not (left_s := deadline - time.monotonic()) > 0:
+                    return False
+                latch.acquire(timeout=min(left_s, _FLUSH_POLL_S))
+            return True
         finally:
-            self._flushers -= 1
+            self._flushers.discard(latch)
 
     def _would_wait_for_itself(self) -> bool:
         on_loop = self._callback_loop is not None and self._callback_loop.is_current()
         return on_loop or threading.current_thread() is self._worker
 
-    def finish(self, *, close_observer: bool) -> None:
-        """Take no more. The threads end once the backlog is handled."""
-        with self.lock:
-            if not self._closing:
-                self._pass_on_missed()
-                self._closing = True
-                if close_observer:
-                    self._backlog.add(Order.CLOSE)
-                self._wake()
+    def finish(self) -> None:
+        """Take no more. Once the backlog is handled, the observer is closed and the threads end."""
+        self.inbox.close(Order.CLOSE)
+        self._find_worker()
 
     def close(self, timeout: float | None) -> None:
         """Finish, and drop what is not handled in time. The observer is closed last."""
-        with self.lock:
-            if self._given_up:
-                return
-            self.finish(close_observer=True)
-            if self._wait_for(lambda: self._ended, timeout) or self._would_wait_for_itself():
-                return
-            self._given_up = True
-            has_close_waiting = self._backlog.left < self._backlog.entered
-            count = self._backlog.drop_down_to(0)
-            if has_close_waiting:
-                self._backlog.add(Order.CLOSE)
-            running = self._worker and self._worker.job
+        if self._given_up or after_waiting_events(lambda: self.close(timeout)):
+            return
+        self.finish()
+        if self._wait_for(lambda: self._ended, timeout) or self._would_wait_for_itself():
+            return
+        count = self.inbox.drop_all_but_last()
+        self._given_up = True
+        running = worker.job if (worker := self._worker) else None
         message = "observer %s did not finish in time for closing: %d events dropped"
         self._throttle.warning("close", message, self.name, count)
         if running and running.is_event:
@@ -301,14 +314,8 @@ class Mailbox:
     def report(self, job: Job, error: BaseException) -> None:
         report_failure(self._throttle, self.name, job.name, error)
 
-    def report_drop(self) -> None:
-        cause = "is closed" if self._closing else "is too slow and its queue is full"
-        message = "observer %s %s: %d events dropped so far"
-        self._throttle.warning(cause, message, self.name, cause, self.dropped)
-
     def report_unstarted(self, job: Job) -> None:
-        with self.lock:
-            self._backlog.dropped += job.is_event
+        self.inbox.dropped += job.is_event
         message = "observer %s has lost its event loop: %d events dropped so far"
         self._throttle.warning("loop", message, self.name, self.dropped)
 

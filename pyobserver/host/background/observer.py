@@ -6,9 +6,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from pyobserver.events.contexts import LoopEvent
+from pyobserver._later import catch_up
 from pyobserver.events.observed import ObservedEvent
-from pyobserver.events.payload import snapshot
 from pyobserver.events.table import KINDS, UNKNOWN
 from pyobserver.host.background.backlog import Item, Order, ProducerEnd
 from pyobserver.host.background.mailbox import Mailbox
@@ -44,7 +43,6 @@ class BackgroundObserver(EventObserver):
         self.observer = obs
         self.only_kinds = _wanted_kinds(recipient)
         self._wants_ends = recipient.on_producer_end is not None
-        self._stamp = self._numbering().stamp
         self._mailbox = Mailbox(
             recipient.name,
             jobs.jobs_for,
@@ -53,7 +51,9 @@ class BackgroundObserver(EventObserver):
             loop=loop,
             has_async=bool(jobs.async_ids),
         )
-        weakref.finalize(self, self._mailbox.finish, close_observer=False).atexit = False
+        self._enter = self._mailbox.inbox.entrance(self._numbering())
+        # This takes no lock and only wakes the worker, so a finaliser may do it.
+        weakref.finalize(self, self._mailbox.inbox.close, Order.STOP).atexit = False
 
     @property
     def dropped(self) -> int:
@@ -63,23 +63,12 @@ class BackgroundObserver(EventObserver):
     def _inline(self) -> Callable[[Any], object]:
         return self._enter
 
-    def _enter(self, ctx: LoopEvent) -> None:
-        ctx, mailbox = snapshot(ctx), self._mailbox
-        # Stamped under the lock, so that `seq` rises along the queue whatever threads do.
-        with mailbox.lock:
-            has_dropped = mailbox.put(self._stamp(ctx))
-        if has_dropped:
-            mailbox.report_drop()
-
     def on_event(self, seen: ObservedEvent, /) -> None:
         """Queue an event that already has its envelope."""
-        if (copy := snapshot(seen.event)) is not seen.event:
-            seen = seen.__replace__(event=copy)
-        if self._mailbox.put(seen):
-            self._mailbox.report_drop()
+        self._mailbox.inbox.relay(seen)
 
     def on_missed(self, count: int, /) -> None:
-        self._mailbox.announce_missed(count)
+        self._mailbox.inbox.announce_missed(count)
 
     def on_producer_end(self, producer: str, /) -> None:
         """Tell `obs` after the events that are queued now. Like a reset, it is never dropped."""
@@ -94,7 +83,9 @@ class BackgroundObserver(EventObserver):
         """Wait until `obs` has handled what is queued now. False if the time ran out.
 
         From a callback, or on the loop that runs the callbacks, it cannot wait and answers at once.
+        It is False while events of this thread wait their turn in a host.
         """
+        catch_up(timeout)
         return self._mailbox.flush(timeout)
 
     def close(self, timeout: float | None = 2.0) -> None:
@@ -102,6 +93,7 @@ class BackgroundObserver(EventObserver):
 
         Where `flush` cannot wait, this returns at once too, and the queue drains behind it.
         """
+        catch_up(timeout)
         self._mailbox.close(timeout)
 
     async def aflush(self, timeout: float | None = None) -> bool:

@@ -100,6 +100,9 @@ class Worker(threading.Thread):
                 if inspect.iscoroutine(result):
                     result.close()
                 self._mailbox.report_unstarted(job)
+            elif self.job is not None and self.job.cancel is None:
+                # Ctrl-C has landed between two calls on the application's loop.
+                self._mailbox.report_unstarted(self.job)
 
     async def _await_jobs(self, loop: CallbackLoop, first: Job, result: Awaitable[Any]) -> None:
         """Go on with the async jobs that follow: a change of threads for each costs far more."""

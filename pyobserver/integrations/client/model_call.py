@@ -15,6 +15,7 @@ from pyobserver import (
     current_run,
     describe_error,
 )
+from pyobserver._later import holding_events
 from pyobserver.integrations._common import harmless
 from pyobserver.integrations.client.reads import Feed, is_inside_read, then, watched
 from pyobserver.streams import StreamError, read_reply, tap
@@ -97,7 +98,7 @@ class ClientModelCall:
             return close()
 
         setattr(response, name, closing)
-        self._finalizer = weakref.finalize(holder, self._end, None, GeneratorExit())
+        self._finalizer = weakref.finalize(holder, holding_events, self._end, None, GeneratorExit())
 
     def _watch_items(self, stream: Any) -> None:
         if hasattr(stream, "_iterator") and not self._is_read_as_items:

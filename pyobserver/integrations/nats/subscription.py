@@ -11,6 +11,7 @@ from datetime import datetime
 from typing import Any
 
 from pyobserver import EventReader, ObservedEvent
+from pyobserver._later import finalise
 from pyobserver.integrations.nats import cursor, wire
 from pyobserver.integrations.nats.link import Link
 from pyobserver.integrations.nats.reading import Reading
@@ -65,7 +66,7 @@ class NatsSubscription(EventReader):
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
         self._source_name = f"{reading.name!r} on NATS"
-        weakref.finalize(self, reading.close)
+        weakref.finalize(self, finalise, reading.close)
 
     @property
     def missed(self) -> int:

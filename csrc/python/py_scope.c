@@ -1,0 +1,89 @@
+/* Which run the code in this task or thread is inside of. */
+#include "py_finaliser.h"
+#include "py_span.h"
+
+/* Holds the innermost `with host.run()`, as a list. One that was left has no TOKEN or EARLIER, and
+ * one that was struck out has no RUN either. EARLIER is an outer `with` of the same run. */
+static PyObject *current_scope;
+enum { RUN, OUTER, TOKEN, EARLIER, SCOPE_SIZE };
+
+static inline bool is_scope(PyObject *scope) {
+    return scope && PyList_CheckExact(scope) && PyList_GET_SIZE(scope) == SCOPE_SIZE;
+}
+
+static inline Run *run_of(PyObject *scope) {
+    PyObject *run = PyList_GET_ITEM(scope, RUN);
+    return Py_IS_TYPE(run, run_class) ? (Run *)run : NULL;
+}
+
+/* Borrowed from the context, or NULL. */
+static inline PyObject *innermost_scope(void) {
+    PyObject *scope = NULL;
+    PyContextVar_Get(current_scope, NULL, &scope);
+    Py_XDECREF(scope);
+    return scope;
+}
+
+static PyObject *innermost_open_scope(void) {
+    for (PyObject *scope = innermost_scope(); is_scope(scope);
+         scope = PyList_GET_ITEM(scope, OUTER))
+        if (run_of(scope) && run_of(scope)->span.is_open)
+            return scope;
+    return Py_None;
+}
+
+PyObject *implied_run(Dispatcher *self) {
+    for (PyObject *scope = self->has_scopes ? innermost_scope() : NULL; is_scope(scope);
+         scope = PyList_GET_ITEM(scope, OUTER))
+        if (run_of(scope) && run_of(scope)->host == self)
+            return run_of(scope)->id;
+    return self->only_run;
+}
+
+int scope_enter(Run *run) {
+    PyObject *scope = PyList_New(SCOPE_SIZE);
+    if (!scope)
+        return -1;
+    PyList_SET_ITEM(scope, RUN, Py_NewRef(run));
+    /* Ended runs are left out, or a task that starts its successor would build an endless chain. */
+    PyList_SET_ITEM(scope, OUTER, Py_NewRef(innermost_open_scope()));
+    PyList_SET_ITEM(scope, TOKEN, Py_NewRef(Py_None));
+    PyList_SET_ITEM(scope, EARLIER, run->scope ? run->scope : Py_NewRef(Py_None));
+    run->scope = Py_NewRef(scope);
+    run->host->has_scopes = true;
+    /* The collector may be in the middle of changing this context. */
+    PyObject *token =
+        is_in_collector() ? Py_NewRef(Py_None) : PyContextVar_Set(current_scope, scope);
+    int status = token ? PyList_SetItem(scope, TOKEN, token) : -1;
+    Py_DECREF(scope);
+    return status;
+}
+
+/* Safe from any task, and in any order. */
+void scope_leave(Run *run) {
+    PyObject *scope = run->scope;
+    if (!is_scope(scope))
+        return;
+    PyObject *earlier = PyList_GET_ITEM(scope, EARLIER);
+    run->scope = earlier == Py_None ? NULL : Py_NewRef(earlier);
+    if (is_in_collector() || innermost_scope() != scope ||
+        PyContextVar_Reset(current_scope, PyList_GET_ITEM(scope, TOKEN)) < 0) {
+        /* The context that entered is out of reach, so the scope is struck out where it stands. */
+        PyErr_Clear();
+        PyList_SetItem(scope, RUN, Py_NewRef(Py_None));
+    }
+    PyList_SetItem(scope, TOKEN, Py_NewRef(Py_None));
+    PyList_SetItem(scope, EARLIER, Py_NewRef(Py_None));
+    Py_DECREF(scope);
+}
+
+static PyObject *current_run(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    PyObject *scope = innermost_open_scope();
+    return Py_NewRef(scope == Py_None ? scope : PyList_GET_ITEM(scope, RUN));
+}
+
+int add_scope(PyObject *module) {
+    static PyMethodDef functions[] = {{"current_run", current_run, METH_NOARGS, NULL}, {0}};
+    current_scope = PyContextVar_New("pyobserver.scope", NULL);
+    return current_scope ? PyModule_AddFunctions(module, functions) : -1;
+}

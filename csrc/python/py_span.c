@@ -1,0 +1,313 @@
+/* What runs, turns and calls share: beginning, and ending exactly once. */
+#include "py_span.h"
+
+PyTypeObject *span_type, *run_class, *turn_class, *call_class;
+struct handle_shapes handle_shapes;
+
+int span_open(Span *self, Span *parent, emit_end_function *emit_end) {
+    if (parent) {
+        PyObject *siblings = lazy_dict(&parent->children);
+        if (!siblings || PyDict_SetItem(siblings, (PyObject *)self, Py_None) < 0)
+            return -1;
+        Py_XSETREF(self->siblings, Py_NewRef(siblings));
+    }
+    self->emit_end = emit_end;
+    self->began_ns = clock_monotonic_ns();
+    self->generation = fork_generation;
+    self->is_open = true;
+    return 0;
+}
+
+PyObject *span_started(Span *self, PyObject *emitted) {
+    if (likely(emitted)) {
+        Py_DECREF(emitted);
+        return (PyObject *)self;
+    }
+    PyObject *to_raise = take_exception(), *error = Py_NewRef(to_raise);
+    span_end(self, error, Py_None, &to_raise);
+    Py_DECREF(error);
+    Py_DECREF(self);
+    return none_or_raise(to_raise);
+}
+
+bool span_claim_end(Span *self) {
+    if (!self->is_open)
+        return false;
+    self->is_open = false;
+    if (self->siblings && PyDict_DelItem(self->siblings, (PyObject *)self) < 0)
+        PyErr_Clear();
+    Py_CLEAR(self->siblings);
+    return true;
+}
+
+PyObject *span_elapsed_ms(Span *self) {
+    int64_t microseconds = (clock_monotonic_ns() - self->began_ns + 500) / 1000;
+    return PyFloat_FromDouble((double)microseconds / 1000);
+}
+
+/* What fails once was interrupted. What fails twice is the fault of the exception itself. */
+static NOINLINE struct outcome outcome_of_exception(Span *self, PyObject *error,
+                                                    PyObject *stop_reason, PyObject **to_raise) {
+    PyObject *interruption = NULL;
+    for (int attempt = 0; attempt < 2; attempt++) {
+        struct outcome outcome;
+        PyObject *pair =
+            PyObject_CallMethod((PyObject *)self, "_outcome", "OO", error, stop_reason);
+        if (pair && PyArg_ParseTuple(pair, "OO", &outcome.error, &outcome.stop_reason)) {
+            Py_INCREF(outcome.error);
+            Py_INCREF(outcome.stop_reason);
+            Py_DECREF(pair);
+            if (interruption)
+                keep_error(none_or_raise(interruption), to_raise);
+            return outcome;
+        }
+        Py_XDECREF(pair);
+        keep_error(NULL, &interruption);
+    }
+    if (PyErr_GivenExceptionMatches(interruption, PyExc_KeyboardInterrupt))
+        keep_error(none_or_raise(interruption), to_raise);
+    else
+        Py_DECREF(interruption);
+    PyObject *name =
+        PyUnicode_FromFormat("%s: <it could not be described>", Py_TYPE(error)->tp_name);
+    if (!name)
+        keep_error(NULL, to_raise);
+    return (struct outcome){name ? name : Py_NewRef(empty_text), Py_NewRef(stop_reason)};
+}
+
+static Span *native_span(PyObject *object) {
+    return PyObject_TypeCheck(object, span_type) && ((Span *)object)->emit_end ? (Span *)object
+                                                                               : NULL;
+}
+
+static void end_as(Span *self, struct outcome outcome, bool is_with_parent, PyObject **to_raise);
+
+/* A child in Python takes itself out of `children`. If it is interrupted before, it goes again. */
+static void end_python_child(Span *self, PyObject *child, struct outcome outcome,
+                             PyObject **to_raise) {
+    for (int attempt = 0; attempt < 2 && PyDict_Contains(self->children, child) > 0; attempt++)
+        if (keep_error(PyObject_CallMethod(child, "_end_with_parent", "OO", outcome.error,
+                                           outcome.stop_reason),
+                       to_raise))
+            return;
+}
+
+/* A list, or NULL if there are none. */
+static PyObject *list_children(Span *self, PyObject **to_raise) {
+    if (likely(!self->children || !PyDict_GET_SIZE(self->children)))
+        return NULL;
+    PyObject *children = PyDict_Keys(self->children);
+    if (!children)
+        keep_error(NULL, to_raise);
+    return children;
+}
+
+static void end_as(Span *self, struct outcome outcome, bool is_with_parent, PyObject **to_raise) {
+    if (!span_claim_end(self))
+        return;
+    PyObject *children = list_children(self, to_raise);
+    for (Py_ssize_t i = children ? PyList_GET_SIZE(children) : 0; i-- > 0;) {
+        PyObject *child = PyList_GET_ITEM(children, i);
+        if (native_span(child))
+            end_as((Span *)child, outcome, true, to_raise);
+        else
+            end_python_child(self, child, outcome, to_raise);
+    }
+    Py_XDECREF(children);
+    keep_error(self->emit_end(self, outcome, is_with_parent), to_raise);
+}
+
+void span_end(Span *self, PyObject *error, PyObject *stop_reason, PyObject **to_raise) {
+    if (!self->is_open || !self->emit_end)
+        return;
+    if (likely(!PyExceptionInstance_Check(error))) {
+        end_as(self, (struct outcome){error, stop_reason}, false, to_raise);
+        return;
+    }
+    struct outcome outcome = outcome_of_exception(self, error, stop_reason, to_raise);
+    end_as(self, outcome, false, to_raise);
+    Py_DECREF(outcome.error);
+    Py_DECREF(outcome.stop_reason);
+}
+
+void span_leave(Span *self, PyObject *error, PyObject **to_raise) {
+    if (likely(self->generation == fork_generation)) {
+        if (self->emit_end)
+            span_end(self, error, Py_None, to_raise);
+        else
+            keep_error(PyObject_CallMethod((PyObject *)self, "end", "(O)", error), to_raise);
+        return;
+    }
+    /* The child of a fork unwinds its parent's `with` blocks, but ends only what it began. */
+    PyObject *children = list_children(self, to_raise);
+    for (Py_ssize_t i = children ? PyList_GET_SIZE(children) : 0; i-- > 0;)
+        if (PyObject_TypeCheck(PyList_GET_ITEM(children, i), span_type))
+            span_leave((Span *)PyList_GET_ITEM(children, i), error, to_raise);
+    Py_XDECREF(children);
+}
+
+static PyObject *span_end_method(Span *self, FASTCALL_PARAMETERS) {
+    static const struct signature signature = {"end", 0, 2, {"error", "stop_reason"}};
+    PyObject *values[] = {Py_None, Py_None}, *to_raise = NULL;
+    if (bind_arguments(&signature, args, count, keywords, values) < 0)
+        return NULL;
+    span_end(self, values[0], values[1], &to_raise);
+    return none_or_raise(to_raise);
+}
+
+static PyObject *span_enter(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    if (Py_IS_TYPE(self, run_class) && scope_enter((Run *)self) < 0)
+        return NULL;
+    return Py_NewRef(self);
+}
+
+static PyObject *span_exit(Span *self, FASTCALL_PARAMETERS) {
+    static const struct signature signature = {"__exit__", 3, 3, {"kind", "error", "traceback"}};
+    PyObject *values[3] = {0}, *to_raise = NULL;
+    if (bind_arguments(&signature, args, count, keywords, values) < 0)
+        return NULL;
+    span_leave(self, values[1], &to_raise);
+    if (Py_IS_TYPE(self, run_class))
+        scope_leave((Run *)self);
+    return none_or_raise(to_raise);
+}
+
+PyMethodDef span_methods[] = {
+    {"end", METHOD(span_end_method), FASTCALL_FLAGS,
+     "end($self, /, error=None, stop_reason=None)\n--\n\n"
+     "End it, and first what is open under it. Only the first call counts."},
+    {"__enter__", span_enter, METH_NOARGS, "__enter__($self, /)\n--\n\n"},
+    {"__exit__", METHOD(span_exit), FASTCALL_FLAGS,
+     "__exit__($self, /, kind, error, traceback)\n--\n\n"},
+    {0},
+};
+
+/* For a subclass in Python: open it, and call `emit_start`, with no gap between the two. */
+static PyObject *span_begin(Span *self, PyObject *args) {
+    PyObject *parent, *emit_start;
+    if (!PyArg_ParseTuple(args, "OO", &parent, &emit_start))
+        return NULL;
+    if (self->generation || (parent != Py_None && !PyObject_TypeCheck(parent, span_type)))
+        return PyErr_Format(PyExc_TypeError, "a span begins once, under a span or None");
+    if (span_open(self, parent == Py_None ? NULL : (Span *)parent, NULL) < 0)
+        return NULL;
+    return PyObject_CallNoArgs(emit_start);
+}
+
+static PyObject *call_all(PyObject *Py_UNUSED(module), PyObject *const *steps, Py_ssize_t count) {
+    PyObject *to_raise = NULL;
+    for (Py_ssize_t i = 0; i < count; i++)
+        keep_error(PyObject_CallNoArgs(steps[i]), &to_raise);
+    return none_or_raise(to_raise);
+}
+
+/* For a subclass in Python: unless it has ended, end it and call every step. */
+static PyObject *span_finish(Span *self, PyObject *const *steps, Py_ssize_t count) {
+    return call_all(NULL, steps, span_claim_end(self) ? count : 0);
+}
+
+static PyObject *span_elapsed_method(Span *self, PyObject *Py_UNUSED(unused)) {
+    return span_elapsed_ms(self);
+}
+
+static PyObject *get_ended(Span *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(!self->is_open);
+}
+
+static PyObject *get_children(Span *self, void *Py_UNUSED(closure)) {
+    return Py_XNewRef(lazy_dict(&self->children));
+}
+
+int replace_field(void *field, PyObject *value, PyTypeObject *type) {
+    if (!value || !PyObject_TypeCheck(value, type)) {
+        PyErr_Format(PyExc_TypeError, "this attribute must be a %s", type->tp_name);
+        return -1;
+    }
+    PyObject *old;
+    memcpy(&old, field, sizeof old);
+    memcpy(field, &value, sizeof value);
+    Py_INCREF(value);
+    Py_DECREF(old);
+    return 0;
+}
+
+/* No tp_clear: a cycle passes through a dict, a list or the host, so no field is ever missing. */
+int span_traverse(Span *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE(self));
+    Py_VISIT(self->children);
+    Py_VISIT(self->siblings);
+    return 0;
+}
+
+void span_release(Span *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    Py_XDECREF(self->children);
+    Py_XDECREF(self->siblings);
+    type->tp_free(self);
+    Py_DECREF(type);
+}
+
+static void span_dealloc(Span *self) {
+    PyObject_GC_UnTrack(self);
+    span_release(self);
+}
+
+#define SPAN_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC)
+
+PyTypeObject *add_span_type(PyObject *module, const char *name, int size, PyType_Slot *slots) {
+    PyType_Spec spec = {name, size, 0, SPAN_FLAGS | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(&spec, (PyObject *)span_type);
+    if (type && PyModule_AddType(module, type) < 0)
+        Py_CLEAR(type);
+    return type;
+}
+
+static PyObject *install_handles(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *run, *turn, *call;
+    struct handle_shapes *found = &handle_shapes;
+    if (!PyArg_ParseTuple(args, "OOO", &run, &turn, &call) ||
+        install_methods(run, run_type, run_methods) < 0 ||
+        install_methods(turn, turn_type, turn_methods) < 0 ||
+        install_methods(call, call_type, call_methods) < 0 ||
+        install_methods(run, span_type, span_methods) < 0 ||
+        install_methods(turn, span_type, span_methods) < 0 ||
+        install_methods(call, span_type, span_methods) < 0 ||
+        !(found->run_start = shape_named("run.start")) ||
+        !(found->run_end = shape_named("run.end")) ||
+        !(found->turn_start = shape_named("turn.start")) ||
+        !(found->turn_end = shape_named("turn.end")) || !(found->usage = shape_named("usage")) ||
+        !(found->attempt_reset = shape_named("attempt.reset")) ||
+        !(found->tool_call = shape_named("tool.call")) ||
+        !(found->tool_result = shape_named("tool.result")))
+        return NULL;
+    run_class = (PyTypeObject *)Py_NewRef(run);
+    turn_class = (PyTypeObject *)Py_NewRef(turn);
+    call_class = (PyTypeObject *)Py_NewRef(call);
+    Py_RETURN_NONE;
+}
+
+int add_span(PyObject *module) {
+    static PyMethodDef methods[] = {
+        {"_begin", METHOD(span_begin), METH_VARARGS, NULL},
+        {"_finish", METHOD(span_finish), METH_FASTCALL, NULL},
+        {"_elapsed_ms", METHOD(span_elapsed_method), METH_NOARGS, NULL},
+        {0},
+    };
+    static PyGetSetDef getset[] = {
+        {"ended", (getter)get_ended, NULL, NULL, NULL},
+        {"_children", (getter)get_children, NULL, NULL, NULL},
+        {0},
+    };
+    static PyType_Slot slots[] = {
+        {Py_tp_new, PyType_GenericNew},  {Py_tp_dealloc, span_dealloc},
+        {Py_tp_traverse, span_traverse}, {Py_tp_methods, methods},
+        {Py_tp_getset, getset},          {0, NULL},
+    };
+    static PyType_Spec spec = {"pyobserver._core.Span", sizeof(Span), 0, SPAN_FLAGS, slots};
+    static PyMethodDef functions[] = {
+        {"install_handles", install_handles, METH_VARARGS, NULL},
+        {"call_all", METHOD(call_all), METH_FASTCALL, NULL},
+        {0},
+    };
+    return (span_type = add_type(module, &spec)) ? PyModule_AddFunctions(module, functions) : -1;
+}
