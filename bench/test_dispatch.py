@@ -1,5 +1,7 @@
 """What it costs to notify observers in the same process."""
 
+import sys
+
 import blinker
 import pluggy
 import psygnal
@@ -12,6 +14,7 @@ from tests.support import require
 
 COUNT = 100_000
 PYTHON_HOST = "a Python host"
+IS_3_11 = sys.version_info[:2] == (3, 11)
 
 
 class Listens(LoopObserver):
@@ -64,7 +67,7 @@ def test_python_observers(race, count):
         ours(observers, items),
         {PYTHON_HOST: looping("on_text_delta", PythonHost(observers), items)},
         per=len(items),
-        targets={PYTHON_HOST: 0.8} if count in (1, 4, 16) else {},
+        targets={PYTHON_HOST: 0.8 if count <= 4 and IS_3_11 else 1.0} if count else {},
         rounds=31,
         point=("Python observers", count),
     )

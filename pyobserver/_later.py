@@ -114,11 +114,16 @@ def finalise(work: Work) -> None:
 
 
 def holding_events(function: Callable[..., object], *args: Any) -> None:
-    """For a finaliser that only emits: each host holds the events for a safe moment."""
+    """For a finaliser that only emits: each host holds the events for a safe moment.
+
+    It waits a moment when `finalise` would.
+    """
     if _agenda.is_exiting:
         function(*args)
-    else:
-        _core.as_finaliser(function, *args)
+        return
+    _core.as_finaliser(function, *args)
+    if not is_collecting():
+        catch_up()
 
 
 def run_aside(work: Work) -> None:

@@ -55,8 +55,8 @@ static struct route route_of(PyObject *callbacks) {
         route.only_hubs &= is_publisher(PyTuple_GET_ITEM(callbacks, i));
     if (route.only_hubs && count == 1)
         route.only_hub = (Publisher *)PyTuple_GET_ITEM(callbacks, 0);
-    /* Before 3.11, a call from Python is no cheaper than one from C. */
-    if (count >= MIN_FAN_OUT && PY_VERSION_HEX >= 0x030B0000)
+    /* Before 3.12, a call from Python is no cheaper than one from C. */
+    if (count >= MIN_FAN_OUT && PY_VERSION_HEX >= 0x030C0000)
         route.events_until_fan_out = EVENTS_BEFORE_FAN_OUT;
     return route;
 }

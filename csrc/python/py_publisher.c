@@ -3,6 +3,7 @@
 
 #include "channel.h"
 #include "py_files.h"
+#include "py_flat_json.h"
 #include "py_json.h"
 
 void delta_header_init(struct delta_header *header, PyObject *run_id, int32_t turn) {
@@ -70,6 +71,7 @@ static void announce_losses(Publisher *self) {
 /* The objects that own the texts of a record. */
 struct owners {
     PyObject *run_id, *producer, *kind, *payload;
+    char *flat_json; /* room for a payload that needs no object */
 };
 
 static int adopt_payload(PyObject *bytes, struct record *record, struct owners *owners) {
@@ -122,6 +124,12 @@ static int fill_record(Publisher *self, PyObject *context, const Envelope *origi
     PyObject *kind = shape->role == UNKNOWN_KIND ? context_slot(context, KIND_SLOT) : shape->kind;
     if (!(owners->kind = encode_text(kind, &record->kind)))
         return -1;
+    if (shape->role != UNKNOWN_KIND) {
+        record->payload =
+            (struct text){owners->flat_json, write_flat_json(context, owners->flat_json)};
+        if (record->payload.length)
+            return 0;
+    }
     return adopt_payload(encode_data(self, context), record, owners);
 }
 
@@ -175,7 +183,8 @@ static enum outcome try_to_publish(Publisher *self, PyObject *context, const Env
         if (!is_open(self))
             return NO_RING;
     }
-    struct owners owners = {0};
+    char flat_json[FLAT_JSON_BYTES];
+    struct owners owners = {.flat_json = flat_json};
     enum outcome outcome = FAILED;
     if (fill_record(self, context, origin, &record, &owners) == 0 &&
         cut_to_fit(self, context, &record, &owners) == 0)

@@ -143,8 +143,9 @@ def _copy_json(value: Any) -> Any:
 
 def _copy_parts(value: Any) -> Any:
     """Keep our own wrappers, which observers match on, around what cannot be copied."""
-    if isinstance(value, (ToolCall, *_USER_EVENT_TAGS)):
+    # Not `isinstance`, which would ask a lazy proxy for its class.
+    if issubclass(type(value), (ToolCall, *_USER_EVENT_TAGS)):
         return type(value)(*map(copy_of, _fields_of(value).values()))
-    if type(value) is tuple and all(isinstance(item, ToolCall) for item in value):
+    if type(value) is tuple and all(issubclass(type(item), ToolCall) for item in value):
         return tuple(map(copy_of, value))
     return to_json_value(value)

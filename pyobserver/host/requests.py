@@ -32,14 +32,11 @@ class Requests:
     def report(
         self, emit: Callable[[RequestContext], None], turn: int, arguments: Mapping[str, Any]
     ) -> None:
-        params = _given(arguments)
-        # Gemini has the system prompt, the tools and the settings inside one argument.
-        if "contents" in params and isinstance(config := to_json_value(params.get("config")), dict):
-            params = _given(params | {"config": None} | config)
-        model, tools = str(params.pop("model", "")), _listed(params.pop("tools", ()))
-        system = _take(params, _SYSTEM_NAMES, "")
-        given = _take(params, _MESSAGE_NAMES, ())
-        messages = _listed({"role": "user", "content": given} if isinstance(given, str) else given)
+        try:
+            model, system, messages, tools, params = _parts(arguments)
+        except Exception:
+            # One of them raises when it is looked at, which the run must not feel.
+            model, system, messages, tools, params = _parts(to_json_value(arguments))
         hashes, system_hash, tools_hash = list(map(_hash, messages)), _hash(system), _hash(tools)
         with self._lock:
             pairs = enumerate(zip(hashes, self._messages, strict=False))
@@ -61,6 +58,19 @@ class Requests:
                 # Readers may lack this one, so the next leaves nothing out.
                 self._messages, self._system, self._tools = [], None, None
                 raise
+
+
+def _parts(arguments: Mapping[str, Any]) -> tuple[str, Any, list[Any], list[Any], dict[str, Any]]:
+    """The model, system prompt, messages, tools and other settings."""
+    params = _given(arguments)
+    # Gemini has the system prompt, the tools and the settings inside one argument.
+    if "contents" in params and isinstance(config := to_json_value(params.get("config")), dict):
+        params = _given(params | {"config": None} | config)
+    model, tools = str(params.pop("model", "")), _listed(params.pop("tools", ()))
+    system = _take(params, _SYSTEM_NAMES, "")
+    given = _take(params, _MESSAGE_NAMES, ())
+    messages = _listed({"role": "user", "content": given} if isinstance(given, str) else given)
+    return model, system, messages, tools, params
 
 
 def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import sys
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, TypeVar, cast
 
-from pyobserver._later import holding_events
 from pyobserver.host.handles import Turn
 from pyobserver.streams.watch import Watch
 
@@ -171,7 +170,7 @@ class _Proxy:
         if self._tap_folds and self._tap_items is not None and not sys.is_finalizing():
             watch = self._tap_watch
             if watch.is_open:
-                holding_events(watch.abandon)
+                watch.abandon()
 
 
 class _SyncTap(_Proxy):
@@ -189,7 +188,7 @@ class _SyncTap(_Proxy):
                 yield item
         except GeneratorExit:
             # This closes nothing yet, since another loop may take up where this one stopped.
-            watch.loop_was_left = True
+            watch.leave_loop()
             raise
         except BaseException as error:
             watch.stop(error)
@@ -289,4 +288,4 @@ class _AsyncLoop(_AsyncReader):
     __slots__ = ()
 
     def __del__(self) -> None:
-        self._watch.loop_was_left = True
+        self._watch.leave_loop()

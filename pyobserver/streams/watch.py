@@ -22,6 +22,12 @@ def _skip(item: object) -> bool:
     return True
 
 
+def _place_of_drop() -> tuple[int, int]:
+    """The frame and instruction that set off the finaliser which has called our caller."""
+    frame = sys._getframe(2).f_back
+    return id(frame), frame.f_lasti if frame else 0
+
+
 class Watch:
     def __init__(
         self, turn: Turn, format: str | None, provider: str | None, requests: bool
@@ -35,6 +41,7 @@ class Watch:
         self.source: Any = None
         self.is_async = False
         self.loop_was_left = False
+        self._left_at: tuple[int, int] | None = None
         # Each item goes to `skim`, and to `see` if that returns False.
         self.skim: Callable[[Any], bool] = self._reply.fold.skim
 
@@ -89,9 +96,17 @@ class Watch:
         self.is_open = False
         self.cancel()
 
+    def leave_loop(self) -> None:
+        """Called by the finaliser of a loop's iterator."""
+        self.loop_was_left, self._left_at = True, _place_of_drop()
+
     def abandon(self) -> None:
-        """Its tap is being finalised."""
-        self.cancel()
+        """Called by the finaliser of its tap."""
+        if not _later.is_in_finaliser() and self._left_at == _place_of_drop():
+            # It goes with the loop that has just read it, which is as safe a moment as a read.
+            self.cancel()
+        else:
+            _later.holding_events(self.cancel)
         if _later.is_collecting() and not self.is_async:
             # Closing a response takes the lock of its pool of connections.
             _later.leave(self.close_soon)

@@ -12,7 +12,11 @@ def size_of(output: object) -> int:
     """In characters: those of a string, or of the compact JSON of anything else."""
     if output is None:
         return 0
-    return len(output if isinstance(output, str) else jsontext.dumps(output).decode())
+    return len(output if type(output) is str else _as_text(output))
+
+
+def _as_text(output: object) -> str:
+    return str.__str__(output) if issubclass(type(output), str) else jsontext.dumps(output).decode()
 
 
 def page_of(text: str, offset: int, budget: int | None, mark: str) -> str:

@@ -113,6 +113,8 @@ class ToolGate:
             fault = None if is_object else f"the input is {type(call.input).__name__}, no object"
         except RecursionError:
             fault = f"the input is nested too deeply: the limit is {_MAX_INPUT_DEPTH} levels"
+        except Exception as error:
+            fault = f"the input cannot be read: {describe_error(error)}"
         gated = GatedCall(call, ctx, turn, actor, self.surface, self._audit)
         try:
             gated.begin(call, turn)
@@ -182,7 +184,7 @@ async def _execute(
     output, error = await invoker.tool(partial(tool, gated.ctx, **call.input), gated.token)
     if _is_stopped(gated, error):
         return gated.stop()
-    if isinstance(output, (types.GeneratorType, types.AsyncGeneratorType)):
+    if issubclass(type(output), (types.GeneratorType, types.AsyncGeneratorType)):
         # Its body would run later, outside the gate.
         error = TypeError("a tool must return its output; it streams by ctx.emit_partial_result")
     if error is not None:

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import sys
@@ -298,3 +299,31 @@ def test_a_greenlet_that_yields_inside_a_callback_holds_up_no_other():
     assert log.kinds == ["run.start", "custom"]
     other.switch()
     assert log.kinds[2:] == ["text.delta", "run.end"]
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_many_observers_of_a_busy_route_are_each_notified_once_whoever_raises(error):
+    class Numbered:
+        def __init__(self, number):
+            self.number = number
+
+        def on_text_delta(self, ctx):
+            told.append(self.number)
+            if ctx.delta == str(self.number):
+                raise error
+
+    host, told, observers = ObserverHost(), [], [Numbered(number) for number in range(16)]
+    for observer in observers:
+        host.register(observer)
+    for _ in range(2000):
+        host.emit(TextDeltaContext(0, "warm"))
+    for culprit in (0, 7, 15):
+        told.clear()
+        with pytest.raises(error) if error is KeyboardInterrupt else contextlib.nullcontext():
+            host.emit(TextDeltaContext(0, str(culprit)))
+        assert told == list(range(16))
+    assert host.errors == 3 * (error is ValueError)
+    host.unregister(observers[0])
+    told.clear()
+    host.emit(TextDeltaContext(0, "a"))
+    assert told == list(range(1, 16))

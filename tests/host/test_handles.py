@@ -1,20 +1,29 @@
 import asyncio
+import functools
+import gc
+import pickle
 import threading
 import types
+import weakref
 
 import pytest
 
 from pyobserver import (
+    BackgroundObserver,
     CustomContext,
+    EventHub,
     ObserverHost,
     RunEndContext,
     RunStartContext,
     TextDeltaContext,
     ToolPostContext,
+    ToolPreContext,
     TurnEndContext,
+    TurnStartContext,
     UsageContext,
     current_run,
 )
+from pyobserver.testing import EventLog
 from tests.support import run_python
 
 
@@ -205,3 +214,115 @@ def test_a_made_up_result_says_why(ending, expected, host, log):
     turn.run.end(**ending)
     reasons = [result.stop_reason for result in log.of(ToolPostContext)]
     assert reasons == [None, None, "unfinished", expected]
+
+
+def test_every_argument_may_be_given_by_name(host, log):
+    run = host.run(session_id="s", run_id="r", parent="p", metadata=[1])
+    turn = run.turn(query="q")
+    counts = {"cached_input_tokens": 3, "cache_write_tokens": 4, "reasoning_tokens": 5}
+    turn.usage(output_tokens=2, input_tokens=1, model="m", cost=0.5, provider="v", **counts)
+    turn.tool(input=[2], name="t", call_id="c").result(is_error=True, output="o")
+    turn.emit(ctx=CustomContext("x", None))
+    run.end(stop_reason="why", error="bad")
+    durations = [{"duration_ms": log.events[at].event.duration_ms} for at in (4, 6, 7)]
+    assert [seen.event for seen in log.events] == [
+        RunStartContext(session_id="s", parent_run_id="p", metadata=[1]),
+        TurnStartContext(0, query="q"),
+        UsageContext(0, 1, 2, model="m", cost=0.5, provider="v", **counts),
+        ToolPreContext(0, "c", "t", input=[2]),
+        ToolPostContext(0, "c", "t", output="o", is_error=True, **durations[0]),
+        CustomContext("x", None),
+        TurnEndContext(0, False, error="bad", stop_reason="why", **durations[1]),
+        RunEndContext(False, error="bad", stop_reason="why", total_turns=1, **durations[2]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("misuse", "words"),
+    [
+        (lambda turn: turn.run.host.run("s"), "at most 0 positional"),
+        (lambda turn: turn.run.host.run(parent=turn), "parent must be a run or its id, not Turn"),
+        (lambda turn: turn.run.host.run(run_id=1), "run_id must be a str"),
+        (lambda turn: turn.tool("t"), "missing a required positional argument: 'input'"),
+        (lambda turn: turn.usage(1, input_tokens=1), "multiple values for argument 'input_tokens'"),
+        (lambda turn: turn.usage(tokens=1), "unexpected keyword argument 'tokens'"),
+        (lambda turn: turn.emit("text"), "expected a context"),
+        (lambda turn: setattr(turn.run, "id", 1), "must be a str"),
+        (lambda turn: setattr(turn, "run", None), "must be a"),
+        (pickle.dumps, "cannot pickle"),
+    ],
+)
+def test_misuse_is_named_and_emits_nothing(misuse, words, host, log):
+    turn = host.run().turn()
+    with pytest.raises(TypeError, match=words):
+        misuse(turn)
+    assert log.kinds == ["run.start", "turn.start"]
+
+
+def test_open_handles_are_freed_with_their_host():
+    call = ObserverHost().run().turn().tool("t", {})
+    references = [weakref.ref(one) for one in (call, call.turn, call.turn.run, call.turn.run.host)]
+    del call
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 4
+
+
+def test_handles_use_the_emit_of_a_subclass():
+    class Noting(ObserverHost):
+        def emit(self, ctx):
+            kinds.append(ctx.kind)
+
+    kinds = []
+    with Noting().run() as run, run.turn() as turn:
+        turn.usage(1, 1)
+    assert kinds == ["run.start", "turn.start", "usage", "turn.end", "run.end"]
+
+
+def test_a_forked_child_makes_ids_of_its_own():
+    done = run_python("""
+        import os
+        from pyobserver import ObserverHost
+
+        host = ObserverHost()
+        host.run()
+        os.fork()
+        os.write(1, f"{host.run().id} ".encode())
+    """)
+    assert len(set(done.stdout.split())) == 2
+
+
+def refuse(*_):
+    raise ValueError("do not touch")
+
+
+class Untouchable(Exception):
+    __class__ = property(refuse)
+    __repr__ = __str__ = __bool__ = __iter__ = __deepcopy__ = __reduce_ex__ = __eq__ = refuse
+
+
+class UntouchableDict(dict):
+    items = keys = __iter__ = __getitem__ = __deepcopy__ = __repr__ = refuse
+
+
+def nested(depth):
+    return functools.reduce(lambda inner, _: [inner], range(depth), [])
+
+
+@pytest.mark.parametrize("make", [Untouchable, lambda: UntouchableDict(a=1), lambda: nested(5000)])
+def test_no_payload_raises_into_the_run(make):
+    host, payload = ObserverHost(raise_errors=True), make()
+    host.register(
+        types.SimpleNamespace(on_turn_start=lambda _: host.emit(CustomContext("x", payload)))
+    )
+    with BackgroundObserver(log := EventLog()) as background, EventHub() as hub:
+        host.register(background)
+        host.register(hub)
+        with host.run(metadata=payload) as run:
+            turn = run.turn()
+            turn.request(payload, model=payload, tools=payload, system=payload, other=payload)
+            turn.tool("t", payload).result(payload)
+            turn.end(Untouchable())
+    assert " ".join(log.kinds) == (
+        "run.start turn.start custom request tool.call tool.result turn.end run.end"
+    )
+    assert log.of(TurnEndContext)[0].error.startswith("Untouchable: ")

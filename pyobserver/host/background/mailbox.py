@@ -161,6 +161,16 @@ class Mailbox:
             else:
                 self._bell.get()
 
+    def next_async_job(self, worker: Worker) -> Job | None:
+        """For the event loop, whose thread may be the one that gets Ctrl-C."""
+        try:
+            return self.next_job(worker, wait=False)
+        except BaseException:
+            # An exception at the very end of a `with` leaves its lock held.
+            with contextlib.suppress(RuntimeError):
+                self._lock.release()
+            raise
+
     def _refill(self) -> bool:
         """Whether there are jobs."""
         while not self._jobs:
@@ -315,6 +325,8 @@ class Mailbox:
         report_failure(self._throttle, self.name, job.name, error)
 
     def report_unstarted(self, job: Job) -> None:
+        if job in self._jobs.copy():  # it was being assigned, and will be again
+            return
         self.inbox.dropped += job.is_event
         message = "observer %s has lost its event loop: %d events dropped so far"
         self._throttle.warning("loop", message, self.name, self.dropped)

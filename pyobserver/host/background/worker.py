@@ -126,7 +126,7 @@ class Worker(threading.Thread):
             if time.monotonic() > stretch_ends:
                 await asyncio.sleep(0)
                 stretch_ends = time.monotonic() + _STRETCH_S
-            job = self._mailbox.next_job(self, wait=False)
+            job = self._mailbox.next_async_job(self)
 
 
 def _is_ctrl_c(error: BaseException) -> bool:

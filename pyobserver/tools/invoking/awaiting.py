@@ -13,7 +13,7 @@ from typing import Any
 
 from pyobserver.host.recipient import is_async
 from pyobserver.tools.cancellation import CancellationToken, ToolCancelled
-from pyobserver.tools.invoking.blocking import Invoker, Outcome, outcome_of
+from pyobserver.tools.invoking.blocking import Invoker, Outcome, is_awaitable, outcome_of
 
 # An async tool that watches its token gets this long to end by itself before its task is cancelled.
 _GRACE_S = 0.1
@@ -47,7 +47,7 @@ def _is_async(function: Callable[..., Any]) -> bool:
 
 
 async def _settled(outcome: Outcome, token: CancellationToken, grace_s: float) -> Outcome:
-    if inspect.isawaitable(outcome[0]):
+    if is_awaitable(outcome[0]):
         return await _until_cancelled(outcome[0], token, grace_s)
     return outcome
 

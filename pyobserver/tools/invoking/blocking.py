@@ -19,12 +19,19 @@ def outcome_of(function: Callable[[], Any]) -> Outcome:
         return None, error
 
 
+def is_awaitable(value: object) -> bool:
+    try:
+        return inspect.isawaitable(value)
+    except Exception:  # a lazy proxy that cannot say what its class is
+        return False
+
+
 class Invoker:
     """The methods are async so that the gate's steps are written once. These never suspend."""
 
     async def policy(self, function: Callable[[], Any], token: CancellationToken) -> Outcome:
         value, error = outcome = outcome_of(function)
-        if error is None and inspect.isawaitable(value):
+        if error is None and is_awaitable(value):
             if inspect.iscoroutine(value):
                 value.close()
             return None, TypeError("an async function needs `await gate.arun(...)`, not `run`")
