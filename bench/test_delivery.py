@@ -1,9 +1,11 @@
 """How many events reach another process, and how soon."""
 
 import contextlib
+import functools
 import importlib
 import itertools
 import mmap
+import shutil
 import statistics
 import time
 
@@ -49,24 +51,28 @@ def lossless_cost_ns(transport):
     return (time.perf_counter() - began) * 1e9 / received
 
 
+def consume(as_columns, sub, on_loss=lambda: None):
+    received = 0
+    with contextlib.suppress(HubClosed):
+        while True:
+            if as_columns:
+                received += len(sub.recv_columns(8192))
+            else:
+                for _ in sub.recv_batch(1024):
+                    received += 1
+            if sub.missed:
+                on_loss()
+    return received, sub.missed, time.perf_counter()
+
+
 def attempt(as_columns, rate, seconds):
     """The events a second that were sent, and whether any were missed. A loss ends it at once."""
     lost = mmap.mmap(-1, 1)
 
-    def consume(sub):
-        received = 0
-        with contextlib.suppress(HubClosed):
-            while True:
-                if as_columns:
-                    received += len(sub.recv_columns(8192))
-                else:
-                    for _ in sub.recv_batch(1024):
-                        received += 1
-                if sub.missed and rate:
-                    lost[0] = 1
-        return received, sub.missed, time.perf_counter()
+    def note_loss():
+        lost[0] = bool(rate)
 
-    with link(Hub(), consume) as (turn, outcomes):
+    with link(Hub(), lambda sub: consume(as_columns, sub, note_loss)) as (turn, outcomes):
         began = stream(turn, seconds, rate, stop=lambda: lost[0])
     [(received, missed, ended)] = outcomes
     return (received + missed) / (ended - began), missed > 0
@@ -83,22 +89,47 @@ def held_cost_ns(as_columns):
         rate *= 0.87 if tries < 14 else 0.5
 
 
+def journaled_cost_ns(as_columns, folder):
+    """The producer runs flat out, and the time counts until the reader has the last event."""
+    importlib.import_module("numpy")
+    with link(Hub(journal=folder), functools.partial(consume, as_columns)) as (turn, outcomes):
+        began = stream(turn, HOLD_S)
+    [(received, missed, ended)] = outcomes
+    assert missed == 0
+    shutil.rmtree(folder)
+    return (ended - began) * 1e9 / received
+
+
 @pytest.fixture(scope="module")
 def peer_costs():
-    """Measured once for both rows, as each takes over ten seconds."""
+    """Measured once for all rows, as each takes over ten seconds."""
     return {}
 
 
-@pytest.mark.parametrize(("how", "target"), [("as objects", 1 / 15), ("as columns", 1 / 40)])
-def test_the_highest_rate_held_without_loss(race, peer_costs, how, target):
+@pytest.mark.parametrize(
+    ("how", "has_journal", "target"),
+    [
+        ("as objects", True, 1 / 15),
+        ("as columns", True, 1 / 25),
+        ("as objects", False, 1 / 15),
+        ("as columns", False, 1 / 40),
+    ],
+)
+def test_the_highest_rate_held_without_loss(race, peer_costs, tmp_path, how, has_journal, target):
     if not peer_costs:
         with redis_server() as socket_path:
             peers = {"pyzmq": Zmq(), "iceoryx2": Iceoryx(), "`multiprocessing.Pipe`": Pipe()}
             peers |= {"`multiprocessing.Queue`": Queue(), "Redis pub/sub": Redis(socket_path)}
             peer_costs |= {name: lossless_cost_ns(peer) for name, peer in peers.items()}
+    as_columns, means = (
+        how == "as columns",
+        "with a journal" if has_journal else "by the ring alone",
+    )
     race(
-        f"events to another process {how}, held for {HOLD_S} s without loss",
-        lambda: held_cost_ns(how == "as columns"),
+        f"events to another process {how}, {means}, held for {HOLD_S} s without loss",
+        lambda: (
+            journaled_cost_ns(as_columns, tmp_path) if has_journal else held_cost_ns(as_columns)
+        ),
         {name: lambda cost=cost: cost for name, cost in peer_costs.items()},
         targets={min(peer_costs, key=peer_costs.get): target},
         rounds=1,

@@ -45,9 +45,9 @@ class Transport:
 
 
 class Hub(Transport):
-    def __init__(self, poll_interval: float | None = None) -> None:
+    def __init__(self, poll_interval: float | None = None, journal=None) -> None:
         super().__init__()
-        self.poll_interval = poll_interval
+        self.poll_interval, self.journal = poll_interval, journal
 
     @contextlib.contextmanager
     def reading(self):
@@ -58,7 +58,7 @@ class Hub(Transport):
     def sending(self, readers: int):
         host = ObserverHost()
         turn = host.run(run_id=RUN_ID).turn()
-        with EventHub(name=self.name) as hub:
+        with EventHub(name=self.name, journal=self.journal) as hub:
             host.register(hub)
             hub.wait_for_subscribers(readers)
             yield turn
@@ -166,11 +166,21 @@ class Redis(Transport):
 
 
 @contextlib.contextmanager
-def redis_server() -> Iterator[str]:
+def redis_server(*more_options: str) -> Iterator[str]:
     program = shutil.which("redis-server") or unavailable("needs the program redis-server")
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/socket"
-        options = ["--port", "0", "--unixsocket", path, "--save", ""]
+        options = [
+            "--port",
+            "0",
+            "--unixsocket",
+            path,
+            "--save",
+            "",
+            "--dir",
+            folder,
+            *more_options,
+        ]
         options += ["--client-output-buffer-limit", "pubsub 0 0 0"]
         with subprocess.Popen([program, *options], stdout=subprocess.DEVNULL) as server:
             try:

@@ -12,6 +12,7 @@ PREAMBLE = """
 #include "journal/retention.h"
 #include "journal/saver.h"
 #include "journal/scanner.h"
+#include "open_runs.h"
 #include "platform.h"
 #include "ring.h"
 

@@ -13,6 +13,9 @@ enum segment_status { SEGMENT_OK, SEGMENT_NOT_OURS, SEGMENT_OTHER_LAYOUT, SEGMEN
 size_t ring_bytes(uint64_t capacity, uint64_t arena_bytes);
 int platform_reserve(int fd, int64_t size);
 
+#define OPEN_RUNS_BYTES ...
+bool open_runs_may_have(void *runs, const char *run_id, size_t length);
+
 struct channel;
 void channel_create(struct channel *channel);
 enum segment_status channel_check(struct channel *channel, size_t size);

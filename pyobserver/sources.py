@@ -7,7 +7,7 @@ import glob
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
@@ -223,7 +223,7 @@ class _AwaitedReader(EventReader):
     def take_ended(self) -> list[str]:
         return self._reader.take_ended() if self._reader else []
 
-    def open_runs(self, producer: str) -> frozenset[str] | None:
+    def open_runs(self, producer: str) -> Container[str] | None:
         return self._reader.open_runs(producer) if self._reader else None
 
     def close(self) -> None:

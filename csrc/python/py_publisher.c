@@ -2,6 +2,7 @@
 #include "py_publisher.h"
 
 #include "channel.h"
+#include "open_runs.h"
 #include "py_files.h"
 #include "py_json.h"
 
@@ -165,6 +166,10 @@ static enum outcome write_when_there_is_room(Publisher *self, struct record *rec
     return PUBLISHED;
 }
 
+static struct open_runs *open_runs_of(Publisher *self) {
+    return self->runs_mapping && is_open(self) ? ((Mapping *)self->runs_mapping)->memory : NULL;
+}
+
 static enum outcome try_to_publish(Publisher *self, PyObject *context, const Envelope *origin) {
     struct record record = {.time_ns = origin ? origin->stamp.time_ns : 0};
     if (unlikely(!is_open(self))) {
@@ -177,9 +182,15 @@ static enum outcome try_to_publish(Publisher *self, PyObject *context, const Env
     }
     struct owners owners = {0};
     enum outcome outcome = FAILED;
+    enum role role = origin ? UNKNOWN_KIND : shape_of(context)->role;
     if (fill_record(self, context, origin, &record, &owners) == 0 &&
-        cut_to_fit(self, context, &record, &owners) == 0)
+        cut_to_fit(self, context, &record, &owners) == 0) {
+        if (role == RUN_START && open_runs_of(self))
+            open_runs_add(open_runs_of(self), record.run_id);
         outcome = write_when_there_is_room(self, &record);
+    }
+    if (role == RUN_END && open_runs_of(self))
+        open_runs_remove(open_runs_of(self), record.run_id);
     Py_XDECREF(owners.run_id);
     Py_XDECREF(owners.producer);
     Py_XDECREF(owners.kind);
@@ -262,14 +273,18 @@ static void use_saver(Publisher *self, Saver *saver) {
 
 static PyObject *publisher_start(Publisher *self, PyObject *args) {
     Mapping *mapping;
+    PyObject *runs;
     Saver *saver = NULL;
-    if (!PyArg_ParseTuple(args, "O!|O!", mapping_type, &mapping, saver_type, &saver))
+    if (!PyArg_ParseTuple(args, "O!O|O!", mapping_type, &mapping, &runs, saver_type, &saver))
         return NULL;
+    bool has_runs = Py_IS_TYPE(runs, mapping_type) && ((Mapping *)runs)->writable &&
+                    ((Mapping *)runs)->size == OPEN_RUNS_BYTES;
     if (!self->ring_mapping || !self->dumps || !mapping->writable || mapping->size < CHANNEL_BYTES)
         return PyErr_Format(PyExc_ValueError, "there is no ring or no channel to start with");
     struct channel *channel = mapping->memory;
     Py_XSETREF(self->channel_mapping, Py_NewRef(mapping));
     self->wake = &channel->wake;
+    Py_XSETREF(self->runs_mapping, has_runs ? Py_NewRef(runs) : NULL);
     use_saver(self, saver);
     /* Pairs with the load in py_source.c. Stored before any record, so a reader of one has it. */
     atomic_store(&self->writer.ring.header->serial, channel_announce(channel));
@@ -289,6 +304,7 @@ static PyObject *publisher_stop(Publisher *self, PyObject *Py_UNUSED(unused)) {
     use_saver(self, NULL);
     Py_CLEAR(self->ring_mapping);
     Py_CLEAR(self->channel_mapping);
+    Py_CLEAR(self->runs_mapping);
     Py_RETURN_NONE;
 }
 
@@ -296,6 +312,7 @@ static void publisher_dealloc(Publisher *self) {
     PyTypeObject *type = Py_TYPE(self);
     Py_XDECREF(self->ring_mapping);
     Py_XDECREF(self->channel_mapping);
+    Py_XDECREF(self->runs_mapping);
     Py_XDECREF(self->dumps);
     Py_XDECREF(self->saver);
     type->tp_free(self);

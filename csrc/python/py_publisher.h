@@ -22,7 +22,8 @@ typedef struct {
     unsigned long long failures_seen; /* those of the journal that have been logged */
     PyObject *ring_mapping;
     PyObject *channel_mapping;
-    PyObject *dumps; /* orjson's, for data that it writes exactly */
+    PyObject *runs_mapping; /* of a struct open_runs, or NULL */
+    PyObject *dumps;        /* orjson's, for data that it writes exactly */
     long long dropped;
     long long unannounced; /* losses that readers have yet to be told of */
 } Publisher;

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from pyobserver.events.columns import Columns, columns_of
@@ -109,8 +109,8 @@ class EventReader(abc.ABC):
         """
         return []
 
-    def open_runs(self, producer: str) -> frozenset[str] | None:
-        """The ids of the runs that `producer` has open now, or None if the source cannot tell."""
+    def open_runs(self, producer: str) -> Container[str] | None:
+        """Which runs `producer` has open now, to ask with `in`. None if the source cannot tell."""
         return None
 
     def try_recv(self) -> ObservedEvent | None:

@@ -13,7 +13,8 @@ from pyobserver.events.names import NAME
 
 _FILE = re.compile(rf"({NAME})@([0-9a-f]{{12}})(?:\.(\d{{1,10}}-[0-9a-f]{{12}}))?\.([a-z]+)")
 
-CONTROL, RING, READER, DRAFT, JOURNALS = "hub", "ring", "reader", "new", "journals"
+CONTROL, RING, READER, DRAFT = "hub", "ring", "reader", "new"
+JOURNALS, RUNS = "journals", "runs"
 
 
 def hub_folder() -> str:

@@ -24,6 +24,7 @@ from pyobserver.hub.folder import DRAFT, RING, Address
 from pyobserver.hub.journaled.link import Link
 from pyobserver.hub.journaled.listed import check_same_journal, list_journal
 from pyobserver.hub.journaled.saving import Saving
+from pyobserver.hub.open_runs import create_table
 from pyobserver.hub.segment import NO_ROOM, Segment
 from pyobserver.hub.sweep import sweep_channel, sweep_folder, ways_to_make_room
 from pyobserver.journal.folder import make_folder
@@ -103,22 +104,23 @@ class Publisher(_core.Publisher):
             undo.callback(channel.control.close)
             if self._is_new:
                 check_same_journal(channel.address, self.journal)
-            if self.journal is None:
-                ring, _ = self._create_ring(channel.address)
-                self._start(channel.mapping)
-            else:
+            if self.journal:
                 make_folder(str(self.journal.directory))
                 list_journal(channel, str(self.journal.directory))
-                ring, mapping = self._create_ring(channel.address)
-                undo.callback(ring.discard)
+            producer, ring, mapping = self._create_ring(channel.address)
+            undo.callback(ring.discard)
+            runs = create_table(channel.address, producer)
+            if self.journal:
                 saving = Saving(self.journal, ring, mapping)
                 saving.join(may_raise=self._is_new)
                 self._saving = saving
-                self._start(channel.mapping, saving.saver)
+                self._start(channel.mapping, runs, saving.saver)
+            else:
+                self._start(channel.mapping, runs)
             undo.pop_all()
         return channel, ring
 
-    def _create_ring(self, address: Address) -> tuple[Segment, _core.Mapping]:
+    def _create_ring(self, address: Address) -> tuple[str, Segment, _core.Mapping]:
         size = lib.ring_bytes(self.capacity, self.arena_bytes)
         size += lib.RING_LINK_BYTES if self.journal else 0
         # A stalled reader or disk must not keep a run from starting. What it loses is counted.
@@ -135,7 +137,7 @@ class Publisher(_core.Publisher):
                         Link(mapping).fill(self.journal, address, producer)
                     ring.rename(address.path(RING, producer))
                     undo.pop_all()
-                    return ring, mapping
+                    return producer, ring, mapping
             except FileNotFoundError:
                 continue
             except HubError as error:

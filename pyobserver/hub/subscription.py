@@ -7,7 +7,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from pyobserver import _core
 from pyobserver._exit import Stage, close_at_exit
@@ -16,7 +16,9 @@ from pyobserver.events.errors import HubError
 from pyobserver.events.reader import EventReader
 from pyobserver.hub.accounts import Accounts
 from pyobserver.hub.cursor import Start
+from pyobserver.hub.journaled.producer import StoredProducer
 from pyobserver.hub.journaled.roster import NO_HORIZON, JournalRoster
+from pyobserver.hub.open_runs import OpenRuns
 from pyobserver.hub.roster import Roster
 from pyobserver.hub.selection import Selection
 from pyobserver.hub.waiting import AsyncPauser, Backoff, pause
@@ -114,6 +116,17 @@ class Subscription(_core.Reader, EventReader):
 
     def take_ended(self) -> list[str]:
         return self._accounts.take_ended()
+
+    def open_runs(self, producer: str) -> Container[str] | None:
+        # A reader that stops at a fixed place would take a later end for one that it missed.
+        if not (roster := self._roster) or roster.sealed:
+            return None
+        address = roster.channel.address if roster.channel else None
+        for source in self._sources():
+            if source.producer == producer:
+                address = source.address if isinstance(source, StoredProducer) else address
+                return OpenRuns.of(address, producer) if address else None
+        return None
 
     def _is_over(self) -> bool:
         with self._own_lock():

@@ -20,6 +20,7 @@ from pyobserver.hub.folder import (
     DRAFT,
     JOURNALS,
     RING,
+    RUNS,
     Address,
     Files,
     files_of,
@@ -66,6 +67,7 @@ def _sweep(address: Address, files: Files, kept_rings: int, may_save: bool = Tru
         readers = live_readers(address, files)
         needed_above = min((reader.watermark for reader in readers), default=math.inf)
         ended = [one for producer in files[RING] if (one := _ended(address, producer, may_save))]
+        _remove_tables_of_runs(address, files, {one.tombstone.producer for one in ended})
         kept = kept_bytes = 0
         for tombstone, stored_bytes, is_unsaved, _ in sorted(ended, reverse=True):
             if is_unsaved:
@@ -100,6 +102,13 @@ def _remove_abandoned_drafts(address: Address, files: Files) -> None:
         with contextlib.suppress(OSError), Segment.open(address.path(DRAFT, member)) as draft:
             if draft.try_lock(fcntl.LOCK_EX):
                 draft.discard()
+
+
+def _remove_tables_of_runs(address: Address, files: Files, ended: set[str]) -> None:
+    """A sweeper of the first release removes a ring and leaves its table."""
+    for producer in files[RUNS]:
+        if producer in ended or not os.path.exists(address.path(RING, producer)):
+            remove(address.path(RUNS, producer))
 
 
 def _ended(address: Address, producer: str, may_save: bool) -> _Ended | None:

@@ -211,7 +211,7 @@ def test_stale_segments_go_whatever_pid_they_bear_and_live_ones_stay(
     ring.rename(str(ring).replace(f".{producer.pid}-", f".{os.getpid()}-"))
     open_hub(name="other")
     assert [hub.name for hub in list_hubs()] == ["other"]
-    assert sorted(path.name[:5] for path in hub_folder.iterdir()) == ["other"] * 2
+    assert sorted(path.name[:5] for path in hub_folder.iterdir()) == ["other"] * 3
 
 
 def test_a_stopped_reader_learns_exactly_what_it_lost(open_hub, start_process):

@@ -46,7 +46,7 @@ def test_segments_are_private_whatever_the_umask(hub_folder, monkeypatch):
     try:
         with EventHub() as hub, hub.subscribe():
             assert folder.stat().st_mode & 0o777 == 0o700
-            assert [path.stat().st_mode & 0o777 for path in folder.iterdir()] == [0o600] * 3
+            assert [path.stat().st_mode & 0o777 for path in folder.iterdir()] == [0o600] * 4
     finally:
         os.umask(umask)
 

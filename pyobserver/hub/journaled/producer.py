@@ -35,7 +35,7 @@ class StoredProducer(_core.Source):
     died_after_ns = 0
     """When it opened, if it had already ended when the reader came."""
     _folder: JournalFolder
-    _address: Address | None
+    address: Address | None
     _ring: Ring | None
 
     @staticmethod
@@ -46,11 +46,11 @@ class StoredProducer(_core.Source):
         # One whose labels are all damaged still gets an id of its own.
         self = StoredProducer(label.producer if label else f"0-{serial:012x}")
         self.number, self._folder, self._ring = serial, folder, None
-        self._address = _address_of(label, folder, hubs)
+        self.address = _address_of(label, folder, hubs)
         self.extent, self.is_final, self.is_loss_told = None, False, False
         self._look_in_catalog()
-        if self._address and (maps or not self.is_final):
-            self._map_ring(self._address)
+        if self.address and (maps or not self.is_final):
+            self._map_ring(self.address)
         return self
 
     def _map_ring(self, address: Address) -> None:
@@ -99,8 +99,8 @@ class StoredProducer(_core.Source):
             self._ring.look_for_end(probe=probe)
             if self._ring.has_ended:
                 self._end_at(Extent(self._ring.end, True, self._ring.died), is_final=True)
-                if may_save and self._address and self._ring.died:
-                    sweep_channel(self._address)
+                if may_save and self.address and self._ring.died:
+                    sweep_channel(self.address)
         elif probe or self.position >= self.end:
             self._look_in_catalog()
             if not self.is_final and not self.extent and not self._lives():
@@ -123,9 +123,9 @@ class StoredProducer(_core.Source):
 
     def _settle_without_ring(self, may_save: bool) -> None:
         # Only in the producer's own folder of rings can we know that no tail is left to be saved.
-        if may_save and self._address:
-            sweep_channel(self._address)
-            if not os.path.exists(self._address.path(RING, self.producer)):
+        if may_save and self.address:
+            sweep_channel(self.address)
+            if not os.path.exists(self.address.path(RING, self.producer)):
                 seal_without_ring(self._folder, self.number)
         self._look_in_catalog()
         if not self.is_final:
