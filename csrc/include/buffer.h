@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Short texts are copied as one word, so this much is always there beyond what was asked for. */
-#define BUFFER_SLACK 8
+/* Short texts are copied as two words, so this much is always there beyond what was asked for. */
+#define BUFFER_SLACK 16
 
 struct buffer {
     char *bytes;

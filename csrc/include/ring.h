@@ -101,7 +101,11 @@ enum segment_status ring_attach(struct ring *ring, void *memory, size_t size);
  * After RING_AGAIN, call again at once. */
 enum ring_read_status ring_read(struct ring_reader *reader, uint64_t end, struct ring_batch *batch);
 
-/* Make room for that many words in all, and keep those that it has. */
+/* A delta of up to this size is copied as two words, with no branch on its length. */
+#define SHORT_DELTA_BYTES 16
+
+/* Make room for that many words in all, and keep those that it has. A short delta's two words can
+ * be read after them too. */
 bool ring_batch_reserve(struct ring_batch *batch, size_t words);
 void ring_batch_free(struct ring_batch *batch);
 

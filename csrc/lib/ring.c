@@ -204,7 +204,7 @@ bool ring_batch_reserve(struct ring_batch *batch, size_t words) {
     if (batch->words && words <= batch->word_capacity)
         return true;
     words = words > RING_BATCH_WORDS ? words : RING_BATCH_WORDS;
-    uint64_t *grown = realloc(batch->words, words * 8);
+    uint64_t *grown = realloc(batch->words, words * 8 + SHORT_DELTA_BYTES);
     if (!grown)
         return false;
     batch->words = grown;

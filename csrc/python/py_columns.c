@@ -120,6 +120,62 @@ static inline int append_row(struct columns *columns, const struct item *item) {
     return 0;
 }
 
+/* Fill the rows up to `end` with what consecutive deltas of one stream have in common. */
+static void repeat_row(struct columns *columns, Py_ssize_t end) {
+    Py_ssize_t first = columns->rows;
+    static const int repeated[] = {TURN, KIND, RUN, PRODUCER, DATA_OFFSETS};
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(repeated); i++) {
+        int32_t *array = COLUMN(int32_t, columns, repeated[i]) + (repeated[i] >= OFFSETS);
+        int32_t value = array[first - 1];
+        for (Py_ssize_t row = first; row < end; row++)
+            array[row] = value;
+    }
+    int64_t *seqs = COLUMN(int64_t, columns, SEQ), seq = seqs[first - 1];
+    for (Py_ssize_t row = first; row < end; row++)
+        seqs[row] = ++seq;
+    memset(COLUMN(int64_t, columns, MISSED) + first, 0, (size_t)(end - first) * sizeof(int64_t));
+    memset(COLUMN(bool, columns, TRUNCATED) + first, 0, (size_t)(end - first));
+    columns->rows = end;
+}
+
+/* Most records are short ASCII deltas of the same stream as the one before, which is `last` and has
+ * just become a row. These get their rows here, with no parsing and no search. */
+static void append_deltas_like(Reader *self, struct columns *columns, const struct item *last,
+                               Py_ssize_t max_rows) {
+    struct ring_batch *batch = self->batch;
+    const uint64_t *words = batch->words + batch->offset;
+    const uint64_t *like = words - ring_words(batch->lengths[batch->index - 1]);
+    size_t header_words = (size_t)((const uint64_t *)last->payload.bytes - like);
+    Py_ssize_t first = columns->rows, row = first;
+    size_t used = columns->deltas.used, room = (size_t)Py_SIZE(columns->deltas.bytes) - used;
+    Py_ssize_t count = Py_MIN(self->stop - batch->index, room / SHORT_DELTA_BYTES);
+    Py_ssize_t end = Py_MIN(first + count, Py_MIN(max_rows, columns->capacity));
+    const uint32_t *lengths = batch->lengths + batch->index;
+    char *text = PyBytes_AS_STRING(columns->deltas.bytes);
+    int64_t *times = COLUMN(int64_t, columns, TIME), since_ns = self->since_ns;
+    int32_t *offsets = COLUMN(int32_t, columns, OFFSETS);
+    for (; row < end; row++) {
+        size_t length = *lengths++ - header_words * 8;
+        if (unlikely(length - 1 >= SHORT_DELTA_BYTES))
+            break;
+        const uint64_t *delta = words + header_words;
+        uint64_t unlike = (delta[0] | delta[(length - 1) / 8]) & HIGH_BITS;
+        for (size_t i = 1; i < header_words; i++)
+            unlike |= words[i] ^ like[i];
+        if (unlikely(unlike || (int64_t)words[0] < since_ns))
+            break;
+        times[row] = (int64_t)words[0];
+        memcpy(text + used, delta, SHORT_DELTA_BYTES);
+        offsets[row + 1] = (int32_t)(used += length);
+        words = delta + ring_words(length);
+    }
+    repeat_row(columns, row);
+    columns->deltas.used = used;
+    batch->index += (uint32_t)(row - first);
+    batch->offset = (size_t)(words - batch->words);
+    source_move_to(self->current, self->current->position + (uint64_t)(row - first));
+}
+
 static int start(struct columns *columns) {
     if (resize_arrays(columns, 1024) < 0 || !(columns->kinds.codes = PyDict_New()) ||
         !(columns->runs.codes = PyDict_New()) || !(columns->producers.codes = PyDict_New()))
@@ -130,6 +186,7 @@ static int start(struct columns *columns) {
 
 static void fill(Reader *self, struct columns *columns, Py_ssize_t max_events) {
     struct item item;
+    PyObject *run_before = NULL; /* It is only compared. */
     while (columns->rows < max_events &&
            columns->deltas.used + columns->data.used < MAX_TEXT_BYTES &&
            reader_next_item(self, &item) > 0) {
@@ -137,6 +194,9 @@ static void fill(Reader *self, struct columns *columns, Py_ssize_t max_events) {
             reader_lose_item(self, item.producer, item.stamp.missed);
             return;
         }
+        if (item.run_id == run_before && item.is_plain_delta)
+            append_deltas_like(self, columns, &item, max_events);
+        run_before = item.run_id;
     }
 }
 

@@ -61,6 +61,7 @@ struct item {
     PyObject *kind;
     int32_t turn;
     uint8_t form;
+    bool is_plain_delta; /* of a known stream, and so neither relayed nor cut */
     struct stamp stamp;
     struct text payload;
 };
@@ -131,6 +132,7 @@ static inline __attribute__((always_inline)) int reader_next_item(Reader *self, 
                 .kind = delta_shapes[form]->kind,
                 .turn = (int32_t)words[1],
                 .form = form,
+                .is_plain_delta = true,
                 .stamp = {(long long)source_move_to(source, source->position + 1),
                           (long long)words[0], claim_losses(self, source), false},
                 .payload = {(const char *)words + stream->header_bytes,

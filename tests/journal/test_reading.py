@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import signal
@@ -366,3 +367,27 @@ def test_the_child_of_a_fork_reads_on_from_the_same_place(folder):
             os._exit(numbers(reader) != list(range(10, 5000)))
         assert numbers(reader) == list(range(10, 5000))
     assert os.waitpid(pid, 0)[1] == 0
+
+
+DELTAS = st.one_of(st.text("ab", max_size=20), st.text("aé", max_size=12))
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.lists(DELTAS, max_size=12))), st.integers(1, 50))
+def test_columns_from_the_file_are_the_events(tmp_path_factory, bursts, max_events):
+    folder, host = tmp_path_factory.mktemp("runs"), ObserverHost()
+    run = host.run()
+    turns = [run.turn(), run.turn(), host.run().turn()]
+    with EventHub(arena_bytes=1 << 16, journal=folder) as hub, hub.subscribe() as live:
+        host.register(hub)
+        for index, deltas in bursts:
+            for delta in deltas:
+                turns[index].text(delta)
+        wanted = drain(live)
+    got = []
+    with read_events(folder) as reader, contextlib.suppress(po.HubClosed):
+        while columns := reader.recv_columns(max_events):
+            assert len(columns) <= max_events
+            got += map(columns.event, range(len(columns)))
+    assert got == wanted
+    assert [seen.run_id for seen in got] == [seen.run_id for seen in wanted]
+    assert read_all(folder, start=reader.cursor)[0] == []

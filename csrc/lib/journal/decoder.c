@@ -133,18 +133,22 @@ static NOINLINE enum decoder_status append_record(struct ring_batch *batch, size
 
 static inline bool append_short_delta(struct ring_batch *batch, size_t *used, const uint64_t *key,
                                       int64_t time_ns, struct text delta) {
+    /* From any of its first 17 bytes on, this is a mask that keeps 16 bytes or fewer. */
+    static const uint64_t ones_then_zeros[] = {UINT64_MAX, UINT64_MAX, 0, 0};
     size_t key_words = 1 + ring_words((uint16_t)(key[0] >> 32));
-    if (key[0] >> 48 > RECORD_THINKING || delta.length - 1 >= 8 ||
-        *used + key_words + 2 > batch->word_capacity)
+    if (unlikely(key[0] >> 48 > RECORD_THINKING || delta.length > SHORT_DELTA_BYTES ||
+                 *used + key_words + 3 > batch->word_capacity))
         return false;
-    uint64_t *out = batch->words + *used, word;
-    memcpy(&word, delta.bytes, 8);
+    uint64_t *out = batch->words + *used, text[2], mask[2];
+    memcpy(text, delta.bytes, sizeof text);
+    memcpy(mask, (const char *)ones_then_zeros + sizeof mask - delta.length, sizeof mask);
     out[0] = (uint64_t)time_ns;
     for (size_t i = 0; i < key_words; i++)
         ((volatile uint64_t *)out)[1 + i] = key[i]; /* A call of memcpy would be slower. */
-    out[1 + key_words] = word & UINT64_MAX >> (64 - 8 * delta.length);
+    out[1 + key_words] = text[0] & mask[0];
+    out[2 + key_words] = text[1] & mask[1];
     batch->lengths[batch->count++] = (uint32_t)((1 + key_words) * 8 + delta.length);
-    *used += key_words + 2;
+    *used += 1 + key_words + ring_words(delta.length);
     return true;
 }
 

@@ -113,8 +113,57 @@ static NOINLINE char *put_content(char *out, const struct record *record) {
            record->payload.length;
 }
 
+static inline bool is_plain_delta(const uint64_t *words) {
+    return words[1] >> 48 <= RECORD_THINKING;
+}
+
+static inline char *put_time(char *out, int64_t time_ns, int64_t before_ns) {
+    uint64_t step = (uint64_t)time_ns - (uint64_t)before_ns;
+    return put_number(out, step << 1 ^ -(step >> 63));
+}
+
+static inline char *put_short_delta(char *out, const void *bytes, size_t length) {
+    *out++ = (char)length;
+    memcpy(out, bytes, SHORT_DELTA_BYTES);
+    return out + length;
+}
+
+/* Most records are short deltas of the same stream as the one before, which is `last`. They need
+ * no parsing and no search. The block must have room for `limit_bytes` and one more of them. */
+static void add_deltas_like(struct encoder *encoder, const uint64_t *last, uint32_t number,
+                            struct ring_batch *batch, size_t limit_bytes) {
+    size_t header_words = 1 + encoder->streams[number].key_words;
+    const uint64_t *words = batch->words + batch->offset;
+    char *out = encoder->block.bytes + encoder->block.length;
+    const char *limit = encoder->block.bytes + limit_bytes;
+    int64_t time_ns = encoder->time_ns, latest_ns = encoder->summary.entry.latest_ns;
+    uint32_t index = batch->index;
+    for (uint32_t count = batch->count; index < count && out < limit; index++) {
+        size_t length = batch->lengths[index] - header_words * 8;
+        if (unlikely(length > SHORT_DELTA_BYTES))
+            break;
+        uint64_t difference = 0;
+        for (size_t i = 1; i < header_words; i++)
+            difference |= words[i] ^ last[i];
+        if (unlikely(difference))
+            break;
+        out = put_time(put_number(out, (uint64_t)number << 1), (int64_t)words[0], time_ns);
+        out = put_short_delta(out, words + header_words, length);
+        time_ns = (int64_t)words[0];
+        latest_ns = time_ns > latest_ns ? time_ns : latest_ns;
+        words += header_words + ring_words(length);
+    }
+    encoder->count += index - batch->index;
+    encoder->block.length = (size_t)(out - encoder->block.bytes);
+    encoder->time_ns = time_ns;
+    encoder->summary.entry.latest_ns = latest_ns;
+    batch->index = index;
+    batch->offset = (size_t)(words - batch->words);
+}
+
+/* `*stream_number` is set for a record that was added. */
 static inline enum encoder_status add_record(struct encoder *encoder, const uint64_t *words,
-                                             size_t length) {
+                                             size_t length, uint32_t *stream_number) {
     struct record record;
     if (unlikely(!record_parse(words, length, &record)))
         return ENCODER_BAD_RECORD;
@@ -130,8 +179,7 @@ static inline enum encoder_status add_record(struct encoder *encoder, const uint
     struct index_entry *chapter = &encoder->summary.entry;
     struct encoder_stream *stream = &encoder->streams[number];
     bool is_spelled_out = stream->restate_at <= chapter->end - chapter->begin;
-    uint64_t step = (uint64_t)record.time_ns - (uint64_t)encoder->time_ns;
-    encoder->time_ns = record.time_ns;
+    *stream_number = (uint32_t)number;
     if (record.time_ns > chapter->latest_ns)
         chapter->latest_ns = record.time_ns;
 
@@ -139,11 +187,10 @@ static inline enum encoder_status add_record(struct encoder *encoder, const uint
     out = put_number(out, (uint64_t)number << 1 | is_spelled_out);
     if (unlikely(is_spelled_out))
         out = put_stream(out, stream, chapter->end - chapter->begin, &record);
-    out = put_number(out, step << 1 ^ -(step >> 63));
-    if (likely(words[1] >> 48 <= RECORD_THINKING && record.payload.length - 1 < 8)) {
-        *out++ = (char)record.payload.length;
-        memcpy(out, record.payload.bytes, 8); /* The ring pads a record to whole words. */
-        out += record.payload.length;
+    out = put_time(out, record.time_ns, encoder->time_ns);
+    encoder->time_ns = record.time_ns;
+    if (likely(is_plain_delta(words) && record.payload.length <= SHORT_DELTA_BYTES)) {
+        out = put_short_delta(out, record.payload.bytes, record.payload.length);
     } else {
         /* A chapter whose keys are incomplete is never skipped. */
         chapter->passes_filters |= !summary_add_record(&encoder->summary, &record);
@@ -161,15 +208,19 @@ static bool make_room_for_header(struct encoder *encoder) {
 
 enum encoder_status encoder_add(struct encoder *encoder, struct ring_batch *batch,
                                 size_t limit_bytes) {
-    if (!make_room_for_header(encoder))
+    if (!make_room_for_header(encoder) ||
+        !buffer_reserve(&encoder->block, limit_bytes + MAX_NUMBER_BYTES))
         return ENCODER_NO_MEMORY;
-    while (batch->index < batch->count) {
+    for (uint32_t before = UINT32_MAX, number; batch->index < batch->count; before = number) {
+        const uint64_t *words = batch->words + batch->offset;
         uint32_t length = batch->lengths[batch->index];
-        enum encoder_status status = add_record(encoder, batch->words + batch->offset, length);
+        enum encoder_status status = add_record(encoder, words, length, &number);
         if (unlikely(status != ENCODER_WANTS_MORE))
             return status;
         batch->index++;
         batch->offset += ring_words(length);
+        if (number == before && is_plain_delta(words))
+            add_deltas_like(encoder, words, number, batch, limit_bytes);
         if (unlikely(encoder->block.length >= limit_bytes || encoder_is_crowded(encoder)))
             return ENCODER_FULL;
     }
