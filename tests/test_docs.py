@@ -31,10 +31,10 @@ def test_the_readmes_make_targets_exist():
         assert "-m venv" in plan
 
 
-@pytest.mark.parametrize("page", ["docs/observers.md", "docs/hub.md"])
-def test_an_example_prints_what_its_page_says(page):
+@pytest.mark.parametrize("page", ["docs/observers.md", "docs/hub.md", "docs/journal.md"])
+def test_an_example_prints_what_its_page_says(page, tmp_path):
     [example], [output] = doc_examples(page), doc_examples(page, "text")
-    assert run_python(example).stdout == output
+    assert run_python(example, cwd=tmp_path).stdout == output
 
 
 def test_every_link_leads_to_a_file_and_every_page_is_listed():

@@ -8,9 +8,11 @@ import pytest
 from pyobserver import (
     BackgroundObserver,
     CustomContext,
+    EventHub,
     EventLedgerObserver,
     ObserverHost,
     ToolCallReceivedContext,
+    read_events,
     read_ledger,
 )
 from pyobserver.tools import ActionLedger, Allow, Ask, Deny, ToolCall, ToolContext, ToolGate
@@ -39,7 +41,30 @@ def test_the_decision_is_in_the_file_once_before_the_tool_runs(run, host, ledger
     assert verdicts_in(ledger.path) == [*result.output, "executed"]
 
 
-def test_that_holds_for_a_gate_run_by_an_observer_of_the_same_host(host, ledger):
+@pytest.mark.parametrize("is_registered", [True, False])
+def test_a_journal_has_the_decision_once_before_the_tool_runs(
+    run, host, tmp_path, monkeypatch, is_registered
+):
+    def stored_verdicts(ctx=None):
+        return [str(seen.event.verdict) for seen in read_events(tmp_path, kinds=["gate.decision"])]
+
+    with EventHub(journal=tmp_path) as hub:
+        if is_registered:
+            host.register(hub)
+        # With another folder of hubs, the reader cannot take the decision from the ring.
+        monkeypatch.setenv("PYOBSERVER_DIR", str(tmp_path / "hubs"))
+        gate = ToolGate(lambda call: Allow(), audit=hub)
+        assert run(gate, stored_verdicts, CALL, ToolContext("s", host=host)).output == ["allowed"]
+        assert stored_verdicts() == ["allowed", "executed"]
+    assert run(gate, pytest.fail, CALL, ToolContext("s", host=host)).is_error
+
+
+def test_a_hub_without_a_journal_is_no_audit():
+    with EventHub() as hub, pytest.raises(ValueError, match="journal=FOLDER"):
+        ToolGate(lambda call: Allow(), audit=hub)
+
+
+def test_a_ledger_has_it_too_for_a_gate_run_by_an_observer_of_the_same_host(host, ledger):
     gate, results = ToolGate(lambda call: Allow(), audit=ledger), []
 
     class Runner:
