@@ -26,6 +26,7 @@ int add_dispatcher(PyObject *module);
 int add_turn(PyObject *module);
 int add_files(PyObject *module);
 int add_publisher(PyObject *module);
+int add_guard(PyObject *module);
 int add_saver(PyObject *module);
 int add_journal(PyObject *module);
 int add_source(PyObject *module);

@@ -50,6 +50,13 @@ bool publisher_has_room(Publisher *self, uint64_t records, uint64_t words) {
     return journal_has_room(self, records, words);
 }
 
+/* What the parent of a fork has lost is the parent's to tell. */
+static void forget_inherited_losses(Publisher *self) {
+    if (self->counted_in != fork_generation)
+        self->dropped = self->unannounced = self->missed_upstream = 0;
+    self->counted_in = fork_generation;
+}
+
 #define GAP_WORDS 3
 
 static void announce_losses(Publisher *self) {
@@ -202,6 +209,7 @@ PyObject *publish_context(Publisher *self, PyObject *context, const Envelope *or
     enum outcome outcome = try_to_publish(self, context, origin);
     if (likely(outcome == PUBLISHED))
         Py_RETURN_NONE;
+    forget_inherited_losses(self);
     self->dropped++;
     self->unannounced += 1 + (origin ? origin->stamp.missed : 0);
     announce_losses(self);
@@ -220,20 +228,43 @@ PyObject *publisher_call(PyObject *self, PyObject *args, PyObject *Py_UNUSED(key
     return publish_context((Publisher *)self, context, NULL);
 }
 
+/* Announce the losses upstream that no envelope carries. `claimed` is what the next one does. */
+static void announce_unclaimed(Publisher *self, long long claimed) {
+    forget_inherited_losses(self);
+    self->unannounced += Py_MAX(self->missed_upstream - claimed, 0);
+    self->missed_upstream = 0;
+    announce_losses(self);
+}
+
 static PyObject *publisher_relay(Publisher *self, PyObject *seen) {
     if (Py_TYPE(seen) != envelope_type)
         return PyErr_Format(PyExc_TypeError, "expected an ObservedEvent, not %s",
                             Py_TYPE(seen)->tp_name);
+    announce_unclaimed(self, ((Envelope *)seen)->stamp.missed);
     return publish_context(self, ((Envelope *)seen)->event, (Envelope *)seen);
 }
 
-static PyObject *publisher_announce(Publisher *self, PyObject *count) {
+static PyObject *publisher_expect_loss(Publisher *self, PyObject *count) {
     long long lost = PyLong_AsLongLong(count);
     if (lost == -1 && PyErr_Occurred())
         return NULL;
-    self->unannounced += Py_MAX(lost, 0);
-    announce_losses(self);
+    forget_inherited_losses(self);
+    self->missed_upstream += lost;
     Py_RETURN_NONE;
+}
+
+static PyObject *publisher_announce(Publisher *self, PyObject *Py_UNUSED(unused)) {
+    announce_unclaimed(self, 0);
+    return PyBool_FromLong(self->unannounced == 0);
+}
+
+static PyObject *get_is_started(Publisher *self, void *Py_UNUSED(unused)) {
+    return PyBool_FromLong(is_open(self));
+}
+
+static PyObject *get_dropped(Publisher *self, void *Py_UNUSED(unused)) {
+    forget_inherited_losses(self);
+    return PyLong_FromLongLong(self->dropped);
 }
 
 static PyObject *publisher_lacks_room(Publisher *self, PyObject *count) {
@@ -289,6 +320,7 @@ static PyObject *publisher_start(Publisher *self, PyObject *args) {
     /* Pairs with the load in py_source.c. Stored before any record, so a reader of one has it. */
     atomic_store(&self->writer.ring.header->serial, channel_announce(channel));
     self->generation = fork_generation;
+    forget_inherited_losses(self);
     announce_losses(self);
     Py_RETURN_NONE;
 }
@@ -322,7 +354,8 @@ static void publisher_dealloc(Publisher *self) {
 int add_publisher(PyObject *module) {
     static PyMethodDef methods[] = {
         {"relay", METHOD(publisher_relay), METH_O, NULL},
-        {"announce_loss", METHOD(publisher_announce), METH_O, NULL},
+        {"expect_loss", METHOD(publisher_expect_loss), METH_O, NULL},
+        {"_announce_losses", METHOD(publisher_announce), METH_NOARGS, NULL},
         {"_lacks_room", METHOD(publisher_lacks_room), METH_O, NULL},
         {"_format", METHOD(publisher_format), METH_VARARGS, NULL},
         {"_start", METHOD(publisher_start), METH_VARARGS, NULL},
@@ -330,17 +363,24 @@ int add_publisher(PyObject *module) {
         {0},
     };
     static PyMemberDef members[] = {
-        {"dropped", T_LONGLONG, offsetof(Publisher, dropped), 0, NULL},
         {"max_payload_bytes", T_PYSSIZET, offsetof(Publisher, max_payload_bytes), READONLY, NULL},
-        {"_unannounced", T_LONGLONG, offsetof(Publisher, unannounced), 0, NULL},
         {"_failures_seen", T_ULONGLONG, offsetof(Publisher, failures_seen), 0, NULL},
         {"_dumps", T_OBJECT_EX, offsetof(Publisher, dumps), 0, NULL},
         {0},
     };
+    static PyGetSetDef getset[] = {
+        {"dropped", (getter)get_dropped, NULL, NULL, NULL},
+        {"_is_started", (getter)get_is_started, NULL, NULL, NULL},
+        {0},
+    };
     static PyType_Slot slots[] = {
-        {Py_tp_new, PyType_GenericNew}, {Py_tp_dealloc, publisher_dealloc},
-        {Py_tp_call, publisher_call},   {Py_tp_methods, methods},
-        {Py_tp_members, members},       {0, NULL},
+        {Py_tp_getset, getset},
+        {Py_tp_new, PyType_GenericNew},
+        {Py_tp_dealloc, publisher_dealloc},
+        {Py_tp_call, publisher_call},
+        {Py_tp_methods, methods},
+        {Py_tp_members, members},
+        {0, NULL},
     };
     static PyType_Spec spec = {"pyobserver._core.Publisher", sizeof(Publisher), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};

@@ -24,8 +24,10 @@ typedef struct {
     PyObject *channel_mapping;
     PyObject *runs_mapping; /* of a struct open_runs, or NULL */
     PyObject *dumps;        /* orjson's, for data that it writes exactly */
+    uint64_t counted_in;    /* the fork generation that the next three belong to */
     long long dropped;
-    long long unannounced; /* losses that readers have yet to be told of */
+    long long missed_upstream; /* told by `on_missed`, and due again in the next envelope */
+    long long unannounced;     /* losses that readers have yet to be told of */
 } Publisher;
 
 PyObject *publisher_call(PyObject *self, PyObject *args, PyObject *keywords);

@@ -316,6 +316,7 @@ int add_reader(PyObject *module) {
     };
     static PyMemberDef members[] = {
         {"_missed", T_ULONGLONG, offsetof(Reader, missed), 0, NULL},
+        {"_tend_now", T_BOOL, offsetof(Reader, tend_now), 0, NULL},
         {"_horizon_ns", T_LONGLONG, offsetof(Reader, horizon_ns), 0, NULL},
         {"_is_at_horizon", T_BOOL, offsetof(Reader, is_at_horizon), 0, NULL},
         {"_carried", T_ULONGLONG, offsetof(Reader, carried), 0, NULL},

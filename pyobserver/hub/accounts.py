@@ -14,12 +14,14 @@ _MAX_ENDED = 65_536
 
 
 class Accounts:
-    def __init__(self) -> None:
+    def __init__(self, earlier: Accounts | None = None) -> None:
+        """A reader that attaches anew passes on what it has not yet told of producers' ends."""
         # The C reader takes from these `producer.lost` events, which no ring or file holds.
         self.notices: list[tuple[str, str, bytes, int, int]] = []
         # The Subscription collects these: losses that it has not counted, and those with no event.
         self.newly_missed = self.newly_orphaned = 0
         self._ended: collections.deque[str] = collections.deque(maxlen=_MAX_ENDED)
+        self._ended.extend(earlier._ended if earlier else ())
         self._probed_at = time.monotonic()
 
     def is_probe_due(self) -> bool:
@@ -48,4 +50,4 @@ class Accounts:
     def take_ended(self) -> list[str]:
         ended, untold = [self._ended.popleft() for _ in range(len(self._ended))], self.untold()
         self._ended.extend(producer for producer in ended if producer in untold)
-        return [producer for producer in ended if producer not in untold]
+        return [producer for producer in dict.fromkeys(ended) if producer not in untold]

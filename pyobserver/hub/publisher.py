@@ -7,6 +7,7 @@ import fcntl
 import os
 import threading
 import time
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import orjson
@@ -18,7 +19,6 @@ from pyobserver._log import Throttle
 from pyobserver.events import records
 from pyobserver.events.contexts import LoopEvent
 from pyobserver.events.errors import HubClosed, HubError
-from pyobserver.events.observed import ObservedEvent
 from pyobserver.hub.channel import Channel
 from pyobserver.hub.folder import DRAFT, RING, Address
 from pyobserver.hub.journaled.link import Link
@@ -38,9 +38,27 @@ class Mark(NamedTuple):
     dropped: int
 
 
+@dataclass
+class _Holdings:
+    """What one process has of a hub. The child of a fork makes its own."""
+
+    pid: int = field(default_factory=os.getpid)
+    flushed: threading.local = field(default_factory=threading.local)
+    retry_at: float = 0.0
+    ring: _OwnRing | None = None
+
+
+class _OwnRing(NamedTuple):
+    channel: Channel
+    file: Segment
+    open_runs: _core.Mapping | None
+    saving: Saving | None
+
+
 class Publisher(_core.Publisher):
-    """csrc/python/py_publisher.c calls `_encode`, `_cut`, `_reopen`, `_report` and
-    `_wait_for_room`.
+    """The rare steps of csrc/python/py_publisher.c, which calls several of the private methods.
+
+    An exception may arrive anywhere, so opening and closing can be taken up where they stopped.
     """
 
     _encode = staticmethod(records.encode)
@@ -53,72 +71,63 @@ class Publisher(_core.Publisher):
         self.capacity, self.arena_bytes = capacity, arena_bytes
         self.closed = False
         self._dumps = orjson.dumps
-        self._held: tuple[Channel, Segment] | None = None
-        self._saving: Saving | None = None
-        self._flushed = threading.local()
-        self._opening = False
-        self._retry_at = 0.0
-        self._pid = os.getpid()
-        self._locks: dict[int, threading.RLock] = {}
-        self._throttle = Throttle()
-        self._missed_upstream = 0
-        self._is_new = True
+        self._guard, self._throttle, self._holdings = _core.Guard(), Throttle(), _Holdings()
         sweep_folder(folder)
-        self.open()
-        self._is_new = False
+        self._guard.run(self._open, True)
         close_at_exit(self, Stage.SINKS)
 
-    def _lock(self) -> threading.RLock:
-        # One for each process, since a fork may copy a lock that another thread holds.
-        return self._locks.setdefault(os.getpid(), threading.RLock())
+    @property
+    def _own(self) -> _Holdings:
+        if self._holdings.pid != os.getpid():
+            self._holdings = _Holdings()
+        return self._holdings
 
-    def _forget_the_parent(self) -> None:
-        if self._pid != os.getpid():
-            self._pid, self._held, self._opening, self._retry_at = os.getpid(), None, False, 0.0
-            self.dropped = self._unannounced = self._missed_upstream = 0
-            self._saving, self._flushed = None, threading.local()
+    @property
+    def _saving(self) -> Saving | None:
+        return ring.saving if (ring := self._own.ring) else None
 
     def open(self) -> Address:
         """Make this process's ring, unless it has one."""
-        with self._lock():
-            self._forget_the_parent()
-            if self.closed:
-                raise HubClosed(f"the hub {self.name!r} is closed")
-            if self._held is None:
-                self._opening = True
-                try:
-                    self._held = self._join_and_start()
-                finally:
-                    self._opening = False
-            elif os.fstat(self._held[0].control.fd).st_nlink == 0:
-                raise HubError(
-                    f"the files of the hub {self.name!r} were removed from {self.folder} while it "
-                    "was open, so no new reader can find it: open it again"
-                )
-            return self._held[0].address
+        address = self._guard.run(self._open)
+        if self.closed:  # A signal handler has closed the hub meanwhile.
+            self.close()
+        return address
 
-    def _join_and_start(self) -> tuple[Channel, Segment]:
+    def _open(self, is_new: bool = False) -> Address:
+        own = self._own
+        if self.closed:
+            raise HubClosed(f"the hub {self.name!r} is closed")
+        if own.ring is None:
+            own.ring = self._join(is_new)
+        elif os.fstat(own.ring.channel.control.fd).st_nlink == 0:
+            raise HubError(
+                f"the files of the hub {self.name!r} were removed from {self.folder} while it "
+                "was open, so no new reader can find it: open it again"
+            )
+        channel, _, open_runs, saving = own.ring
+        if not self._is_started:
+            self._start(channel.mapping, open_runs, *([saving.saver] if saving else []))
+        return channel.address
+
+    def _join(self, is_new: bool) -> _OwnRing:
+        """A fault of the journal raises only from a new hub. In a fork's child, the run goes on."""
         with contextlib.ExitStack() as undo:
             channel = Channel.join(self.folder, self.name)
             undo.callback(sweep_channel, channel.address)
             undo.callback(channel.control.close)
-            if self._is_new:
+            if is_new:
                 check_same_journal(channel.address, self.journal)
             if self.journal:
                 make_folder(str(self.journal.directory))
                 list_journal(channel, str(self.journal.directory))
-            producer, ring, mapping = self._create_ring(channel.address)
-            undo.callback(ring.discard)
-            runs = create_table(channel.address, producer)
-            if self.journal:
-                saving = Saving(self.journal, ring, mapping)
-                saving.join(may_raise=self._is_new)
-                self._saving = saving
-                self._start(channel.mapping, runs, saving.saver)
-            else:
-                self._start(channel.mapping, runs)
+            producer, file, mapping = self._create_ring(channel.address)
+            undo.callback(file.discard)
+            saving = Saving(self.journal, file, mapping) if self.journal else None
+            ring = _OwnRing(channel, file, create_table(channel.address, producer), saving)
+            if saving:
+                saving.join(may_raise=is_new)
             undo.pop_all()
-        return channel, ring
+        return ring
 
     def _create_ring(self, address: Address) -> tuple[str, Segment, _core.Mapping]:
         size = lib.ring_bytes(self.capacity, self.arena_bytes)
@@ -146,12 +155,20 @@ class Publisher(_core.Publisher):
 
     def _reopen(self) -> None:
         """An event has come and there is no ring: this is the child of a fork, or it is closed."""
-        with self._lock():
-            self._forget_the_parent()
-            # `_opening`: a signal handler or a finalizer has emitted in the middle of `open`.
-            if not (self.closed or self._opening or time.monotonic() < self._retry_at):
-                self._retry_at = time.monotonic() + _RETRY_S
-                self.open()
+        if not self.closed:
+            self._guard.run(self._open_unless_it_just_failed)
+            if self.closed:
+                self.close()
+
+    def _open_unless_it_just_failed(self) -> None:
+        # If it is nested, a signal handler has emitted in the middle of opening.
+        if self.closed or self._guard.is_nested or time.monotonic() < self._own.retry_at:
+            return
+        try:
+            self._open()
+        except HubError:
+            self._own.retry_at = time.monotonic() + _RETRY_S
+            raise
 
     def _report(self, event: LoopEvent, error: BaseException | None) -> None:
         cause = error or ("it is closed" if self.closed else "it has no ring in this process")
@@ -164,7 +181,6 @@ class Publisher(_core.Publisher):
             saving.wait_for_room(lambda: self._lacks_room(words))
 
     def mark(self) -> Mark:
-        self._forget_the_parent()
         return Mark(self._saving.saver.head if self._saving else 0, self.dropped)
 
     def flush_since(self, mark: Mark, timeout: float | None) -> bool:
@@ -178,44 +194,36 @@ class Publisher(_core.Publisher):
 
     def flush(self, timeout: float | None) -> bool:
         now = self.mark()
-        is_stored = self.flush_since(getattr(self._flushed, "mark", Mark(0, 0)), timeout)
-        self._flushed.mark = now
+        is_stored = self.flush_since(getattr(self._own.flushed, "mark", Mark(0, 0)), timeout)
+        self._own.flushed.mark = now
         return is_stored
 
-    def expect_loss(self, count: int) -> None:
-        """It comes again in the next envelope, unless no event could carry it."""
-        self._missed_upstream += count
-
-    def relay(self, seen: ObservedEvent, /) -> None:
-        self._announce_unclaimed(seen.missed)
-        super().relay(seen)
-
-    def _announce_unclaimed(self, claimed: int) -> None:
-        unclaimed, self._missed_upstream = self._missed_upstream - claimed, 0
-        if unclaimed > 0:
-            self.announce_loss(unclaimed)
-
     def close(self) -> None:
-        with self._lock():
-            self._forget_the_parent()
-            self._announce_unclaimed(0)
-            if self._unannounced:
-                # A ring that could not be made earlier gets a last chance to tell of the loss.
-                with contextlib.suppress(OSError):
-                    self.open()
-                self._wait_for_room(0)
-                self.announce_loss(0)
-            self.closed = True
-            self._stop()
-            if self._held is not None:
-                (channel, ring), self._held = self._held, None
-                with contextlib.closing(channel.control):
-                    # A disk that holds our own thread up would hold up the saving of others too.
-                    may_save = self._saving.finish() if self._saving else True
-                if not self._saving:
-                    ring.close()
-                sweep_channel(channel.address, may_save=may_save)
+        self._guard.run(self._close)
+
+    def _close(self) -> None:
+        if self._guard.is_nested and not self._is_started:
+            self.closed = True  # The call that a signal handler has interrupted does the rest.
+            return
+        if not self._announce_losses() and not self.closed:
+            # A ring that could not be made earlier gets a last chance to tell of the loss.
+            with contextlib.suppress(OSError):
+                self._open()
+            self._wait_for_room(0)
+            self._announce_losses()
+        ring = self._own.ring
+        if ring and not self.closed and not self._is_started:
+            self._open()  # Only a ring that was started can be marked as closed.
+        self.closed = True
+        self._stop()
+        if ring and ring.channel.control.fd >= 0:
+            # A disk that holds our own thread up would hold up the saving of others too.
+            may_save = ring.saving.finish() if ring.saving else True
+            if not ring.saving:
+                ring.file.close()
+            ring.channel.control.close()
+            sweep_channel(ring.channel.address, may_save=may_save)
 
     def __del__(self) -> None:
-        if getattr(self, "_held", None) is not None:
+        if hasattr(self, "_holdings") and self._is_started:
             self.close()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import os
-import threading
 import time
 from collections.abc import Callable, Container
+from typing import NamedTuple
 
 from pyobserver import _core
 from pyobserver._exit import Stage, close_at_exit
@@ -25,6 +25,16 @@ from pyobserver.hub.waiting import AsyncPauser, Backoff, pause
 from pyobserver.journal.consumers import Consumer
 
 AnyRoster = Roster | JournalRoster
+
+
+class _Checkpoint(NamedTuple):
+    """All that a reader needs to go on with another roster."""
+
+    place: Start
+    missed: int
+    orphaned: int
+    untold: int
+    is_sealed: bool
 
 
 def subscribe(
@@ -69,7 +79,9 @@ class Subscription(_core.Reader, EventReader):
         self._source_name, self._open_roster, self._selection = source_name, open_roster, selection
         self._follow, self._poll_interval, self._consumer = follow, poll_interval, consumer
         self._orphaned = 0
-        self._is_updating = self._close_wanted = False
+        self._guard, self._close_wanted = _core.Guard(), False
+        self._before_update: _Checkpoint | None = None
+        self._accounts = Accounts()
         self._last_place = start
         self._backoff = Backoff()
         try:
@@ -81,12 +93,12 @@ class Subscription(_core.Reader, EventReader):
         close_at_exit(self, Stage.SINKS)
 
     def _join(self, start: Start) -> None:
-        self._lock, self._pauser, self._pid = threading.RLock(), AsyncPauser(), os.getpid()
-        self._accounts = Accounts()
-        roster = self._open_roster(start, self._accounts)
+        accounts = Accounts(self._accounts)
+        roster = self._open_roster(start, accounts)
         self._roster: AnyRoster | None = roster
+        self._accounts, self._pauser, self._pid = accounts, AsyncPauser(), os.getpid()
         channel = roster.channel.mapping if roster.channel else None
-        self._start(channel, self._accounts.notices, *self._selection)
+        self._start(channel, accounts.notices, *self._selection)
         self._collect(roster)
 
     @property
@@ -102,20 +114,20 @@ class Subscription(_core.Reader, EventReader):
     @property
     def cursor(self) -> str:
         """The place after the last event received. Any reader of this source can start from it."""
-        return str(self._place())
+        return str(self._guard.run(self._place))
 
     def _place(self) -> Start:
-        with self._own_lock():
-            return _place_of(self._roster) if self._roster else self._last_place
+        if self._before_update:
+            return self._before_update.place
+        return _place_of(self._roster) if self._roster else self._last_place
 
     def commit(self) -> None:
-        if self._consumer is None:
+        if (consumer := self._consumer) is None:
             return super().commit()
-        with self._own_lock():
-            self._consumer.commit(self._place().journals)
+        self._guard.run(lambda: consumer.commit(self._place().journals))
 
     def take_ended(self) -> list[str]:
-        return self._accounts.take_ended()
+        return [] if self._before_update else self._accounts.take_ended()
 
     def open_runs(self, producer: str) -> Container[str] | None:
         # A reader that stops at a fixed place would take a later end for one that it missed.
@@ -129,12 +141,15 @@ class Subscription(_core.Reader, EventReader):
         return None
 
     def _is_over(self) -> bool:
-        with self._own_lock():
-            roster = self._roster
-            may_end = roster and (roster.sealed or (roster.has_had_producer and not self._follow))
-            if roster and may_end and roster.is_drained():
-                self.close()
-            return self._roster is None
+        if self._guard.run(self._has_ended):
+            self.close()
+        return self._roster is None
+
+    def _has_ended(self) -> bool:
+        if (roster := self._roster) is None or self._before_update or self._close_wanted:
+            return self._close_wanted
+        may_end = roster.sealed or (roster.has_had_producer and not self._follow)
+        return may_end and roster.is_drained()
 
     def _backlog(self) -> Callable[[], bool]:
         heads = {source: source.head for source in self._sources() if source.mapping}
@@ -177,32 +192,48 @@ class Subscription(_core.Reader, EventReader):
         elif not self._has_news():
             await self._pauser.pause(functools.partial(self._pause, seconds), seconds)
 
-    def _own_lock(self) -> threading.RLock:
-        """The child of a fork holds none of our files, so it attaches anew at the same place."""
-        if self._pid != os.getpid():
-            self._lock, self._pid, self._is_updating = threading.RLock(), os.getpid(), False
-            if self._roster is not None:
-                self._carried += sum(source.pending for source in self._roster.sources)
-                self._join(_place_of(self._roster))
-        return self._lock
-
     def _tend(self) -> None:
-        """The C reader calls this when a ring has come or ended, and five times a second."""
+        """The C reader calls this when a producer has come or ended, and five times a second."""
         wants_more, self._is_at_horizon = self._is_at_horizon, False
         self._update(lambda r: r.update(probe=self._accounts.is_probe_due(), wants_more=wants_more))
 
     def _update(self, change: Callable[[AnyRoster], None]) -> None:
-        with self._own_lock():
-            if (roster := self._roster) is None or self._is_updating:
-                return
-            self._is_updating = True
-            try:
-                change(roster)
-            finally:
-                self._collect(roster)
-                self._is_updating = False
-                if self._close_wanted:
-                    self.close()
+        try:
+            self._guard.run(self._update_whole, change)
+        finally:
+            if self._close_wanted:
+                self.close()
+
+    def _update_whole(self, change: Callable[[AnyRoster], None]) -> None:
+        """An exception, such as Ctrl-C, may cut a change short. The next one then starts afresh."""
+        if self._roster is None or self._guard.is_nested:
+            return
+        self._tend_now = True
+        is_torn = self._before_update is not None
+        self._before_update = before = self._before_update or self._checkpoint(self._roster)
+        # The child of a fork holds none of our files, so it also attaches anew at the same place.
+        if is_torn or self._pid != os.getpid():
+            self._return_to(before, self._roster)
+        error = None
+        try:
+            change(self._roster)
+        except HubError as fault:
+            error = fault
+        self._collect(self._roster)
+        self._before_update, self._tend_now = None, False
+        if error:
+            raise error
+
+    def _checkpoint(self, roster: AnyRoster) -> _Checkpoint:
+        untold = self._carried + sum(source.pending for source in roster.sources)
+        return _Checkpoint(_place_of(roster), self._missed, self._orphaned, untold, roster.sealed)
+
+    def _return_to(self, before: _Checkpoint, old: AnyRoster) -> None:
+        self._missed, self._orphaned, self._carried = before.missed, before.orphaned, before.untold
+        self._join(before.place)
+        old.close()
+        if before.is_sealed and self._roster and not self._roster.sealed:
+            self._roster.seal()
 
     def _collect(self, roster: AnyRoster) -> None:
         accounts = self._accounts
@@ -234,36 +265,29 @@ class Subscription(_core.Reader, EventReader):
 
         A consumer misses nothing by this, since its next reader goes on from the last commit.
         """
-        with self._own_lock():
-            if roster := self._roster:
-                unread = sum(max(source.end - source.position, 0) for source in roster.sources)
-                if self._consumer is None:
-                    self._missed += unread
-                    self._orphaned += unread
-                self.close()
+        self._guard.run(self._close, self._consumer is None)
 
     def close(self) -> None:
         """Let go of the source. `missed` and `cursor` stay readable. Closing twice is harmless."""
-        if self._pid != os.getpid():
-            self._lock, self._pauser, self._pid = threading.RLock(), AsyncPauser(), os.getpid()
-            self._is_updating = False
-        with self._lock:
-            # We hold the lock, so this is a signal handler or a finalizer in the middle of that.
-            self._close_wanted = self._is_updating
-            if self._close_wanted:
-                return
-            roster, self._roster = self._roster, None
-            if roster is None:
-                return
-            self._stop()
-            self._last_place = _place_of(roster)
-            self._orphaned += self._carried + sum(source.pending for source in roster.sources)
+        self._guard.run(self._close)
+
+    def _close(self, misses_the_rest: bool = False) -> None:
+        # If it is nested, a signal handler has come in the middle of another call, which ends first.
+        self._close_wanted = True
+        if self._guard.is_nested or (roster := self._roster) is None:
+            return
+        self._stop()
+        self._before_update = last = self._before_update or self._checkpoint(roster)
+        unread = sum(max(one.end - one.position, 0) for one in roster.sources) * misses_the_rest
+        self._missed, self._orphaned = last.missed + unread, last.orphaned + last.untold + unread
+        if self._pid == os.getpid():
             self._pauser.close()
-            if roster.channel:
-                roster.channel.wake()
-            roster.close()
-            if self._consumer:
-                self._consumer.release()
+        if roster.channel:
+            roster.channel.wake()
+        roster.close()
+        if self._consumer:
+            self._consumer.release()
+        self._last_place, self._roster, self._before_update = last.place, None, None
 
     def __del__(self) -> None:
         if getattr(self, "_roster", None) is not None:

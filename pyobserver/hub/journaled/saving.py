@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import time
@@ -20,7 +19,7 @@ from pyobserver.journal.settings import Journal
 _LONGEST_SLEEP_S = 0.05
 
 # These were closed while their threads hung in the disk. Each keeps its ring's lock until it ends.
-_unfinished: list[Saving] = []
+_unfinished: set[Saving] = set()
 
 
 class Saving:
@@ -102,13 +101,13 @@ class Saving:
         """Save and seal the closed ring, and let go of it. False if the thread has not ended."""
         saver = self.saver
         saver.finish()
-        _unfinished.append(self)
+        _unfinished.add(self)
         stall_s = 0 if saver.has_stalled else self._journal.wait_s
         has_finished = self._wait_until(lambda: saver.has_finished, stall_s)
-        for saving in [saving for saving in _unfinished if saving.saver.has_finished]:
-            saving._ring.close()
-            with contextlib.suppress(ValueError):  # Another thread may be closing a hub too.
-                _unfinished.remove(saving)
+        for saving in _unfinished.copy():
+            if saving.saver.has_finished:
+                saving._ring.close()
+                _unfinished.discard(saving)
         self.log_failures()
         if saver.lost_until:
             message = "the journal %s lacks some events, which its readers will count as missed"
