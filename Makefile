@@ -30,6 +30,7 @@ bench: $(VENV)/.built $(VENV)/.extras $(VENV)/.group-bench
 
 soak: $(VENV)/.built
 	$(RUN) tests/evidence/soak.py $(ARGS)
+	$(RUN) -m tests.evidence.journal_soak $(JOURNAL_ARGS)
 
 FUZZ_SECONDS ?= 600
 fuzz: $(VENV)/.built $(VENV)/.group-core-test
