@@ -63,7 +63,7 @@ const char *index_find(struct index_cursor *index, struct part_id part, uint64_t
 bool query_wants(const struct index_query *query, const struct index_entry *entry,
                  const char *keys);
 
-/* Make the index of a finished part anew, from its blocks. */
+/* Make the index of a finished part anew from its blocks, unless it is whole. */
 int index_rebuild(const char *folder, uint64_t serial, uint64_t number);
 
 #endif

@@ -18,9 +18,10 @@ struct journal_reader {
     struct index_query query;
     bool has_loaded_index;
     bool has_checked_label;
-    struct damage damage;     /* for the caller to report, and then to clear */
-    struct damage torn;       /* becomes `damage` if records turn out to be missing after it */
-    uint64_t unindexed_bytes; /* of this part, which an index might have spared us */
+    bool lacks_entry; /* We had to search a chapter of this part that its index should have had. */
+    struct damage damage; /* for the caller to report, and then to clear */
+    struct damage torn;   /* becomes `damage` if records turn out to be missing after it */
+    uint64_t indexed_end; /* of the latest chapter that the index had */
     uint64_t wants_index; /* for the caller: a finished part plus one, to rebuild the index of */
     int64_t latest_ns;    /* the latest time among all that was read or skipped */
     int error;

@@ -1,8 +1,7 @@
 /* Walks a producer's parts, skips by their indexes, and hands over between file and ring. */
 #include "journal/reader.h"
 
-/* Having to read this much of a part without an index is worth a new index. */
-#define REBUILD_BYTES (3 << 20)
+#include "journal/catalog.h"
 
 struct journal_reader *journal_reader_new(const char *folder, struct part_id first_part,
                                           struct index_query query) {
@@ -27,8 +26,8 @@ void journal_reader_free(struct journal_reader *self) {
 static void enter_part(struct journal_reader *self, uint64_t number) {
     scanner_open(&self->scanner, (struct part_id){self->scanner.part.serial, number});
     decoder_forget_streams(&self->decoder);
-    self->index.entries.length = self->index.at = self->unindexed_bytes = 0;
-    self->has_loaded_index = self->has_checked_label = false;
+    self->index.entries.length = self->index.at = self->indexed_end = 0;
+    self->has_loaded_index = self->has_checked_label = self->lacks_entry = false;
 }
 
 static struct part_id next_part(const struct journal_reader *self) {
@@ -65,7 +64,7 @@ static void skip_chapters(struct journal_reader *self, struct request *request) 
     struct index_entry entry;
     for (const char *keys;
          (keys = index_find(&self->index, scanner->part, scanner->offset, &entry));) {
-        self->unindexed_bytes = 0;
+        self->indexed_end = entry.end;
         if (entry.end_position > request->next &&
             (entry.end_position > request->end || query_wants(&self->query, &entry, keys)))
             return;
@@ -115,7 +114,7 @@ static enum ring_read_status leave_part(struct journal_reader *self, bool must_s
         return fail(self, scanner->error);
     if (status < SCAN_END)
         return RING_AGAIN;
-    if (self->unindexed_bytes > REBUILD_BYTES)
+    if (self->lacks_entry)
         self->wants_index = scanner->part.number + 1;
     enter_part(self, number);
     return RING_AGAIN;
@@ -137,7 +136,8 @@ static enum ring_read_status take_block(struct journal_reader *self, bool is_ski
     switch (scanner_next(scanner, &header, &body)) {
     case SCAN_BLOCK:
         decoder_begin_block(&self->decoder, &header, body);
-        self->unindexed_bytes += is_skipping ? header.body_bytes : 0;
+        self->lacks_entry |= is_skipping && scanner->offset > self->indexed_end &&
+                             scanner->offset > INDEX_MIN_PART_BYTES;
         return RING_AGAIN;
     case SCAN_DAMAGE:
         self->damage = here;
@@ -183,6 +183,16 @@ static enum ring_read_status search(struct journal_reader *self, struct request 
     return status;
 }
 
+/* A reader never leaves a producer's last part, which is finished once the catalog says so. */
+static void ask_for_last_index(struct journal_reader *self) {
+    struct catalog_entry entry;
+    if (!catalog_read(self->folder, self->scanner.part.serial, &entry) &&
+        entry.ending != JOURNAL_OPEN) {
+        self->wants_index = self->scanner.part.number + 1;
+        self->lacks_entry = false;
+    }
+}
+
 enum ring_read_status journal_read(struct journal_reader *self, uint64_t *next, uint64_t end,
                                    uint64_t certain, struct ring_batch *batch) {
     batch->lost = batch->offset = batch->index = batch->count = 0;
@@ -194,6 +204,8 @@ enum ring_read_status journal_read(struct journal_reader *self, uint64_t *next, 
         self->damage = self->torn;
     if (batch->lost || batch->count)
         self->torn.offset = 0;
+    if (self->lacks_entry && request.next >= end)
+        ask_for_last_index(self);
     *next = request.next;
     return status;
 }

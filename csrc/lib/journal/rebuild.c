@@ -2,6 +2,7 @@
 #define _POSIX_C_SOURCE 200809L
 #include <fcntl.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "journal/decoder.h"
@@ -71,9 +72,23 @@ static int summarise(struct rebuild *self) {
     return self->scanner.error ? self->scanner.error : end_chapter(self) ? 0 : ENOMEM;
 }
 
+static bool is_whole(const char *folder, struct part_id part) {
+    struct index_cursor index = {0};
+    struct index_entry entry;
+    uint64_t end = JOURNAL_LABELS_BYTES;
+    index_refresh(&index, folder, part);
+    while (index_find(&index, part, end, &entry))
+        end = entry.end;
+    buffer_free(&index.entries);
+    struct stat status;
+    return stat(part_path(folder, part).text, &status) == 0 && (uint64_t)status.st_size == end;
+}
+
 /* It is written in place. Entries check themselves, and rivals would write the very same bytes. */
 int index_rebuild(const char *folder, uint64_t serial, uint64_t number) {
     struct part_id part = {serial, number};
+    if (is_whole(folder, part))
+        return 0; /* The caller looked while the part was still being written. */
     int fd = open_file(index_path(folder, part), O_WRONLY | O_CREAT);
     if (fd < 0)
         return errno;
