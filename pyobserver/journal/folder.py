@@ -162,6 +162,8 @@ class JournalFolder:
 
     def identify(self, listing: Listing) -> str:
         """The journal's id, which is empty until its first producer has come."""
+        # This look comes first, since that producer may come while the labels are read.
+        has_catalog = os.path.isfile(self.catalog_path) and os.path.getsize(self.catalog_path)
         parts = [
             (serial, number) for serial, numbers in listing.parts.items() for number in numbers
         ]
@@ -172,7 +174,7 @@ class JournalFolder:
         )
         if label := next(filter(None, map(read_label, paths)), None):
             return label.journal
-        if parts or self.catalog_count():
+        if parts or has_catalog:
             suspect = self.part_path(*parts[0]) if parts else self.catalog_path
             raise unreadable(suspect, lib.JOURNAL_NOT_OURS)
         return ""
