@@ -18,6 +18,7 @@ struct journal_reader {
     struct index_query query;
     bool has_loaded_index;
     bool has_checked_label;
+    bool is_loss_explained; /* by a seal, or by damage that has been reported */
     bool lacks_entry; /* We had to search a chapter of this part that its index should have had. */
     struct damage damage; /* for the caller to report, and then to clear */
     struct damage torn;   /* becomes `damage` if records turn out to be missing after it */

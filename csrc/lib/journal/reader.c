@@ -136,17 +136,19 @@ static enum ring_read_status take_block(struct journal_reader *self, bool is_ski
     switch (scanner_next(scanner, &header, &body)) {
     case SCAN_BLOCK:
         decoder_begin_block(&self->decoder, &header, body);
+        self->is_loss_explained |= header.ending != JOURNAL_OPEN;
         self->lacks_entry |= is_skipping && scanner->offset > self->indexed_end &&
                              scanner->offset > INDEX_MIN_PART_BYTES;
         return RING_AGAIN;
     case SCAN_DAMAGE:
         self->damage = here;
+        self->is_loss_explained = true;
         return RING_AGAIN;
     case SCAN_FAILED:
         return scanner->error == ENOENT ? leave_part(self, true) : fail(self, scanner->error);
     case SCAN_END:
         /* A file that was cut between two blocks shows no other sign. */
-        if (!self->torn.offset && must_search &&
+        if (!self->torn.offset && !self->is_loss_explained && must_search &&
             !file_exists(part_path(self->folder, next_part(self))))
             self->torn = here;
         return leave_part(self, must_search);
@@ -202,8 +204,10 @@ enum ring_read_status journal_read(struct journal_reader *self, uint64_t *next, 
         move_to(&request, certain, true);
     if (batch->lost && !self->damage.offset)
         self->damage = self->torn;
-    if (batch->lost || batch->count)
+    if (batch->lost || batch->count) {
         self->torn.offset = 0;
+        self->is_loss_explained = false;
+    }
     if (self->lacks_entry && request.next >= end)
         ask_for_last_index(self);
     *next = request.next;
