@@ -19,7 +19,7 @@ from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.reader import EventReader
 from pyobserver.hub.cursor import parse_start
 from pyobserver.hub.discovery import attach_reaching_back, is_open
-from pyobserver.hub.journaled.reading import read_journal
+from pyobserver.hub.journaled.reading import read_journal, save_unjoined_rings
 from pyobserver.hub.selection import Selection
 from pyobserver.journal.cursor import PREFIX
 from pyobserver.journal.folder import holds_journal, make_folder, names_journal_file
@@ -126,6 +126,8 @@ def read_events(
         return attach_reaching_back(where.name, start, selection, follow, consumer, reaches_back)
     is_undecided = where.kind == "ledger" and _is_undecided(where.name)
     wants_journal = consumer is not None or (isinstance(start, str) and start.startswith(PREFIX))
+    if where.kind == "journal" or is_undecided:
+        wants_journal |= save_unjoined_rings(where.name)
     if where.kind == "journal" or (is_undecided and wants_journal):
         return _read_journal(where.name, start, selection, follow, consumer)
     if consumer is not None:

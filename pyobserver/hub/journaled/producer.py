@@ -92,14 +92,15 @@ class StoredProducer(_core.Source):
         return self.latest_ns
 
     def look_for_end(self, *, probe: bool, may_save: bool = True) -> None:
-        """Learn whether it has closed or, if `probe`, died. A dead one's ring is then saved."""
+        """Learn whether it has closed or, if `probe`, died. An unsaved ring is then saved."""
         if self.is_final:
             return
         if self._ring and self.mapping:
             self._ring.look_for_end(probe=probe)
             if self._ring.has_ended:
                 self._end_at(Extent(self._ring.end, True, self._ring.died), is_final=True)
-                if may_save and self.address and self._ring.died:
+                is_unsaved = self._ring.link and not self._ring.link.is_saved
+                if may_save and self.address and (self._ring.died or is_unsaved):
                     sweep_channel(self.address)
         elif probe or self.position >= self.end:
             self._look_in_catalog()

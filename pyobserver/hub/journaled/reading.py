@@ -2,15 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from pyobserver.events.errors import HubError
 from pyobserver.hub.accounts import Accounts
 from pyobserver.hub.cursor import Start
-from pyobserver.hub.journaled.roster import JournalRoster, find_start
+from pyobserver.hub.folder import RING, list_files
+from pyobserver.hub.journaled.roster import JournalRoster, find_start, own_hubs
+from pyobserver.hub.members import Ring
 from pyobserver.hub.selection import Selection
 from pyobserver.hub.subscription import Subscription
+from pyobserver.hub.sweep import sweep_channel
 from pyobserver.journal.consumers import Consumer
 from pyobserver.journal.cursor import JournalCursor
-from pyobserver.journal.folder import JournalFolder
+from pyobserver.journal.folder import JournalFolder, folder_id
+
+
+def save_unjoined_rings(path: str) -> bool:
+    """Save the rings of producers that found the disk full all their lives, if there are any.
+
+    No file of the journal leads to those.
+    """
+    hubs, its_id, has_found = own_hubs(), folder_id(path), False
+    for address, files in list_files(hubs).items() if hubs and its_id else ():
+        for producer in files[RING]:
+            with contextlib.suppress(OSError), (ring := Ring.open(address, producer)).file:
+                if ring.link and not ring.link.serial and ring.link.label.folder == its_id:
+                    sweep_channel(address)
+                    has_found = True
+    return has_found
 
 
 def _place_in(folder: JournalFolder, start: Start) -> JournalCursor:
