@@ -27,6 +27,7 @@ from pyobserver.hub.journaled.saving import Saving
 from pyobserver.hub.open_runs import create_table
 from pyobserver.hub.segment import NO_ROOM, Segment
 from pyobserver.hub.sweep import sweep_channel, sweep_folder, ways_to_make_room
+from pyobserver.hub.tombstones import CONTROL_BYTES
 from pyobserver.journal.folder import make_folder
 from pyobserver.journal.settings import Journal
 
@@ -99,7 +100,7 @@ class Publisher(_core.Publisher):
 
     def _join_and_start(self) -> tuple[Channel, Segment]:
         with contextlib.ExitStack() as undo:
-            channel = Channel.join(self.folder, self.name)
+            channel = self._join_channel()
             undo.callback(sweep_channel, channel.address)
             undo.callback(channel.control.close)
             if self._is_new:
@@ -120,9 +121,21 @@ class Publisher(_core.Publisher):
             undo.pop_all()
         return channel, ring
 
+    def _ring_bytes(self) -> int:
+        link_bytes = lib.RING_LINK_BYTES if self.journal else 0
+        return int(lib.ring_bytes(self.capacity, self.arena_bytes) + link_bytes)
+
+    def _join_channel(self) -> Channel:
+        making_room = ways_to_make_room(self.folder, CONTROL_BYTES + self._ring_bytes())
+        while True:
+            try:
+                return Channel.join(self.folder, self.name)
+            except HubError as error:
+                if error.errno not in NO_ROOM or not next(making_room, False):
+                    raise
+
     def _create_ring(self, address: Address) -> tuple[str, Segment, _core.Mapping]:
-        size = lib.ring_bytes(self.capacity, self.arena_bytes)
-        size += lib.RING_LINK_BYTES if self.journal else 0
+        size = self._ring_bytes()
         # A stalled reader or disk must not keep a run from starting. What it loses is counted.
         making_room = ways_to_make_room(self.folder, size)
         while True:
