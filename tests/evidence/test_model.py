@@ -1,3 +1,4 @@
+import re
 import subprocess
 
 import pytest
@@ -5,29 +6,32 @@ import pytest
 from tests.evidence.toolchain import HERE, program, run
 
 
-def verify(folder, *mutation):
-    run(program("spin"), *mutation, "-a", HERE / "ring.pml", cwd=folder)
+def verify(folder, model, *mutation):
+    run(program("spin"), *mutation, "-a", HERE / f"{model}.pml", cwd=folder)
     run(program("cc"), "-O1", "-w", "-DSAFETY", "pan.c", "-o", "pan", cwd=folder)
     return subprocess.run(["./pan"], cwd=folder, capture_output=True, text=True).stdout
 
 
-def test_no_interleaving_tears_miscounts_or_oversleeps(tmp_path):
-    report = verify(tmp_path)
+@pytest.mark.parametrize("model", ["ring", "journal"])
+def test_no_interleaving_tears_miscounts_or_oversleeps(tmp_path, model):
+    report = verify(tmp_path, model)
     assert "errors: 0" in report
     assert "Search not completed" not in report
     assert "max search depth too small" not in report
 
 
 @pytest.mark.parametrize(
-    ("mutation", "violated"),
+    ("model", "mutation", "violated"),
     [
-        ("NO_RECHECK", "whole"),
-        ("LATE_TAIL", "whole"),
-        ("NO_LAST_LOOK", "asleep"),
-        ("NO_GENERATION", "asleep"),
+        ("ring", "NO_RECHECK", "whole"),
+        ("ring", "LATE_TAIL", "whole"),
+        ("ring", "NO_LAST_LOOK", "asleep"),
+        ("ring", "NO_GENERATION", "asleep"),
+        ("journal", "TAIL_AFTER_FILE", "has_failed"),
+        ("journal", "EARLY_SAVED", "has_failed"),
+        ("journal", "NO_WAY_BACK", "has_failed"),
+        ("journal", "EARLY_REMOVAL", "stored"),
     ],
 )
-def test_the_model_catches_a_broken_step(tmp_path, mutation, violated):
-    first_line = verify(tmp_path, f"-D{mutation}").splitlines()[0]
-    assert "assertion violated" in first_line
-    assert violated in first_line
+def test_the_model_catches_a_broken_step(tmp_path, model, mutation, violated):
+    assert re.search(f"assertion violated .*{violated}", verify(tmp_path, model, f"-D{mutation}"))

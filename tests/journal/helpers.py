@@ -28,3 +28,11 @@ def read_all(source, **options):
 
 def size_of(folder):
     return sum(path.stat().st_size for path in folder.iterdir())
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.iterdir()}
+
+
+def deaths(events):
+    return sum(seen.kind == "producer.lost" for seen in events)
