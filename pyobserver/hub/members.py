@@ -53,6 +53,8 @@ class Ring(_core.Source):
         """Fix `end` if the ring is closed or, asking the kernel if `probe`, its producer dead."""
         if not self.has_ended and (self.closed or (probe and not self.file.owner_lives())):
             self.died = not self.closed  # read again: it may have closed before it let go
+            # Our mapping would keep the lock of that question, and so keep a saver out.
+            fcntl.flock(self.file.fd, fcntl.LOCK_UN)
             self.stored_bytes = os.fstat(self.file.fd).st_blocks * 512
             self.stop_at_head()
 

@@ -28,6 +28,10 @@ class Link:
         self._fields.settings = native_settings(journal)
         self._fields.folder = os.fsencode(journal.directory)
 
+    def name_marker(self, journal: str, inode: int, serial: int) -> None:
+        self._fields.label.journal, self._fields.marker_inode = journal.encode(), inode
+        self._fields.serial = serial  # Others take it to mean that the rest is there.
+
     @property
     def label(self) -> Label:
         return Label.of(self._fields.label)

@@ -10,7 +10,7 @@ from pyobserver import _core
 from pyobserver._core import ffi, lib
 from pyobserver.hub.journaled.link import Link
 from pyobserver.hub.segment import Segment
-from pyobserver.journal.folder import JournalFolder, folder_id
+from pyobserver.journal.folder import JournalFolder, folder_id, read_label
 
 
 def lock_marker(folder: JournalFolder, serial: int, lock: int) -> _core.PrivateFile | None:
@@ -35,7 +35,10 @@ def save_ring(path: str) -> bool:
             return False
         # Until a producer has a marker, the lock on its ring stands in for that one's.
         if not link.serial:
-            return file.try_lock(fcntl.LOCK_EX) and not link.serial and _save(mapping, path)
+            if not file.try_lock(fcntl.LOCK_EX) or link.serial:
+                return False
+            if not _adopt_marker(folder, link):
+                return _save(mapping, path)
         if not os.path.exists(folder.marker_path(link.serial)):
             # It was killed just after the seal, unless this is a new journal in the same place.
             return folder.identify(folder.list()) == link.label.journal
@@ -45,6 +48,16 @@ def save_ring(path: str) -> bool:
             if status.st_ino == link.marker_inode and status.st_nlink:
                 return _save(mapping, path)
         return link.is_saved
+    return False
+
+
+def _adopt_marker(folder: JournalFolder, link: Link) -> bool:
+    """A kill may have come after the marker was made, and before the ring could name it."""
+    for serial in folder.list().markers:
+        label = read_label(path := folder.marker_path(serial))
+        if label and label.producer == link.label.producer:
+            link.name_marker(label.journal, os.stat(path).st_ino, serial)
+            return True
     return False
 
 
