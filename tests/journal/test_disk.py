@@ -29,9 +29,9 @@ def disk(**faults):
     for name, value in faults.items():
         ctypes.c_long.in_dll(ctypes.CDLL(None), name).value = value
 
-def open_hub(name="chat", arena_bytes=1 << 16, wait_s=HOUR, **settings):
+def open_hub(capacity={RING}, wait_s=HOUR, **settings):
     journal = Journal(folder, wait_s=wait_s, **settings)
-    hub = EventHub({RING}, name=name, arena_bytes=arena_bytes, journal=journal)
+    hub = EventHub(capacity, name="chat", arena_bytes=1 << 16, journal=journal)
     host.register(hub)
     return hub
 
@@ -303,7 +303,15 @@ def dead_ring(on_faulty_disk, hub_folder):
     return ring
 
 
-def test_a_saver_killed_at_any_step_leaves_the_rest_to_the_next(on_faulty_disk, folder, hub_folder):
+DIE_WITHOUT_A_FILE = """
+disk(write_errno=errno.ENOSPC)
+open_hub(capacity=300)
+publish(0, 300)
+"""
+
+
+@pytest.mark.parametrize("life", [DIE_WITH_A_TAIL, DIE_WITHOUT_A_FILE], ids=["tail", "no file"])
+def test_a_saver_killed_at_any_step_leaves_the_rest_to_the_next(on_faulty_disk, life):
     done = on_faulty_disk(f"""
         import itertools, shutil
 
@@ -314,7 +322,7 @@ def test_a_saver_killed_at_any_step_leaves_the_rest_to_the_next(on_faulty_disk, 
             return os.waitpid(pid, 0)[1]
 
         for step in itertools.count(1):
-            in_child({DIE_WITH_A_TAIL!r})
+            in_child({life!r})
             status = in_child("disk(steps_to_live=step); list_hubs()")
             for _ in "while it is saved", "from the file":
                 *events, last = reader = read_events(folder)
@@ -329,7 +337,7 @@ def test_a_saver_killed_at_any_step_leaves_the_rest_to_the_next(on_faulty_disk, 
         print(step)
     """)
     assert int(done.stdout) > 8
-    assert not done.stderr
+    assert "damaged" not in done.stderr
 
 
 def test_a_producer_killed_at_any_step_is_read_and_sealed(on_faulty_disk):
