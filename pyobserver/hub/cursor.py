@@ -32,15 +32,18 @@ class Cursor(NamedTuple):
 class Start(NamedTuple):
     """Where a reader begins: at a word, or at a cursor for the rings, the journals or both.
 
-    The words are "now", "oldest" and, for the oldest event in the hub's journal, "stored".
+    The words are "now", "oldest" and, for the oldest event in the hub's journal, "stored". A reader
+    that has seen no producer knows of no journal, so its cursor has the time of its coming instead.
     """
 
     word: str = ""
     hub: Cursor | None = None
     journals: tuple[JournalCursor, ...] = ()
+    quiet_since_ns: int = 0
 
     def __str__(self) -> str:
-        return self.word or "~".join(str(part) for part in (self.hub, *self.journals) if part)
+        parts = self.hub, *self.journals, self.quiet_since_ns
+        return self.word or "~".join(str(part) for part in parts if part)
 
 
 def parse_start(start: str, name: str | None) -> Start:
@@ -54,12 +57,15 @@ def parse_start(start: str, name: str | None) -> Start:
         return Start(journals=tuple(map(parse_cursor, (first, *others))))
     if not (match := _CURSOR.fullmatch(first)):
         raise ValueError(f'start must be "now", "oldest" or a sub.cursor, not {start!r:.80}')
+    quiet_since_ns = int(others.pop()) if others and re.fullmatch("[0-9]{19}", others[-1]) else 0
     journals = tuple(map(parse_cursor, others))
     if match[1] != name:
+        if quiet_since_ns and name is None:
+            return Start(quiet_since_ns=quiet_since_ns)
         if not journals:
             wanted = "a journal" if name is None else repr(name)
             raise ValueError(f"that cursor is from the hub {match[1]!r}, not from {wanted}")
         return Start(journals=journals)
     fields = (place.split(".") for place in match[4].split("_")[1:])
     places = {producer: Place(int(serial), int(at)) for producer, serial, at in fields}
-    return Start("", Cursor(match[1], match[2], int(match[3]), places), journals)
+    return Start("", Cursor(match[1], match[2], int(match[3]), places), journals, quiet_since_ns)

@@ -102,6 +102,11 @@ class _Survey:
         finally:
             producer.release_ring()
 
+    def lives(self, serial: int) -> bool:
+        with self._producer(serial) as producer:
+            producer.look_for_end(probe=True, may_save=False)
+            return producer.extent is None
+
     def length(self, serial: int) -> int:
         if serial not in self._lengths:
             with self._producer(serial) as producer:
@@ -175,7 +180,7 @@ def inspect_journal(path: str | os.PathLike[str]) -> JournalInfo:
         survey.count(kept),
         survey.first_time_ns(kept),
         max(filter(None, ends), default=None),
-        len(listing.markers),
+        sum(map(survey.lives, listing.markers)),
         tuple(map(survey.consumer, sorted(listing.consumers))),
     )
 

@@ -18,12 +18,13 @@ from pyobserver._exit import Stage, close_at_exit
 from pyobserver._log import Throttle
 from pyobserver.events import records
 from pyobserver.events.contexts import LoopEvent
+from pyobserver.events.deadline import Deadline
 from pyobserver.events.errors import HubClosed, HubError
 from pyobserver.hub.channel import Channel
 from pyobserver.hub.folder import DRAFT, RING, Address
 from pyobserver.hub.journaled.link import Link
 from pyobserver.hub.journaled.listed import check_same_journal, list_journal
-from pyobserver.hub.journaled.saving import Saving
+from pyobserver.hub.journaled.saving import Progress, Saving
 from pyobserver.hub.open_runs import create_table
 from pyobserver.hub.segment import NO_ROOM, Segment
 from pyobserver.hub.sweep import sweep_channel, sweep_folder, ways_to_make_room
@@ -47,6 +48,7 @@ class _Holdings:
     flushed: threading.local = field(default_factory=threading.local)
     retry_at: float = 0.0
     ring: _OwnRing | None = None
+    last_progress: Progress = field(default_factory=Progress)
 
 
 class _OwnRing(NamedTuple):
@@ -193,23 +195,30 @@ class Publisher(_core.Publisher):
             self._failures_seen = saving.log_failures()
             saving.wait_for_room(lambda: self._lacks_room(words))
 
-    def mark(self) -> Mark:
-        return Mark(self._saving.saver.head if self._saving else 0, self.dropped)
+    def _progress(self) -> Progress:
+        return saving.progress() if (saving := self._saving) else self._own.last_progress
 
-    def flush_since(self, mark: Mark, timeout: float | None) -> bool:
-        """Whether all that was published after `mark` is in the journal."""
-        now, saving = self.mark(), self._saving
-        if saving is None:
-            return self.journal is not None and now == mark
-        is_stored = saving.flush(mark.position, now.position, timeout)
-        self._failures_seen = saving.log_failures()
-        return is_stored and now.dropped == mark.dropped
+    def mark(self) -> Mark:
+        return Mark(self._progress().published, self.dropped)
+
+    def flush_since(self, mark: Mark, deadline: Deadline) -> bool | None:
+        """Whether all that was published after `mark` is in the journal. None is a timeout."""
+        now = self.mark()
+        if saving := self._saving:
+            saving.wait_until_stored(mark.position, now.position, deadline)
+            self._failures_seen = saving.log_failures()
+        if self.journal is None or now.dropped != mark.dropped:
+            return False
+        return self._progress().has(mark.position, now.position)
 
     def flush(self, timeout: float | None) -> bool:
-        now = self.mark()
-        is_stored = self.flush_since(getattr(self._own.flushed, "mark", Mark(0, 0)), timeout)
-        self._own.flushed.mark = now
-        return is_stored
+        now, flushed = self.mark(), self._own.flushed
+        last, unanswered = getattr(flushed, "marks", (Mark(0, 0), None))
+        # A flush that is tried again after a timeout asks about the same events.
+        since = unanswered if unanswered and now == last else last
+        is_stored = self.flush_since(since, Deadline(timeout))
+        flushed.marks = now, since if is_stored is None else None
+        return bool(is_stored)
 
     def close(self) -> None:
         self._guard.run(self._close)
@@ -224,18 +233,23 @@ class Publisher(_core.Publisher):
                 self._open()
             self._wait_for_room(0)
             self._announce_losses()
-        ring = self._own.ring
-        if ring and not self.closed and not self._is_started:
-            self._open()  # Only a ring that was started can be marked as closed.
+        own = self._own
+        if own.ring and not self.closed and not self._is_started:
+            with contextlib.suppress(OSError):
+                self._open()  # Only a ring that was started can be marked as closed.
         self.closed = True
         self._stop()
-        if ring and ring.channel.control.fd >= 0:
-            # A disk that holds our own thread up would hold up the saving of others too.
-            may_save = ring.saving.finish() if ring.saving else True
-            if not ring.saving:
-                ring.file.close()
-            ring.channel.control.close()
-            sweep_channel(ring.channel.address, may_save=may_save)
+        if (ring := own.ring) is None:
+            return
+        # A disk that holds our own thread up would hold up the saving of others too.
+        may_save = ring.saving.finish() if ring.saving else True
+        if ring.saving:
+            own.last_progress = ring.saving.progress()._replace(is_stuck=True)
+        else:
+            ring.file.close()
+        ring.channel.control.close()
+        sweep_channel(ring.channel.address, may_save=may_save)
+        own.ring = None
 
     def __del__(self) -> None:
         if hasattr(self, "_holdings") and self._is_started:

@@ -17,6 +17,7 @@ from pyobserver.hub.journaled.roster import NO_HORIZON
 from pyobserver.hub.members import ReaderFile, Ring
 from pyobserver.hub.selection import Selection
 from pyobserver.hub.sweep import KEPT_BYTES, KEPT_RINGS, sweep_channel, sweep_folder
+from pyobserver.journal.cursor import JournalPlace
 
 # A mapping keeps an ended ring's memory, so a slow reader may hold only so much of the tmpfs.
 _BACKLOG_SHARE = 1 / 4
@@ -49,10 +50,13 @@ class Roster:
         if start.word:
             sweep_folder(folder)
         self.channel = Channel.join(folder, name)
-        self._handover = Handover(self.channel.address, accounts, selection, catch_up)
         self._file: ReaderFile | None = None
+        self._unjoined: dict[str, JournalPlace] = {}
         try:
-            self._file = ReaderFile(self.channel.address)
+            self._file = ReaderFile(address := self.channel.address)
+            self._handover = Handover(
+                address, start, accounts, selection, catch_up, self._give_up_ring
+            )
             self._begin(start)
         except BaseException:
             self.close()
@@ -69,14 +73,13 @@ class Roster:
     def _begin(self, start: Start) -> None:
         cursor, address = start.hub, self.channel.address
         if cursor and cursor.channel != address.id:
-            if cursor.watermark and not start.journals:
+            if not (start.journals or start.quiet_since_ns):
                 logger.warning(
                     "the hub %r was restarted since that cursor: reading the new one from its "
                     "first event; what the old one published after the cursor is gone",
                     cursor.name,
                 )
             cursor = Cursor(cursor.name, address.id, 0, {})
-        self._handover.prepare(start)
         announced = self.channel.rings_announced
         handed_over = self._adopt_new_rings()
         if cursor:
@@ -100,6 +103,8 @@ class Roster:
 
     def _resume(self, cursor: Cursor, announced: int) -> None:
         self._watermark = cursor.watermark
+        for producer in cursor.places.keys() - self.rings.keys():
+            self._unjoined[producer] = JournalPlace(cursor.places[producer].position)
         for ring in list(self.rings.values()):
             if place := cursor.places.get(ring.producer):
                 ring.seek(place.position)
@@ -107,8 +112,9 @@ class Roster:
                 self._forget(ring)
         if cursor.watermark > announced or any(r.position > r.head for r in self.rings.values()):
             raise ValueError("that cursor is ahead of the hub: it is not one that a reader gave")
+        self._handover.open_new_journals()
         for producer, place in cursor.places.items():
-            if producer not in self.rings and place.serial:
+            if producer not in self.rings and producer not in self._handed_over and place.serial:
                 self._count_unseen(tombstones.read(self.channel.control, place.serial), place)
 
     def update(self, *, probe: bool, wants_more: bool = False) -> None:
@@ -133,8 +139,7 @@ class Roster:
 
     def _update_journals(self, probe: bool, wants_more: bool) -> None:
         assert self._file is not None
-        for journal in self._handover.rosters.values():
-            journal.update(probe=probe, wants_more=wants_more)
+        self._handover.update(probe=probe, wants_more=wants_more)
         self._file.show(self.sources)
 
     def _give_up_excess_backlog(self) -> None:
@@ -216,7 +221,7 @@ class Roster:
             self._count_forgotten(1)
         elif stone.serial == place.serial:
             self.has_had_producer = True
-            if stone.is_in_journal and self._handover.takes_removed(stone.producer):
+            if stone.is_in_journal and self._handover.takes_removed_rings:
                 return
             lost = max(stone.published - place.position, 0)
             self._accounts.newly_missed += lost
@@ -225,7 +230,7 @@ class Roster:
 
     def _count_forgotten(self, rings: int) -> None:
         self.has_had_producer |= bool(rings)
-        if rings and not self._handover.takes_removed(""):
+        if rings and not self._handover.takes_removed_rings:
             self._accounts.count_orphans(rings)
             logger.warning(
                 "this reader of %r fell more than %d producers behind: %d of them are forgotten, "
@@ -235,7 +240,18 @@ class Roster:
                 rings,
             )
 
+    def _give_up_ring(self, producer: str) -> JournalPlace | None:
+        """The producer has joined its journal after all. Returns how far we have read it."""
+        if (ring := self.rings.pop(producer, None)) is None:
+            return self._unjoined.pop(producer, None)
+        self._handed_over[producer] = ring.serial
+        self._accounts.newly_orphaned += ring.pending
+        ring.file.close()
+        return JournalPlace(ring.position)
+
     def _forget(self, ring: Ring) -> None:
+        if ring.link and (not ring.link.serial or self._handover.takes(ring)):
+            self._unjoined[ring.producer] = JournalPlace(ring.position, is_loss_told=True)
         self._done[ring.producer] = Place(ring.serial, ring.position)
         del self.rings[ring.producer]
         ring.file.close()
@@ -272,7 +288,7 @@ class Roster:
         for ring in self.rings.values():
             ring.file.close()
         self.rings.clear()
-        for journal in self._handover.rosters.values():
+        for journal in self._handover.rosters.values() if hasattr(self, "_handover") else ():
             journal.close()
         if self._file is not None:
             self._file.remove()

@@ -272,7 +272,7 @@ class Subscription(_core.Reader, EventReader):
         self._guard.run(self._close)
 
     def _close(self, misses_the_rest: bool = False) -> None:
-        # If it is nested, a signal handler has come in the middle of another call, which ends first.
+        # If it is nested, a signal handler has interrupted another call, which ends first.
         self._close_wanted = True
         if self._guard.is_nested or (roster := self._roster) is None:
             return

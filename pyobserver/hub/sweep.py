@@ -128,7 +128,7 @@ def _ended(address: Address, producer: str, may_save: bool) -> _Ended | None:
     # A producer that never joined its journal and never published has nothing to save.
     is_in_journal = link is not None and bool(link.serial or ring.end)
     tombstone = tombstones.Tombstone(ring.serial, ring.end, producer, ring.died, is_in_journal)
-    if link and is_in_journal and not (link.is_saved or (may_save and save_ring(path))):
+    if link and is_in_journal and not (link.is_saved or (may_save and save_ring(path, ring.end))):
         return _Ended(tombstone, ring.stored_bytes, True, link.label.opened_ns)
     return _ended_by_path.setdefault(path, _Ended(tombstone, ring.stored_bytes, False, 0))
 

@@ -100,7 +100,8 @@ def make_folder(path: str) -> None:
     except OSError as error:
         raise unwritable(path, error.errno or 0) from None
     folder = JournalFolder(path)
-    folder.identify(folder.list())
+    if not read_label(folder.catalog_path):
+        folder.identify(folder.list())
 
 
 def read_label(path: str) -> Label | None:
@@ -217,6 +218,17 @@ class JournalFolder:
                 starts[serial] = label.first_position
         places = {serial: JournalPlace(position) for serial, position in starts.items()}
         return JournalCursor(self.identify(listing), listing.highest, places).trimmed()
+
+    def opened_since(self, time_ns: int) -> JournalCursor:
+        """The place before the first producer that opened after that time."""
+        listing = self.list()
+        highest = listing.highest
+        while highest and (
+            not (label := self.label_of(highest, listing)) or label.opened_ns > time_ns
+        ):
+            highest -= 1
+        places = {serial: JournalPlace(0) for serial in listing.markers if serial <= highest}
+        return JournalCursor(self.identify(listing), highest, places)
 
 
 def _path(path: Any) -> str:

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from pyobserver._log import Throttle
 from pyobserver.events.contexts import GateDecisionContext
+from pyobserver.events.deadline import Deadline
 from pyobserver.events.values import describe_error
 from pyobserver.host.background.observer import BackgroundObserver
 from pyobserver.host.host import ObserverHost
@@ -54,11 +55,11 @@ class JournalAudit:
     def record(self, decision: GateDecisionContext, host: ObserverHost) -> str | None:
         """Tell the host and the hub. Returns why the journal lacks the decision, if it may."""
         # A mark of our own leaves the caller's `hub.flush` its answer about earlier events.
-        publisher = self._hub._publisher
+        publisher, deadline = self._hub._publisher, Deadline(_JOURNAL_WAIT_S)
         mark, is_reached = publisher.mark(), _is_reached_by(host, self._hub)
         (host.on_gate_decision if is_reached else publisher)(decision)
         # A subclass's own `on_event` may have left the decision out.
-        is_stored = publisher.mark() != mark and publisher.flush_since(mark, _JOURNAL_WAIT_S)
+        is_stored = publisher.mark() != mark and publisher.flush_since(mark, deadline)
         if not is_reached:
             host.on_gate_decision(decision)
         if is_stored:

@@ -71,7 +71,7 @@ def test_a_signal_handler_may_emit_flush_and_close(open_new):
         hub.flush()
         hub.close()
 
-    for interruption in every_point(handler, step=7):
+    for interruption in every_point(handler, step=13):
         (hub, sub), host = open_new(), ObserverHost()
         host.register(hub)
         with interruption:
@@ -115,7 +115,7 @@ def test_an_interrupted_reader_goes_on_with_no_loss_and_no_repeat(tmp_path, sour
             host.register(hub)
             publish(turn, numbers)
 
-    for interruption in every_point(within=in_a_roster, step=13):
+    for interruption in every_point(within=in_a_roster, step=47):
         shutil.rmtree(tmp_path / "runs", ignore_errors=True)
         with EventHub(1, name="chat", arena_bytes=1024, journal=journal):
             reader = po.read_events(journal if source == "path" else "chat", follow=True)

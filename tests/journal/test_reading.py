@@ -2,6 +2,7 @@ import contextlib
 import os
 import shutil
 import signal
+import subprocess
 import threading
 import time
 from datetime import datetime
@@ -391,3 +392,82 @@ def test_columns_from_the_file_are_the_events(tmp_path_factory, bursts, max_even
     assert got == wanted
     assert [seen.run_id for seen in got] == [seen.run_id for seen in wanted]
     assert read_all(folder, start=reader.cursor)[0] == []
+
+
+def test_a_cursor_from_before_the_first_producer_misses_no_run(open_journal, folder):
+    write(folder, [-1])
+    with read_events("chat", follow=True) as early:
+        pass
+    write(folder, [0])
+    _, turn = open_journal()
+    publish(turn, [1])
+    with read_events("chat", start=early.cursor) as reader:
+        assert (numbers(drain(reader)), reader.missed) == ([0, 1], 0)
+    assert numbers(read_all(folder, start=early.cursor)[0]) == [0, 1]
+
+
+@pytest.mark.parametrize("other_is_first", [True, False])
+def test_a_names_cursor_keeps_the_places_of_other_names(open_journal, folder, other_is_first):
+    other = open_journal(name="other")[1] if other_is_first else None
+    with attach("chat", follow=True) as sub:
+        _, turn = open_journal()
+        other = other or open_journal(name="other")[1]
+        publish(turn, [0])
+        assert numbers(drain(sub)) == [0]
+    publish(other, [1])
+    assert numbers(read_all(folder, start=sub.cursor)[0]) == [1]
+
+
+def test_a_follower_of_a_name_goes_on_in_a_journal_that_replaces_the_first(folder, caplog):
+    with attach("chat", follow=True) as sub:
+        for number in range(3):
+            shutil.rmtree(folder, ignore_errors=True)
+            write(folder, [number])
+            assert numbers([sub.recv(20)]) == [number]
+        assert sub.recv_batch(timeout=0.5) == []
+    assert "was replaced" in caplog.text
+
+
+def test_a_consumer_by_name_keeps_up_with_a_producer_that_joined_late(start_process, folder):
+    script = """
+        import resource, signal, sys
+        from pyobserver import *
+        from pyobserver.hub.journaled.saving import Saving
+        join = Saving.join
+        def join_on_a_full_disk(self, **options):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (0, -1))
+            join(self, **options)
+        Saving.join = join_on_a_full_disk
+        host = ObserverHost()
+        turn = host.run().turn()
+        hub = EventHub(name="chat", journal=sys.argv[1])
+        host.register(hub)
+        turn.text("0")
+        print(flush=True)
+        input()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+        turn.text("1")
+        while not hub.flush():
+            pass
+        print(flush=True)
+        input()
+        turn.text("2")
+    """
+    child = start_process(script, folder, stderr=subprocess.DEVNULL)
+    child.stdout.readline()
+    with read_events("chat", consumer="billing") as reader:
+        assert numbers([reader.recv(20)]) == [0]
+        print(file=child.stdin, flush=True)
+        child.stdout.readline()
+        assert numbers(reader.recv_batch(timeout=20) + reader.recv_batch(timeout=0.5)) == [1]
+        reader.commit()
+    child.communicate("\n")
+    assert numbers(read_all(folder, consumer="billing")[0]) == [2]
+
+
+def test_a_subscriber_commits_what_it_has_relayed_to_a_hub(open_journal, folder):
+    hub, turn = open_journal()
+    publish(turn, range(3))
+    with po.SubscriberProcess(hub, EventHub, consumer="relay", start="oldest"):
+        pass
+    assert po.list_consumers(folder)[0].events_behind == 0

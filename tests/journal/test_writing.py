@@ -311,3 +311,26 @@ def test_a_signal_handler_may_raise_during_the_wait(folder):
         print(reader.missed, hub.dropped, host.errors)
     """
     assert run_python(script, folder).stdout.split() == ["1", "1", "0"]
+
+
+def test_a_flush_that_is_tried_again_is_true_only_once_the_events_are_stored(open_journal, folder):
+    hub, turn = open_journal(journal=Journal(folder, fsync=3600))
+    for number in range(20):
+        turn.text(str(number))
+        while not hub.flush(0):
+            pass
+        assert hub._publisher._saving.saver.synced == number + 1
+
+
+def test_a_tail_is_saved_after_another_container_has_sealed_its_producer(
+    start_process, folder, hub_folder, monkeypatch, tmp_path
+):
+    script = f"{PRODUCER}\nfor n in range(100): turn.text(str(n))\nos._exit(0)"
+    start_process(script, folder).wait()
+    hidden = hub_folder.rename(hub_folder.with_suffix(".hidden"))
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("PYOBSERVER_DIR", str(tmp_path / "hubs"))
+        write(Journal(folder, max_bytes=1), [-1])
+    hidden.rename(hub_folder)
+    assert po.list_hubs(unsaved=True) == []
+    assert numbers(read_all(folder)[0]) == list(range(100))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 
 from pyobserver._log import logger
 from pyobserver.events.errors import HubError
@@ -12,7 +13,7 @@ from pyobserver.hub.cursor import Cursor, Start
 from pyobserver.hub.folder import Address
 from pyobserver.hub.journaled.listed import ListedJournal, listed_journals
 from pyobserver.hub.journaled.producer import StoredProducer
-from pyobserver.hub.journaled.roster import JournalRoster
+from pyobserver.hub.journaled.roster import JournalReplaced, JournalRoster, Scope, find_start
 from pyobserver.hub.members import Ring
 from pyobserver.hub.selection import Selection
 from pyobserver.journal.cursor import JournalCursor, JournalPlace
@@ -20,45 +21,47 @@ from pyobserver.journal.folder import FolderId, JournalFolder, Label, folder_id
 
 
 class Handover:
-    """Takes over from the Roster of a name the producers that have a journal which we can read."""
+    """Takes over from the Roster of a name each producer that is in a journal which we can read.
+
+    A producer that finds the disk full joins its journal late. `give_up_ring` then makes the
+    Roster let go of it, and says how far that one has read.
+    """
 
     def __init__(
-        self, address: Address, accounts: Accounts, selection: Selection, catch_up: bool
+        self,
+        address: Address,
+        start: Start,
+        accounts: Accounts,
+        selection: Selection,
+        catch_up: bool,
+        give_up_ring: Callable[[str], JournalPlace | None],
     ) -> None:
-        self._address, self._accounts = address, accounts
-        self._selection, self._catch_up = selection, catch_up
+        """Make it before the rings are listed, so that no producer slips between the two looks."""
+        self._address, self._start, self._accounts = address, start, accounts
+        self._selection, self._catch_up, self._give_up_ring = selection, catch_up, give_up_ring
         self.rosters: dict[FolderId, JournalRoster] = {}
         self._unreadable: set[FolderId] = set()
-        self._unmatched: dict[str, JournalCursor] = {}
-        self._reads_all_names = self._reaches_back = False
-        self._left_to_rings: set[str] = set()
-        self._first_places: dict[FolderId, dict[int, JournalPlace]] = {}
-        self._first_highest: dict[FolderId, int] = {}
-
-    def prepare(self, start: Start) -> None:
-        """Call before the rings are listed, so that no producer can slip between the two looks."""
         self._unmatched = {cursor.journal: cursor for cursor in start.journals}
+        # A cursor of a journal alone, as a consumer's is, stands for every name in it.
         self._reads_all_names = bool(start.journals) and start.hub is None
-        self._reaches_back = start.word == "stored"
-        hub = start.hub if start.hub and start.hub.channel == self._address.id else None
-        self._left_to_rings.update(hub.places if hub else ())
+        self._attached_ns = start.quiet_since_ns or time.time_ns()
+        self._present: dict[FolderId, JournalCursor] = {}
+        rings = start.hub if start.hub and start.hub.channel == address.id else None
         for journal in self._new_journals():
             folder = JournalFolder(journal.path)
             with self._giving_up_on(journal):
-                listing = folder.list()
-                is_known = folder.identify(listing) in self._unmatched
-                if hub and hub.watermark > journal.rings_announced and not is_known:
-                    self._unreadable.add(journal.id)  # That cursor's reader had only the rings.
                 if start.word in ("now", "oldest"):
-                    self._first_highest[journal.id] = listing.highest
-                    labels = {
-                        serial: folder.label_of(serial, listing) for serial in listing.markers
-                    }
-                    self._first_places[journal.id] = {
-                        serial: JournalPlace(0)
-                        for serial, label in labels.items()
-                        if label and label.channel == self._address.id
-                    }
+                    self._present[journal.id] = self._without_own_events(folder)
+                elif rings and rings.watermark > journal.rings_announced and not start.journals:
+                    self._unreadable.add(journal.id)  # That cursor's reader had only the rings.
+
+    def _without_own_events(self, folder: JournalFolder) -> JournalCursor:
+        """The journal's present end, but with our live producers at their first events."""
+        present, listing = find_start(folder, "now"), folder.list()
+        for serial in present.places:
+            if (label := folder.label_of(serial, listing)) and label.channel == self._address.id:
+                present.places[serial] = JournalPlace(0)
+        return present
 
     def _new_journals(self) -> list[ListedJournal]:
         known = self.rosters.keys() | self._unreadable
@@ -75,61 +78,74 @@ class Handover:
             self._unreadable.add(journal.id)
 
     def takes(self, ring: Ring) -> bool:
-        link = ring.link
-        if link is None or ring.producer in self._left_to_rings:
+        if (link := ring.link) is None:
             return False
         if link.serial and folder_id(link.folder) == link.label.folder:
             return link.label.folder not in self._unreadable
-        if any(ring.producer == source.producer for source in self.sources()):
-            return True
-        self._left_to_rings.add(ring.producer)
-        return False
+        return any(ring.producer == source.producer for source in self.sources())
 
-    def takes_removed(self, producer: str) -> bool:
-        """The same for a ring that was saved and removed before we saw it."""
-        return bool(self.rosters) and not self._unreadable and producer not in self._left_to_rings
+    @property
+    def takes_removed_rings(self) -> bool:
+        """Whether it will read the producers whose rings were saved and removed unseen."""
+        return bool(self.rosters) and not self._unreadable
 
     def start_at(self, ring: Ring, position: int, is_past: bool) -> None:
         """Set where "now" or "oldest" is in a ring that we take, which may be past its end."""
         assert ring.link is not None
-        if (places := self._first_places.get(ring.link.label.folder)) is not None:
-            places[ring.link.serial] = JournalPlace(position, is_loss_told=is_past)
+        if present := self._present.get(ring.link.label.folder):
+            present.places[ring.link.serial] = JournalPlace(position, is_loss_told=is_past)
 
     def open_new_journals(self) -> None:
         for journal in self._new_journals():
             with self._giving_up_on(journal):
-                self.rosters[journal.id] = self._open(journal)
+                self.rosters[journal.id] = self._open(journal, self._start_in(journal))
 
-    def _open(self, journal: ListedJournal) -> JournalRoster:
+    def _start_in(self, journal: ListedJournal) -> JournalCursor:
         folder = JournalFolder(journal.path)
-        highest = self._first_highest.get(journal.id, journal.highest)
-        start = JournalCursor("", highest, self._first_places.get(journal.id, {}))
-        if self._reaches_back:
-            start = folder.oldest()
-        elif self._unmatched:
-            its_id = folder.identify(folder.list())
-            start = self._unmatched.pop(its_id if its_id in self._unmatched else "", start)
+        if self._start.word == "stored":
+            return folder.oldest()
+        if self._start.quiet_since_ns:
+            return folder.opened_since(self._start.quiet_since_ns)
+        if present := self._present.get(journal.id):
+            return present
+        listing = folder.list()
+        for its_id in {folder.identify(listing), ""} & self._unmatched.keys():
+            return self._unmatched.pop(its_id)
+        # The journal is new to this channel. Others that are open in it keep places, for a cursor.
+        others = find_start(folder, "now").places
+        places = {serial: others[serial] for serial in others if serial <= journal.highest}
+        return JournalCursor("", journal.highest, places)
 
+    def _open(self, journal: ListedJournal, start: JournalCursor) -> JournalRoster:
         def wants(serial: int, label: Label) -> bool:
             # Producers of this name in another container may be writing to the same folder.
             is_ours = label.channel == self._address.id or serial <= journal.highest
-            return label.producer not in self._left_to_rings and (
-                self._reads_all_names or (is_ours and label.hub == self._address.name)
-            )
+            return self._reads_all_names or (is_ours and label.hub == self._address.name)
 
-        return JournalRoster(
-            folder, start, self._accounts, self._selection, wants=wants, catch_up=self._catch_up
-        )
+        scope = Scope(wants, self._give_up_ring, self._catch_up)
+        folder = JournalFolder(journal.path)
+        return JournalRoster(folder, start, self._accounts, self._selection, scope)
+
+    def update(self, *, probe: bool, wants_more: bool) -> None:
+        for its_id, roster in list(self.rosters.items()):
+            try:
+                roster.update(probe=probe, wants_more=wants_more)
+            except JournalReplaced as error:
+                logger.warning("%s: what was unread is gone, and the new one is read", error)
+                self.rosters.pop(its_id).close()
+                if folder_id(path := roster.folder.path) == its_id:
+                    start = JournalCursor("", 0, {})
+                    self.rosters[its_id] = self._open(ListedJournal(path, its_id, 0, 0), start)
+                    self.rosters[its_id].update(probe=False)
 
     def check_cursor_was_matched(self) -> None:
         """Call once the name has a producer, which would have listed the cursor's journal."""
         if not self._unmatched:
             return
-        has_none = not self.rosters
         self._unmatched.clear()
         problem = (
             f"that cursor is from a journal that the hub {self._address.name!r} does not write to"
-            f"{' or that cannot be read from here' if has_none else ''}"
+            f"{'' if self.rosters else ' or that cannot be read from here'}"
         )
         if self._reads_all_names:
             raise ValueError(f"{problem}: give read_events the journal's path")
@@ -139,7 +155,9 @@ class Handover:
         return (source for roster in self.rosters.values() for source in roster.sources)
 
     def with_journals(self, rings: Cursor) -> Start:
-        """The whole of the reader's place. One that reads every name's events is the journal's."""
+        """The whole of the reader's place."""
         journals = [roster.cursor() for roster in self.rosters.values()]
         journals += self._unmatched.values()
+        if not journals and not rings.watermark:
+            return Start("", rings, (), self._attached_ns)
         return Start("", None if self._reads_all_names else rings, tuple(journals))

@@ -36,6 +36,8 @@ def save_unjoined_rings(path: str) -> bool:
 def _place_in(folder: JournalFolder, start: Start) -> JournalCursor:
     if start.word:
         return find_start(folder, start.word)
+    if start.quiet_since_ns:
+        return folder.opened_since(start.quiet_since_ns)
     its_id = folder.identify(folder.list())
     for cursor in start.journals:
         if cursor.journal in (its_id, ""):

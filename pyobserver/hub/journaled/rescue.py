@@ -24,7 +24,7 @@ def lock_marker(folder: JournalFolder, serial: int, lock: int) -> _core.PrivateF
     return marker
 
 
-def save_ring(path: str) -> bool:
+def save_ring(path: str, published: int) -> bool:
     """Save an ended ring into the journal that it names. Returns whether it is saved now."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         file = stack.enter_context(Segment.open(path, writable=True))
@@ -40,8 +40,12 @@ def save_ring(path: str) -> bool:
             if not _adopt_marker(folder, link):
                 return _save(mapping, path)
         if not os.path.exists(folder.marker_path(link.serial)):
-            # It was killed just after the seal, unless this is a new journal in the same place.
-            return folder.identify(folder.list()) == link.label.journal
+            if folder.identify(folder.list()) != link.label.journal:
+                return False  # A new journal has taken the place of its own.
+            # Retention in another container, which cannot see the ring, may have sealed it short.
+            if (sealed := folder.sealed_extent(link.serial)) and sealed.length >= published:
+                return True
+            return file.try_lock(fcntl.LOCK_EX) and (link.is_saved or _save(mapping, path))
         if marker := lock_marker(folder, link.serial, fcntl.LOCK_EX):
             stack.callback(marker.close)
             status = os.fstat(marker.fd)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable
+from typing import NamedTuple
 
 from pyobserver.events.errors import HubError
 from pyobserver.hub.accounts import Accounts
@@ -49,11 +50,22 @@ def find_start(folder: JournalFolder, start: str) -> JournalCursor:
     return JournalCursor(folder.identify(listing), listing.highest, places)
 
 
-class JournalRoster:
-    """Not thread-safe: its Subscription holds a lock.
+class JournalReplaced(HubError):
+    """The folder was emptied, and another journal has begun in it."""
 
-    `wants` chooses among the producers by serial and label. Without `catch_up`, no file is read.
-    """
+
+class Scope(NamedTuple):
+    """How a reader of a hub's name differs from one of the journal's path."""
+
+    wants: Callable[[int, Label], bool]
+    place_in_ring: Callable[[str], JournalPlace | None]
+    """Of a producer that has been read from its ring alone so far."""
+    catch_up: bool
+    """Without it, no file is read."""
+
+
+class JournalRoster:
+    """Not thread-safe: its Subscription holds a lock."""
 
     channel = None
 
@@ -63,12 +75,11 @@ class JournalRoster:
         start: JournalCursor,
         accounts: Accounts,
         selection: Selection,
-        *,
-        wants: Callable[[int, Label], bool] | None = None,
-        catch_up: bool = True,
+        scope: Scope | None = None,
     ) -> None:
         self.folder, self._accounts, self._selection = folder, accounts, selection
-        self._wants, self._catch_up, self._hubs = wants, catch_up, own_hubs()
+        self._scope, self._hubs = scope, own_hubs()
+        self._catch_up = scope is None or scope.catch_up
         self._listing = folder.list()
         self._id = folder.identify(self._listing)
         if start.journal not in ("", self._id):
@@ -80,6 +91,7 @@ class JournalRoster:
         self._waiting = dict(start.places)
         self._reading: dict[int, StoredProducer] = {}
         self._parked: dict[int, StoredProducer] = {}
+        self._unwanted: dict[int, JournalPlace] = {}
         self._limits: dict[int, int] = {}
         self.horizon_ns = NO_HORIZON
         self.has_had_producer = self.sealed = False
@@ -91,7 +103,12 @@ class JournalRoster:
     def update(self, *, probe: bool, wants_more: bool = False) -> None:
         """Retire the producers that are drained, and open those that are due."""
         if probe:
-            self._check_identity()
+            self._check_label(read_label(self.folder.catalog_path))
+            self._unwanted = {
+                serial: place
+                for serial, place in self._unwanted.items()
+                if self._has_marker(serial)
+            }
         self._look_at_parked(probe)
         errors = [producer.deal_with_report() for producer in self.sources]
         for producer in self.sources:
@@ -111,14 +128,18 @@ class JournalRoster:
     def _ended_rings(self) -> list[StoredProducer]:
         return [producer for producer in self.sources if producer.mapping and producer.is_final]
 
-    def _check_identity(self) -> None:
-        label = read_label(self.folder.catalog_path)
+    def _has_marker(self, serial: int) -> bool:
+        return os.path.exists(self.folder.marker_path(serial))
+
+    def _check_label(self, label: Label | None) -> None:
         if self._id and label and label.journal != self._id:
-            raise HubError(f"the journal in {self.folder.path} was replaced while it was read")
+            raise JournalReplaced(
+                f"the journal in {self.folder.path} was replaced while it was read"
+            )
 
     def _look_for_newcomers(self) -> None:
         last = max(self._last, self.folder.catalog_count())
-        while os.path.exists(self.folder.marker_path(last + 1)):
+        while self._has_marker(last + 1):
             last += 1
         if last > self._last and not self._id:
             self._id = self.folder.identify(self.folder.list())
@@ -135,8 +156,14 @@ class JournalRoster:
             if label and room <= 0:
                 self.horizon_ns = min(label.opened_ns, NO_HORIZON - 1)
                 return
-            if not (label and self._wants and not self._wants(serial, label)):
-                room -= self._open(serial, label, self._waiting.get(serial, JournalPlace(0)))
+            self._check_label(label)
+            scope, place = self._scope, self._waiting.get(serial, JournalPlace(0))
+            if not (scope and label):
+                room -= self._open(serial, label, place)
+            elif scope.wants(serial, label):
+                room -= self._open(serial, label, scope.place_in_ring(label.producer) or place)
+            elif self._has_marker(serial):
+                self._unwanted[serial] = place  # A reader of the path may be given our cursor.
             self._waiting.pop(serial, None)
             self._highest = max(self._highest, serial)
         self.horizon_ns = NO_HORIZON
@@ -156,7 +183,7 @@ class JournalRoster:
         if is_deleted and (extent := self.folder.sealed_extent(serial)):
             self._accounts.count_orphans(max(extent.length - place.position, 0))
             return False
-        maps = self._wants is not None and len(self._ended_rings()) < _MAX_ENDED_RINGS
+        maps = self._scope is not None and len(self._ended_rings()) < _MAX_ENDED_RINGS
         maps |= not self._catch_up
         producer = StoredProducer.open(self.folder, serial, label, self._hubs, maps=maps)
         if self._catch_up:
@@ -195,7 +222,7 @@ class JournalRoster:
         """These have nothing more to read for now, but a cursor still needs their places."""
         untold = self._accounts.untold()
         for producer in list(self._parked.values()):
-            if probe and not self.sealed:
+            if probe and not self.sealed and not self._has_marker(producer.number):
                 producer.look_for_end(probe=True)
             if producer.position < producer.end and not producer.damaged:
                 self._reading[producer.number] = self._parked.pop(producer.number)
@@ -221,11 +248,15 @@ class JournalRoster:
 
     def cursor(self) -> JournalCursor:
         untold = self._accounts.untold()
-        places = self._waiting | {
-            serial: JournalPlace(one.position, one.is_loss_told and one.producer not in untold)
-            for serial, one in (self._reading | self._parked).items()
-            if serial in self._reading or not self._is_done(one, untold)
-        }
+        places = (
+            self._waiting
+            | self._unwanted
+            | {
+                serial: JournalPlace(one.position, one.is_loss_told and one.producer not in untold)
+                for serial, one in (self._reading | self._parked).items()
+                if serial in self._reading or not self._is_done(one, untold)
+            }
+        )
         return JournalCursor(self._id, self._highest, places).trimmed()
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from pyobserver import _core
 from pyobserver._core import lib
@@ -20,6 +21,21 @@ _LONGEST_SLEEP_S = 0.05
 
 # These were closed while their threads hung in the disk. Each keeps its ring's lock until it ends.
 _unfinished: set[Saving] = set()
+
+
+class Progress(NamedTuple):
+    """Positions in a ring. What is `stored` is in the file, and synced if need be."""
+
+    published: int = 0
+    stored: int = 0
+    lost_until: int = 0
+    is_stuck: bool = True
+
+    def has(self, since: int, until: int) -> bool | None:
+        """Whether the journal has all between the two. It is None while that is still open."""
+        if self.lost_until > since or (self.is_stuck and self.stored < until):
+            return False
+        return True if self.stored >= until else None
 
 
 class Saving:
@@ -63,21 +79,17 @@ class Saving:
                 self._journal.wait_s,
             )
 
-    def flush(self, since: int, until: int, timeout: float | None) -> bool:
-        """Whether the positions from `since` to `until` are in the file, and synced if need be."""
-        saver, deadline = self.saver, Deadline(timeout)
+    def progress(self) -> Progress:
+        saver = self.saver
+        stored = saver.saved if self._journal.fsync is None else saver.synced
+        return Progress(
+            saver.head, stored, saver.lost_until, saver.is_failing or saver.has_finished
+        )
 
-        def is_stored() -> bool:
-            return (saver.saved if self._journal.fsync is None else saver.synced) >= until
-
-        def is_hopeless() -> bool:
-            return saver.is_failing or saver.has_finished or saver.lost_until > since
-
-        if since == until:
-            return not saver.is_failing
-        saver.want_sync()
-        self._wait_until(lambda: is_stored() or is_hopeless(), math.inf, deadline)
-        return is_stored() and saver.lost_until <= since
+    def wait_until_stored(self, since: int, until: int, deadline: Deadline) -> None:
+        """It returns early once the positions from `since` to `until` cannot all be stored."""
+        self.saver.want_sync()
+        self._wait_until(lambda: self.progress().has(since, until) is not None, math.inf, deadline)
 
     def _wait_until(
         self, is_done: Callable[[], bool], stall_s: float, deadline: Deadline | None = None

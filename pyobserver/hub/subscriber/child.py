@@ -22,6 +22,7 @@ from pyobserver.events.values import describe_error
 from pyobserver.host.delivery import deliver
 from pyobserver.host.recipient import Recipient
 from pyobserver.hub.discovery import attach_reaching_back
+from pyobserver.hub.hub import EventHub
 from pyobserver.hub.subscription import Subscription
 
 READY = "ready"
@@ -51,7 +52,11 @@ class _Committing:
 
     def __init__(self, sub: Subscription, recipient: Recipient) -> None:
         self._sub = sub
-        self._flush: Callable[[], object] = getattr(recipient.observer, "flush", lambda: None)
+        observer = recipient.observer
+        keeps_nothing = isinstance(observer, EventHub) and observer.journal is None
+        self._flush: Callable[[], object] | None = (
+            None if keeps_nothing else getattr(observer, "flush", None)
+        )
         self._throttle = Throttle()
 
     def __getattr__(self, name: str) -> object:
@@ -70,8 +75,9 @@ class _Committing:
     def _commit(self) -> None:
         """An observer that buffers, such as a ledger, has to have stored the events first."""
         try:
-            if self._flush() is not False:
-                self._sub.commit()
+            if self._flush and self._flush() is False:
+                raise OSError("the observer's flush() failed")
+            self._sub.commit()
         except Exception as error:
             self._throttle.error("commit", "could not commit: %s", describe_error(error))
 
