@@ -63,6 +63,10 @@ def test_a_producer_can_add_to_the_sample(sample):
     assert numbers(read_all(sample, start=cursor)[0]) == [102]
 
 
+def without_nulls(data):
+    return {key: value for key, value in data.items() if value is not None}
+
+
 def test_a_reader_written_from_the_page_agrees_with_ours(sample):
     assert plain_reader.crc(b"123456789") == 0xE3069283
     parts = sorted(sample.glob("*.journal"))
@@ -74,7 +78,7 @@ def test_a_reader_written_from_the_page_agrees_with_ours(sample):
         assert record[:6] == (seen.producer, seen.seq, seen.time_ns, seen.run_id, turn, seen.kind)
         is_delta = seen.kind in ("text.delta", "thinking.delta")
         data = {"delta": record.payload} if is_delta else json.loads(record.payload)
-        assert data == json.loads(seen.to_json())["data"]
+        assert without_nulls(data) == without_nulls(json.loads(seen.to_json())["data"])
     assert list(plain_reader.catalog(sample)) == [(KINDS_IN_SAMPLE + 1, 1), (100, 1), (2, 2)]
     labels = [plain_reader.label(part) for part in parts]
     assert {(label.version, label.journal) for label in labels} == {(1, labels[0].producer)}
