@@ -34,6 +34,7 @@ int add_call(PyObject *module);
 int add_inbox(PyObject *module);
 int add_files(PyObject *module);
 int add_publisher(PyObject *module);
+int add_guard(PyObject *module);
 int add_saver(PyObject *module);
 int add_journal(PyObject *module);
 int add_source(PyObject *module);

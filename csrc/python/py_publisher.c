@@ -2,6 +2,7 @@
 #include "py_publisher.h"
 
 #include "channel.h"
+#include "open_runs.h"
 #include "py_files.h"
 #include "py_flat_json.h"
 #include "py_json.h"
@@ -48,6 +49,13 @@ bool publisher_has_room(Publisher *self, uint64_t records, uint64_t words) {
         (self->unannounced || atomic_load(&self->saver->saver->failures) != self->failures_seen))
         return false;
     return journal_has_room(self, records, words);
+}
+
+/* What the parent of a fork has lost is the parent's to tell. */
+static void forget_inherited_losses(Publisher *self) {
+    if (self->counted_in != fork_generation)
+        self->dropped = self->unannounced = self->missed_upstream = 0;
+    self->counted_in = fork_generation;
 }
 
 #define GAP_WORDS 3
@@ -173,6 +181,10 @@ static enum outcome write_when_there_is_room(Publisher *self, struct record *rec
     return PUBLISHED;
 }
 
+static struct open_runs *open_runs_of(Publisher *self) {
+    return self->runs_mapping && is_open(self) ? ((Mapping *)self->runs_mapping)->memory : NULL;
+}
+
 static enum outcome try_to_publish(Publisher *self, PyObject *context, const Envelope *origin) {
     struct record record = {.time_ns = origin ? origin->stamp.time_ns : 0};
     if (unlikely(!is_open(self))) {
@@ -186,9 +198,15 @@ static enum outcome try_to_publish(Publisher *self, PyObject *context, const Env
     char flat_json[FLAT_JSON_BYTES];
     struct owners owners = {.flat_json = flat_json};
     enum outcome outcome = FAILED;
+    enum role role = origin ? UNKNOWN_KIND : shape_of(context)->role;
     if (fill_record(self, context, origin, &record, &owners) == 0 &&
-        cut_to_fit(self, context, &record, &owners) == 0)
+        cut_to_fit(self, context, &record, &owners) == 0) {
+        if (role == RUN_START && open_runs_of(self))
+            open_runs_add(open_runs_of(self), record.run_id);
         outcome = write_when_there_is_room(self, &record);
+    }
+    if (role == RUN_END && open_runs_of(self))
+        open_runs_remove(open_runs_of(self), record.run_id);
     Py_XDECREF(owners.run_id);
     Py_XDECREF(owners.producer);
     Py_XDECREF(owners.kind);
@@ -200,6 +218,7 @@ PyObject *publish_context(Publisher *self, PyObject *context, const Envelope *or
     enum outcome outcome = try_to_publish(self, context, origin);
     if (likely(outcome == PUBLISHED))
         Py_RETURN_NONE;
+    forget_inherited_losses(self);
     self->dropped++;
     self->unannounced += 1 + (origin ? origin->stamp.missed : 0);
     announce_losses(self);
@@ -218,20 +237,43 @@ PyObject *publisher_call(PyObject *self, PyObject *args, PyObject *Py_UNUSED(key
     return publish_context((Publisher *)self, context, NULL);
 }
 
+/* Announce the losses upstream that no envelope carries. `claimed` is what the next one does. */
+static void announce_unclaimed(Publisher *self, long long claimed) {
+    forget_inherited_losses(self);
+    self->unannounced += Py_MAX(self->missed_upstream - claimed, 0);
+    self->missed_upstream = 0;
+    announce_losses(self);
+}
+
 static PyObject *publisher_relay(Publisher *self, PyObject *seen) {
     if (Py_TYPE(seen) != envelope_type)
         return PyErr_Format(PyExc_TypeError, "expected an ObservedEvent, not %s",
                             Py_TYPE(seen)->tp_name);
+    announce_unclaimed(self, ((Envelope *)seen)->stamp.missed);
     return publish_context(self, ((Envelope *)seen)->event, (Envelope *)seen);
 }
 
-static PyObject *publisher_announce(Publisher *self, PyObject *count) {
+static PyObject *publisher_expect_loss(Publisher *self, PyObject *count) {
     long long lost = PyLong_AsLongLong(count);
     if (lost == -1 && PyErr_Occurred())
         return NULL;
-    self->unannounced += Py_MAX(lost, 0);
-    announce_losses(self);
+    forget_inherited_losses(self);
+    self->missed_upstream += lost;
     Py_RETURN_NONE;
+}
+
+static PyObject *publisher_announce(Publisher *self, PyObject *Py_UNUSED(unused)) {
+    announce_unclaimed(self, 0);
+    return PyBool_FromLong(self->unannounced == 0);
+}
+
+static PyObject *get_is_started(Publisher *self, void *Py_UNUSED(unused)) {
+    return PyBool_FromLong(is_open(self));
+}
+
+static PyObject *get_dropped(Publisher *self, void *Py_UNUSED(unused)) {
+    forget_inherited_losses(self);
+    return PyLong_FromLongLong(self->dropped);
 }
 
 static PyObject *publisher_lacks_room(Publisher *self, PyObject *count) {
@@ -271,18 +313,23 @@ static void use_saver(Publisher *self, Saver *saver) {
 
 static PyObject *publisher_start(Publisher *self, PyObject *args) {
     Mapping *mapping;
+    PyObject *runs;
     Saver *saver = NULL;
-    if (!PyArg_ParseTuple(args, "O!|O!", mapping_type, &mapping, saver_type, &saver))
+    if (!PyArg_ParseTuple(args, "O!O|O!", mapping_type, &mapping, &runs, saver_type, &saver))
         return NULL;
+    bool has_runs = Py_IS_TYPE(runs, mapping_type) && ((Mapping *)runs)->writable &&
+                    ((Mapping *)runs)->size == OPEN_RUNS_BYTES;
     if (!self->ring_mapping || !self->dumps || !mapping->writable || mapping->size < CHANNEL_BYTES)
         return PyErr_Format(PyExc_ValueError, "there is no ring or no channel to start with");
     struct channel *channel = mapping->memory;
     Py_XSETREF(self->channel_mapping, Py_NewRef(mapping));
     self->wake = &channel->wake;
+    Py_XSETREF(self->runs_mapping, has_runs ? Py_NewRef(runs) : NULL);
     use_saver(self, saver);
     /* Pairs with the load in py_source.c. Stored before any record, so a reader of one has it. */
     atomic_store(&self->writer.ring.header->serial, channel_announce(channel));
     self->generation = fork_generation;
+    forget_inherited_losses(self);
     announce_losses(self);
     Py_RETURN_NONE;
 }
@@ -298,6 +345,7 @@ static PyObject *publisher_stop(Publisher *self, PyObject *Py_UNUSED(unused)) {
     use_saver(self, NULL);
     Py_CLEAR(self->ring_mapping);
     Py_CLEAR(self->channel_mapping);
+    Py_CLEAR(self->runs_mapping);
     Py_RETURN_NONE;
 }
 
@@ -305,6 +353,7 @@ static void publisher_dealloc(Publisher *self) {
     PyTypeObject *type = Py_TYPE(self);
     Py_XDECREF(self->ring_mapping);
     Py_XDECREF(self->channel_mapping);
+    Py_XDECREF(self->runs_mapping);
     Py_XDECREF(self->dumps);
     Py_XDECREF(self->saver);
     type->tp_free(self);
@@ -314,7 +363,8 @@ static void publisher_dealloc(Publisher *self) {
 int add_publisher(PyObject *module) {
     static PyMethodDef methods[] = {
         {"relay", METHOD(publisher_relay), METH_O, NULL},
-        {"announce_loss", METHOD(publisher_announce), METH_O, NULL},
+        {"expect_loss", METHOD(publisher_expect_loss), METH_O, NULL},
+        {"_announce_losses", METHOD(publisher_announce), METH_NOARGS, NULL},
         {"_lacks_room", METHOD(publisher_lacks_room), METH_O, NULL},
         {"_format", METHOD(publisher_format), METH_VARARGS, NULL},
         {"_start", METHOD(publisher_start), METH_VARARGS, NULL},
@@ -322,17 +372,24 @@ int add_publisher(PyObject *module) {
         {0},
     };
     static PyMemberDef members[] = {
-        {"dropped", T_LONGLONG, offsetof(Publisher, dropped), 0, NULL},
         {"max_payload_bytes", T_PYSSIZET, offsetof(Publisher, max_payload_bytes), READONLY, NULL},
-        {"_unannounced", T_LONGLONG, offsetof(Publisher, unannounced), 0, NULL},
         {"_failures_seen", T_ULONGLONG, offsetof(Publisher, failures_seen), 0, NULL},
         {"_dumps", T_OBJECT_EX, offsetof(Publisher, dumps), 0, NULL},
         {0},
     };
+    static PyGetSetDef getset[] = {
+        {"dropped", (getter)get_dropped, NULL, NULL, NULL},
+        {"_is_started", (getter)get_is_started, NULL, NULL, NULL},
+        {0},
+    };
     static PyType_Slot slots[] = {
-        {Py_tp_new, PyType_GenericNew}, {Py_tp_dealloc, publisher_dealloc},
-        {Py_tp_call, publisher_call},   {Py_tp_methods, methods},
-        {Py_tp_members, members},       {0, NULL},
+        {Py_tp_getset, getset},
+        {Py_tp_new, PyType_GenericNew},
+        {Py_tp_dealloc, publisher_dealloc},
+        {Py_tp_call, publisher_call},
+        {Py_tp_methods, methods},
+        {Py_tp_members, members},
+        {0, NULL},
     };
     static PyType_Spec spec = {"pyobserver._core.Publisher", sizeof(Publisher), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};

@@ -22,9 +22,12 @@ typedef struct {
     unsigned long long failures_seen; /* those of the journal that have been logged */
     PyObject *ring_mapping;
     PyObject *channel_mapping;
-    PyObject *dumps; /* orjson's, for data that it writes exactly */
+    PyObject *runs_mapping; /* of a struct open_runs, or NULL */
+    PyObject *dumps;        /* orjson's, for data that it writes exactly */
+    uint64_t counted_in;    /* the fork generation that the next three belong to */
     long long dropped;
-    long long unannounced; /* losses that readers have yet to be told of */
+    long long missed_upstream; /* told by `on_missed`, and due again in the next envelope */
+    long long unannounced;     /* losses that readers have yet to be told of */
 } Publisher;
 
 PyObject *publisher_call(PyObject *self, PyObject *args, PyObject *keywords);

@@ -20,6 +20,7 @@ from pyobserver.hub.folder import (
     DRAFT,
     JOURNALS,
     RING,
+    RUNS,
     Address,
     Files,
     files_of,
@@ -66,6 +67,7 @@ def _sweep(address: Address, files: Files, kept_rings: int, may_save: bool = Tru
         readers = live_readers(address, files)
         needed_above = min((reader.watermark for reader in readers), default=math.inf)
         ended = [one for producer in files[RING] if (one := _ended(address, producer, may_save))]
+        _remove_tables_of_runs(address, files, {one.tombstone.producer for one in ended})
         kept = kept_bytes = 0
         for tombstone, stored_bytes, is_unsaved, _ in sorted(ended, reverse=True):
             if is_unsaved:
@@ -102,6 +104,13 @@ def _remove_abandoned_drafts(address: Address, files: Files) -> None:
                 draft.discard()
 
 
+def _remove_tables_of_runs(address: Address, files: Files, ended: set[str]) -> None:
+    """A sweeper of the first release removes a ring and leaves its table."""
+    for producer in files[RUNS]:
+        if producer in ended or not os.path.exists(address.path(RING, producer)):
+            remove(address.path(RUNS, producer))
+
+
 def _ended(address: Address, producer: str, may_save: bool) -> _Ended | None:
     path = address.path(RING, producer)
     if known := _ended_by_path.get(path):
@@ -119,7 +128,7 @@ def _ended(address: Address, producer: str, may_save: bool) -> _Ended | None:
     # A producer that never joined its journal and never published has nothing to save.
     is_in_journal = link is not None and bool(link.serial or ring.end)
     tombstone = tombstones.Tombstone(ring.serial, ring.end, producer, ring.died, is_in_journal)
-    if link and is_in_journal and not (link.is_saved or (may_save and save_ring(path))):
+    if link and is_in_journal and not (link.is_saved or (may_save and save_ring(path, ring.end))):
         return _Ended(tombstone, ring.stored_bytes, True, link.label.opened_ns)
     return _ended_by_path.setdefault(path, _Ended(tombstone, ring.stored_bytes, False, 0))
 

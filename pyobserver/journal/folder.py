@@ -100,7 +100,8 @@ def make_folder(path: str) -> None:
     except OSError as error:
         raise unwritable(path, error.errno or 0) from None
     folder = JournalFolder(path)
-    folder.identify(folder.list())
+    if not read_label(folder.catalog_path):
+        folder.identify(folder.list())
 
 
 def read_label(path: str) -> Label | None:
@@ -162,6 +163,8 @@ class JournalFolder:
 
     def identify(self, listing: Listing) -> str:
         """The journal's id, which is empty until its first producer has come."""
+        # This look comes first, since that producer may come while the labels are read.
+        has_catalog = os.path.isfile(self.catalog_path) and os.path.getsize(self.catalog_path)
         parts = [
             (serial, number) for serial, numbers in listing.parts.items() for number in numbers
         ]
@@ -172,7 +175,7 @@ class JournalFolder:
         )
         if label := next(filter(None, map(read_label, paths)), None):
             return label.journal
-        if parts or self.catalog_count():
+        if parts or has_catalog:
             suspect = self.part_path(*parts[0]) if parts else self.catalog_path
             raise unreadable(suspect, lib.JOURNAL_NOT_OURS)
         return ""
@@ -215,6 +218,17 @@ class JournalFolder:
                 starts[serial] = label.first_position
         places = {serial: JournalPlace(position) for serial, position in starts.items()}
         return JournalCursor(self.identify(listing), listing.highest, places).trimmed()
+
+    def opened_since(self, time_ns: int) -> JournalCursor:
+        """The place before the first producer that opened after that time."""
+        listing = self.list()
+        highest = listing.highest
+        while highest and (
+            not (label := self.label_of(highest, listing)) or label.opened_ns > time_ns
+        ):
+            highest -= 1
+        places = {serial: JournalPlace(0) for serial in listing.markers if serial <= highest}
+        return JournalCursor(self.identify(listing), highest, places)
 
 
 def _path(path: Any) -> str:

@@ -10,7 +10,7 @@ from pyobserver import _core
 from pyobserver._core import ffi, lib
 from pyobserver.hub.journaled.link import Link
 from pyobserver.hub.segment import Segment
-from pyobserver.journal.folder import JournalFolder, folder_id
+from pyobserver.journal.folder import JournalFolder, folder_id, read_label
 
 
 def lock_marker(folder: JournalFolder, serial: int, lock: int) -> _core.PrivateFile | None:
@@ -24,7 +24,7 @@ def lock_marker(folder: JournalFolder, serial: int, lock: int) -> _core.PrivateF
     return marker
 
 
-def save_ring(path: str) -> bool:
+def save_ring(path: str, published: int) -> bool:
     """Save an ended ring into the journal that it names. Returns whether it is saved now."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         file = stack.enter_context(Segment.open(path, writable=True))
@@ -35,16 +35,33 @@ def save_ring(path: str) -> bool:
             return False
         # Until a producer has a marker, the lock on its ring stands in for that one's.
         if not link.serial:
-            return file.try_lock(fcntl.LOCK_EX) and not link.serial and _save(mapping, path)
+            if not file.try_lock(fcntl.LOCK_EX) or link.serial:
+                return False
+            if not _adopt_marker(folder, link):
+                return _save(mapping, path)
         if not os.path.exists(folder.marker_path(link.serial)):
-            # It was killed just after the seal, unless this is a new journal in the same place.
-            return folder.identify(folder.list()) == link.label.journal
+            if folder.identify(folder.list()) != link.label.journal:
+                return False  # A new journal has taken the place of its own.
+            # Retention in another container, which cannot see the ring, may have sealed it short.
+            if (sealed := folder.sealed_extent(link.serial)) and sealed.length >= published:
+                return True
+            return file.try_lock(fcntl.LOCK_EX) and (link.is_saved or _save(mapping, path))
         if marker := lock_marker(folder, link.serial, fcntl.LOCK_EX):
             stack.callback(marker.close)
             status = os.fstat(marker.fd)
             if status.st_ino == link.marker_inode and status.st_nlink:
                 return _save(mapping, path)
         return link.is_saved
+    return False
+
+
+def _adopt_marker(folder: JournalFolder, link: Link) -> bool:
+    """A kill may have come after the marker was made, and before the ring could name it."""
+    for serial in folder.list().markers:
+        label = read_label(path := folder.marker_path(serial))
+        if label and label.producer == link.label.producer:
+            link.name_marker(label.journal, os.stat(path).st_ino, serial)
+            return True
     return False
 
 
