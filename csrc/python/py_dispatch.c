@@ -9,9 +9,12 @@
 
 static PyObject *greenlet_name;
 
-/* The `waiting` lists of all hosts, oldest first, each as a pair with the id of its thread. An
- * event that has been taken from such a list is None there. */
+/* The `waiting` and `held` lists of all hosts, oldest first, each in a pair with its owner. They
+ * hold events, and functions to call after them. What has been taken from one is None there. */
 static PyObject *lines;
+
+/* The owner of a `waiting` list is its thread. This owns those that are `held` in this process. */
+#define FINALISERS (~fork_generation)
 
 static NOINLINE int track_run(Dispatcher *self, PyObject *context) {
     PyObject *run_id = context_slot(context, RUN_ID_SLOT);
@@ -176,20 +179,23 @@ static NOINLINE int grow_activities(Dispatcher *self) {
 
 static PyObject *notify_in_order(Dispatcher *self, PyObject *context);
 
-/* Runs no Python, which could move the activity. */
-static int open_line(struct activity *activity) {
+/* Runs no Python, which could move an activity. */
+static PyObject *open_line(unsigned long long owner) {
     int was_enabled = PyGC_Disable();
     PyObject *waiting = PyList_New(0);
-    PyObject *line =
-        waiting ? Py_BuildValue("OK", waiting, (unsigned long long)activity->emitter.thread) : NULL;
-    int status = line ? PyList_Append(lines, line) : -1;
-    if (status == 0)
-        activity->waiting = Py_NewRef(waiting);
+    PyObject *line = waiting ? Py_BuildValue("OK", waiting, owner) : NULL;
+    if (!line || PyList_Append(lines, line) < 0)
+        Py_CLEAR(waiting);
     Py_XDECREF(line);
-    Py_XDECREF(waiting);
     if (was_enabled)
         PyGC_Enable();
-    return status;
+    return waiting;
+}
+
+static PyObject *take_from_line(PyObject *waiting, Py_ssize_t place) {
+    PyObject *item = PyList_GET_ITEM(waiting, place);
+    PyList_SET_ITEM(waiting, place, Py_NewRef(Py_None));
+    return item;
 }
 
 static void close_line(PyObject *waiting) {
@@ -208,7 +214,7 @@ static int enqueue(Dispatcher *self, PyObject *context) {
         Py_XDECREF(result);
         return result ? 0 : -1;
     }
-    if (!activity->waiting && open_line(activity) < 0)
+    if (!activity->waiting && !(activity->waiting = open_line(activity->emitter.thread)))
         return -1;
     if (activity->echoes < 0 || ++activity->echoes <= MAX_ECHOES)
         return PyList_Append(activity->waiting, context);
@@ -234,8 +240,7 @@ static NOINLINE struct activity *notify_postponed(Dispatcher *self, struct emitt
     PyObject *waiting = activity->waiting;
     activity->echoes = 0;
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(waiting); i++) {
-        PyObject *item = PyList_GET_ITEM(waiting, i);
-        PyList_SET_ITEM(waiting, i, Py_NewRef(Py_None));
+        PyObject *item = take_from_line(waiting, i);
         if (is_context(item))
             notify(self, item, to_raise);
         else
@@ -274,35 +279,43 @@ static PyObject *take_held(Dispatcher *self) {
     PyObject *held = self->held;
     self->held = NULL;
     self->is_holding = false;
-    if (self->held_generation != fork_generation)
+    if (held && self->held_generation != fork_generation) {
+        close_line(held);
         Py_CLEAR(held);
+    }
     return held;
 }
 
 /* A finaliser may have interrupted the holder of any lock, so its events wait for the host's next
  * one, or else for the thread of pyobserver/_later.py. */
 static PyObject *hold(Dispatcher *self, PyObject *context) {
-    PyObject *to_raise = NULL, *copy = snapshot_of(context, &to_raise), *fresh = PyList_New(0);
+    PyObject *to_raise = NULL, *copy = snapshot_of(context, &to_raise);
     PyObject *held = take_held(self);
     bool is_first = !held;
-    self->held = held ? held : Py_XNewRef(fresh);
+    self->held = held ? held : open_line(FINALISERS);
     self->is_holding = self->held != NULL;
     self->held_generation = fork_generation;
-    if (!fresh || PyList_Append(self->held, copy) < 0)
+    if (!self->held || PyList_Append(self->held, copy) < 0)
         keep_exception(&to_raise);
     for (int attempt = 0; is_first && attempt < 2; attempt++)
         if (keep_error(PyObject_CallMethod((PyObject *)self, "_release_soon", NULL), &to_raise))
             break;
-    Py_XDECREF(fresh);
     Py_DECREF(copy);
     return none_or_raise(to_raise);
 }
 
 PyObject *release_held(Dispatcher *self, PyObject *Py_UNUSED(unused)) {
     PyObject *held = take_held(self), *to_raise = NULL;
-    for (Py_ssize_t i = 0; held && i < PyList_GET_SIZE(held); i++)
-        keep_error(notify_in_order(self, PyList_GET_ITEM(held, i)), &to_raise);
-    Py_XDECREF(held);
+    if (!held)
+        Py_RETURN_NONE;
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(held); i++) {
+        PyObject *item = take_from_line(held, i);
+        keep_error(is_context(item) ? notify_in_order(self, item) : PyObject_CallNoArgs(item),
+                   &to_raise);
+        Py_DECREF(item);
+    }
+    close_line(held);
+    Py_DECREF(held);
     return none_or_raise(to_raise);
 }
 
@@ -337,15 +350,19 @@ static bool has_event(PyObject *waiting) {
     return false;
 }
 
-/* The outermost list in which an event of this thread waits its turn, or NULL. */
+/* Of the lists in which an event of the caller waits, the one that will be delivered last; or NULL.
+ */
 static PyObject *own_line(void) {
+    PyObject *outermost = NULL, *newest_held = NULL;
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(lines); i++) {
-        PyObject *line = PyList_GET_ITEM(lines, i);
-        if (PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(line, 1)) == this_emitter().thread &&
-            has_event(PyTuple_GET_ITEM(line, 0)))
-            return PyTuple_GET_ITEM(line, 0);
+        PyObject *line = PyList_GET_ITEM(lines, i), *waiting = PyTuple_GET_ITEM(line, 0);
+        uint64_t owner = PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(line, 1));
+        if (owner == FINALISERS && is_in_finaliser() && has_event(waiting))
+            newest_held = waiting;
+        else if (!outermost && owner == this_emitter().thread && has_event(waiting))
+            outermost = waiting;
     }
-    return NULL;
+    return newest_held ? newest_held : outermost;
 }
 
 static PyObject *events_are_waiting(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {

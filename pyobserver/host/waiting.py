@@ -1,6 +1,6 @@
-"""For `flush` and `close` of a sink, when they are called inside an observer.
+"""For `flush` and `close` of a sink, when they are called inside an observer or a finaliser.
 
-A signal handler that interrupts an observer is inside it too. What either emits waits its turn, and
+A signal handler that interrupts an observer is inside it too. What these emit waits its turn, and
 has reached no sink yet.
 """
 

@@ -125,6 +125,22 @@ def test_closing_a_queue_takes_in_what_is_held():
     assert log.kinds == ["run.start", "run.end"]
 
 
+def test_a_sink_that_an_abandoned_generator_closes_still_gets_its_end():
+    def agent_with_sinks():
+        with BackgroundObserver(log) as background, hub:
+            host.register(background)
+            host.register(hub)
+            with host.run():
+                yield
+
+    host, log, hub = ObserverHost(), EventLog(), EventHub()
+    subscription = hub.subscribe()
+    abandon(started(agent_with_sinks()))
+    gc.collect()
+    assert [seen.kind for seen in subscription] == ["run.start", "run.end"]
+    wait_until(lambda: log.kinds == ["run.start", "run.end"])
+
+
 def test_a_collection_at_any_allocation_of_a_first_token(tmp_path):
     ends = {("response", "live"), ("run.end", "abandoned")}
     gc.freeze()
