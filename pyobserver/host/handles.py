@@ -14,6 +14,7 @@ from pyobserver.events.values import describe_error
 
 CANCELLED = "cancelled"
 INTERRUPTED = "interrupted"
+UNFINISHED = "unfinished"
 
 Span = _core.Span
 why_cut_short = _core.why_cut_short

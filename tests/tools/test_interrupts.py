@@ -38,7 +38,9 @@ def test_a_call_has_one_last_decision_and_one_result_for_everyone(ends_its_turn)
             gate, ctx = ToolGate(lambda _: Allow(), audit=ledger), ToolContext("s")
             announced.clear()
             with host.run() as run, run.turn() as turn, interruption:
-                gate.run(tool, CALL, ctx, turn=turn)
+                # A trace function that raises in an `except` can leave its exception current.
+                # A generator has a current exception of its own, so later tests do not see that.
+                next(gate.run(tool, CALL, one, turn=turn) for one in [ctx])
             assert handle.flush(20)
             assert_each_start_has_its_end(told)
             assert verdicts(told) == verdicts(audited) == verdicts(announced), interruption
