@@ -217,6 +217,10 @@ class _AwaitedReader(EventReader):
         return self._reader.orphaned if self._reader else 0
 
     @property
+    def damaged(self) -> int:
+        return int(getattr(self._reader, "damaged", 0))
+
+    @property
     def cursor(self) -> str:
         return self._reader.cursor if self._reader else "oldest"
 
