@@ -43,7 +43,7 @@ COMMANDS = {
     "top": "watch producers, runs and tool calls on a dashboard",
     "stats": "sum up runs, tokens, latency, tools and losses",
     "audit": "list tool calls: who asked, what was decided, what came of it",
-    "replay": "publish a ledger into a hub",
+    "replay": "publish a journal or a ledger into a hub",
     "serve": "serve a live page, server-sent events and Prometheus metrics",
     "bridge": "forward events to OpenTelemetry or NATS",
 }
@@ -96,7 +96,7 @@ def _dispatch(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="pyobserver",
         description="Watch, record and replay the events of LLM agent loops.",
-        epilog="A SOURCE is a hub's name, a ledger's path or a nats://host/name URL.",
+        epilog="A SOURCE is a hub's name, the path of a journal or a ledger, or nats://host/name.",
     )
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -22,6 +22,12 @@ def add_strict(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_start(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--start", metavar="WHERE", default="oldest", help="oldest (the default), now or a cursor"
+    )
+
+
 def add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--run", metavar="ID", help="only the run with this id")
 

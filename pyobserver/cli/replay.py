@@ -1,5 +1,5 @@
-"""Publish the events of a ledger into a hub at the pace at which they happened, each with its
-original time, producer and seq."""
+"""Publish the events of a journal or a ledger into a hub at the pace at which they happened, each
+with its original time, producer and seq."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pyobserver.cli.sources import Events, Source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ledger", metavar="LEDGER", help="a ledger's file or folder, or -")
+    parser.add_argument("ledger", metavar="PATH", help="a journal, a ledger, or -")
     publishing.add_hub(parser, required=True)
     parser.add_argument(
         "--speed",
@@ -68,7 +68,7 @@ class _Paced:
 
 def run(args: argparse.Namespace) -> None:
     with (
-        Source.ledger(args.ledger).open(run_id=args.run, strict=args.strict) as events,
+        Source.at_path(args.ledger).open(run_id=args.run, strict=args.strict) as events,
         publishing.open_hub(args.hub, args.capacity) as hub,
     ):
         if args.wait:

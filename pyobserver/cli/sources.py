@@ -1,4 +1,4 @@
-"""One way to open any SOURCE: a hub's name, a ledger's path or a `nats://host/name` URL.
+"""One way to open any SOURCE: a hub's name, a journal's or ledger's path, or a NATS URL.
 
 `add_source(parser)` makes `args.source` a `Source`, and `args.source.open(...)` gives `Events`:
 use it in `with`, and read it by `for`, `deliver` or `batches`.
@@ -7,24 +7,23 @@ use it in `with`, and read it by `for`, `deliver` or `batches`.
 from __future__ import annotations
 
 import argparse
-import glob
+import contextlib
 import os
-import re
+import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from datetime import datetime
+from pathlib import Path
+from typing import Any
 
 import pyobserver
-from pyobserver import HubClosed, HubNotFound, ObservedEvent
+from pyobserver import EventReader, HubClosed, HubNotFound, ObservedEvent
 from pyobserver.cli.errors import UserError
 from pyobserver.cli.ledger_check import STDIN, PipedLedger, require_a_row
 from pyobserver.cli.terminal import say
+from pyobserver.sources import Location, locate, read_events
 
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(?:(.*)@)?([^/]*)/?(.*?)/?", re.DOTALL)
-_NATS_SCHEMES = ("nats", "tls")
-_HUB_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
-_LEDGER_SUFFIXES = (".jsonl", ".ndjson", ".json", ".gz")
 BATCH = 4096
+_AWAITING_NAP_S = 0.05
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
@@ -32,49 +31,45 @@ def add_source(parser: argparse.ArgumentParser) -> None:
         "source",
         metavar="SOURCE",
         type=Source.parse,
-        help="a hub's name, a ledger's file or folder, or nats://host/name",
+        help="a hub's name, a journal's folder, a ledger's file or folder, or nats://host/name",
     )
 
 
-@dataclass(frozen=True)
-class Source:
-    """Where events come from. `name` is the hub's name or the ledger's path.
-
-    `str(source)` is fit to show: it leaves out the credentials that `url`, the server's, may hold.
-    """
-
-    kind: Literal["hub", "ledger", "nats"]
-    name: str
-    url: str = field(default="", repr=False)
+class Source(Location):
+    """A `Location` that the command line opens, with notices and with errors in one line."""
 
     @staticmethod
     def parse(text: str) -> Source:
-        """A bare word is an open hub, else a ledger that exists, else a hub yet to open."""
         if not text:
-            raise UserError("SOURCE is empty: give a hub's name, a ledger's path or a NATS URL")
-        if url := _URL.fullmatch(text):
-            return _nats_source(*url.groups(""))
-        if not _HUB_NAME.fullmatch(text):
-            return Source.ledger(text)
-        is_ledger = _looks_like_ledger(text) and not _is_open_hub(text)
-        return Source("ledger" if is_ledger else "hub", text)
+            raise UserError("SOURCE is empty: give a hub's name, a path or a NATS URL")
+        if text == "-":
+            return Source.at_path(text)
+        with _one_line():
+            found = locate(text)
+        return Source(found.kind, found.name, found.url)
 
     @staticmethod
-    def ledger(path: str) -> Source:
-        return Source("ledger", STDIN if path == "-" else os.path.expanduser(path))
+    def at_path(path: str) -> Source:
+        """The journal or the ledger there, even if a hub has that name."""
+        if path == "-":
+            return Source("ledger", STDIN)
+        if not path:
+            raise UserError("the path is empty")
+        with _one_line():
+            return Source(locate(Path(path)).kind, os.path.expanduser(path))
+
+    @property
+    def is_path(self) -> bool:
+        return self.kind in ("journal", "ledger")
 
     def is_awaited(self) -> bool:
         """Whether it is a hub that is not open yet."""
-        return self.kind == "hub" and not _is_open_hub(self.name)
+        return self.kind == "hub" and all(hub.name != self.name for hub in pyobserver.list_hubs())
 
-    def has_become_a_ledger(self) -> bool:
-        """Whether a bare word that was taken for a hub yet to open now names a ledger."""
-        return bool(glob.glob(f"{self.name}/events*")) and self.is_awaited()
-
-    def __str__(self) -> str:
-        if self.kind == "nats":
-            return f"{re.sub('://.*@', '://', self.url)}/{self.name}"
-        return self.name
+    def has_become_a_folder(self) -> bool:
+        """Whether a bare word that was taken for a hub to come now names a journal or a ledger."""
+        is_filled = os.path.isdir(self.name) and not _holds_nothing(self.name)
+        return is_filled and Source.parse(self.name).is_path
 
     def open(
         self,
@@ -84,74 +79,92 @@ class Source:
         timeout: float | None = None,
         kinds: Iterable[str] | None = None,
         run_id: str | None = None,
+        since: datetime | float | None = None,
+        consumer: str | None = None,
+        catch_up: bool = True,
         strict: bool = False,
         stored_only: bool = False,
     ) -> Events:
-        """Start reading. Without `follow` the events end with the hub, or with the ledger's file.
+        """Start reading. Without `follow` the events end with the hub, or with what a path holds.
 
         A hub that is not open is waited for, with a notice, for `timeout` seconds or for ever.
-        A ledger is read from its first row whatever `start` says. NATS knows no end, so it is
-        always followed, unless `stored_only` asks for just what it has now.
+        NATS knows no end, so it is always followed, unless `stored_only` asks for what it has now.
         """
-        filters: dict[str, Any] = {"kinds": kinds, "run_id": run_id}
-        try:
+        if self.kind == "nats":
+            follow = not stored_only
+        options: dict[str, Any] = {"start": start, "kinds": kinds, "run_id": run_id, "since": since}
+        with _one_line():
             if self.kind == "hub":
-                return Events(self._attach(timeout, start=start, follow=follow, **filters))
-            if self.kind == "nats":
-                from pyobserver.integrations import nats
+                return Events(self._attach(timeout, follow, consumer, catch_up, **options))
+            if self.kind == "ledger" and consumer is None:
+                return self._read_ledger(follow, strict, **options)
+            reader = read_events(self, follow=follow, consumer=consumer, **options)
+            return Events(reader, is_live=follow)
 
-                reader = nats.subscribe(
-                    self.url, self.name, start, follow=not stored_only, **filters
-                )
-                return Events(reader, is_live=not stored_only)
-            return self._read_ledger(follow, strict, **filters)
-        except ValueError as error:
-            raise UserError(str(error)) from None
-
-    def _read_ledger(self, follow: bool, strict: bool, **filters: Any) -> Events:
+    def _read_ledger(self, follow: bool, strict: bool, **options: Any) -> Events:
+        if follow and _holds_nothing(self.name):
+            if not os.path.exists(self.name):
+                say(f"waiting for the ledger or journal {self.name}")
+            if not strict:
+                return Events(read_events(self, follow=True, **options))
+            # Only a ledger's own reader can be strict, so we have to know first what comes.
+            while _holds_nothing(self.name):
+                time.sleep(_AWAITING_NAP_S)
+            return Source.at_path(self.name).open(follow=True, strict=True, **options)
         is_stored = os.path.isfile(self.name) or os.path.isdir(self.name)
         if is_stored:
             require_a_row(self.name, follow)
-        elif follow and not os.path.exists(self.name):
-            say(f"waiting for the ledger {self.name}")
         elif strict:
             follow = False  # a pipe ends when its writer does
         else:
-            return Events(PipedLedger(self.name, **filters))
-        reader = pyobserver.read_ledger(self.name, follow=follow, strict=strict, **filters)
+            return Events(PipedLedger(self.name, **options))
+        reader: EventReader
+        if strict:
+            reader = pyobserver.read_ledger(self.name, follow=follow, strict=True, **options)
+        else:
+            reader = read_events(self, follow=follow, **options)
         return Events(reader, is_live=follow or not is_stored)
 
-    def _attach(self, timeout: float | None, **options: Any) -> pyobserver.Subscription:
-        if self.is_awaited():
-            say(f"waiting for the hub {self.name!r} (for a ledger, write ./{self.name})")
+    def _attach(
+        self,
+        timeout: float | None,
+        follow: bool,
+        consumer: str | None,
+        catch_up: bool,
+        since: datetime | float | None,
+        **options: Any,
+    ) -> EventReader:
+        if is_awaited := self.is_awaited():
+            say(f"waiting for the hub {self.name!r} (for a journal or ledger, write ./{self.name})")
+        may_have_passed = options["run_id"] is not None and not is_awaited
         try:
-            return pyobserver.attach(self.name, timeout=timeout, **options)
+            if consumer is None and since is None and not may_have_passed:
+                return pyobserver.attach(
+                    self.name, timeout=timeout, follow=follow, catch_up=catch_up, **options
+                )
+            with contextlib.ExitStack() as stack:
+                if is_awaited and (consumer is not None or not follow):
+                    # `read_events` reaches back into a journal, but it has a timeout of its own.
+                    stack.enter_context(pyobserver.attach(self.name, kinds=(), timeout=timeout))
+                return read_events(self, follow=follow, since=since, consumer=consumer, **options)
         except HubNotFound as error:
             raise UserError(f"{error}; nor is there a ledger at ./{self.name}") from None
 
 
-def _nats_source(scheme: str, credentials: str, server: str, name: str) -> Source:
-    if scheme.lower() not in _NATS_SCHEMES:
-        raise UserError(f"cannot read {scheme}:// URLs: a SOURCE's URL is nats://host/name")
-    if not server or not name:
-        raise UserError("a NATS URL needs a server and a hub's name, as in nats://host:4222/chat")
-    login = f"{credentials}@" if credentials else ""
-    return Source("nats", name, f"{scheme.lower()}://{login}{server}")
+def _holds_nothing(path: str) -> bool:
+    return not os.listdir(path) if os.path.isdir(path) else not os.path.exists(path)
 
 
-def _is_open_hub(name: str) -> bool:
-    return any(hub.name == name for hub in pyobserver.list_hubs())
-
-
-def _looks_like_ledger(word: str) -> bool:
-    if os.path.isdir(word):
-        # A project's package is often named as its hub is, and holds no ledger.
-        return not os.listdir(word) or bool(glob.glob(f"{word}/events*"))
-    return os.path.exists(word) or word.endswith(_LEDGER_SUFFIXES)
+@contextlib.contextmanager
+def _one_line() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(str(error)) from None
 
 
 class Events:
-    """An open source. `reader` is the subscription, or the ledger's reader, behind it.
+    """An open source. `reader` is the `EventReader` behind it.
 
     `is_live` is false if it ends with what is stored, and never waits for a producer.
     """
@@ -171,20 +184,14 @@ class Events:
         return int(getattr(self.reader, "damaged", 0))
 
     def __iter__(self) -> Iterator[ObservedEvent]:
-        try:
+        with _one_line():
             yield from self.reader
-        except ValueError as error:
-            raise UserError(str(error)) from None
 
     def batches(self, idle_s: float = 0.25) -> Iterator[list[ObservedEvent]]:
         """The events as they come, and an empty list whenever none came for `idle_s`."""
-        try:
+        with _one_line(), contextlib.suppress(HubClosed):
             while True:
                 yield self.reader.recv_batch(BATCH, idle_s)
-        except HubClosed:
-            return
-        except ValueError as error:
-            raise UserError(str(error)) from None
 
     def with_pauses(self) -> Iterator[ObservedEvent | None]:
         """The events, and None wherever the next may be long in coming: the time to flush."""

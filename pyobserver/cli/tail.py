@@ -1,5 +1,5 @@
 """Print the events of SOURCE as they come, from the oldest that it holds. It waits for a hub that
-is not there yet, and ends with the hub or the ledger unless it is to --follow."""
+is not there yet, and ends with the hub or what is stored unless it is to --follow."""
 
 from __future__ import annotations
 
@@ -16,9 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     options.add_json(parser, "ledger rows, one on each line")
     parser.add_argument("-f", "--follow", action="store_true", help="wait for more at the end")
-    parser.add_argument(
-        "--start", choices=["oldest", "now"], default="oldest", help="where to begin in a hub"
-    )
+    options.add_start(parser)
     options.add_list(parser, "--kind", "KIND", "only these kinds, such as tool.call,tool.result")
     options.add_run(parser)
     parser.add_argument("--full", action="store_true", help="do not cut long values short")
@@ -28,18 +26,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if args.start == "now" and args.source.kind == "ledger":
-        raise UsageError("--start now is for hubs and NATS: a ledger is read from its first row")
+        raise UsageError("--start now is not for a ledger, which is read from its first row")
     for kind in sorted(set(args.kind or ()) - set(EventKind)):
         terminal.say(f"{kind!r} is none of the kinds that this version knows")
     limit = None if args.full else VALUE_CHARS
     output = Rows() if args.json else Transcript(terminal.wants_colour(args.color), limit)
     if not _show(args.source, output, args):
-        terminal.say(f"following the ledger ./{args.source}, which came first")
-        _show(Source.ledger(args.source.name), output, args)
+        stored = Source.at_path(args.source.name)
+        terminal.say(f"following the {stored.kind} ./{stored}, which came first")
+        _show(stored, output, args)
 
 
 def _show(source: Source, output: Rows | Transcript, args: argparse.Namespace) -> bool:
-    """False if it gave up waiting for a hub, because a ledger of that name appeared."""
+    """False if it gave up waiting for a hub, because a folder of that name appeared."""
     may_switch = args.follow and args.start == "oldest" and source.is_awaited()
     with source.open(
         start=args.start, follow=args.follow, kinds=args.kind, run_id=args.run, strict=args.strict
@@ -57,7 +56,7 @@ def _show(source: Source, output: Rows | Transcript, args: argparse.Namespace) -
                 if seen is not None:
                     may_switch = False
                     output.show(seen)
-                elif may_switch and source.has_become_a_ledger():
+                elif may_switch and source.has_become_a_folder():
                     return False
                 else:
                     tell_orphans()

@@ -70,7 +70,7 @@ def test_bad_usage_exits_with_2(cli, line):
         ("tail reply.sse --follow", "no ledger"),
         ("tail http://example/x", "nats://"),
         ("tail nats://server", "hub's name"),
-        ("tail " + "x" * 200, "cannot name a hub"),
+        ("tail " + "x" * 200, "there is no ledger"),
         ("feed absent.sse --hub h --wait", "absent.sse"),
         ("feed . --hub h", "is a folder"),
         ("feed reply.sse --hub ../x", "cannot name a hub"),

@@ -167,7 +167,7 @@ class Dashboard(App[None]):
         self._calls.show(call_rows)
 
     def _show_summary(self, board: Board) -> None:
-        rates = board.token_rates(is_live=self._source.kind != "ledger")
+        rates = board.token_rates(is_live=not self._source.is_path)
         self._rates.data = rates
         self._rates.border_title = f"{rates[-1]:,} tokens/s"
         self._rates.border_subtitle = f"last {len(rates)} s, peak {max(rates):,}"
