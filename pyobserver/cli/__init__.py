@@ -36,9 +36,9 @@ from pyobserver.cli.errors import UsageError, UserError
 __all__ = ["main"]
 
 COMMANDS = {
-    "demo": "run a scripted agent with two subscriber processes and a ledger",
-    "feed": "turn model streams into events, for a hub or a ledger",
-    "ls": "list the hubs that are open",
+    "demo": "run a scripted agent, and kill and restart a consumer of its journal",
+    "feed": "turn model streams into events, for a hub, a journal or a ledger",
+    "ls": "list the hubs that are open, or a journal, and how far behind readers are",
     "tail": "print events as they come",
     "top": "watch producers, runs and tool calls on a dashboard",
     "stats": "sum up runs, tokens, latency, tools and losses",

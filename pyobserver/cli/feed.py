@@ -1,5 +1,5 @@
 """Turn the bytes of streamed model replies (OpenAI, Anthropic, Gemini) into events. Each FILE is
-one run, and - is standard input, read as it comes. Without --hub or --ledger they are printed."""
+one run, and - is standard input, read as it comes. With nowhere to go, they are printed."""
 
 from __future__ import annotations
 
@@ -50,12 +50,14 @@ def run(args: argparse.Namespace) -> int:
     _check(args)
     # So that a closed pipe ends the command. Hubs and ledgers never raise.
     host = ObserverHost(raise_errors=True)
-    is_kept = args.hub is not None or args.ledger is not None
+    has_hub = args.hub is not None or args.journal is not None
+    is_kept = has_hub or args.ledger is not None
     with contextlib.ExitStack() as stack:
         if args.rate:
             host.register(_Brake(args.rate))
-        if args.hub is not None:
-            host.register(hub := stack.enter_context(publishing.open_hub(args.hub, args.capacity)))
+        if has_hub:
+            hub = stack.enter_context(publishing.open_hub(args.hub, args.capacity, args.journal))
+            host.register(hub)
         if args.ledger is not None:
             host.register(ledger := stack.enter_context(EventLedgerObserver(args.ledger)))
             stack.callback(ledger.flush)
@@ -65,6 +67,8 @@ def run(args: argparse.Namespace) -> int:
         if args.wait:
             publishing.await_subscriber(hub)
         failures = sum(not _feed(host, path, args.format) for path in args.files)
+        if has_hub:
+            publishing.require_saved(hub)
     if failures and len(args.files) > 1:
         terminal.say(f"{failures:,} of {counted(len(args.files), 'stream')} failed")
     return 1 if failures else 0

@@ -17,8 +17,9 @@ _MIN_ARENA_BYTES = 4 << 20
 _MAX_CATCH_UP_S = 0.25
 
 
-def add_hub(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
-    parser.add_argument("--hub", metavar="NAME", required=required, help="publish into this hub")
+def add_hub(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--hub", metavar="NAME", help="publish into this hub")
+    parser.add_argument("--journal", metavar="DIR", help="keep the hub's events in this folder")
     parser.add_argument("--wait", action="store_true", help="first wait for a subscriber")
     parser.add_argument(
         "--capacity",
@@ -29,12 +30,18 @@ def add_hub(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
     )
 
 
-def open_hub(name: str, capacity: int) -> EventHub:
+def open_hub(name: str | None, capacity: int, journal: str | None) -> EventHub:
     arena_bytes = max(capacity * _ARENA_BYTES_PER_EVENT, _MIN_ARENA_BYTES)
     try:
-        return EventHub(capacity, name=name, arena_bytes=arena_bytes)
+        return EventHub(capacity, name=name, arena_bytes=arena_bytes, journal=journal)
     except ValueError as error:
         raise UserError(str(error)) from None
+
+
+def require_saved(hub: EventHub) -> None:
+    """A hub never raises for its disk, but a command that was to store events has then failed."""
+    if hub.journal and not hub.flush():
+        raise UserError(f"some events did not reach the journal in {hub.journal.directory}")
 
 
 def await_subscriber(hub: EventHub) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from pyobserver import ObservedEvent, deliver
 from pyobserver.cli import options, publishing, terminal
+from pyobserver.cli.errors import UsageError
 from pyobserver.cli.formats import counted, duration
 from pyobserver.cli.progress import progress
 from pyobserver.cli.sources import Events, Source
@@ -17,7 +18,7 @@ from pyobserver.cli.sources import Events, Source
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ledger", metavar="PATH", help="a journal, a ledger, or -")
-    publishing.add_hub(parser, required=True)
+    publishing.add_hub(parser)
     parser.add_argument(
         "--speed",
         metavar="X",
@@ -67,15 +68,18 @@ class _Paced:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.hub is None and args.journal is None:
+        raise UsageError("give --hub NAME, --journal DIR or both")
     with (
         Source.at_path(args.ledger).open(run_id=args.run, strict=args.strict) as events,
-        publishing.open_hub(args.hub, args.capacity) as hub,
+        publishing.open_hub(args.hub, args.capacity, args.journal) as hub,
     ):
         if args.wait:
             publishing.await_subscriber(hub)
         paced, began = _Paced(events, args.speed, args.max_pause), time.monotonic()
         with progress(events.reader):
             deliver(paced, hub, raise_errors=True)
+        publishing.require_saved(hub)
         seconds = round(time.monotonic() - began, 6)
     faults = {
         "missed": paced.missed + paced.orphaned,
@@ -85,6 +89,6 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         terminal.print_json({"hub": hub.name, "events": paced.count, "seconds": seconds, **faults})
     else:
-        what = f"replayed {counted(paced.count, 'event')} into {hub.name!r}"
+        what = f"replayed {counted(paced.count, 'event')} into {args.hub or args.journal!r}"
         notes = [f"; {name.replace('_', ' ')}: {n:,}" for name, n in faults.items() if n]
         print(f"{what} in {duration(seconds * 1000)}{''.join(notes)}")

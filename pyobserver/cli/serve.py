@@ -76,6 +76,7 @@ def run(args: argparse.Namespace) -> None:
                 token=token,
                 allowed_hosts=own_names + args.allow_host,
                 max_bytes=int(args.history * 2**20),
+                lag_of=args.source,
             )
         except ValueError as error:
             raise UsageError(str(error)) from None

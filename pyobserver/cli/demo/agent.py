@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import pyobserver as po
@@ -65,7 +66,9 @@ def _tokens(text: str) -> list[str]:
     return re.findall(r"\s*\S+", text)
 
 
-def run_agent(host: po.ObserverHost, speed: float) -> str:
+def run_agent(
+    host: po.ObserverHost, speed: float, after_token: Callable[[str], None] = lambda token: None
+) -> str:
     """Returns the id of its run."""
     policy = PatternPolicy(allow="read_*", ask="write_*", deny="delete_*")
     gate = ToolGate(policy, confirm=lambda call, reason: True, surface="demo")
@@ -74,7 +77,7 @@ def run_agent(host: po.ObserverHost, speed: float) -> str:
         ctx = ToolContext(run.session_id, host=host)
         for reply in _SCRIPT:
             with run.turn(_QUERY if reply is _SCRIPT[0] else "") as turn:
-                spoken = _speak(turn, reply, speed)
+                spoken = _speak(turn, reply, speed, after_token)
                 turn.usage(len(history), len(spoken), model=_MODEL)
                 history += spoken
                 if call := reply.call:
@@ -84,11 +87,14 @@ def run_agent(host: po.ObserverHost, speed: float) -> str:
     return run.id
 
 
-def _speak(turn: po.Turn, reply: _Reply, speed: float) -> list[str]:
+def _speak(
+    turn: po.Turn, reply: _Reply, speed: float, after_token: Callable[[str], None]
+) -> list[str]:
     time.sleep(_FIRST_TOKEN_S / speed)
     for emit, text in (turn.thinking, reply.thinking), (turn.text, reply.text):
         for token in _tokens(text):
             emit(token)
+            after_token(token)
             time.sleep(_TOKEN_S / speed)
     turn.emit(
         po.ResponseContext(

@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import html
 import math
+import os
 import re
 from collections.abc import AsyncIterator, Iterable
 from importlib import resources
@@ -19,6 +20,7 @@ from starlette.routing import Route
 
 from pyobserver.integrations.web.guard import Guard
 from pyobserver.integrations.web.stream import EventStream, Source
+from pyobserver.sources import Location
 
 _SCRIPTS = ("dom.js", "model.js", "plot.js", "run.js", "main.js")
 
@@ -30,15 +32,19 @@ def create_app(
     token: str | None = None,
     allowed_hosts: Iterable[str] = (),
     max_bytes: int = 128 << 20,
+    lag_of: str | os.PathLike[str] | Location | None = None,
 ) -> Starlette:
     """`/`, `/events` and `/metrics` for a hub's name or any iterable of `ObservedEvent`s.
 
     Without a `token` it answers on loopback only. `allowed_hosts` are the names, beside
     `localhost`, by which it may be asked for. Its `EventStream` is `app.state.events`.
+    `/metrics` shows the lag of the readers of `lag_of`, a hub's name or a journal's path, which by
+    default is the hub that `source` names.
     """
     # Here, so that mounting an EventStream does not load it.
     from prometheus_client.exposition import choose_encoder
 
+    from pyobserver.integrations.web.lag import LagCollector
     from pyobserver.integrations.web.metrics import Metrics
 
     if token is not None and not re.fullmatch(r"[!-~]+", token):
@@ -46,6 +52,10 @@ def create_app(
     metrics = Metrics()
     events = EventStream(source, max_bytes=max_bytes, keep_s=math.inf, on_batch=metrics.add)
     metrics.watch(events)
+    if lag_of is None and isinstance(source, str):
+        lag_of = Location("hub", source)
+    if lag_of is not None:
+        metrics.registry.register(LagCollector(lag_of))
     page, policy = _page(title or (source if isinstance(source, str) else "events"))
 
     async def show_page(_: Request) -> Response:
