@@ -10,15 +10,19 @@ import io
 import json
 import re
 from collections.abc import Callable
+from typing import Any
 
 import pyobserver as po
 from pyobserver.cli import options, reporting, terminal
-from pyobserver.cli.calls import Call, CallTracker
-from pyobserver.cli.describe import OUTCOME_STYLES
-from pyobserver.cli.formats import counted, duration, short_id, utc_time
+from pyobserver.cli.describe import OUTCOME_STYLES, rulings
+from pyobserver.cli.formats import counted, duration, preview, short_id, utc_time
 from pyobserver.cli.progress import progress
+from pyobserver.runs import CallState, RunTracker
 
-_KINDS = "tool.received", "tool.call", "gate.decision", "tool.result", "run.end", "producer.lost"
+_KINDS = (
+    *("run.start", "run.end", "producer.lost"),
+    *("tool.received", "tool.call", "gate.decision", "tool.result"),
+)
 _FIELDS = (
     *("ts", "run_id", "turn", "call_id", "tool", "actor", "surface", "session_id"),
     *("verdict", "verdicts", "reason", "rule", "outcome", "duration_ms"),
@@ -27,9 +31,11 @@ _FIELDS = (
 _VALUE_CHARS = 500
 # So many later calls may wait for an earlier one, to be printed in the order they began.
 _REORDER = 4096
+_MAX_OPEN_RUNS = 50_000
 # What a spreadsheet would run as a formula, or change by reading it as a number.
 _NOT_PLAIN = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\n]|(0\d+|\d{16,}|[\d.]+[eE][+-]?\d+)\Z")
 
+Record = dict[str, Any]
 Write = Callable[[str], object]
 
 
@@ -38,8 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_list(parser, "--tool", "NAME", "only these tools; * and ? are wildcards")
     options.add_list(parser, "--verdict", "VERDICT", "only calls with such a step, as in denied")
     options.add_list(parser, "--actor", "NAME", "only calls that these asked for")
+    outcomes = [outcome for outcome in OUTCOME_STYLES if outcome != "requested"]
     parser.add_argument(
-        "--outcome", choices=list(OUTCOME_STYLES), action="append", help="only calls that ended so"
+        "--outcome", choices=outcomes, action="append", help="only calls that ended so"
     )
     when = "this time: ISO 8601, or an age such as 15m, 2h or 7d"
     parser.add_argument("--since", metavar="TIME", type=options.moment, help=f"from {when}")
@@ -54,8 +61,13 @@ def run(args: argparse.Namespace) -> None:
     for verdict in sorted(set(args.verdict or ()) - set(po.Verdict)):
         terminal.say(f"{verdict!r} is none of the gate's verdicts: {', '.join(po.Verdict)}")
     output = _Json() if args.json else _Csv() if args.csv else _Text(terminal.wants_colour())
-    tracker = CallTracker(None if args.full else _VALUE_CHARS)
-    waiting: list[Call] = []
+    limit = None if args.full else _VALUE_CHARS
+    tracker = RunTracker(
+        keep=lambda value: None if value is None else preview(value, limit),
+        history=False,
+        max_open=_MAX_OPEN_RUNS,
+    )
+    waiting: list[CallState] = []
     missed, requests, calls, crowded_at = 0, 0, 0, 2 * _REORDER
 
     def release(write: Write, among: int, *, even_pending: bool = False) -> None:
@@ -63,49 +75,49 @@ def run(args: argparse.Namespace) -> None:
         waiting[:0] = [call for call in older if not (call.is_over or even_pending)]
         for call in older:
             if (call.is_over or even_pending) and _is_wanted(call, args):
-                write(output.line(call))
+                write(output.line(_record(call, limit)))
 
-    with reporting.reading(args, _KINDS) as (events, stream), progress(events.reader) as write:
-        for seen in stream:
-            if seen is None:
+    with reporting.reading(args, _KINDS) as reading, progress(reading.events.reader) as write:
+        for batch in reading.batches(tracker):
+            for seen in batch:
+                missed += seen.missed
+                run, call = tracker.add(seen)
+                if type(seen.event) is po.ToolCallReceivedContext:
+                    requests += 1
+                elif run and isinstance(call, CallState) and call.note is None:
+                    call.note, calls = (run.id, run.session_id), calls + 1
+                    waiting.append(call)
+                    if len(waiting) >= crowded_at:
+                        release(write, len(waiting) - _REORDER)
+                        crowded_at = len(waiting) + _REORDER
+            if args.source.kind == "hub":
                 release(write, len(waiting))
                 terminal.flush()
-                continue
-            missed += seen.missed
-            match event := seen.event:
-                case po.RunEndContext():
-                    tracker.end_run(seen.run_id)
-                case po.ProducerLostContext():
-                    tracker.end_producer(seen.producer)
-                case po.ToolCallReceivedContext():
-                    requests += 1
-                case po.ToolPreContext() | po.GateDecisionContext() | po.ToolPostContext():
-                    call, is_new = tracker.add(seen, event)
-                    if is_new:
-                        calls += 1
-                        waiting.append(call)
-            if len(waiting) >= crowded_at:
-                release(write, len(waiting) - _REORDER)
-                crowded_at = len(waiting) + _REORDER
     release(lambda text: print(text, end=""), len(waiting), even_pending=True)
     print(output.foot(), end="")
     if requests and not calls:
         asked = counted(requests, "tool call")
         terminal.say(f"a model asked for {asked}, but the source shows none being run or judged")
-    if missed := missed + events.orphaned:
+    if missed := missed + reading.events.orphaned:
         terminal.say(
             f"the source missed {counted(missed, 'event')}: calls may be absent or in part"
         )
 
 
-def _is_wanted(call: Call, args: argparse.Namespace) -> bool:
+def _is_wanted(call: CallState, args: argparse.Namespace) -> bool:
+    outcome, began_ns = call.outcome, call.began_ns or 0
     return (
         (not args.tool or any(_matches(call.tool, pattern) for pattern in args.tool))
-        and (not args.verdict or any(verdict in call.verdicts for verdict in args.verdict))
-        and (not args.actor or call.actor in args.actor)
-        and (not args.outcome or call.outcome in args.outcome)
-        and (args.since is None or call.time_ns >= args.since)
-        and (args.until is None or call.time_ns // 1000 <= args.until // 1000)
+        and (not args.verdict or any(one.verdict in args.verdict for one in call.decisions))
+        and (not args.actor or _first(call, "actor") in args.actor)
+        # A call that is still open when the source ends has not finished either.
+        and (
+            not args.outcome
+            or outcome in args.outcome
+            or ("unfinished" in args.outcome and not call.is_over)
+        )
+        and (args.since is None or began_ns >= args.since)
+        and (args.until is None or began_ns // 1000 <= args.until // 1000)
     )
 
 
@@ -113,35 +125,56 @@ def _matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
-def _record(call: Call) -> dict[str, object]:
-    return {"ts": utc_time(call.time_ns)} | {name: getattr(call, name) for name in _FIELDS[1:]}
+def _first(call: CallState, name: str) -> str:
+    for decision in call.decisions:
+        if value := getattr(decision, name):
+            return str(value)
+    return ""
+
+
+def _record(call: CallState, limit: int | None) -> Record:
+    run_id, session_id = call.note
+    verdict = reason = rule = ""
+    for ruling in (ruled := rulings(call)):
+        verdict, reason, rule = str(ruling.verdict), ruling.reason or reason, ruling.rule or rule
+    # The ledger of an audit alone has no result, but the last decision says what went wrong.
+    ending = call.decisions[-1].reason if len(call.decisions) > len(ruled) else None
+    values = (
+        *(utc_time(call.began_ns or 0), run_id, call.turn, call.call_id, call.tool),
+        *(_first(call, "actor"), _first(call, "surface")),
+        _first(call, "session_id") or str(session_id or ""),
+        *(verdict, [str(one.verdict) for one in call.decisions], preview(reason, limit), str(rule)),
+        *(call.outcome, call.duration_ms, call.input or ""),
+        *(call.output or preview(ending or "", limit), _first(call, "args_digest")),
+    )
+    return dict(zip(_FIELDS, values, strict=True))
 
 
 class _Text:
     def __init__(self, colour: bool) -> None:
         self._colour = colour
 
-    def line(self, call: Call) -> str:
+    def line(self, call: Record) -> str:
         return _line(call, self._colour) + "\n"
 
     def foot(self) -> str:
         return ""
 
 
-def _line(call: Call, colour: bool) -> str:
-    outcome = call.outcome
+def _line(call: Record, colour: bool) -> str:
+    outcome = call["outcome"]
     details = (
-        call.actor and f"by {call.actor}",
-        call.surface and f"via {call.surface}",
-        " > ".join(call.verdicts),
-        call.rule and f"rule {call.rule}",
-        call.reason and f"({call.reason})",
-        "never finished" if outcome == "unfinished" else "",
-        call.duration_ms is not None and f"in {duration(call.duration_ms)}",
-        call.output if outcome in ("error", "stopped") else "",
+        call["actor"] and f"by {call['actor']}",
+        call["surface"] and f"via {call['surface']}",
+        " > ".join(call["verdicts"]),
+        call["rule"] and f"rule {call['rule']}",
+        call["reason"] and f"({call['reason']})",
+        {"unfinished": "never finished", "running": "never finished in this source"}.get(outcome),
+        call["duration_ms"] is not None and f"in {duration(call['duration_ms'])}",
+        call["output"] if outcome in ("error", "stopped", "unfinished") else "",
     )
-    where = terminal.harmless(f"{utc_time(call.time_ns)[:19]}Z {short_id(call.run_id):8}")
-    what = "  ".join([f"{call.tool} [{call.call_id}]", *(part for part in details if part)])
+    where = terminal.harmless(f"{call['ts'][:19]}Z {short_id(call['run_id']):8}")
+    what = "  ".join([f"{call['tool']} [{call['call_id']}]", *(part for part in details if part)])
     mark = terminal.paint(f"{outcome:10}", OUTCOME_STYLES[outcome] if colour else "")
     return f"{where}  {mark} {terminal.harmless(what)}"
 
@@ -152,9 +185,9 @@ class _Json:
     def __init__(self) -> None:
         self._separator = "[\n"
 
-    def line(self, call: Call) -> str:
+    def line(self, call: Record) -> str:
         before, self._separator = self._separator, ",\n"
-        return before + terminal.harmless_json(json.dumps(_record(call), ensure_ascii=False))
+        return before + terminal.harmless_json(json.dumps(call, ensure_ascii=False))
 
     def foot(self) -> str:
         return "[]\n" if self._separator == "[\n" else "\n]\n"
@@ -166,8 +199,8 @@ class _Csv:
     def __init__(self) -> None:
         self._header = ",".join(_FIELDS) + "\r\n"
 
-    def line(self, call: Call) -> str:
-        record = _record(call) | {"verdicts": " ".join(call.verdicts)}
+    def line(self, call: Record) -> str:
+        record = call | {"verdicts": " ".join(call["verdicts"])}
         text = io.StringIO()
         # Quoting all text keeps a cell whole where the separator is taken to be a semicolon.
         csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerow(map(_cell, record.values()))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pyobserver as po
 from pyobserver.cli.formats import amount, duration, is_amount, preview
+from pyobserver.runs import CallState, RunState
 
 OUTCOME_STYLES = {
     "ok": "green",
@@ -14,6 +15,17 @@ OUTCOME_STYLES = {
     "refused": "yellow",
     "stopped": "yellow",
     "unfinished": "magenta",
+    "running": "cyan",
+    "waiting": "yellow",
+    "requested": "dim",
+}
+RUN_WORDS = {"running": "live", "success": "done", "failure": "failed"}
+RUN_STYLES = {
+    "running": "green",
+    "success": "bold",
+    "failure": "red",
+    "cancelled": "yellow",
+    "lost": "red",
 }
 _VERDICT_STYLES = {
     "allowed": "green",
@@ -36,6 +48,12 @@ def verdict_style(verdict: str) -> str:
     return _VERDICT_STYLES.get(verdict, "red")
 
 
+def rulings(call: CallState) -> list[po.GateDecisionContext]:
+    """The decisions that say why a call ran or did not, without the one that says how it ended."""
+    first, later = call.decisions[:1], call.decisions[1:]
+    return first + [one for one in later if one.verdict not in ("executed", "failed", "stopped")]
+
+
 def describe(event: po.LoopEvent, limit: int | None) -> Line:
     """Each of the user's values is cut to `limit` characters."""
 
@@ -52,12 +70,15 @@ def describe(event: po.LoopEvent, limit: int | None) -> Line:
         case po.RunStartContext():
             facts = named("session", event.session_id), named("parent", event.parent_run_id)
             return line("run", "bold", f"started {event.run_id}", *facts, event.metadata)
-        case po.RunEndContext() | po.TurnEndContext():
-            is_run = isinstance(event, po.RunEndContext)
-            label = "run" if is_run else f"turn {getattr(event, 'turn', '')}"
-            style = "red" if not event.success else "bold" if is_run else "dim"
-            outcome = "done" if event.success else "failed"
-            return line(label, style, outcome, _took(event), event.stop_reason, event.error)
+        case po.RunEndContext():
+            outcome = RunState.outcome_of(event)
+            word = RUN_WORDS.get(outcome, outcome)
+            reason = event.stop_reason != word and event.stop_reason
+            return line("run", RUN_STYLES[outcome], word, _took(event), reason or "", event.error)
+        case po.TurnEndContext():
+            word = "done" if event.success else "" if event.stop_reason == "cancelled" else "failed"
+            parts = word, _took(event), event.stop_reason, event.error
+            return line(f"turn {event.turn}", "red" if word == "failed" else "dim", *parts)
         case po.TurnStartContext():
             return line(f"turn {event.turn}", "bold", event.query or "started")
         case po.StreamContext():
@@ -82,8 +103,8 @@ def describe(event: po.LoopEvent, limit: int | None) -> Line:
             return line("gate", style, event.tool, event.verdict, event.reason, *facts)
         case po.ToolPostContext():
             outcome, style = ("error", "red") if event.is_error else ("ok", "green")
-            parts = event.tool, outcome, _took(event), event.output, f"[{event.call_id}]"
-            return line("result", style, *parts)
+            said = event.tool, event.stop_reason or outcome, _took(event), event.output
+            return line("result", style, *said, f"[{event.call_id}]")
         case po.UserEventContext():
             sort, *content = _user_event(event.event)
             return line(str(sort), "magenta", *content)

@@ -7,14 +7,20 @@ import contextlib
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
-from pyobserver import ObservedEvent
+from pyobserver import Columns, HubClosed, ObservedEvent
 from pyobserver.cli import options
+from pyobserver.cli.errors import UserError
 from pyobserver.cli.sources import BATCH, Events, Source, add_source
 from pyobserver.cli.terminal import say
+from pyobserver.runs import RunTracker
+
+Batch = TypeVar("Batch", list[ObservedEvent], Columns)
 
 _HUB_TIMEOUT_S = 5.0
 _IDLE_S = 0.1
+_COLUMN_ROWS = 65_536
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,48 +33,65 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def reading(
-    args: argparse.Namespace, kinds: Iterable[str] | None = None
-) -> Iterator[tuple[Events, Iterable[ObservedEvent | None]]]:
-    """The source, and its events. Those of a hub have None at each pause."""
+def reading(args: argparse.Namespace, kinds: Iterable[str] | None = None) -> Iterator[Reading]:
     source: Source = args.source
     with source.open(
         timeout=_HUB_TIMEOUT_S, kinds=kinds, run_id=args.run, strict=args.strict, stored_only=True
     ) as events:
+        batches = Reading(events)
         if source.kind != "hub":
-            yield events, events
-            return
-        stream = _HubStream(events)
-        if args.snapshot:
-            stream.end_soon()
-            yield events, stream
-            return
-        with _on_first_signal(stream.end_soon):
-            say(f"reading the hub {source.name!r} until it ends, or until Ctrl-C; see --snapshot")
-            yield events, stream
+            yield batches
+        elif args.snapshot:
+            batches.end_soon()
+            yield batches
+        else:
+            notice = f"reading the hub {source.name!r} until it ends, or until Ctrl-C"
+            with _on_first_signal(batches.end_soon):
+                say(f"{notice}; see --snapshot")
+                yield batches
 
 
-class _HubStream:
+class Reading:
+    """The batches of a source. After each, its tracker learns which runs are lost."""
+
     def __init__(self, events: Events) -> None:
-        self._events = events
+        self.events = events
         self._end_ns: int | None = None
 
     def end_soon(self) -> None:
         """End after what has been published by now."""
         self._end_ns = time.time_ns()
 
-    def __iter__(self) -> Iterator[ObservedEvent | None]:
-        end_ns = self._end_ns
-        for batch in self._events.batches(_IDLE_S):
-            yield from batch
-            # Only a batch that was asked for after the end can tell that nothing is left.
-            # Times alone cannot: replayed and relayed events keep their old ones.
-            if end_ns is not None and (
-                len(batch) < BATCH or all(seen.time_ns > end_ns for seen in batch)
-            ):
-                return
-            yield None
+    def batches(self, tracker: RunTracker) -> Iterator[list[ObservedEvent]]:
+        take = self.events.reader.recv_batch
+        return self._read(tracker, take, BATCH, lambda batch: min(s.time_ns for s in batch))
+
+    def columns(self, tracker: RunTracker) -> Iterator[Columns]:
+        take = self.events.reader.recv_columns
+        return self._read(tracker, take, _COLUMN_ROWS, lambda columns: columns.time_ns.min())
+
+    def _read(
+        self,
+        tracker: RunTracker,
+        take: Callable[[int, float], Batch],
+        size: int,
+        earliest_ns: Callable[[Batch], int],
+    ) -> Iterator[Batch]:
+        is_last = False
+        while not is_last:
             end_ns = self._end_ns
+            try:
+                batch = take(size, _IDLE_S)
+            except HubClosed:
+                is_last = True
+            except ValueError as error:
+                raise UserError(str(error)) from None
+            else:
+                yield batch
+                # Only a batch that was asked for after the end can tell that nothing is left.
+                # Times alone cannot: replayed and relayed events keep their old ones.
+                is_last = end_ns is not None and (len(batch) < size or earliest_ns(batch) > end_ns)
+            tracker.consult(self.events.reader)
 
 
 @contextlib.contextmanager

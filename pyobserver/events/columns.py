@@ -6,7 +6,7 @@ import itertools
 import re
 import sys
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pyobserver.events import records
@@ -88,20 +88,31 @@ class Columns:
 
     def event(self, row: int) -> ObservedEvent:
         """Decode one row, for the few whose fields are wanted."""
-        row = range(len(self))[row]
-        kind, run_id = self.kinds[self.kind[row]], self.runs[self.run[row]]
-        turn = None if self.turn[row] < 0 else int(self.turn[row])
-        stamp = self.producers[self.producer[row]], int(self.seq[row]), int(self.time_ns[row])
+        return self.events([range(len(self))[row]])[0]
+
+    def events(self, rows: Sequence[int] | NDArray[np.intp]) -> list[ObservedEvent]:
+        """Decode several rows, which costs less than each alone."""
+        arrays: list[Any] = [self.kind, self.run, self.producer, self.turn, self.seq, self.time_ns]
+        arrays += [self.missed, self.truncated, self._data_offsets[:-1], self._data_offsets[1:]]
+        arrays += [self.offsets[:-1], self.offsets[1:]]
+        kinds, events = [str(kind) for kind in self.kinds], []
         event: LoopEvent
-        try:
-            if data := self._data[self._data_offsets[row] : self._data_offsets[row + 1]]:
-                event = records.decode(str(kind), turn, run_id, data, *stamp)
-            else:
-                delta = self.deltas[self.offsets[row] : self.offsets[row + 1]].decode()
-                event = KINDS[kind].context(turn, delta, run_id=run_id)
-        except (ValueError, TypeError, KeyError) as error:
-            raise HubError(f"a record of the producer {stamp[0]} is damaged: {error}") from None
-        return ObservedEvent(event, *stamp, int(self.missed[row]), bool(self.truncated[row]))
+        for kind, run, producer, turn, seq, time_ns, missed, is_cut, start, end, *text in zip(
+            *(column[rows].tolist() for column in arrays), strict=True
+        ):
+            kind, run, producer = kinds[kind], self.runs[run], self.producers[producer]
+            turn = None if turn < 0 else turn
+            try:
+                if end > start:
+                    data = self._data[start:end]
+                    event = records.decode(kind, turn, run, data, producer, seq, time_ns)
+                else:
+                    delta = self.deltas[text[0] : text[1]].decode()
+                    event = KINDS[kind].context(turn, delta, run_id=run)
+            except (ValueError, TypeError, KeyError) as error:
+                raise HubError(f"a record of the producer {producer} is damaged: {error}") from None
+            events.append(ObservedEvent(event, producer, seq, time_ns, missed, is_cut))
+        return events
 
     def __repr__(self) -> str:
         return f"<Columns of {len(self)} events>"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -54,6 +55,12 @@ class EventReader(abc.ABC):
 
     def _take(self) -> ObservedEvent | None:
         return next(iter(self._take_batch(1)), None)
+
+    def _at_hand(self) -> Iterator[ObservedEvent]:
+        """Events that need no waiting, each taken only when it is asked for."""
+        # A sentinel of None would be compared with each event, by a call into Python.
+        taken: Iterator[Any] = map(type(self)._take, itertools.repeat(self))
+        return itertools.takewhile(bool, taken)
 
     def _take_columns(self, max_events: int, /) -> tuple[Any, ...] | None:
         """What `Columns` is made from, or None if there are no events now."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import sys
 import time
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from pyobserver._log import Throttle
@@ -15,8 +14,10 @@ from pyobserver.events.contexts import (
     RunStartContext,
     TextDeltaContext,
     ThinkingDeltaContext,
+    TurnStartContext,
 )
 from pyobserver.events.observed import ObservedEvent
+from pyobserver.runs import RunState, RunTracker
 
 if TYPE_CHECKING:
     import asyncio
@@ -25,10 +26,11 @@ if TYPE_CHECKING:
 _DELTA_BYTES = 200
 _CONTAINER_BYTES = 100
 _ITEM_BYTES = 24
-_RUN_BYTES = 800
+_RUN_BYTES = 1500
 _REMEMBERED_IDS = 10_000
 # Evicting a little more than needed keeps the cost for each event constant.
 _LOW_WATER = 0.9
+_BOUNDARIES = frozenset({RunStartContext, RunEndContext, ProducerLostContext})
 
 
 def with_missed(seen: ObservedEvent, missed: int) -> ObservedEvent:
@@ -47,10 +49,8 @@ def _size_of(seen: ObservedEvent) -> int:
 class RunHistory:
     """One run. A position counts from its first event, whether or not that is still held."""
 
-    def __init__(self, run_id: str, producer: str, has_start: bool) -> None:
-        self.id = run_id
-        self.producer = producer
-        self.has_start = has_start
+    def __init__(self, state: RunState) -> None:
+        self.state, self.id, self.producer = state, state.id, state.producer
         self.events: list[ObservedEvent] = []
         self.sizes: list[int] = []
         self.bytes = 0
@@ -65,6 +65,10 @@ class RunHistory:
         self.active_at = time.monotonic()
         self.listeners = 0
         self.waiters: set[asyncio.Future[None]] = set()
+
+    @property
+    def has_start(self) -> bool:
+        return self.state.started_ns is not None
 
     @property
     def end(self) -> int:
@@ -97,6 +101,11 @@ class History:
         self._forgotten: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._missed_by_producer: dict[str, int] = {}
         self._throttle = Throttle()
+        self.tracker = RunTracker(self._end_lost, keep=None)
+        self.passed: list[ObservedEvent] = []
+        """The events that were added, with the ends that were made for lost runs."""
+        self.replaced: list[RunHistory] = []
+        """The runs whose id the latest batch has given to another."""
 
     def find(self, run_id: str) -> RunHistory | None:
         return self.open.get(run_id) or self._ended.get(run_id)
@@ -104,57 +113,50 @@ class History:
     def has_forgotten(self, run_id: str) -> bool:
         return hash(run_id) in self._forgotten
 
-    def add(self, batch: list[ObservedEvent]) -> list[ObservedEvent]:
-        """Returns the batch, with the ends that were made for the runs of a lost producer."""
-        passed = []
-        losses = self._missed_by_producer
+    def add(self, batch: list[ObservedEvent]) -> None:
+        losses, passed, self.replaced = self._missed_by_producer, self.passed, []
         for seen in batch:
-            passed.append(seen)
             event, producer = seen.event, seen.producer
             if seen.missed:
                 losses[producer] = losses.get(producer, 0) + seen.missed
+            run = self.open.get(event.run_id)
             if type(event) is ProducerLostContext:
-                error = f"ProducerLost: process {event.pid} died before the run ended"
-                passed += self.fail(self.runs_of(producer), error)
-            elif run := self.open.get(event.run_id) or self._begin(seen):
+                passed.append(seen)
+                self.tracker.add(seen)
+                continue
+            if run is None or seen.missed or type(event) in _BOUNDARIES:
+                run = self._place(seen)
+            passed.append(seen)
+            if run:
                 self._append(run, seen)
-        return passed
 
-    def runs_of(self, producer: str) -> list[RunHistory]:
-        return [run for run in self.open.values() if run.producer == producer]
+    def _place(self, seen: ObservedEvent) -> RunHistory | None:
+        """The tracker is asked only where a run may begin or end."""
+        earlier = self._ended.get(seen.run_id)
+        is_late = earlier and type(seen.event) not in (RunStartContext, TurnStartContext)
+        if (state := None if is_late else self.tracker.add(seen)[0]) is None:
+            if seen.run_id:
+                message = "the feed read a %s event after the end of its run %r, and left it out"
+                self._throttle.warning("late", message, seen.kind, seen.run_id)
+            return None
+        if (run := self.open.get(state.id)) is None:
+            if earlier := self._ended.get(state.id):
+                self._forget(earlier, evict=False)
+                self.replaced.append(earlier)
+            run = self.open[state.id] = RunHistory(state)
+            self.bytes += _RUN_BYTES + len(state.id)
+        # Another producer's events in this run may have been read before its start.
+        run.producer = state.producer
+        return run
 
-    def in_doubt(self, silent_s: float) -> list[RunHistory]:
-        """The open runs that have been silent since a loss, which may have taken their end."""
-        losses, since = self._missed_by_producer, time.monotonic() - silent_s
-        return [
-            run
-            for run in (self.open.values() if losses else ())
-            if run.active_at < since and losses.get(run.producer, 0) > run.told[run.producer]
-        ]
-
-    def fail(self, runs: Iterable[RunHistory], error: str) -> list[ObservedEvent]:
-        """End runs that cannot end themselves. Returns the ends, with seq 0 as nobody sent them."""
-        ends, now = [], time.time_ns()
-        for run in list(runs):
-            event = RunEndContext(False, error=error, stop_reason="lost", run_id=run.id)
+    def _end_lost(self, state: RunState) -> None:
+        if state.ended_ns is None and (run := self.open.get(state.id)):
+            event = RunEndContext(False, error=state.error, stop_reason="lost", run_id=run.id)
+            now = time.time_ns()
             # Within the run it follows the last event, so that resuming after it repeats nothing.
             self._append(run, ObservedEvent(event, run.producer, run.last_seq + 1, now))
-            ends.append(ObservedEvent(event, run.producer, 0, now))
-        return ends
-
-    def _begin(self, seen: ObservedEvent) -> RunHistory | None:
-        run_id, is_start = seen.run_id, type(seen.event) is RunStartContext
-        if not run_id:
-            return None
-        if earlier := self._ended.get(run_id):
-            if not is_start:
-                message = "the feed read a %s event after the end of its run %r, and left it out"
-                self._throttle.warning("late", message, seen.kind, run_id)
-                return None
-            self._forget(earlier, evict=False)
-        run = self.open[run_id] = RunHistory(run_id, seen.producer, is_start)
-        self.bytes += _RUN_BYTES + len(run_id)
-        return run
+            # Its seq is 0, as nobody sent it.
+            self.passed.append(ObservedEvent(event, run.producer, 0, now))
 
     def _append(self, run: RunHistory, seen: ObservedEvent) -> None:
         producer = seen.producer
@@ -171,9 +173,6 @@ class History:
         run.sizes.append(size)
         run.bytes += size
         self.bytes += size
-        if not run.has_start and type(seen.event) is RunStartContext:
-            # Another producer's events in this run were read first.
-            run.has_start, run.producer = True, producer
         if producer == run.producer:
             run.last_seq = seen.seq
         if run not in self.changed:
@@ -219,6 +218,8 @@ class History:
 
     def _forget(self, run: RunHistory, *, evict: bool = True) -> None:
         del (self._ended if run.ended else self.open)[run.id]
+        if not run.ended:
+            del self.tracker.open[run.id]
         self.bytes -= run.bytes + _RUN_BYTES + len(run.id)
         if evict and run.listeners:
             run.evict(run.bytes)

@@ -9,13 +9,13 @@ import heapq
 import inspect
 import operator
 import threading
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any
 
 from pyobserver._log import Throttle
 from pyobserver.events.errors import HubClosed, HubError
 from pyobserver.events.observed import ObservedEvent
-from pyobserver.hub.subscription import Subscription
+from pyobserver.events.reader import EventReader
 
 BATCH = 1024
 
@@ -50,17 +50,15 @@ def _by_time(batch: list[ObservedEvent]) -> list[ObservedEvent]:
     return list(heapq.merge(*rings.values(), key=operator.attrgetter("time_ns")))
 
 
-class HubIntake:
-    def __init__(self, subscription: Subscription) -> None:
-        self._subscription = subscription
+class ReaderIntake:
+    def __init__(self, reader: EventReader) -> None:
+        self._reader = reader
         self._throttle = Throttle()
-        self._reading: set[str] = set()
-        self._departed: set[str] = set()
 
     async def take(self, timeout: float) -> list[ObservedEvent] | None:
         """What is there, which after `timeout` seconds is nothing. None at the end."""
         try:
-            return _by_time(await self._subscription.arecv_batch(BATCH, timeout))
+            return _by_time(await self._reader.arecv_batch(BATCH, timeout))
         except HubClosed:
             return None
         except HubError as error:
@@ -68,18 +66,12 @@ class HubIntake:
             await asyncio.sleep(0.05)
             return []
 
-    def departed(self) -> set[str]:
-        """The producers whose rings were drained just now. No event tells of a clean close."""
-        if (roster := self._subscription._roster) is None:
-            return set()
-        reading = {*roster.rings, *(notice[0] for notice in roster.notices)}
-        departed = (self._reading | roster._done.keys()) - reading
-        news = departed - self._departed
-        self._reading, self._departed = reading, departed
-        return news
+    def backlog(self) -> Callable[[], bool]:
+        """A test of whether some of what the source holds at this call is still to be taken."""
+        return self._reader._backlog()
 
     def close(self) -> None:
-        self._subscription.close()
+        self._reader.close()
 
 
 class IterableIntake:
@@ -104,6 +96,8 @@ class IterableIntake:
     async def take(self, timeout: float) -> list[ObservedEvent] | None:
         if self._worker is None:
             self._start()
+        if not timeout and not self._buffer:
+            return []
         # Set before looking, so that an event which comes in between still wakes us.
         self._waiting_loop = asyncio.get_running_loop()
         if not self._buffer and not self._over:
@@ -164,8 +158,9 @@ class IterableIntake:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(wake, self._takers)
 
-    def departed(self) -> set[str]:
-        return set()
+    def backlog(self) -> Callable[[], bool]:
+        """An iterable tells nothing of what it holds."""
+        return lambda: False
 
     def close(self) -> None:
         self._over = True

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 from pyobserver._log import Throttle, logger
 from pyobserver.events.errors import HubClosed
 from pyobserver.events.observed import ObservedEvent
+from pyobserver.events.reader import EventReader
 from pyobserver.feed.history import History, RunHistory
-from pyobserver.feed.intake import BATCH, HubIntake, IterableIntake, wait_in, wake
+from pyobserver.feed.intake import BATCH, IterableIntake, ReaderIntake, wait_in, wake
 from pyobserver.feed.listener import Listener
-from pyobserver.hub.subscription import Subscription
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -55,18 +55,15 @@ class RunFeed:
             raise ValueError(f"max_bytes must be above 0, not {max_bytes!r}")
         if not keep_s >= 0:
             raise ValueError(f"keep_s must be a time in seconds, not {keep_s!r}")
-        self._intake: HubIntake | IterableIntake
-        if isinstance(subscription, Subscription):
-            self._intake = HubIntake(subscription)
-        else:
-            self._intake = IterableIntake(subscription)
+        self._reader = subscription if isinstance(subscription, EventReader) else None
+        self._intake = ReaderIntake(self._reader) if self._reader else IterableIntake(subscription)
         self._history = History(max_bytes, keep_s)
         self._on_batch = on_batch
         self._throttle = Throttle()
         self._task: asyncio.Task[None] | None = None
         self._searchers: dict[str, set[asyncio.Future[None]]] = {}
         self._end_waiters: set[asyncio.Future[None]] = set()
-        self._caught_up_at = self._checked_at = -math.inf
+        self._caught_up_at = -math.inf
         self._error: Exception | None = None
         self._over = self._closed = False
         with contextlib.suppress(RuntimeError):  # no loop runs yet
@@ -137,6 +134,9 @@ class RunFeed:
         """A run that another worker has just started may still be on its way here."""
         began = time.monotonic()
         self._history.expire()
+        self._start()
+        if run := await self._catch_up(run_id):
+            return run
         while True:
             self._start()
             if run := self._history.find(run_id):
@@ -154,6 +154,21 @@ class RunFeed:
                 if not waiters:
                     self._searchers.pop(run_id, None)
 
+    async def _catch_up(self, run_id: str) -> RunHistory | None:
+        """Read what has been published, since it may hold a newer run of that id."""
+        history, asked_ns, is_behind = self._history, time.time_ns(), None
+        give_up_at, found = time.monotonic() + _LONGEST_CATCH_UP_S, history.find(run_id)
+        while is_behind is None or (is_behind() and time.monotonic() < give_up_at):
+            count = await self._read_batch(0)
+            is_behind = is_behind or self._intake.backlog()
+            for run in (*history.replaced, history.find(run_id)):
+                # One that began after the question is not the one that was meant.
+                if run and run.id == run_id and (not found or run.state.first_ns <= asked_ns):
+                    found = run
+            if not count:
+                break
+        return found
+
     def _start(self) -> None:
         if self._closed:
             raise HubClosed("the feed is closed")
@@ -167,36 +182,36 @@ class RunFeed:
             self._task = loop.create_task(self._read(), name="pyobserver-feed")
 
     async def _read(self) -> None:
-        history = self._history
+        while not self._over:
+            count = await self._read_batch(_TICK_S)
+            # Listeners that keep up take the batch first, however small the budget is.
+            await asyncio.sleep(0)
+            self._history.expire()
+            self._history.trim()
+            if count < BATCH // 4:
+                self._caught_up_at = time.monotonic()
+
+    async def _read_batch(self, timeout: float) -> int:
+        tracker, batch = self._history.tracker, None
         try:
-            while (batch := await self._intake.take(_TICK_S)) is not None:
-                self._announce(history.add(batch) + self._end_stranded_runs())
-                # Listeners that keep up take the batch first, however small the budget is.
-                await asyncio.sleep(0)
-                history.expire()
-                history.trim()
-                if len(batch) < BATCH // 4:
-                    self._caught_up_at = time.monotonic()
+            if not self._over and (batch := await self._intake.take(timeout)):
+                self._history.add(batch)
+            if self._reader and not self._over:
+                tracker.consult(self._reader)
         except Exception as error:
             logger.error("a RunFeed could not read on: %s", error)
-            self._error = error
-        self._over = True
-        error_text = "SourceEnded: the events ended before the run did"
-        self._announce(history.fail(history.open.values(), error_text))
-        wake(self._end_waiters)
+            self._error, batch = error, None
+        if batch is None and not self._over:
+            self._over = True
+            for run in list(tracker.open.values()):
+                tracker.lose(run, "SourceEnded: the events ended before the run did")
+            wake(self._end_waiters)
+        if not self._closed:
+            self._announce()
+        return len(batch or ())
 
-    def _end_stranded_runs(self) -> list[ObservedEvent]:
-        history, ends = self._history, []
-        for producer in self._intake.departed():
-            error = "ProducerClosed: its hub was closed before the run ended"
-            ends += history.fail(history.runs_of(producer), error)
-        if time.monotonic() - self._checked_at >= _TICK_S:
-            self._checked_at = time.monotonic()
-            error = "EventsLost: the run has been silent since a loss that may have held its end"
-            ends += history.fail(history.in_doubt(min(max(history.keep_s, 1.0), 300.0)), error)
-        return ends
-
-    def _announce(self, batch: list[ObservedEvent]) -> None:
+    def _announce(self) -> None:
+        batch, self._history.passed = self._history.passed, []
         for run in self._history.changed:
             wake(run.waiters)
             wake(self._searchers.get(run.id, ()))

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from pyobserver._log import Throttle
+from pyobserver.events.errors import HubClosed
 from pyobserver.events.observed import ObservedEvent
+from pyobserver.events.reader import LONGEST_PAUSE_S, EventReader
 from pyobserver.host.recipient import Method, Recipient, report_failure
+
+_EVENTS_BETWEEN_QUESTIONS = 4096
 
 
 def deliver(events: Iterable[ObservedEvent], obs: object, *, raise_errors: bool = False) -> None:
     """Call `obs` for each event, after `on_missed` where there was a loss.
 
+    From an `EventReader`, `on_producer_end` follows the last event of each producer that is gone.
     It returns when `events` ends, and does not close the observer. As in a host, an `Exception`
     from the observer is logged and delivery goes on, unless `raise_errors` is set.
     """
@@ -38,8 +44,17 @@ def deliver(events: Iterable[ObservedEvent], obs: object, *, raise_errors: bool 
         if count and recipient.on_missed is not None:
             call(recipient.on_missed, count)
 
+    def report_ends() -> None:
+        report_orphans()
+        for producer in source.take_ended():
+            call(recipient.methods["on_producer_end"], producer)
+        if find_missed_ends := getattr(obs, "find_missed_ends", None):
+            call(find_missed_ends, source)
+
     if has_orphans:
         report_orphans()
+    if isinstance(events, EventReader) and recipient.on_producer_end is not None:
+        events = itertools.chain.from_iterable(_spells(events, report_ends))
     for seen in events:
         if type(seen) is not ObservedEvent:
             raise TypeError(
@@ -52,3 +67,16 @@ def deliver(events: Iterable[ObservedEvent], obs: object, *, raise_errors: bool 
             call(method, argument)
     if has_orphans:
         report_orphans()
+
+
+def _spells(reader: EventReader, between: Callable[[], None]) -> Iterator[Iterable[ObservedEvent]]:
+    """Events are taken one by one, so that the reader's cursor is never ahead of the observer."""
+    while True:
+        yield itertools.islice(reader._at_hand(), _EVENTS_BETWEEN_QUESTIONS)
+        between()
+        try:
+            yield [reader.recv(LONGEST_PAUSE_S)]
+        except TimeoutError:
+            pass
+        except HubClosed:
+            return between()

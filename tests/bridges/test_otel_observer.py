@@ -151,10 +151,10 @@ def test_a_sub_agent_joins_its_parents_trace_even_after_that_ended():
 
 
 def test_a_lost_producer_ends_only_what_is_its_own():
-    scene = Scene().play(START).play(START, producer="q")
+    scene = Scene().play(START).play(START, run="s", producer="q")
     scene.play(p.ToolPreContext(0, "c", "t"), producer="forked")
     scene.play(p.ProducerLostContext(1), run="", producer="forked")
-    scene.play(p.ProducerLostContext(2), run="", producer="p").play(END, producer="q")
+    scene.play(p.ProducerLostContext(2), run="", producer="p").play(END, run="s", producer="q")
     assert scene.outline() == [
         ("execute_tool t", 3, 4, "ProducerLost"),
         ("invoke_agent", 1, 5, "ProducerLost"),

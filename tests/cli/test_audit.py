@@ -77,7 +77,7 @@ def test_ids_that_repeat_across_runs_and_turns_stay_apart(audit):
     events = [call(), call(run_id="s"), call(turn=1), decision("allowed", turn=1)]
     events += [result("third", turn=1), result("second", run_id="s")]
     assert picked(audit(events), "run_id", "turn", "verdict", "output", "outcome") == [
-        ("r", 0, "", "", "unfinished"),
+        ("r", 0, "", "", "running"),
         ("s", 0, "", "second", "ok"),
         ("r", 1, "allowed", "third", "ok"),
     ]

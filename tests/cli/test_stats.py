@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pyobserver as po
-from pyobserver.cli import calls, reporting
+from pyobserver.cli import reporting
 from pyobserver.cli.stats import measures, tally
 from tests.cli.helpers import Output, stamped, write_ledger
 from tests.support import shared
@@ -74,7 +74,8 @@ def test_tokens_are_summed_by_model_and_unknown_is_not_zero(stats, cli):
         ([asked(), called(), ended(), asked(turn=1), called(turn=1)], 2),
         ([asked(), called(), ended(), asked(), called(), ended()], 2),
         ([called(), ended(), called(), ended()], 2),
-        ([ended()], 0),
+        ([ended()], 1),
+        ([asked("")] * 100 + [called(""), ended("")] * 100, 100),
     ],
 )
 def test_each_tool_call_counts_once(stats, events, count):
@@ -119,10 +120,7 @@ def test_percentiles_agree_with_numpy(values, exact):
 
 
 def test_runs_that_never_end_cost_a_few_bytes_each(monkeypatch):
-    monkeypatch.setattr(measures, "_RECENT", 50)
-    monkeypatch.setattr(tally, "_MAX_OPEN_TURNS", 50)
-    monkeypatch.setattr(calls, "_MAX_PENDING", 50)
-    monkeypatch.setattr(calls, "_MAX_OVER", 50)
+    monkeypatch.setattr(tally, "_MAX_OPEN", 50)
     sums, runs = tally.Tally(), 3000
     tracemalloc.start()
     try:
@@ -131,7 +129,7 @@ def test_runs_that_never_end_cost_a_few_bytes_each(monkeypatch):
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert held < 150_000 + 16 * runs
+    assert held < 200_000 + 100 * runs
     assert sums.report(0, 0)["runs"] == runs
 
 

@@ -27,7 +27,7 @@ def watch(monkeypatch):
     monkeypatch.setattr("pyobserver.cli.top.dashboard._REFRESH_S", 0.3)
 
     async def play(source, scenario, size):
-        with source.open(follow=True) as events, BoardFeed(events, source.name) as feed:
+        with source.open(follow=True) as events, BoardFeed(events) as feed:
             async with Dashboard(source, feed).run_test(size=size) as pilot:
                 await scenario(Screen(pilot))
         assert feed.error is None
@@ -91,7 +91,7 @@ def test_a_run_is_not_live_once_its_producer_has_closed(watch):
         host.emit(po.RunStartContext(run_id="left"))
         await screen.shows("runs", "left live")
         hub.close()
-        await screen.shows("runs", "left gone")
+        await screen.shows("runs", "left lost")
         await screen.shows("summary", "(0 live)")
 
     host = po.ObserverHost()
@@ -240,4 +240,4 @@ def test_a_run_that_starts_again_under_its_id_is_live_and_is_kept_as_such(monkey
     board, start = Board(), po.RunStartContext(run_id="again")
     ends = [po.RunEndContext(True, run_id=str(number)) for number in range(20)]
     board.add_events(stamped(start, po.RunEndContext(False, run_id="again"), start, *ends))
-    assert board.runs["again"].state == "live"
+    assert board.runs["again"].state.outcome == "running"

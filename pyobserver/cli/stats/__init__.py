@@ -19,8 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     tally = Tally()
-    with reporting.reading(args) as (events, stream), progress(events.reader):
-        tally.add_all(stream)
+    with reporting.reading(args) as reading, progress((events := reading.events).reader):
+        if args.source.kind in ("ledger", "nats"):
+            for batch in reading.batches(tally.tracker):
+                tally.add_all(batch)
+        else:
+            for columns in reading.columns(tally.tracker):
+                tally.add_columns(columns)
     report = tally.report(events.orphaned, events.damaged)
     if args.json:
         terminal.print_json(report)
@@ -35,7 +40,8 @@ def _overview(report: dict[str, Any]) -> str:
         span = f" over {duration(report['seconds'] * 1000)}, from {report['first_ts'][:19]}Z"
     lines = {
         "events": amount(report["events"]) + span,
-        "runs": "{runs:,} ({failed_runs:,} failed)".format(**report),
+        "runs": "{runs:,} ({failure:,} failed, {cancelled:,} cancelled, {lost:,} lost, "
+        "{running:,} running)".format(**report, **report["outcomes"]),
         "turns": amount(report["turns"]),
         "tokens": "{input_tokens:,} in, {output_tokens:,} out".format(**report),
         "tool calls": f"{report['tool_calls']:,} ({counted(report['tool_errors'], 'error')})",

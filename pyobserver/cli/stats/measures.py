@@ -1,14 +1,14 @@
-"""Percentiles and distinct counts of more values than memory should hold."""
+"""Percentiles of more values than memory should hold."""
 
 from __future__ import annotations
 
 from array import array
 
 import numpy as np
+from numpy.typing import NDArray
 
 # Of a double's 52 bits of fraction, 10 are kept: an error of at most 0.05%.
 _DROPPED_BITS = 42
-_RECENT = 32_768
 
 
 class Distribution:
@@ -23,6 +23,11 @@ class Distribution:
 
     def add(self, value: float) -> None:
         self._fresh.append(value)
+        if len(self._fresh) > self._exact:
+            self._fold(_DROPPED_BITS)
+
+    def add_many(self, values: NDArray[np.float64]) -> None:
+        self._fresh.frombytes(values.tobytes())
         if len(self._fresh) > self._exact:
             self._fold(_DROPPED_BITS)
 
@@ -46,23 +51,3 @@ class Distribution:
         )
         p50, p99 = np.minimum(below + (above - below) * (ranks % 1), self._largest).round(6)
         return {"count": count, "p50": float(p50), "p99": float(p99), "max": self._largest}
-
-
-class Distinct:
-    """Counts different strings in eight bytes for each."""
-
-    def __init__(self) -> None:
-        self.recent: set[str] = set()
-        self._hashes = array("q")
-
-    def add(self, name: str) -> None:
-        if name not in self.recent:
-            if len(self.recent) >= _RECENT:
-                self.recent.clear()
-            self.recent.add(name)
-            self._hashes.append(hash(name))
-
-    def count(self) -> int:
-        hashes = np.frombuffer(self._hashes, np.int64)
-        hashes.sort()
-        return int(np.count_nonzero(hashes[1:] != hashes[:-1])) + bool(len(hashes))

@@ -3,36 +3,30 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import pyobserver as po
-from pyobserver.cli.calls import CallEvent, CallTracker
-from pyobserver.cli.formats import is_amount, preview, utc_time
-from pyobserver.cli.stats.measures import Distinct, Distribution
+import numpy as np
 
-TOKEN_FIELDS = (
-    "input_tokens",
-    "output_tokens",
-    "cached_input_tokens",
-    "cache_write_tokens",
-    "reasoning_tokens",
-)
+import pyobserver as po
+from pyobserver.cli.describe import RUN_STYLES
+from pyobserver.cli.formats import is_amount, preview, utc_time
+from pyobserver.cli.stats.measures import Distribution
+from pyobserver.cli.stretches import Stretches
+from pyobserver.runs import CallState, RunState, RunTracker, TurnState, Usage
+
+TOKEN_FIELDS = tuple(Usage().to_record())
 _MAX_NAMES = 1000
 _OTHER = "(other)"
-_MAX_OPEN_TURNS = 50_000
+_MAX_OPEN = 50_000
+_DELTAS = (po.TextDeltaContext, po.ThinkingDeltaContext)
 
 
-@dataclass(slots=True)
-class _Turn:
-    """`losses` is the tally's count at its last event: a time across a loss would be wrong."""
-
-    losses: int
-    asked_ns: int | None = None
-    last_delta_ns: int | None = None
-    first_token_ms: float | None = None
-    model: str = ""
+@dataclass
+class _Model:
+    calls: int = 0
+    usage: Usage = field(default_factory=Usage)
 
 
 @dataclass
@@ -43,142 +37,165 @@ class _Tool:
 
 
 def _name_in(table: dict[str, Any], value: object) -> str:
+    if type(value) is str and value in table:
+        return value
     name = preview(value, 200)
     return name if name in table or len(table) < _MAX_NAMES else _OTHER
 
 
 class Tally:
     def __init__(self) -> None:
-        self._text_deltas = self._thinking_deltas = 0
-        self._missed = self._truncated = self._failed_runs = self._losses = 0
+        self.tracker = RunTracker(
+            self._end_run, on_call=self._add_call, keep=None, history=False, max_open=_MAX_OPEN
+        )
+        self._missed = self._truncated = 0
         self._first_ns, self._last_ns = 1 << 63, -(1 << 63)
-        self._runs = Distinct()
-        self._turns: collections.OrderedDict[tuple[str, int], _Turn] = collections.OrderedDict()
-        self._calls = CallTracker(value_chars=200)
+        self._outcomes = dict.fromkeys(RUN_STYLES, 0)
+        # Hashes of ids. A run that was given up and then goes on without a start is still one run.
+        self._given_up: set[int] = set()
         self._kinds: collections.Counter[str] = collections.Counter()
         self._verdicts: collections.Counter[str] = collections.Counter()
-        self._models: dict[str, dict[str, int]] = {}
+        self._models: dict[str, _Model] = collections.defaultdict(_Model)
         self._tools: dict[str, _Tool] = collections.defaultdict(_Tool)
         self._first_token_ms, self._gap_ms = Distribution(1 << 18), Distribution(1 << 18)
+        # The time of the latest delta of each reply that is streaming.
+        self._streaming: dict[tuple[str, int | None], int] = {}
+        # Times to a first token that stand unless the reply is retried or reports its own.
+        self._first_tokens: dict[TurnState, float] = collections.OrderedDict()
+        self._steps: dict[type, Callable[[Any, Any, int], None]] = {
+            po.TurnStartContext: self._end_reply,
+            po.TurnEndContext: self._end_reply,
+            po.StreamContext: self._end_reply,
+            po.AttemptResetContext: self._retry,
+            po.UsageContext: self._add_usage,
+            po.GateDecisionContext: self._add_decision,
+            po.ToolPostContext: self._add_result,
+        }
 
-    def add_all(self, events: Iterable[po.ObservedEvent | None]) -> None:
-        """Nearly all are deltas, so their path is spelled out here."""
-        text, thinking = po.TextDeltaContext, po.ThinkingDeltaContext
-        turns, known_runs, add_gap = self._turns, self._runs.recent, self._gap_ms.add
+    def add_all(self, events: Iterable[po.ObservedEvent]) -> None:
+        """Nearly all are deltas within a reply, so their path is spelled out here."""
+        streaming, add_gap, text = self._streaming, self._gap_ms.add, po.TextDeltaContext
+        texts = 0
         for seen in events:
-            if seen is None:
-                continue
             event: Any = seen.event
-            run_id, time_ns, kind = event.run_id, seen.time_ns, type(event)
-            if run_id not in known_runs and run_id:
-                self._runs.add(run_id)
-            if time_ns > self._last_ns:
-                self._last_ns = time_ns
-            if time_ns < self._first_ns:
-                self._first_ns = time_ns
-            if seen.missed:
-                self._missed += seen.missed
-                self._losses += 1
-            if seen.truncated:
-                self._truncated += 1
-            if kind is text:
-                self._text_deltas += 1
-            elif kind is thinking:
-                self._thinking_deltas += 1
-            else:
-                self._add_other(seen)
-                continue
-            key = run_id or seen.producer, event.turn
-            turn = turns.get(key) or self._begin_turn(key, None)
-            if turn.losses != self._losses:
-                turn.losses = self._losses
-            elif (last_ns := turn.last_delta_ns) is not None:
-                if time_ns >= last_ns:
+            if type(event) is text and not (seen.missed or seen.truncated):
+                key, time_ns = (event.run_id or seen.producer, event.turn), seen.time_ns
+                if (last_ns := streaming.get(key)) is not None and time_ns >= last_ns:
+                    texts += 1
                     add_gap((time_ns - last_ns) / 1e6)
-            elif turn.asked_ns is not None and time_ns >= turn.asked_ns:
-                turn.first_token_ms = (time_ns - turn.asked_ns) / 1e6
-            turn.last_delta_ns = time_ns
+                    streaming[key] = time_ns
+                    if time_ns > self._last_ns:
+                        self._last_ns = time_ns
+                    continue
+            self._add(seen, 1, seen.time_ns)
+        self._kinds["text.delta"] += texts
 
-    def _add_other(self, seen: po.ObservedEvent) -> None:
-        event = seen.event
-        self._kinds[_name_in(self._kinds, str(seen.kind))] += 1
-        key = seen.run_id or seen.producer, seen.turn or 0
-        match event:
-            case po.TurnStartContext():
-                self._begin_turn(key, seen.time_ns)
-            case po.TurnEndContext():
-                self._end_stream(self._turns.pop(key, None))
-            case po.StreamContext():
-                turn = self._turns.get(key) or self._begin_turn(key, None)
-                turn.model = event.model
-                if is_amount(event.first_token_ms):
-                    turn.first_token_ms = event.first_token_ms
-                self._end_stream(turn)
-            case po.StreamFailureContext() | po.ResponseContext():
-                if open_turn := self._turns.get(key):
-                    open_turn.model = event.model or open_turn.model
-                    open_turn.asked_ns = open_turn.last_delta_ns = None
-            case po.AttemptResetContext():
-                self._turns.pop(key, None)
-                self._begin_turn(key, seen.time_ns)
-            case po.UsageContext():
-                self._add_usage(event, self._turns.get(key))
-            case po.RunEndContext():
-                self._failed_runs += not event.success
-                self._calls.end_run(seen.run_id)
-            case po.GateDecisionContext():
-                self._verdicts[_name_in(self._verdicts, event.verdict)] += 1
-            case po.ToolCallReceivedContext() | po.ToolPreContext() | po.ToolPostContext():
-                self._add_call(seen, event)
-
-    def _begin_turn(self, key: tuple[str, int], asked_ns: int | None) -> _Turn:
-        self._end_stream(self._turns.get(key))
-        turn = self._turns[key] = _Turn(self._losses, asked_ns)
-        if len(self._turns) > _MAX_OPEN_TURNS:
-            self._end_stream(self._turns.popitem(last=False)[1])
-        return turn
-
-    def _end_stream(self, turn: _Turn | None) -> None:
-        if turn is not None:
-            if turn.first_token_ms is not None:
-                self._first_token_ms.add(turn.first_token_ms)
-            turn.asked_ns = turn.last_delta_ns = turn.first_token_ms = None
-
-    def _add_usage(self, usage: po.UsageContext, turn: _Turn | None) -> None:
-        model = usage.model or (turn and turn.model) or "(unknown)"
-        sums = self._models.setdefault(_name_in(self._models, model), {"calls": 0})
-        sums["calls"] += 1
-        for name in TOKEN_FIELDS:
-            if is_amount(tokens := getattr(usage, name)):
-                sums[name] = sums.get(name, 0) + int(tokens)
-
-    def _add_call(self, seen: po.ObservedEvent, event: CallEvent) -> None:
-        call, is_new = self._calls.add(seen, event)
-        tool = self._tools[_name_in(self._tools, call.tool)]
-        if not isinstance(event, po.ToolPostContext):
-            tool.calls += is_new
+    def add_columns(self, columns: po.Columns) -> None:
+        if not len(columns):
             return
-        tool.errors += call.is_error
-        if call.duration_ms is not None:
+        stretches = Stretches(columns)
+        times_ns = columns.time_ns[stretches.order]
+        is_gap = np.ones(len(columns), bool)
+        for seen, begin, end in stretches:
+            is_gap[begin] = False
+            self._add(
+                seen, end - begin, int(times_ns[end - 1]) if end - begin > 1 else seen.time_ns
+            )
+        gaps_ns = np.diff(times_ns)[is_gap[1:]]
+        self._gap_ms.add_many(gaps_ns[gaps_ns >= 0] / 1e6)
+
+    def _add(self, seen: po.ObservedEvent, count: int, last_ns: int) -> None:
+        """An event, or the first of `count` deltas."""
+        event, time_ns, streaming = seen.event, seen.time_ns, self._streaming
+        _, part = self.tracker.add(seen)
+        if seen.missed or len(streaming) > _MAX_OPEN:
+            self._missed += seen.missed
+            streaming.clear()
+        self._truncated += seen.truncated
+        if time_ns < self._first_ns:
+            self._first_ns = time_ns
+        if last_ns > self._last_ns:
+            self._last_ns = last_ns
+        kind = event.kind
+        self._kinds[kind if kind in self._kinds else _name_in(self._kinds, str(kind))] += count
+        if type(part) is TurnState and type(event) is not po.UsageContext:
+            key = event.run_id or seen.producer, part.index
+            before_ns = streaming.pop(key, None)
+            if type(event) in _DELTAS:
+                streaming[key] = last_ns
+                if before_ns is None:
+                    self._note_first_token(part)
+                elif time_ns >= before_ns:
+                    self._gap_ms.add((time_ns - before_ns) / 1e6)
+        if step := self._steps.get(type(event)):
+            step(event, part, time_ns)
+
+    def _note_first_token(self, turn: TurnState) -> None:
+        if turn.first_token_ms is not None and not turn.note:
+            self._first_tokens[turn] = turn.first_token_ms
+            if len(self._first_tokens) > _MAX_OPEN:
+                self._end_reply(None, next(iter(self._first_tokens)), 0)
+
+    def _end_reply(self, event: Any, turn: TurnState, _: int) -> None:
+        waited_ms = self._first_tokens.pop(turn, None)
+        if type(event) is po.StreamContext and is_amount(event.first_token_ms):
+            waited_ms = turn.first_token_ms
+        if waited_ms is not None:
+            self._first_token_ms.add(waited_ms)
+        turn.note = type(event) is not po.TurnStartContext
+
+    def _retry(self, event: po.AttemptResetContext, turn: TurnState, _: int) -> None:
+        self._first_tokens.pop(turn, None)
+        turn.note = False
+
+    def _add_usage(self, usage: po.UsageContext, turn: TurnState, _: int) -> None:
+        model = self._models[_name_in(self._models, usage.model or turn.model or "(unknown)")]
+        model.calls += 1
+        model.usage.add(usage)
+
+    def _add_decision(self, decision: po.GateDecisionContext, call: CallState, _: int) -> None:
+        self._verdicts[_name_in(self._verdicts, str(decision.verdict))] += 1
+
+    def _add_call(self, run: RunState, call: CallState) -> None:
+        self._tools[_name_in(self._tools, call.tool)].calls += 1
+
+    def _add_result(self, result: po.ToolPostContext, call: CallState, time_ns: int) -> None:
+        tool = self._tools[_name_in(self._tools, call.tool)]
+        is_first = call.note is None
+        tool.errors += call.has_failed - bool(call.note)
+        call.note = call.has_failed
+        if is_first and call.duration_ms is not None:
             tool.duration_ms.add(call.duration_ms)
-        elif call.started_ns is not None and seen.time_ns >= call.started_ns:
-            tool.duration_ms.add((seen.time_ns - call.started_ns) / 1e6)
+        elif is_first and call.began_ns is not None and time_ns > call.began_ns:
+            tool.duration_ms.add((time_ns - call.began_ns) / 1e6)
+
+    def _end_run(self, run: RunState) -> None:
+        self._outcomes["running" if run.was_given_up else run.outcome] += 1
+        if run.started_ns is None and hash(run.id) in self._given_up:
+            self._given_up.remove(hash(run.id))
+            self._outcomes["running"] -= 1
+        if run.was_given_up:
+            self._given_up.add(hash(run.id))
 
     def report(self, orphaned: int, damaged_lines: int) -> dict[str, Any]:
-        for turn in self._turns.values():
-            self._end_stream(turn)
-        deltas = {"text.delta": self._text_deltas, "thinking.delta": self._thinking_deltas}
-        kinds = self._kinds + collections.Counter(deltas)
+        for turn in list(self._first_tokens):
+            self._end_reply(None, turn, 0)
+        for run in self.tracker.open.values():
+            self._end_run(run)
+        kinds, outcomes, total = +self._kinds, self._outcomes, Usage()
         models, tools = sorted(self._models.items()), sorted(self._tools.items())
+        for _, model in models:
+            total.add(model.usage)
         return {
             "events": kinds.total(),
             "first_ts": utc_time(self._first_ns) if kinds else None,
             "last_ts": utc_time(self._last_ns) if kinds else None,
             "seconds": (self._last_ns - self._first_ns) / 1e9 if kinds else None,
-            "runs": self._runs.count(),
-            "failed_runs": self._failed_runs,
+            "runs": sum(outcomes.values()),
+            "failed_runs": outcomes["failure"] + outcomes["cancelled"],
+            "outcomes": outcomes,
             "turns": kinds["turn.start"],
-            **{name: sum(sums.get(name, 0) for _, sums in models) for name in TOKEN_FIELDS},
+            **{name: total[name] or 0 for name in TOKEN_FIELDS},
             "tool_calls": sum(tool.calls for _, tool in tools),
             "tool_errors": sum(tool.errors for _, tool in tools),
             "missed": self._missed + orphaned,
@@ -187,10 +204,7 @@ class Tally:
             "damaged_lines": damaged_lines,
             "first_token_ms": self._first_token_ms.summary(),
             "token_gap_ms": self._gap_ms.summary(),
-            "models": {
-                model: {name: sums.get(name) for name in ("calls", *TOKEN_FIELDS)}
-                for model, sums in models
-            },
+            "models": {name: {"calls": one.calls, **one.usage.to_record()} for name, one in models},
             "tools": {
                 name: {**vars(tool), "duration_ms": tool.duration_ms.summary()}
                 for name, tool in tools

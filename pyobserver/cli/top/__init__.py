@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int | None:
         os.stat(os.path.expanduser(args.source.name))
     if not (os.isatty(0) and sys.stdout.isatty()):
         raise UserError("top needs a terminal: for a pipe or a file, use tail or stats")
-    with args.source.open(follow=True) as events, BoardFeed(events, args.source.name) as feed:
+    with args.source.open(follow=True) as events, BoardFeed(events) as feed:
         dashboard = Dashboard(args.source, feed)
         dashboard.run()
     if feed.error is not None:

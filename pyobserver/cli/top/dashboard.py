@@ -13,22 +13,22 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import DataTable, Footer, Sparkline, Static
 
-from pyobserver.cli.calls import Call
-from pyobserver.cli.describe import OUTCOME_STYLES, verdict_style
+from pyobserver.cli.describe import OUTCOME_STYLES, RUN_STYLES, RUN_WORDS, rulings, verdict_style
 from pyobserver.cli.formats import amount, duration, preview, short_id
 from pyobserver.cli.sources import Source
 from pyobserver.cli.terminal import harmless, harmless_lines
 from pyobserver.cli.top.board import Board, Producer, Run
 from pyobserver.cli.top.feed import BoardFeed
 from pyobserver.cli.top.processes import Load, Processes
+from pyobserver.runs import CallState
 
 # Drawing the tables costs more than reading a busy hub, and holds the GIL against the reader.
 _REFRESH_S = 1.0
 _SHOWN_RUNS = 100
 _SHOWN_CALLS = 30
-_STATE_STYLES = {"live": "green", "failed": "red", "lost": "red", "gone": "yellow"}
+_STATE_STYLES = {"live": "green", "lost": "red"}
 _PRODUCER_COLUMNS = {"pid": 7, "state": 5, "CPU": 5, "memory": 9, "events": 11, "missed": 11}
-_RUN_COLUMNS = {"run": 8, "state": 6, "turn": 4, "tokens": 11, "first token": 11}
+_RUN_COLUMNS = {"run": 8, "state": 9, "turn": 4, "tokens": 9, "first token": 11}
 _CALL_COLUMNS = {"run": 8, "tool": 14, "verdict": 9, "outcome": 10, "time": 8}
 _FIGURES = {"CPU", "memory", "events", "missed", "turn", "tokens", "first token", "time"}
 
@@ -155,7 +155,7 @@ class Dashboard(App[None]):
                 runs.append(chosen)
             run_rows: Rows = {run.id: _run_row(run) for run in runs}
             calls = list(reversed(board.calls))[:_SHOWN_CALLS]
-            call_rows: Rows = {str(place): _call_row(call) for place, call in enumerate(calls)}
+            call_rows: Rows = {str(place): _call_row(*call) for place, call in enumerate(calls)}
             producer_rows: Rows = {
                 name: _producer_row(name, board.producers.get(name, Producer()), loads)
                 for name in [*loads, *reversed(board.producers)]
@@ -191,7 +191,7 @@ class Dashboard(App[None]):
 
 
 def _summary(board: Board) -> Text:
-    live = sum(run.state == "live" and bool(run.id) for run in board.runs.values())
+    live = sum(run.state.outcome == "running" and bool(run.id) for run in board.runs.values())
     waits = [run.first_token_ms for run in board.runs.values() if run.first_token_ms is not None]
     p50, p99 = np.percentile(waits, [50, 99]) if waits else (None, None)
     missed = board.missed + board.orphaned
@@ -209,20 +209,18 @@ def _summary(board: Board) -> Text:
 
 def _run_row(run: Run) -> list[Text]:
     figures = amount(run.turn), amount(run.tokens), duration(run.first_token_ms)
-    state = _cell(run.state, _STATE_STYLES.get(run.state, "dim"))
+    outcome = run.state.outcome
+    state = _cell(RUN_WORDS.get(outcome, outcome), RUN_STYLES[outcome].replace("bold", "dim"))
     return [_cell(short_id(run.id)), state, *map(_figure, figures)]
 
 
-def _call_row(call: Call) -> list[Text]:
+def _call_row(run_id: str, call: CallState) -> list[Text]:
     outcome = _cell(call.outcome, OUTCOME_STYLES[call.outcome])
-    if call.outcome == "unfinished" and not (call.was_started or call.verdicts):
-        outcome = _cell("requested", "dim")
-    elif not call.is_over and not call.is_decided:
-        outcome = _cell("running", "cyan")
-    verdict = _cell(call.verdict.replace("confirmation_requested", "asking") or "-")
-    verdict.stylize(verdict_style(call.verdict) if call.verdict else "dim")
+    ruling = str(rulings(call)[-1].verdict) if call.decisions else ""
+    verdict = _cell(ruling.replace("confirmation_requested", "asking") or "-")
+    verdict.stylize(verdict_style(ruling) if ruling else "dim")
     took = _figure(duration(call.duration_ms))
-    return [_cell(short_id(call.run_id)), _cell(call.tool), verdict, outcome, took]
+    return [_cell(short_id(run_id)), _cell(call.tool), verdict, outcome, took]
 
 
 def _producer_row(name: str, producer: Producer, loads: dict[str, Load | None]) -> list[Text]:

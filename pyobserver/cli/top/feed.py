@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from pyobserver import HubClosed, Subscription, list_hubs
+from pyobserver import HubClosed, Subscription
 from pyobserver.cli.sources import Events
 from pyobserver.cli.top.board import Board
 
@@ -16,7 +16,6 @@ _IDLE_S = 0.1
 _MAX_ROWS, _MIN_ROWS = 65_536, 256
 # How long one batch may keep the board from the screen.
 _SLICE_S = 0.02
-_ROLL_CALL_S = 1.0
 
 
 class _LatestNotice(logging.Handler):
@@ -28,28 +27,11 @@ class _LatestNotice(logging.Handler):
         self.text = f"{time.strftime('%H:%M:%S')} {record.getMessage()}"
 
 
-class _Departures:
-    """Producers that were open and are no more. No event tells of one that closes its hub."""
-
-    def __init__(self, hub_name: str | None) -> None:
-        self.gone: set[str] = set()
-        self._hub_name = hub_name
-        self._open: set[str] = set()
-        self._due = 0.0
-
-    def look(self) -> None:
-        if time.monotonic() >= self._due:
-            hubs = [hub for hub in list_hubs() if hub.name == self._hub_name]
-            now = {one.producer for hub in hubs for one in hub.producers if one.state != "closed"}
-            self.gone |= self._open - now
-            self._open, self._due = now, time.monotonic() + _ROLL_CALL_S
-
-
 class BoardFeed:
     """`error` is what stopped the reading, if anything did. `notice.text` is the last warning."""
 
-    def __init__(self, events: Events, hub_name: str | None = None) -> None:
-        self._events, self._hub_name = events, hub_name
+    def __init__(self, events: Events) -> None:
+        self._events = events
         self._board = Board()
         self._lock = threading.Lock()
         self._is_wanted = self._is_stopped = False
@@ -89,18 +71,14 @@ class BoardFeed:
         self.has_ended = True
 
     def _read_columns(self, subscription: Subscription) -> None:
-        rows, departures = _MIN_ROWS, _Departures(self._hub_name)
+        rows = _MIN_ROWS
         while not self._is_stopped:
-            departures.look()
             columns = subscription.recv_columns(rows, _IDLE_S)
             with self._lock:
                 began = time.thread_time()
                 self._board.add_columns(columns)
                 cost_s = time.thread_time() - began
                 is_behind = len(columns) == rows
-                if not is_behind and departures.gone:
-                    self._board.end_runs_of(departures.gone)
-                    departures.gone.clear()
             if cost_s > _SLICE_S:
                 rows = max(rows // 2, _MIN_ROWS)
             elif is_behind:
@@ -119,6 +97,8 @@ class BoardFeed:
             self._rest(0)
 
     def _note_losses(self) -> None:
+        with self._lock:
+            self._board.tracker.consult(self._events.reader)
         self._board.orphaned, self._board.damaged = self._events.orphaned, self._events.damaged
 
     def _rest(self, seconds: float) -> None:

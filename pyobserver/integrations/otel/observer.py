@@ -1,16 +1,16 @@
-"""Finds the run of each event, and ends the runs whose own end will never come."""
+"""Opens and ends the span of each run."""
 
 from __future__ import annotations
 
 import collections
 import threading
-import weakref
-from dataclasses import dataclass
+from typing import cast
 
 from opentelemetry import metrics, trace
 
 from pyobserver import (
     EventObserver,
+    EventReader,
     ObservedEvent,
     ProducerLostContext,
     RunEndContext,
@@ -23,22 +23,12 @@ from pyobserver.integrations.otel import names, values
 from pyobserver.integrations.otel.instruments import Instruments
 from pyobserver.integrations.otel.run_trace import END_UNSEEN, RunTrace, failure_of
 from pyobserver.integrations.otel.values import Failure
+from pyobserver.runs import RunState, RunTracker
 
-_IGNORED = frozenset({ToolCallReceivedContext, UserEventContext, Unknown})
+_IGNORED = frozenset(
+    {RunStartContext, RunEndContext, ToolCallReceivedContext, UserEventContext, Unknown}
+)
 _KEPT_ENDED_RUNS = 4096
-
-
-class _Losses:
-    """Of one producer. It lives as long as a run of that producer is open."""
-
-    missed = 0
-
-
-@dataclass
-class _Run:
-    trace: RunTrace
-    losses: _Losses
-    missed_before: int
 
 
 class OpenTelemetryObserver(EventObserver):
@@ -63,124 +53,118 @@ class OpenTelemetryObserver(EventObserver):
         if max_open_runs < 1:
             raise ValueError(f"max_open_runs must be at least 1, not {max_open_runs}")
         self._to = Instruments(tracer_provider, meter_provider, content, provider, agent_name)
-        self._max_open_runs = max_open_runs
         self._lock = threading.RLock()
-        # By producer and run, since two processes may well choose one id.
-        self._runs: collections.OrderedDict[tuple[str, str], _Run] = collections.OrderedDict()
-        self._owners: dict[str, str] = {}
+        self._ending: list[RunState] = []
+        self._runs = RunTracker(
+            self._ending.append, keep=None, history=False, max_open=max_open_runs
+        )
         self._ended: collections.OrderedDict[str, trace.SpanContext] = collections.OrderedDict()
-        self._losses: weakref.WeakValueDictionary[str, _Losses] = weakref.WeakValueDictionary()
+        # The events outside any run, or after the end of theirs.
+        self._strays: dict[RunState, None] = {}
 
     def on_missed(self, count: int, /) -> None:
         self._to.missed.add(count)
 
     def on_event(self, seen: ObservedEvent, /) -> None:
-        event = seen.event
         with self._lock:
-            if seen.missed and (losses := self._losses.get(seen.producer)):
-                losses.missed += seen.missed
-            if type(event) is ProducerLostContext:
-                self._lose(seen, event.pid)
-            elif type(event) is RunStartContext:
-                self._start(seen, event)
-            elif type(event) is RunEndContext:
-                key = self._key_of(seen)
-                reason = values.attributes({names.STOP_REASON: event.stop_reason})
-                self._runs[key].trace.span.set_attributes(reason)
-                self._end(key, seen.time_ns, failure_of(event))
-            elif type(event) not in _IGNORED:
-                self._runs[self._key_of(seen)].trace.add(seen)
+            run, part = self._runs.add(seen)
+            if run is None:
+                self._to.lost.add(1)
+                pid = cast(ProducerLostContext, seen.event).pid
+                failure = Failure("ProducerLost", values.text(f"its process, {pid}, died"))
+                self._end_producer(seen.producer, seen.time_ns, failure)
+                return
+            if type(seen.event) not in _IGNORED:
+                (run.note or self._begin(run)).add(seen, part)
+            elif run.note is None and run.id in self._runs.open:
+                self._begin(run)
+            if self._ending:
+                self._end_runs()
 
-    def _key_of(self, seen: ObservedEvent) -> tuple[str, str]:
-        key = seen.producer, seen.run_id
-        if key not in self._runs:
-            # The child of a fork goes on with its parent's run.
-            if seen.run_id in self._owners:
-                key = self._owners[seen.run_id], seen.run_id
-            else:
-                self._start(seen, None)
-        self._runs.move_to_end(key)
-        return key
+    def on_producer_end(self, producer: str, /) -> None:
+        with self._lock:
+            self._runs.on_producer_end(producer)
+            self._end_producer(producer, 0, END_UNSEEN)
 
-    def _start(self, seen: ObservedEvent, start: RunStartContext | None) -> None:
-        key = seen.producer, seen.run_id
-        if key in self._runs or len(self._runs) >= self._max_open_runs:
-            self._end(key if key in self._runs else next(iter(self._runs)), 0, END_UNSEEN)
+    def find_missed_ends(self, reader: EventReader) -> None:
+        """As that of a `RunTracker`."""
+        with self._lock:
+            self._runs.find_missed_ends(reader)
+            self._end_runs()
+
+    def _begin(self, run: RunState) -> RunTrace:
         common = values.attributes(
-            {
-                names.RUN_ID: seen.run_id,
-                names.GEN_AI_CONVERSATION_ID: start.session_id if start else None,
-            }
+            {names.RUN_ID: run.id, names.GEN_AI_CONVERSATION_ID: run.session_id}
         )
         span: trace.Span
-        if start is None and (not seen.run_id or seen.run_id in self._ended):
-            span = trace.NonRecordingSpan(self._ended.get(seen.run_id, trace.INVALID_SPAN_CONTEXT))
+        if self._runs.open.get(run.id) is run or run in self._ending:
+            span = self._start_span(run, common)
         else:
-            span = self._start_span(seen, start, common)
-        losses = self._losses.setdefault(seen.producer, _Losses())
-        missed_before = losses.missed - (0 if start else seen.missed)
-        run = RunTrace(self._to, span, common, seen.time_ns)
-        self._runs[key] = _Run(run, losses, missed_before)
-        if seen.run_id:
-            self._owners[seen.run_id] = seen.producer
+            span = trace.NonRecordingSpan(self._ended.get(run.id, trace.INVALID_SPAN_CONTEXT))
+            self._strays[run] = None
+            if len(self._strays) > _KEPT_ENDED_RUNS:
+                self._end_stray(next(iter(self._strays)))
+        run.note = spans = RunTrace(self._to, span, common, run.first_ns)
+        return spans
 
-    def _start_span(
-        self, seen: ObservedEvent, start: RunStartContext | None, common: values.Attributes
-    ) -> trace.Span:
-        to, start_ns = self._to, seen.time_ns
-        if isinstance(seen.event, RunEndContext):
-            start_ns = max(start_ns - (values.nanoseconds(seen.event.duration_ms) or 0), 0)
-        parent_id = start.parent_run_id if start else None
+    def _start_span(self, run: RunState, common: values.Attributes) -> trace.Span:
+        to, parent_id = self._to, run.parent_run_id or ""
         attributes = common | values.attributes(
             {
                 names.GEN_AI_OPERATION_NAME: names.INVOKE_AGENT,
                 names.GEN_AI_PROVIDER_NAME: to.provider,
                 names.GEN_AI_AGENT_NAME: to.agent_name,
-                names.PRODUCER: seen.producer,
+                names.PRODUCER: run.producer,
                 names.PARENT_RUN_ID: parent_id,
-                names.START_UNSEEN: None if start else True,
+                names.START_UNSEEN: run.started_ns is None or None,
             }
         )
-        parent = self._span_of(seen.producer, parent_id) if parent_id else None
+        parent = self._span_of(parent_id)
         return to.tracer.start_span(
             f"{names.INVOKE_AGENT} {to.agent_name}".rstrip(),
             None if parent is None else trace.set_span_in_context(parent),
             attributes=attributes,
-            start_time=start_ns,
+            start_time=max(run.first_ns - (values.nanoseconds(run.duration_ms) or 0), 0),
         )
 
-    def _span_of(self, producer: str, run_id: str) -> trace.Span | None:
-        for owner in (producer, self._owners.get(run_id, producer)):
-            if run := self._runs.get((owner, run_id)):
-                return run.trace.span
+    def _span_of(self, run_id: str) -> trace.Span | None:
+        if (run := self._runs.open.get(run_id)) and run.note:
+            return run.note.span  # type: ignore[no-any-return]
         return trace.NonRecordingSpan(self._ended[run_id]) if run_id in self._ended else None
 
-    def _end(self, key: tuple[str, str], time_ns: int, failure: Failure | None) -> None:
-        run = self._runs.pop(key)
-        producer, run_id = key
-        if self._owners.get(run_id) == producer:
-            del self._owners[run_id]
-        if run_id:
-            self._ended[run_id] = run.trace.span.get_span_context()
+    def _end_runs(self, time_ns: int = 0, if_lost: Failure = END_UNSEEN) -> None:
+        while self._ending:
+            run = self._ending[0]
+            spans: RunTrace = run.note or self._begin(run)
+            del self._ending[0]
+            run.note, self._ended[run.id] = None, spans.span.get_span_context()
             if len(self._ended) > _KEPT_ENDED_RUNS:
                 self._ended.popitem(last=False)
-        if missed := run.losses.missed - run.missed_before:
-            run.trace.span.set_attribute(names.MISSED, min(missed, 2**63 - 1))
-        run.trace.end(time_ns, failure)
-
-    def _lose(self, seen: ObservedEvent, pid: int) -> None:
-        self._to.lost.add(1)
-        failure = Failure("ProducerLost", values.text(f"its process, {pid}, died"))
-        for key, run in list(self._runs.items()):
-            if key[0] == seen.producer:
-                self._end(key, seen.time_ns, failure)
+            missed = min(run.missed, 2**63 - 1) or None
+            reason = None if run.ended_ns is None else run.stop_reason
+            facts = {names.OUTCOME: run.outcome, names.STOP_REASON: reason, names.MISSED: missed}
+            spans.span.set_attributes(values.attributes(facts))
+            if run.ended_ns is None:
+                spans.end(time_ns, if_lost)
             else:
-                run.trace.end_tools(seen.time_ns, failure, seen.producer)
+                spans.end(run.ended_ns, failure_of(run.outcome == "success", run))
+
+    def _end_producer(self, producer: str, time_ns: int, failure: Failure) -> None:
+        self._end_runs(time_ns, failure)
+        for run in (*self._runs.open.values(), *self._strays):
+            if run.note:
+                run.note.end_tools(time_ns, failure, producer)
+
+    def _end_stray(self, run: RunState) -> None:
+        del self._strays[run]
+        run.note.end(0, None)
+        run.note = None
 
     def close(self) -> None:
         """End what is still open, at the time of its last event."""
         with self._lock:
-            for key, run in list(self._runs.items()):
-                # Events outside a run have no end to wait for.
-                has_span = not isinstance(run.trace.span, trace.NonRecordingSpan)
-                self._end(key, 0, END_UNSEEN if has_span else None)
+            self._ending += self._runs.open.values()
+            self._runs.reset()
+            self._end_runs()
+            for run in list(self._strays):
+                self._end_stray(run)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.trace import Span
@@ -14,18 +14,13 @@ from pyobserver.integrations.otel import names, values
 from pyobserver.integrations.otel.instruments import Instruments
 from pyobserver.integrations.otel.model_call import ModelCall, Report
 from pyobserver.integrations.otel.values import Attributes, Failure
+from pyobserver.runs import CallState, RunState
 
 _MAX_OPEN = 1024
 END_UNSEEN = Failure("EndUnseen", "its end never reached the observer")
 # Free text, which may quote a prompt or a tool's input.
 _CONTENT_FIELDS = {"data", "pattern", "reason"}
 _FIELDS_TOLD_ELSEWHERE = {"run_id", "time_ns", "session_id"}
-
-
-class _Tool(NamedTuple):
-    span: Span
-    producer: str
-    start_ns: int
 
 
 class RunTrace:
@@ -37,9 +32,9 @@ class RunTrace:
         self._to, self._common = to, common
         self._parent = trace.set_span_in_context(span) if span.get_span_context().is_valid else None
         self._calls: dict[int | None, ModelCall] = {}
-        self._tools: dict[str, _Tool] = {}
+        self._tools: dict[CallState, Span] = {}
 
-    def add(self, seen: ObservedEvent) -> None:
+    def add(self, seen: ObservedEvent, part: Any) -> None:
         event, time_ns = seen.event, seen.time_ns
         if time_ns > self.latest_ns:
             self.latest_ns = time_ns
@@ -54,18 +49,18 @@ class RunTrace:
                 call = self._next_call(event.turn, time_ns)
                 call.earliest_ns, call.query = time_ns, query
             case pyobserver.TurnEndContext():
-                self._end_call(event.turn, time_ns, failure_of(event))
+                self._end_call(event.turn, time_ns, failure_of(event.success, event))
             case pyobserver.AttemptResetContext():
                 self._retry(event.turn, time_ns)
                 self._note(self.span, seen)
             case pyobserver.ToolPreContext():
-                self._start_tool(event, seen.producer, time_ns)
+                self._start_tool(part, event.input, time_ns)
             case pyobserver.ToolPostContext():
-                self._end_tool(event, seen.producer, time_ns)
+                self._end_tool(part, event, time_ns)
             case pyobserver.GateDecisionContext():
-                if tool := self._tools.get(event.call_id):
-                    tool.span.set_attribute(names.VERDICT, values.text(event.verdict))
-                self._note(tool.span if tool else self.span, seen)
+                if span := self._tools.get(part):
+                    span.set_attribute(names.VERDICT, values.text(event.verdict))
+                self._note(span or self.span, seen)
             case _ if isinstance(event, Report):
                 call = self._calls.get(event.turn)
                 if call is None or call.has(event):
@@ -104,40 +99,48 @@ class RunTrace:
             call.write(self._to, self._parent, common, end_ns)
         return call
 
-    def _start_tool(self, event: pyobserver.ToolPreContext, producer: str, time_ns: int) -> _Tool:
-        if event.call_id in self._tools or len(self._tools) >= _MAX_OPEN:
-            stale = event.call_id if event.call_id in self._tools else next(iter(self._tools))
-            values.end_span(self._tools.pop(stale).span, time_ns, END_UNSEEN)
-        if call := self._calls.get(event.turn):
+    def _start_tool(self, tool: CallState, given: object, time_ns: int) -> None:
+        # Its span was made when its result was read, which came first.
+        if tool.note:
+            return
+        if len(self._tools) >= _MAX_OPEN:
+            self._close_tool(next(iter(self._tools)), time_ns, END_UNSEEN)
+        if call := self._calls.get(tool.turn):
             call.has_led_to_tool = True
         attributes = self._common | values.attributes(
             {
                 names.GEN_AI_OPERATION_NAME: names.EXECUTE_TOOL,
-                names.GEN_AI_TOOL_NAME: event.tool,
-                names.GEN_AI_TOOL_CALL_ID: event.call_id,
-                names.TURN: event.turn,
+                names.GEN_AI_TOOL_NAME: tool.tool,
+                names.GEN_AI_TOOL_CALL_ID: tool.call_id,
+                names.TURN: tool.turn,
             }
         )
-        if self._to.content and event.input is not None:
-            attributes[names.GEN_AI_TOOL_CALL_ARGUMENTS] = values.content(event.input)
-        name = f"{names.EXECUTE_TOOL} {values.text(event.tool)}"
-        span = self._to.tracer.start_span(
+        if self._to.content and given is not None:
+            attributes[names.GEN_AI_TOOL_CALL_ARGUMENTS] = values.content(given)
+        name, tool.note = f"{names.EXECUTE_TOOL} {values.text(tool.tool)}", True
+        self._tools[tool] = self._to.tracer.start_span(
             name, self._parent, attributes=attributes, start_time=time_ns
         )
-        return self._tools.setdefault(event.call_id, _Tool(span, producer, time_ns))
 
-    def _end_tool(self, event: pyobserver.ToolPostContext, producer: str, time_ns: int) -> None:
-        if event.call_id not in self._tools:
-            start = pyobserver.ToolPreContext(event.turn, event.call_id, event.tool)
+    def _end_tool(self, tool: CallState, event: pyobserver.ToolPostContext, time_ns: int) -> None:
+        if not tool.note:
             start_ns = max(time_ns - (values.nanoseconds(event.duration_ms) or 0), 0)
-            self._start_tool(start, producer, start_ns).span.set_attribute(names.START_UNSEEN, True)
-        tool = self._tools.pop(event.call_id)
+            self._start_tool(tool, None, start_ns)
+            self._tools[tool].set_attribute(names.START_UNSEEN, True)
+        if (span := self._tools.get(tool)) is None:
+            return
         if self._to.content and event.output is not None:
-            tool.span.set_attribute(names.GEN_AI_TOOL_CALL_RESULT, values.content(event.output))
-        failure = Failure.of_tool(event.output, self._to.content) if event.is_error else None
-        values.end_span(tool.span, max(time_ns, tool.start_ns), failure)
+            span.set_attribute(names.GEN_AI_TOOL_CALL_RESULT, values.content(event.output))
+        failure = Failure.of_tool(event.output, self._to.content) if tool.has_failed else None
+        self._close_tool(tool, time_ns, failure)
         if call := self._calls.get(event.turn):
             call.tool_ended(time_ns)
+
+    def _close_tool(self, tool: CallState, time_ns: int, failure: Failure | None) -> None:
+        span, outcome = self._tools.pop(tool), tool.outcome
+        span.set_attribute(names.OUTCOME, outcome)
+        is_paused = outcome == "waiting" and tool.is_over
+        values.end_span(span, max(time_ns, tool.began_ns or 0), None if is_paused else failure)
 
     def _note(self, span: Span, seen: ObservedEvent) -> None:
         if not span.is_recording():
@@ -156,9 +159,9 @@ class RunTrace:
         span.add_event(str(seen.kind), attributes, seen.time_ns)
 
     def end_tools(self, time_ns: int, failure: Failure, producer: str | None = None) -> None:
-        for call_id, tool in list(self._tools.items()):
+        for tool in list(self._tools):
             if producer in (None, tool.producer):
-                values.end_span(self._tools.pop(call_id).span, max(time_ns, tool.start_ns), failure)
+                self._close_tool(tool, time_ns or self.latest_ns, failure)
 
     def end(self, time_ns: int, failure: Failure | None) -> None:
         time_ns = max(time_ns, self.latest_ns)
@@ -168,8 +171,8 @@ class RunTrace:
         values.end_span(self.span, time_ns, failure)
 
 
-def failure_of(end: pyobserver.RunEndContext | pyobserver.TurnEndContext) -> Failure | None:
+def failure_of(success: bool, end: RunState | pyobserver.TurnEndContext) -> Failure | None:
     """Being cancelled is no error."""
-    if end.success or (end.stop_reason == "cancelled" and not end.error):
+    if success or (end.stop_reason == "cancelled" and not end.error):
         return None
     return Failure.of(end.error)

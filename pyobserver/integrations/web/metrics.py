@@ -12,11 +12,14 @@ from prometheus_client.registry import Collector
 
 import pyobserver as po
 from pyobserver.integrations.web.stream import EventStream
+from pyobserver.runs import CallState, RunState, RunTracker, TurnState
 
 _MAX_VALUES = 50
 _MAX_LABEL_CHARS = 100
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 _KINDS = frozenset(kind.value for kind in po.EventKind)
+_DELTAS = (po.TextDeltaContext, po.ThinkingDeltaContext)
+_MAX_OPEN_RUNS = 50_000
 _TOKEN_TYPES = ("input", "output", "cached_input", "cache_write", "reasoning")
 
 
@@ -68,14 +71,14 @@ class Metrics:
         self._first_s = seconds("first_token", "Time to a reply's first token.", "model")
         self._call_s = seconds("model_call_duration", "Length of a model call.", "model")
         self._tool_s = seconds("tool_duration", "Length of a tool call.", "tool")
-        self._handlers: dict[type, Callable[[Any], None]] = {
-            po.RunEndContext: self._on_run_end,
+        self._tracker = RunTracker(self._on_end, keep=None, history=False, max_open=_MAX_OPEN_RUNS)
+        self._handlers: dict[type, Callable[[Any, Any], None]] = {
             po.StreamContext: self._on_stream_success,
             po.StreamFailureContext: self._on_stream_failure,
             po.UsageContext: self._on_usage,
             po.ToolPostContext: self._on_tool_post,
             po.GateDecisionContext: self._on_gate_decision,
-            po.ProducerLostContext: lambda _: self._lost.inc(),
+            po.ProducerLostContext: lambda *_: self._lost.inc(),
         }
 
     def watch(self, stream: EventStream) -> None:
@@ -86,35 +89,40 @@ class Metrics:
         for kind, count in collections.Counter([seen.kind for seen in batch if seen.seq]).items():
             self._events.labels(kind if kind in _KINDS else "unknown").inc(count)
         for seen in batch:
-            if handler := self._handlers.get(type(seen.event)):
-                handler(seen.event)
+            if type(seen.event) not in _DELTAS or seen.missed:
+                _, part = self._tracker.add(seen)
+                if handler := self._handlers.get(type(seen.event)):
+                    handler(seen.event, part)
 
-    def _on_run_end(self, ctx: po.RunEndContext) -> None:
-        failure = ctx.stop_reason if ctx.stop_reason in ("cancelled", "lost") else "failure"
-        self._runs.labels("success" if ctx.success else failure).inc()
-        _observe_ms(self._run_s, None, ctx.duration_ms)
+    def _on_end(self, run: RunState) -> None:
+        # The feed makes an end for each run that is lost, so one that was given up has another.
+        if not run.was_given_up:
+            self._runs.labels(run.outcome).inc()
+            _observe_ms(self._run_s, None, run.duration_ms)
 
-    def _on_stream_success(self, ctx: po.StreamContext) -> None:
-        model = self._model(ctx.model)
+    def _on_stream_success(self, ctx: po.StreamContext, turn: TurnState) -> None:
+        model = self._model(turn.model)
         self._calls.labels(model, "success").inc()
         _observe_ms(self._first_s, model, ctx.first_token_ms)
         _observe_ms(self._call_s, model, ctx.duration_ms)
 
-    def _on_stream_failure(self, ctx: po.StreamFailureContext) -> None:
-        self._calls.labels(self._model(ctx.model), "failure").inc()
+    def _on_stream_failure(self, ctx: po.StreamFailureContext, turn: TurnState) -> None:
+        self._calls.labels(self._model(turn.model), "failure").inc()
 
-    def _on_usage(self, ctx: po.UsageContext) -> None:
-        model = self._model(ctx.model)
+    def _on_usage(self, ctx: po.UsageContext, turn: TurnState) -> None:
+        model = self._model(ctx.model or turn.model)
         for name in _TOKEN_TYPES:
             if _is_amount(count := getattr(ctx, f"{name}_tokens")):
                 self._tokens.labels(model, name).inc(count)
 
-    def _on_tool_post(self, ctx: po.ToolPostContext) -> None:
-        tool = self._tool(ctx.tool)
-        self._tools.labels(tool, "error" if ctx.is_error else "success").inc()
-        _observe_ms(self._tool_s, tool, ctx.duration_ms)
+    def _on_tool_post(self, ctx: po.ToolPostContext, call: CallState) -> None:
+        # A counter cannot take anything back, so a call counts at its first result.
+        if not call.note and call.outcome != "waiting":
+            tool, call.note = self._tool(call.tool), True
+            self._tools.labels(tool, "error" if call.has_failed else "success").inc()
+            _observe_ms(self._tool_s, tool, call.duration_ms)
 
-    def _on_gate_decision(self, ctx: po.GateDecisionContext) -> None:
+    def _on_gate_decision(self, ctx: po.GateDecisionContext, call: CallState) -> None:
         self._verdicts.labels(self._tool(ctx.tool), self._verdict(ctx.verdict)).inc()
 
 

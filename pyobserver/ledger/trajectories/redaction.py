@@ -40,6 +40,11 @@ class RunRedaction:
         _, shown = readable(seen, row, result)
         return cast(_Event, shown if type(shown) is type(event) else readable(seen, row, None)[1])
 
+    def deltas(self, first: ObservedEvent, text: str) -> Any:
+        """They are redacted as one, since a secret may be split over them."""
+        event: Any = first.event
+        return self.event(first, event.__replace__(delta=text)).delta if self._redact else text
+
     def record(self, record: Row) -> Row:
         if self._redact is None:
             return record

@@ -1,0 +1,9 @@
+"""The one fold of events into runs, turns and calls. Whatever shows a run asks it."""
+
+from pyobserver.runs.calls import CallState
+from pyobserver.runs.state import RunState
+from pyobserver.runs.tracker import RunTracker
+from pyobserver.runs.turns import TurnState
+from pyobserver.runs.usage import Usage
+
+__all__ = ["CallState", "RunState", "RunTracker", "TurnState", "Usage"]

@@ -1,0 +1,67 @@
+"""A run as its record in `trajectory.jsonl`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from pyobserver.events.observed import ObservedEvent
+from pyobserver.events.timestamps import format_time
+from pyobserver.runs.calls import FINISHED, CallState
+from pyobserver.runs.turns import TurnState
+
+if TYPE_CHECKING:
+    from pyobserver.runs.state import RunState
+
+RECORD_VERSION = 1
+
+Record = dict[str, Any]
+Show = Callable[[ObservedEvent, str], Any]
+"""Gives what a record holds of a streamed text, from its first delta and the whole."""
+
+
+def _fields(state: object, *names: str) -> Record:
+    return {name: getattr(state, name) for name in names}
+
+
+def record_of(run: RunState, show: Show) -> Record:
+    return {
+        "v": RECORD_VERSION,
+        "run_id": run.id if run._shown_id is None else run._shown_id,
+        **_fields(run, "session_id", "parent_run_id", "metadata"),
+        "started_at": None if run.started_ns is None else format_time(run.started_ns),
+        "ended_at": None if run.ended_ns is None else format_time(run.ended_ns),
+        **_fields(run, "outcome", "error", "stop_reason", "duration_ms", "total_turns"),
+        "usage": run.usage.to_record(),
+        "missed": run.missed,
+        "turns": [_turn(turn, show) for turn in run.turns],
+        "tool_calls": [_call(call) for call in run.calls if call.turn is None],
+    }
+
+
+def _turn(turn: TurnState, show: Show) -> Record:
+    responses = list(turn._responses)
+    if streamed := list(turn._streamed.items()):
+        texts = {name: show(first, "".join(deltas)) for name, (first, deltas) in streamed}
+        responses.append({"text": "", "thinking": "", "stop_reason": None, "model": ""} | texts)
+    return {
+        "turn": turn.index,
+        "query": turn.query,
+        "responses": responses,
+        "tool_calls": [_call(call) for call in turn.calls],
+        "usage": turn.usage.to_record(),
+        **_fields(turn, "success", "error"),
+        "stop_reason": turn._end_reason,
+        "duration_ms": turn.duration_ms,
+    }
+
+
+def _call(call: CallState) -> Record:
+    decisions = [_fields(one, "verdict", "reason", "rule", "actor") for one in call.decisions]
+    return {
+        **_fields(call, "call_id", "tool", "input"),
+        "verdict": decisions[-1]["verdict"] if decisions else None,
+        "decisions": decisions,
+        "finished": bool(call._stages & FINISHED),
+        **_fields(call, "output", "is_error", "duration_ms"),
+    }

@@ -1,0 +1,79 @@
+"""The state of a run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pyobserver.events.contexts import RunEndContext
+from pyobserver.host.handles import CANCELLED
+from pyobserver.runs.calls import CallIndex, CallState
+from pyobserver.runs.turns import TurnState
+from pyobserver.runs.usage import Usage
+
+
+@dataclass(eq=False, slots=True)
+class Producer:
+    """`is_whole` says that none of its events has gone unseen."""
+
+    is_whole: bool
+    missed: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class RunState:
+    """One run. `started_ns` is None if its start was not seen, and `ended_ns` if its end was not.
+
+    `producer` is that of its start, or else of its first event, which came at `first_ns`.
+    A lost run that `was_given_up` only made room under `max_open`, and may go on.
+    """
+
+    id: str
+    producer: str
+    first_ns: int
+    outcome: str = "running"
+    session_id: str | None = None
+    parent_run_id: str | None = None
+    metadata: Any = None
+    error: str | None = None
+    stop_reason: str | None = None
+    started_ns: int | None = None
+    ended_ns: int | None = None
+    duration_ms: float | None = None
+    total_turns: int | None = None
+    calls: list[CallState] = field(default_factory=list, repr=False)
+    note: Any = field(default=None, repr=False)
+    was_given_up: bool = field(default=False, repr=False)
+    _turns: dict[int, TurnState] = field(default_factory=dict, repr=False)
+    _index: CallIndex | None = field(default=None, repr=False)
+    _trim_at: int = field(default=0, repr=False)
+    _shown_id: str | None = field(default=None, repr=False)
+    # Its start is still to come from another producer, since its own cannot have sent one.
+    _awaits_start: bool = field(default=False, repr=False)
+    # What each of its producers had lost before the run, and the total once it has ended.
+    _missed_before: dict[Producer, int] = field(default_factory=dict, repr=False)
+    _missed: int = field(default=0, repr=False)
+
+    @property
+    def turns(self) -> list[TurnState]:
+        return [turn for _, turn in sorted(self._turns.items())]
+
+    @property
+    def usage(self) -> Usage:
+        total = Usage()
+        for turn in self.turns:
+            total.add(turn.usage)
+        return total
+
+    @property
+    def missed(self) -> int:
+        """The events, of any run, that its producers lost while it was open."""
+        since = (one.missed - before for one, before in list(self._missed_before.items()))
+        return self._missed + sum(since)
+
+    @staticmethod
+    def outcome_of(end: RunEndContext) -> str:
+        """What a `run.end` means. Only a `RunFeed` makes one that says `lost`."""
+        if end.success:
+            return "success"
+        return end.stop_reason if end.stop_reason in (CANCELLED, "lost") else "failure"

@@ -1,0 +1,252 @@
+"""RunTracker: which run an event belongs to, and when a run is over."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+from pyobserver.events import contexts
+from pyobserver.events.convert import to_json_value
+from pyobserver.events.observed import ObservedEvent
+from pyobserver.events.reader import EventReader
+from pyobserver.host.handles import INTERRUPTED, UNFINISHED
+from pyobserver.host.observers import EventObserver
+from pyobserver.runs.calls import CallState
+from pyobserver.runs.ends import REMEMBERED_ENDS, RecentEnds
+from pyobserver.runs.folding import CALL_STAGES, Folding, trim_calls
+from pyobserver.runs.state import Producer, RunState
+from pyobserver.runs.turns import TURN_STEPS, Keep, TurnState
+from pyobserver.runs.usage import amount
+
+_DELTAS = {contexts.TextDeltaContext: "text", contexts.ThinkingDeltaContext: "thinking"}
+FOLDED = frozenset(
+    {*_DELTAS, *TURN_STEPS, *CALL_STAGES, contexts.RunStartContext, contexts.RunEndContext}
+)
+_MAX_IDLE_PRODUCERS = 10_000
+_CALLS_KEPT_AFTER_THE_END = 16
+
+
+class RunTracker(EventObserver):
+    """Folds events into runs. `open` has those that have not ended, and `on_end` gets the others.
+
+    `keep` makes what a state holds of each text and value; with None it holds none. Without
+    `history`, a run forgets its older turns and calls, and events outside any open run are folded
+    too, into states that are never `open`. Past `max_open` runs, the longest silent is lost.
+    """
+
+    def __init__(
+        self,
+        on_end: Callable[[RunState], object] | None = None,
+        *,
+        on_call: Callable[[RunState, CallState], object] | None = None,
+        keep: Keep = to_json_value,
+        history: bool = True,
+        max_open: int | None = None,
+    ) -> None:
+        if max_open is not None and max_open < 1:
+            raise ValueError(f"max_open must be at least 1, not {max_open}")
+        self._on_end, self._max_open = on_end, max_open
+        self._folding = Folding(keep, history, on_call)
+        self._show: Callable[[RunState, ObservedEvent], Any] | None = None
+        self.open: collections.OrderedDict[str, RunState] = collections.OrderedDict()
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget everything, and end nothing."""
+        self.open.clear()
+        # Only then is it worth keeping `open` in the order of the latest events.
+        self._is_crowded = False
+        self._ends = RecentEnds()
+        self._outside: dict[str | tuple[str], RunState] = collections.OrderedDict()
+        self._producers: dict[str, Producer] = {}
+        # It has the losses of which nobody has said whose they are.
+        self._anyone, self._announced = Producer(False), 0
+        self._missed_checked = 0
+        self._absent: tuple[list[RunState], Callable[[], bool]] | None = None
+
+    def on_event(self, seen: ObservedEvent, /) -> None:
+        self.add(seen)
+
+    def add(self, seen: ObservedEvent) -> tuple[RunState | None, TurnState | CallState | None]:
+        """Fold one event. Returns its run, and its call or else its turn."""
+        event: Any = seen.event
+        kind, folding = type(event), self._folding
+        if seen.missed:
+            self._count_loss(seen)
+        if kind is contexts.ProducerLostContext:
+            error = f"ProducerLost: process {event.pid} died before the run ended"
+            self._lose_producer(seen.producer, error, has_died=True)
+            return None, None
+        run = self.open.get(event.run_id)
+        if kind is contexts.RunStartContext and event.run_id:
+            return self._start(seen, run), None
+        if run is None:
+            if (run := self._place(seen)) is None:
+                return None, None
+        elif seen.producer != run.producer:
+            self._watch(run, seen)
+        elif self._is_crowded and run.id in self.open:
+            self.open.move_to_end(run.id)
+        if name := _DELTAS.get(kind):
+            turn = run._turns.get(event.turn) or folding.turn(run, event.turn)
+            if turn._asked:
+                turn._time_first_token(seen.time_ns, folding.losses)
+            if folding.keep and folding.history:
+                deltas = turn._streamed.get(name) or turn._streamed.setdefault(name, (seen, []))
+                deltas[1].append(event.delta)
+            return run, turn
+        if kind not in FOLDED:
+            return run, None
+        shown = self._show(run, seen) if self._show else event
+        if kind in TURN_STEPS:
+            return run, folding.add_to_turn(run, seen, shown)
+        if kind in CALL_STAGES:
+            return run, folding.add_to_call(run, seen, shown)
+        if self.open.get(run.id) is run:
+            run.error, run.stop_reason, run.ended_ns = shown.error, shown.stop_reason, seen.time_ns
+            run.duration_ms, run.total_turns = amount(shown.duration_ms), shown.total_turns
+            self._end(run, RunState.outcome_of(event))
+        return run, None
+
+    def _start(self, seen: ObservedEvent, run: RunState | None) -> RunState:
+        # A hub keeps no order between producers, so a child's events may come before the start.
+        if run is not None and not (
+            run._awaits_start or (run.started_ns is None and seen.time_ns <= run.first_ns)
+        ):
+            self.lose(run, "Restarted: its id started again before the run ended")
+            run = None
+        run = run or self._open(seen)
+        self._watch(run, seen)
+        shown: Any = self._show(run, seen) if self._show else seen.event
+        run.producer, run.started_ns, run._awaits_start = seen.producer, seen.time_ns, False
+        run.session_id, run.parent_run_id = shown.session_id, shown.parent_run_id
+        run._shown_id, keep = shown.run_id, self._folding.keep
+        run.metadata = keep(shown.metadata) if keep and shown.metadata is not None else None
+        return run
+
+    def _place(self, seen: ObservedEvent) -> RunState | None:
+        """The state for an event whose run is not open."""
+        run_id, is_turn_start = seen.run_id, type(seen.event) is contexts.TurnStartContext
+        key = run_id or (seen.producer,)
+        if run_id and (is_turn_start or key not in self._outside):
+            ended_ns, is_whole = self._ends.time_ns(run_id), self._producer(seen).is_whole
+            # A turn after the end shows a new run of that id, whose start went unseen.
+            is_new = is_turn_start and (seen.turn == 0 or not is_whole)
+            if ended_ns is None or (is_new and ended_ns < seen.time_ns):
+                run = self._open(seen)
+                run._awaits_start = is_whole
+                self._watch(run, seen)
+                run._missed += seen.missed
+                return run
+        if self._folding.history:
+            return None
+        return self._outside.get(key) or self._set_aside(
+            key, RunState(run_id, seen.producer, seen.time_ns, "lost" if run_id else "running")
+        )
+
+    def _set_aside(self, key: str | tuple[str], run: RunState) -> RunState:
+        self._outside[key] = run
+        if len(self._outside) > REMEMBERED_ENDS:
+            # A producer's events outside any run keep coming, so its state gives way last.
+            ended = (key for key in self._outside if isinstance(key, str))
+            del self._outside[next(ended, next(iter(self._outside)))]
+        return run
+
+    def _open(self, seen: ObservedEvent) -> RunState:
+        if self._max_open is not None and len(self.open) >= self._max_open:
+            oldest = next(iter(self.open.values()))
+            oldest.was_given_up = True
+            self.lose(
+                oldest, f"TooManyRuns: it was the longest silent of {self._max_open:,} open runs"
+            )
+        self._is_crowded = self._max_open is not None and 2 * len(self.open) + 2 >= self._max_open
+        self._outside.pop(seen.run_id, None)
+        run = RunState(seen.run_id, seen.producer, seen.time_ns)
+        run._missed_before[self._anyone] = self._anyone.missed
+        return self.open.setdefault(run.id, run)
+
+    def _watch(self, run: RunState, seen: ObservedEvent) -> None:
+        """Count the further losses of the event's producer as the run's."""
+        producer = self._producer(seen)
+        run._missed_before.setdefault(producer, producer.missed)
+
+    def _producer(self, seen: ObservedEvent) -> Producer:
+        if (producer := self._producers.get(seen.producer)) is None:
+            if len(self._producers) > _MAX_IDLE_PRODUCERS + len(self.open):
+                busy = {run.producer for run in list(self.open.values())}
+                self._producers = {
+                    name: self._producers[name] for name in busy & {*self._producers}
+                }
+            producer = self._producers.setdefault(seen.producer, Producer(seen.seq == 1))
+        return producer
+
+    def on_missed(self, count: int, /) -> None:
+        self._anyone.missed += count
+        self._announced = count
+        self._folding.losses += 1
+
+    def _count_loss(self, seen: ObservedEvent) -> None:
+        # `deliver` has just told `on_missed` of the same loss, without saying whose it is.
+        self._anyone.missed -= min(self._announced, seen.missed)
+        producer, self._announced = self._producer(seen), 0
+        producer.missed += seen.missed
+        producer.is_whole = False
+        self._folding.losses += 1
+
+    def on_producer_end(self, producer: str, /) -> None:
+        error = "ProducerClosed: its producer was gone before the run ended"
+        self._lose_producer(producer, error, has_died=False)
+
+    def _lose_producer(self, name: str, error: str, *, has_died: bool) -> None:
+        producer, outside = self._producers.pop(name, None), self._outside.pop((name,), None)
+        for run in [*self.open.values(), *filter(None, [outside])]:
+            if run is outside or producer in run._missed_before:
+                for call in run.calls:
+                    if call.producer == name:
+                        call._cut_short = UNFINISHED
+            if run.producer == name and (has_died or not run._awaits_start):
+                self.lose(run, error)
+
+    def consult(self, reader: EventReader) -> None:
+        """End the runs that `reader` knows to be lost. Call it after adding each of its batches."""
+        for producer in reader.take_ended():
+            self.on_producer_end(producer)
+        self.find_missed_ends(reader)
+
+    def find_missed_ends(self, reader: EventReader) -> None:
+        """After a loss, end the runs that their producer no longer has open. `deliver` calls it."""
+        if self._absent is None and (missed := reader.missed) != self._missed_checked:
+            self._missed_checked = missed
+            runs = [run for run in self.open.values() if not run._awaits_start]
+            ids = {name: reader.open_runs(name) for name in {run.producer for run in runs}}
+            absent = [r for r in runs if (held := ids[r.producer]) is not None and r.id not in held]
+            # Their ends may yet be among what has been published and not read.
+            self._absent = (absent, reader._backlog()) if absent else None
+        if self._absent is not None and not self._absent[1]():
+            absent, self._absent = self._absent[0], None
+            for run in absent:
+                self.lose(run, "EventsLost: the end of the run was among missed events")
+
+    def lose(self, run: RunState, error: str) -> None:
+        """End an open run as `lost`, for a reason that you know of."""
+        if self.open.get(run.id) is run:
+            run.error, run.stop_reason = error, "lost"
+            self._end(run, "lost")
+
+    def _end(self, run: RunState, outcome: str) -> None:
+        if self.open.pop(run.id, None) is None:
+            return
+        run.outcome, run._missed = outcome, run.missed if self._folding.losses else 0
+        run._missed_before = {}
+        is_pause = outcome == "success" and run.stop_reason == INTERRUPTED
+        for call in run.calls:
+            call._cut_short = "waiting" if is_pause else UNFINISHED
+        # A run that was only given up may go on, and then its events are not late.
+        if not run.was_given_up:
+            self._ends.add(run.id, run.first_ns if run.ended_ns is None else run.ended_ns)
+            if run.calls and not self._folding.history:
+                self._set_aside(run.id, run)
+                trim_calls(run, _CALLS_KEPT_AFTER_THE_END)
+        if self._on_end is not None:
+            self._on_end(run)
