@@ -28,6 +28,7 @@ _FIELDS = (
     *("verdict", "verdicts", "reason", "rule", "outcome", "duration_ms"),
     *("input", "output", "args_digest"),
 )
+_FILTERS = ("run", "session", "since", "until", "tool", "verdict", "actor", "outcome")
 _VALUE_CHARS = 500
 # So many later calls may wait for an earlier one, to be printed in the order they began.
 _REORDER = 4096
@@ -41,6 +42,7 @@ Write = Callable[[str], object]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     reporting.add_arguments(parser)
+    options.add_run(parser)
     options.add_list(parser, "--tool", "NAME", "only these tools; * and ? are wildcards")
     options.add_list(parser, "--verdict", "VERDICT", "only calls with such a step, as in denied")
     options.add_list(parser, "--actor", "NAME", "only calls that these asked for")
@@ -48,9 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--outcome", choices=outcomes, action="append", help="only calls that ended so"
     )
-    when = "this time: ISO 8601, or an age such as 15m, 2h or 7d"
-    parser.add_argument("--since", metavar="TIME", type=options.moment, help=f"from {when}")
-    parser.add_argument("--until", metavar="TIME", type=options.moment, help=f"up to {when}")
     parser.add_argument("--full", action="store_true", help="do not cut long values short")
     formats = parser.add_mutually_exclusive_group()
     options.add_json(formats, "one JSON array")
@@ -68,16 +67,21 @@ def run(args: argparse.Namespace) -> None:
         max_open=_MAX_OPEN_RUNS,
     )
     waiting: list[CallState] = []
-    missed, requests, calls, crowded_at = 0, 0, 0, 2 * _REORDER
+    missed, requests, calls, printed, crowded_at = 0, 0, 0, 0, 2 * _REORDER
 
     def release(write: Write, among: int, *, even_pending: bool = False) -> None:
+        nonlocal printed
         older, waiting[:among] = waiting[:among], []
         waiting[:0] = [call for call in older if not (call.is_over or even_pending)]
         for call in older:
             if (call.is_over or even_pending) and _is_wanted(call, args):
+                printed += 1
                 write(output.line(_record(call, limit)))
 
-    with reporting.reading(args, _KINDS) as reading, progress(reading.events.reader) as write:
+    with (
+        reporting.reading(args, _KINDS, args.run) as reading,
+        progress(reading.events.reader) as write,
+    ):
         for batch in reading.batches(tracker):
             for seen in batch:
                 missed += seen.missed
@@ -98,6 +102,8 @@ def run(args: argparse.Namespace) -> None:
     if requests and not calls:
         asked = counted(requests, "tool call")
         terminal.say(f"a model asked for {asked}, but the source shows none being run or judged")
+    elif not printed and any(getattr(args, name) is not None for name in _FILTERS):
+        terminal.say("no tool call matches the filters")
     if missed := missed + reading.events.orphaned:
         terminal.say(
             f"the source missed {counted(missed, 'event')}: calls may be absent or in part"
@@ -116,6 +122,7 @@ def _is_wanted(call: CallState, args: argparse.Namespace) -> bool:
             or outcome in args.outcome
             or ("unfinished" in args.outcome and not call.is_over)
         )
+        and (args.session is None or args.session in (_first(call, "session_id"), call.note[1]))
         and (args.since is None or began_ns >= args.since)
         and (args.until is None or began_ns // 1000 <= args.until // 1000)
     )

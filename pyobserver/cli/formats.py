@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import time
 import unicodedata
@@ -12,7 +13,7 @@ from typing import TypeGuard
 from pyobserver import to_json_value
 from pyobserver.cli.terminal import harmless
 
-_NUMBER = re.compile(r"[-\d,.]+( ?(%|[µm]?s|MB))?")
+_NUMBER = re.compile(r"\$?[-\d,.]+( ?(%|[µm]?s|MB)|\+)?")
 _LARGEST = 1 << 63
 
 
@@ -49,9 +50,31 @@ def utc_time(time_ns: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second)) + f".{rest_ns // 1000:06d}Z"
 
 
-def local_clock(time_ns: int) -> str:
+def utc_clock(time_ns: int) -> str:
     second, rest_ns = divmod(time_ns, 1_000_000_000)
-    return time.strftime("%H:%M:%S", time.localtime(second)) + f".{rest_ns // 1_000_000:03d}"
+    return time.strftime("%H:%M:%S", time.gmtime(second)) + f".{rest_ns // 1_000_000:03d}Z"
+
+
+def tokens(given: int | None, made: int | None) -> str:
+    if given is None and made is None:
+        return "unknown"
+    counts = ("unknown" if count is None else f"{count:,}" for count in (given, made))
+    return "{} in, {} out".format(*counts)
+
+
+def dollars(cost: float | None) -> str:
+    """With enough decimals that a small cost never reads as none."""
+    if cost is None:
+        return "-"
+    decimals = 2 if cost >= 1 or not cost else max(4, 1 - math.floor(math.log10(cost)))
+    return f"${cost:,.{decimals}f}"
+
+
+def total_cost(cost: float | None, unpriced_calls: int) -> str:
+    known = "unknown" if cost is None else dollars(cost)
+    if not unpriced_calls:
+        return known
+    return f"{known} ({counted(unpriced_calls, 'model call')} could not be priced)"
 
 
 def short_id(run_id: str) -> str:
@@ -62,6 +85,8 @@ def short_id(run_id: str) -> str:
 
 
 def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
     return sum(
         2 if unicodedata.east_asian_width(char) in "WF" else not unicodedata.combining(char)
         for char in text

@@ -8,6 +8,9 @@ import re
 import time
 from datetime import datetime, timedelta, timezone
 
+from pyobserver.cli.errors import UserError
+from pyobserver.runs import Prices
+
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -23,7 +26,27 @@ def add_strict(parser: argparse.ArgumentParser) -> None:
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--run", metavar="ID", help="only the run with this id")
+    parser.add_argument(
+        "--run", metavar="ID", help="only this run: its id, or 7 or more characters from either end"
+    )
+
+
+def add_filters(parser: argparse.ArgumentParser) -> None:
+    when = "this time: ISO 8601 (UTC unless it says otherwise), or an age such as 15m, 2h or 7d"
+    parser.add_argument("--session", metavar="ID", help="only the runs of this session")
+    parser.add_argument("--since", metavar="TIME", type=moment, help=f"from {when}")
+    parser.add_argument("--until", metavar="TIME", type=moment, help=f"up to {when}")
+
+
+def add_prices(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--prices", metavar="FILE", help="a JSON file with your own models' prices")
+
+
+def prices(args: argparse.Namespace) -> Prices:
+    try:
+        return Prices(args.prices)
+    except ValueError as error:
+        raise UserError(str(error)) from None
 
 
 def add_list(parser: argparse.ArgumentParser, flag: str, metavar: str, help: str) -> None:

@@ -12,6 +12,7 @@ from pyobserver import ObservedEvent, deliver
 from pyobserver.cli import options, publishing, terminal
 from pyobserver.cli.formats import counted, duration
 from pyobserver.cli.progress import progress
+from pyobserver.cli.run_names import open_run
 from pyobserver.cli.sources import Events, Source
 
 
@@ -68,7 +69,7 @@ class _Paced:
 
 def run(args: argparse.Namespace) -> None:
     with (
-        Source.ledger(args.ledger).open(run_id=args.run, strict=args.strict) as events,
+        open_run(Source.ledger(args.ledger), args.run, strict=args.strict) as events,
         publishing.open_hub(args.hub, args.capacity) as hub,
     ):
         if args.wait:

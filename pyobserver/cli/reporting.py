@@ -1,9 +1,10 @@
-"""How `stats` and `audit` read a source to its end, and what counts as the end of a hub."""
+"""How the commands that report read a source to its end, and what counts as the end of a hub."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.util
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,7 @@ from typing import TypeVar
 from pyobserver import Columns, HubClosed, ObservedEvent
 from pyobserver.cli import options
 from pyobserver.cli.errors import UserError
+from pyobserver.cli.run_names import open_run
 from pyobserver.cli.sources import BATCH, Events, Source, add_source
 from pyobserver.cli.terminal import say
 from pyobserver.runs import RunTracker
@@ -25,7 +27,7 @@ _COLUMN_ROWS = 65_536
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
-    options.add_run(parser)
+    options.add_filters(parser)
     parser.add_argument(
         "--snapshot", action="store_true", help="read what a hub holds now, and not until it ends"
     )
@@ -33,11 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def reading(args: argparse.Namespace, kinds: Iterable[str] | None = None) -> Iterator[Reading]:
+def reading(
+    args: argparse.Namespace, kinds: Iterable[str] | None = None, run: str | None = None
+) -> Iterator[Reading]:
     source: Source = args.source
-    with source.open(
-        timeout=_HUB_TIMEOUT_S, kinds=kinds, run_id=args.run, strict=args.strict, stored_only=True
-    ) as events:
+    settings = {"timeout": _HUB_TIMEOUT_S, "strict": args.strict, "stored_only": True}
+    with open_run(source, run, kinds=kinds, with_deaths=True, **settings) as events:
         batches = Reading(events)
         if source.kind != "hub":
             yield batches
@@ -49,6 +52,11 @@ def reading(args: argparse.Namespace, kinds: Iterable[str] | None = None) -> Ite
             with _on_first_signal(batches.end_soon):
                 say(f"{notice}; see --snapshot")
                 yield batches
+
+
+def advise_on_prices(unpriced_calls: int) -> None:
+    if unpriced_calls and importlib.util.find_spec("genai_prices") is None:
+        say("for the prices of well-known models: pip install 'pyobserver-hub[cost]'")
 
 
 class Reading:

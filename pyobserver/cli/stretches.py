@@ -25,16 +25,16 @@ class Stretches:
         # numpy has a radix sort for 16 bits.
         runs = columns.run.astype(np.uint16) if len(columns.runs) <= 1 << 16 else columns.run
         self.order = order = np.argsort(runs, kind="stable")
-        self._begins = (~self.is_delta | columns.truncated)[order]
-        self._begins[0] = True
+        self.begins = (~self.is_delta | columns.truncated)[order]
+        self.begins[0] = True
         losses = np.cumsum(columns.missed > 0) if columns.missed.any() else None
         producers = columns.producer if len(columns.producers) > 1 else None
         for column in runs, columns.kind, columns.turn, producers, losses, apart:
             if column is not None:
-                self._begins[1:] |= (by_run := column[order])[1:] != by_run[:-1]
+                self.begins[1:] |= (by_run := column[order])[1:] != by_run[:-1]
 
     def __iter__(self) -> Iterator[tuple[ObservedEvent, int, int]]:
-        begins = np.flatnonzero(self._begins)
+        begins = np.flatnonzero(self.begins)
         ends, by_row = np.append(begins[1:], len(self.order)), np.argsort(self.order[begins])
         firsts = self._columns.events(self.order[begins[by_row]])
         return zip(firsts, begins[by_row].tolist(), ends[by_row].tolist(), strict=True)

@@ -8,6 +8,8 @@ import argparse
 from pyobserver import EventKind
 from pyobserver.cli import options, terminal
 from pyobserver.cli.errors import UsageError
+from pyobserver.cli.run_names import open_run
+from pyobserver.cli.selection import Selection
 from pyobserver.cli.sources import Source, add_source
 from pyobserver.cli.transcript import VALUE_CHARS, Rows, Transcript
 
@@ -21,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_list(parser, "--kind", "KIND", "only these kinds, such as tool.call,tool.result")
     options.add_run(parser)
+    options.add_filters(parser)
     parser.add_argument("--full", action="store_true", help="do not cut long values short")
     parser.add_argument("--color", choices=["auto", "always", "never"], default="auto")
     options.add_strict(parser)
@@ -41,21 +44,26 @@ def run(args: argparse.Namespace) -> None:
 def _show(source: Source, output: Rows | Transcript, args: argparse.Namespace) -> bool:
     """False if it gave up waiting for a hub, because a ledger of that name appeared."""
     may_switch = args.follow and args.start == "oldest" and source.is_awaited()
-    with source.open(
-        start=args.start, follow=args.follow, kinds=args.kind, run_id=args.run, strict=args.strict
-    ) as events:
+    selection, has_shown = Selection(args), False
+    # A run's session stands in its start.
+    kinds = [*args.kind, "run.start"] if args.kind and args.session is not None else args.kind
+    settings = {"start": args.start, "follow": args.follow, "strict": args.strict}
+    with open_run(source, args.run, kinds=kinds, **settings) as events:
+        chosen = events.with_pauses()
+        if selection.is_narrow:
+            chosen = selection.choose(chosen, args.kind)
         told = 0
 
         def tell_orphans() -> None:
             nonlocal told
-            if (orphaned := events.orphaned) > told:
+            if (orphaned := events.orphaned + selection.passed_over) > told:
                 output.show_loss(orphaned - told)
                 told = orphaned
 
         try:
-            for seen in events.with_pauses():
+            for seen in chosen:
                 if seen is not None:
-                    may_switch = False
+                    may_switch, has_shown = False, True
                     output.show(seen)
                 elif may_switch and source.has_become_a_ledger():
                     return False
@@ -65,4 +73,6 @@ def _show(source: Source, output: Rows | Transcript, args: argparse.Namespace) -
         finally:
             tell_orphans()
             output.end()
+    if not has_shown and (selection.is_narrow or args.kind or args.run is not None):
+        terminal.say("no event matches the filters")
     return True

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 import pyobserver as po
 from pyobserver.cli import terminal
 from pyobserver.cli.describe import Line, describe
-from pyobserver.cli.formats import counted, local_clock, short_id
+from pyobserver.cli.formats import counted, short_id, utc_clock
 
 VALUE_CHARS = 200
 
-_INDENT = "\n" + " " * 33
+_INDENT = "\n" + " " * 34
 _HOLD_S = 1.0
 _HOLD_CHARS = 2000
 _MAX_RUNS = 4096
@@ -142,9 +142,7 @@ class Transcript:
 
     def _begin_line(self, time_ns: int, run_id: str, label: str, style: str) -> None:
         self._end_line()
-        where = self._paint(
-            f"{local_clock(time_ns)} {terminal.harmless(short_id(run_id)):8}", "dim"
-        )
+        where = self._paint(f"{utc_clock(time_ns)} {terminal.harmless(short_id(run_id)):8}", "dim")
         sys.stdout.write(f"{where}  {self._paint(f'{terminal.harmless(label):9}', style)} ")
 
     def _end_line(self) -> None:

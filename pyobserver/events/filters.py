@@ -33,7 +33,7 @@ def run_filter(run_id: str | None) -> str | None:
     return run_id
 
 
-def since_filter(since: datetime | float | None) -> int | None:
+def since_filter(since: datetime | float | None, name: str = "since") -> int | None:
     """Unix nanoseconds, rounded down to the microsecond that a ledger's row keeps.
 
     A `datetime` without a zone is local time, as everywhere in Python.
@@ -43,9 +43,9 @@ def since_filter(since: datetime | float | None) -> int | None:
     if isinstance(since, datetime):
         microseconds = (since.astimezone(timezone.utc) - _EPOCH) // timedelta(microseconds=1)
     elif isinstance(since, bool) or not isinstance(since, numbers.Real):
-        raise TypeError(f"since must be a datetime or Unix seconds, not {type(since).__name__}")
+        raise TypeError(f"{name} must be a datetime or Unix seconds, not {type(since).__name__}")
     elif not abs(float(since)) < _MAX_UNIX_S:
-        raise ValueError(f"since must be Unix seconds, as from time.time(), not {since!r:.40}")
+        raise ValueError(f"{name} must be Unix seconds, as from time.time(), not {since!r:.40}")
     else:
         microseconds = math.floor(float(since) * 1e6)
     return max(min(microseconds, _MAX_UNIX_S * 10**6), 0) * 1000

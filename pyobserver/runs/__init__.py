@@ -1,9 +1,20 @@
 """The one fold of events into runs, turns and calls. Whatever shows a run asks it."""
 
 from pyobserver.runs.calls import CallState
+from pyobserver.runs.prices import Prices
+from pyobserver.runs.reading import RunFilter, read_runs
 from pyobserver.runs.state import RunState
 from pyobserver.runs.tracker import RunTracker
 from pyobserver.runs.turns import TurnState
 from pyobserver.runs.usage import Usage
 
-__all__ = ["CallState", "RunState", "RunTracker", "TurnState", "Usage"]
+__all__ = [
+    "CallState",
+    "Prices",
+    "RunFilter",
+    "RunState",
+    "RunTracker",
+    "TurnState",
+    "Usage",
+    "read_runs",
+]

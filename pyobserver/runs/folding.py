@@ -11,8 +11,9 @@ from pyobserver.events.values import ToolCall
 from pyobserver.host.handles import UNFINISHED
 from pyobserver.runs import calls
 from pyobserver.runs.calls import CallIndex, CallState, Step
+from pyobserver.runs.requests import Request
 from pyobserver.runs.state import RunState
-from pyobserver.runs.turns import TURN_STEPS, Keep, TurnState
+from pyobserver.runs.turns import TURN_STEPS, Settings, TurnState
 from pyobserver.runs.usage import amount
 
 CALL_STAGES: dict[type, int] = {
@@ -32,28 +33,36 @@ class Folding:
     """Events are joined by `seen`. States take their values from `shown`, which may be redacted."""
 
     def __init__(
-        self, keep: Keep, history: bool, on_call: Callable[[RunState, CallState], object] | None
+        self, settings: Settings, on_call: Callable[[RunState, CallState], object] | None
     ) -> None:
-        self.keep, self.history, self._on_call = keep, history, on_call
-        self.losses = 0
+        self._settings, self._on_call = settings, on_call
+        self._keep, self._history = settings.keep, settings.history
 
     def turn(self, run: RunState, index: int) -> TurnState:
         if (turn := run._turns.get(index)) is None:
-            if not self.history and len(run._turns) >= _MAX_TURNS:
+            if not self._history and len(run._turns) >= _MAX_TURNS:
                 del run._turns[next(iter(run._turns))]
-            turn = run._turns.setdefault(index, TurnState(index))
+            turn = run._turns.setdefault(index, TurnState(index, self._settings))
         return turn
 
     def add_to_turn(self, run: RunState, seen: ObservedEvent, shown: Any) -> TurnState:
         event: Any = seen.event
         turn = run._turns.get(event.turn) or self.turn(run, event.turn)
-        TURN_STEPS[type(event)](turn, shown, seen.time_ns, self.losses, self.keep)
+        TURN_STEPS[type(event)](turn, shown, seen.time_ns)
         if type(event) is contexts.ResponseContext:
             for asked, its in zip(event.tool_calls, shown.tool_calls, strict=False):
                 if isinstance(asked, ToolCall) and isinstance(its, ToolCall):
                     names = asked.call_id, asked.name, its.call_id, its.name
                     call = self._join(run, seen, calls.ASKED, asked.input, *names)
                     self._take_input(call, its.input)
+        elif type(event) is contexts.RequestContext and self._keep and self._history:
+            previous, missed = run._request, run.missed
+            is_in_sight = missed == previous.missed if previous else run.started_ns and not missed
+            request = Request(shown, self._keep, previous, not is_in_sight, missed)
+            turn._requests += (request,)
+            # Nothing can be built on a request whose values were cut.
+            request.missed -= seen.truncated
+            run._request = request
         return turn
 
     def add_to_call(self, run: RunState, seen: ObservedEvent, shown: Any) -> CallState:
@@ -65,13 +74,13 @@ class Folding:
             call = self._join(run, seen, calls.VERDICT_STAGES.get(verdict, stage), verdict, *names)
             call._verdict = verdict
             call.decisions.append(shown)
-            if not self.history:
+            if not self._history:
                 del call.decisions[:-_KEPT_DECISIONS]
         elif stage == calls.FINISHED:
             call = self._join(run, seen, stage, None, *names)
             # The first result stands, unless it was made up.
             if call.is_error is None or call.stop_reason is not None:
-                call.output = self.keep(shown.output) if self.keep else None
+                call.output = self._keep(shown.output) if self._keep else None
                 call.is_error, call.duration_ms = bool(shown.is_error), amount(shown.duration_ms)
                 call.stop_reason = event.stop_reason
         else:
@@ -80,8 +89,8 @@ class Folding:
         return call
 
     def _take_input(self, call: CallState, shown: object) -> None:
-        if shown is not None and self.keep:
-            call.input = self.keep(shown)
+        if shown is not None and self._keep:
+            call.input = self._keep(shown)
 
     def _join(
         self, run: RunState, seen: ObservedEvent, stage: int, detail: Any, *names: object
@@ -90,7 +99,7 @@ class Folding:
         turn, time_ns = seen.turn, seen.time_ns
         if stage & calls.REQUESTED and detail is not None:
             detail = calls.fingerprint(detail)
-        follows_loss = bool(self.losses and run.missed)
+        follows_loss = bool(self._settings.losses and run.missed)
         step = Step(stage, call_id, tool, turn, time_ns, detail, follows_loss)
         index = run._index = run._index or CallIndex()
         if is_new := (call := index.find(step)) is None:
@@ -101,7 +110,7 @@ class Folding:
         assert call is not None
         if turn is not None and (is_new or call.turn is None):
             call.turn = turn
-            if self.history:
+            if self._history:
                 self.turn(run, turn).calls.append(call)
         if stage == calls.STARTED or (call.began_ns is None and not stage & calls.REQUESTED):
             call.began_ns, call.producer = min(time_ns, call.began_ns or time_ns), seen.producer
@@ -111,7 +120,7 @@ class Folding:
         call._latest_ns = max(call._latest_ns, time_ns)
         if is_new and self._on_call:
             self._on_call(run, call)
-        if not self.history and len(run.calls) > run._trim_at + 2 * _KEPT_CALLS:
+        if not self._history and len(run.calls) > run._trim_at + 2 * _KEPT_CALLS:
             trim_calls(run, _KEPT_CALLS)
         return call
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.timestamps import format_time
 from pyobserver.runs.calls import FINISHED, CallState
-from pyobserver.runs.turns import TurnState
+from pyobserver.runs.turns import Show, TurnState
 
 if TYPE_CHECKING:
     from pyobserver.runs.state import RunState
@@ -16,8 +14,6 @@ if TYPE_CHECKING:
 RECORD_VERSION = 1
 
 Record = dict[str, Any]
-Show = Callable[[ObservedEvent, str], Any]
-"""Gives what a record holds of a streamed text, from its first delta and the whole."""
 
 
 def _fields(state: object, *names: str) -> Record:
@@ -39,15 +35,29 @@ def record_of(run: RunState, show: Show) -> Record:
     }
 
 
+def full_record(run: RunState) -> Record:
+    """With the keys that are worked out on reading."""
+    record = record_of(run, lambda first, text: text) | _fields(run, "cost", "unpriced_calls")
+    calls = [call for call in run.calls if call.turn is None]
+    entries = list(record["tool_calls"])
+    for turn, entry in zip(run.turns, record["turns"], strict=True):
+        entry |= _fields(turn, "text", "thinking", "model", "failed_attempts", "first_token_ms")
+        entry |= _fields(turn, "cost", "unpriced_calls") | {"request": None}
+        if request := turn.request:
+            parts = _fields(request, "model", "system", "messages", "tools", "params", "kept")
+            entry["request"] = parts | {"incomplete": turn.request_is_incomplete}
+        calls += turn.calls
+        entries += entry["tool_calls"]
+    for call, entry in zip(calls, entries, strict=True):
+        entry["outcome"] = call.outcome
+    return record
+
+
 def _turn(turn: TurnState, show: Show) -> Record:
-    responses = list(turn._responses)
-    if streamed := list(turn._streamed.items()):
-        texts = {name: show(first, "".join(deltas)) for name, (first, deltas) in streamed}
-        responses.append({"text": "", "thinking": "", "stop_reason": None, "model": ""} | texts)
     return {
         "turn": turn.index,
         "query": turn.query,
-        "responses": responses,
+        "responses": turn._replies_shown(show),
         "tool_calls": [_call(call) for call in turn.calls],
         "usage": turn.usage.to_record(),
         **_fields(turn, "success", "error"),

@@ -5,11 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from pyobserver.events import jsontext
 from pyobserver.events.contexts import RunEndContext
 from pyobserver.host.handles import CANCELLED
 from pyobserver.runs.calls import CallIndex, CallState
+from pyobserver.runs.record import full_record
+from pyobserver.runs.requests import Request
 from pyobserver.runs.turns import TurnState
-from pyobserver.runs.usage import Usage
+from pyobserver.runs.usage import Usage, total_cost
+
+OUTCOMES = ("running", "success", "failure", "cancelled", "lost")
 
 
 @dataclass(eq=False, slots=True)
@@ -46,6 +51,7 @@ class RunState:
     was_given_up: bool = field(default=False, repr=False)
     _turns: dict[int, TurnState] = field(default_factory=dict, repr=False)
     _index: CallIndex | None = field(default=None, repr=False)
+    _request: Request | None = field(default=None, repr=False)
     _trim_at: int = field(default=0, repr=False)
     _shown_id: str | None = field(default=None, repr=False)
     # Its start is still to come from another producer, since its own cannot have sent one.
@@ -70,6 +76,20 @@ class RunState:
         """The events, of any run, that its producers lost while it was open."""
         since = (one.missed - before for one, before in list(self._missed_before.items()))
         return self._missed + sum(since)
+
+    @property
+    def cost(self) -> float | None:
+        """In US dollars, of the model calls that can be priced. None if none can."""
+        return total_cost(turn.cost for turn in self.turns)
+
+    @property
+    def unpriced_calls(self) -> int:
+        """The model calls that `cost` leaves out, for want of a price or of their usage."""
+        return sum(turn.unpriced_calls for turn in self.turns)
+
+    def to_json(self) -> str:
+        """Its record in `trajectory.jsonl`, on one line, with cost, requests and outcomes too."""
+        return jsontext.dumps(full_record(self)).decode()
 
     @staticmethod
     def outcome_of(end: RunEndContext) -> str:

@@ -15,8 +15,9 @@ from pyobserver.host.observers import EventObserver
 from pyobserver.runs.calls import CallState
 from pyobserver.runs.ends import REMEMBERED_ENDS, RecentEnds
 from pyobserver.runs.folding import CALL_STAGES, Folding, trim_calls
+from pyobserver.runs.prices import Prices
 from pyobserver.runs.state import Producer, RunState
-from pyobserver.runs.turns import TURN_STEPS, Keep, TurnState
+from pyobserver.runs.turns import TURN_STEPS, Keep, Settings, TurnState
 from pyobserver.runs.usage import amount
 
 _DELTAS = {contexts.TextDeltaContext: "text", contexts.ThinkingDeltaContext: "thinking"}
@@ -43,11 +44,14 @@ class RunTracker(EventObserver):
         keep: Keep = to_json_value,
         history: bool = True,
         max_open: int | None = None,
+        prices: Prices | None = None,
     ) -> None:
         if max_open is not None and max_open < 1:
             raise ValueError(f"max_open must be at least 1, not {max_open}")
         self._on_end, self._max_open = on_end, max_open
-        self._folding = Folding(keep, history, on_call)
+        self._settings = Settings(keep, history, prices or Prices())
+        self._folding = Folding(self._settings, on_call)
+        self._keeps_deltas = history and keep is not None
         self._show: Callable[[RunState, ObservedEvent], Any] | None = None
         self.open: collections.OrderedDict[str, RunState] = collections.OrderedDict()
         self.reset()
@@ -91,8 +95,8 @@ class RunTracker(EventObserver):
         if name := _DELTAS.get(kind):
             turn = run._turns.get(event.turn) or folding.turn(run, event.turn)
             if turn._asked:
-                turn._time_first_token(seen.time_ns, folding.losses)
-            if folding.keep and folding.history:
+                turn._time_first_token(seen.time_ns)
+            if self._keeps_deltas:
                 deltas = turn._streamed.get(name) or turn._streamed.setdefault(name, (seen, []))
                 deltas[1].append(event.delta)
             return run, turn
@@ -121,7 +125,7 @@ class RunTracker(EventObserver):
         shown: Any = self._show(run, seen) if self._show else seen.event
         run.producer, run.started_ns, run._awaits_start = seen.producer, seen.time_ns, False
         run.session_id, run.parent_run_id = shown.session_id, shown.parent_run_id
-        run._shown_id, keep = shown.run_id, self._folding.keep
+        run._shown_id, keep = shown.run_id, self._settings.keep
         run.metadata = keep(shown.metadata) if keep and shown.metadata is not None else None
         return run
 
@@ -139,7 +143,7 @@ class RunTracker(EventObserver):
                 self._watch(run, seen)
                 run._missed += seen.missed
                 return run
-        if self._folding.history:
+        if self._settings.history:
             return None
         return self._outside.get(key) or self._set_aside(
             key, RunState(run_id, seen.producer, seen.time_ns, "lost" if run_id else "running")
@@ -184,7 +188,7 @@ class RunTracker(EventObserver):
     def on_missed(self, count: int, /) -> None:
         self._anyone.missed += count
         self._announced = count
-        self._folding.losses += 1
+        self._settings.losses += 1
 
     def _count_loss(self, seen: ObservedEvent) -> None:
         # `deliver` has just told `on_missed` of the same loss, without saying whose it is.
@@ -192,7 +196,7 @@ class RunTracker(EventObserver):
         producer, self._announced = self._producer(seen), 0
         producer.missed += seen.missed
         producer.is_whole = False
-        self._folding.losses += 1
+        self._settings.losses += 1
 
     def on_producer_end(self, producer: str, /) -> None:
         error = "ProducerClosed: its producer was gone before the run ended"
@@ -237,7 +241,7 @@ class RunTracker(EventObserver):
     def _end(self, run: RunState, outcome: str) -> None:
         if self.open.pop(run.id, None) is None:
             return
-        run.outcome, run._missed = outcome, run.missed if self._folding.losses else 0
+        run.outcome, run._missed = outcome, run.missed if self._settings.losses else 0
         run._missed_before = {}
         is_pause = outcome == "success" and run.stop_reason == INTERRUPTED
         for call in run.calls:
@@ -245,7 +249,7 @@ class RunTracker(EventObserver):
         # A run that was only given up may go on, and then its events are not late.
         if not run.was_given_up:
             self._ends.add(run.id, run.first_ns if run.ended_ns is None else run.ended_ns)
-            if run.calls and not self._folding.history:
+            if run.calls and not self._settings.history:
                 self._set_aside(run.id, run)
                 trim_calls(run, _CALLS_KEPT_AFTER_THE_END)
         if self._on_end is not None:

@@ -9,11 +9,25 @@ from typing import Any, TypeAlias
 from pyobserver.events import contexts
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.runs.calls import CallState
-from pyobserver.runs.usage import Usage, amount
+from pyobserver.runs.prices import Prices
+from pyobserver.runs.requests import Request
+from pyobserver.runs.usage import Usage, amount, total_cost
 
 Keep: TypeAlias = Callable[[Any], Any] | None
+Show: TypeAlias = Callable[[ObservedEvent, str], Any]
+"""Gives what a record holds of a streamed text, from its first delta and the whole."""
 Deltas: TypeAlias = tuple[ObservedEvent, list[str]]
 """The first of a reply's deltas of one kind, and the texts of all."""
+
+
+@dataclass(slots=True)
+class Settings:
+    """What the states of one tracker share. `losses` counts how often events were missed."""
+
+    keep: Keep
+    history: bool
+    prices: Prices
+    losses: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -21,6 +35,7 @@ class TurnState:
     """One turn. `failed_attempts` has the error of each reply that failed."""
 
     index: int
+    _settings: Settings = field(repr=False)
     query: str = ""
     model: str = ""
     success: bool | None = None
@@ -35,6 +50,12 @@ class TurnState:
     _responses: list[dict[str, Any]] = field(default_factory=list, repr=False)
     _is_void: bool = field(default=False, repr=False)
     _streamed: dict[str, Deltas] = field(default_factory=dict, repr=False)
+    _requests: tuple[Request, ...] = field(default=(), repr=False)
+    _bills: list[tuple[contexts.UsageContext, int, str]] = field(default_factory=list, repr=False)
+    # How many of each it has had. A model call has at most one of each.
+    _successes: int = field(default=0, repr=False)
+    _good_replies: int = field(default=0, repr=False)
+    _usages: int = field(default=0, repr=False)
     # When the model was asked, and the tracker's count of losses at that time.
     _asked: tuple[int, int] | None = field(default=None, repr=False)
 
@@ -52,51 +73,101 @@ class TurnState:
         """That of the turn's end, else that of its latest reply."""
         return self._end_reason or self._latest("stop_reason")
 
+    @property
+    def replies(self) -> list[dict[str, Any]]:
+        """Each reply's `text`, `thinking`, `stop_reason` and `model`, then the one under way."""
+        return self._replies_shown(lambda first, text: text)
+
+    def _replies_shown(self, show: Show) -> list[dict[str, Any]]:
+        if not (streamed := list(self._streamed.items())):
+            return list(self._responses)
+        texts = {name: show(first, "".join(deltas)) for name, (first, deltas) in streamed}
+        blank = {"text": "", "thinking": "", "stop_reason": None, "model": ""}
+        return [*self._responses, blank | texts]
+
+    @property
+    def request(self) -> contexts.RequestContext | None:
+        """What the model was last asked, whole unless a request that it builds on was missed."""
+        return self._requests[-1].whole() if self._requests else None
+
+    @property
+    def request_is_incomplete(self) -> bool:
+        return bool(self._requests) and not self._requests[-1].is_whole
+
+    @property
+    def cost(self) -> float | None:
+        """In US dollars, of the model calls that can be priced. None if none can."""
+        return total_cost(self._costs())
+
+    @property
+    def unpriced_calls(self) -> int:
+        """The model calls that `cost` leaves out, for want of a price or of their usage."""
+        return self._costs().count(None) + self.calls_without_usage
+
+    @property
+    def calls_without_usage(self) -> int:
+        return max(self._successes, self._good_replies, self._usages) - self._usages
+
+    def _costs(self) -> list[float | None]:
+        return [self._settings.prices.cost(*bill) for bill in self._bills]
+
     def _latest(self, name: str) -> str | None:
         if self._streamed:
             return "".join(self._streamed[name][1]) if name in self._streamed else None
         return self._responses[-1][name] if self._responses and not self._is_void else None
 
-    def _time_first_token(self, time_ns: int, losses: int) -> None:
+    def _time_first_token(self, time_ns: int) -> None:
         asked, self._asked = self._asked, None
         # After a loss, this delta may not be the first.
-        if asked is not None and asked[1] == losses and time_ns >= asked[0]:
+        if asked is not None and asked[1] == self._settings.losses and time_ns >= asked[0]:
             self.first_token_ms = (time_ns - asked[0]) / 1e6
 
-    def _start(self, event: Any, time_ns: int, losses: int, keep: Keep) -> None:
-        self.query = keep(event.query) if keep else ""
-        self._asked, self.first_token_ms = (time_ns, losses), None
+    def _start(self, event: Any, time_ns: int) -> None:
+        self.query = keep(event.query) if (keep := self._settings.keep) else ""
+        self._asked, self.first_token_ms = (time_ns, self._settings.losses), None
 
-    def _retry(self, event: Any, time_ns: int, losses: int, keep: Keep) -> None:
+    def _ask(self, event: Any, time_ns: int) -> None:
+        self.model = event.model or self.model
+
+    def _retry(self, event: Any, time_ns: int) -> None:
         self._streamed, self._is_void = {}, True
-        self._asked, self.first_token_ms = (time_ns, losses), None
+        self._asked, self.first_token_ms = (time_ns, self._settings.losses), None
 
-    def _succeed(self, event: Any, time_ns: int, losses: int, keep: Keep) -> None:
+    def _succeed(self, event: Any, time_ns: int) -> None:
         self.model, self._asked = event.model or self.model, None
+        self._successes += 1
         if (reported := amount(event.first_token_ms)) is not None:
             self.first_token_ms = reported
 
-    def _fail(self, event: Any, time_ns: int, losses: int, keep: Keep) -> None:
+    def _fail(self, event: Any, time_ns: int) -> None:
         self.model, self._asked = event.model or self.model, None
-        self.failed_attempts.append(event.error)
+        if self._settings.history:
+            self.failed_attempts.append(event.error)
 
-    def _respond(self, event: Any, time_ns: int, losses: int, keep: Keep) -> None:
+    def _respond(self, event: Any, time_ns: int) -> None:
         self.model, self._asked = event.model or self.model, None
-        text, thinking = (keep(event.text), keep(event.thinking)) if keep else ("", "")
-        reply = {"text": text, "thinking": thinking, "stop_reason": event.stop_reason}
-        self._responses.append(reply | {"model": event.model})
         self._streamed, self._is_void = {}, False
+        self._good_replies += event.stop_reason != "error"
+        if self._settings.history:
+            keep = self._settings.keep
+            text, thinking = (keep(event.text), keep(event.thinking)) if keep else ("", "")
+            reply = {"text": text, "thinking": thinking, "stop_reason": event.stop_reason}
+            self._responses.append(reply | {"model": event.model})
 
-    def _bill(self, event: Any, time_ns: int, losses: int, keep: Keep) -> None:
+    def _bill(self, event: Any, time_ns: int) -> None:
         self.model = self.model or event.model
         self.usage.add(event)
+        self._usages += 1
+        if self._settings.history:
+            self._bills.append((event, time_ns, self.model))
 
-    def _end(self, event: Any, time_ns: int, losses: int, keep: Keep) -> None:
+    def _end(self, event: Any, time_ns: int) -> None:
         self.success, self.error, self._end_reason = event.success, event.error, event.stop_reason
         self.duration_ms, self._asked = amount(event.duration_ms), None
 
 
-TURN_STEPS: dict[type, Callable[[TurnState, Any, int, int, Keep], None]] = {
+TURN_STEPS: dict[type, Callable[[TurnState, Any, int], None]] = {
+    contexts.RequestContext: TurnState._ask,
     contexts.TurnStartContext: TurnState._start,
     contexts.AttemptResetContext: TurnState._retry,
     contexts.StreamContext: TurnState._succeed,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
 from pyobserver.events.contexts import UsageContext
@@ -11,6 +13,11 @@ def amount(value: object) -> float | None:
     """A count or a time, or None for anything else. Nothing checks what an emitter puts there."""
     is_number = type(value) is int or isinstance(value, float)
     return value if is_number and 0 <= value < 1 << 63 else None  # type: ignore[operator, return-value]
+
+
+def total_cost(costs: Iterable[float | None]) -> float | None:
+    known = [cost for cost in costs if cost is not None]
+    return round(math.fsum(known), 12) if known else None
 
 
 @dataclass(slots=True)

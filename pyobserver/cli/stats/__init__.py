@@ -1,4 +1,4 @@
-"""Sum up SOURCE: runs, turns, tokens by model, time to first token, gaps between tokens, tool
+"""Sum up SOURCE: runs, turns, tokens and cost by model, time to first token, gaps between tokens, tool
 times and errors, and what was lost."""
 
 from __future__ import annotations
@@ -7,19 +7,26 @@ import argparse
 from typing import Any
 
 from pyobserver.cli import options, reporting, terminal
-from pyobserver.cli.formats import amount, counted, duration, table
+from pyobserver.cli.formats import amount, counted, dollars, duration, table, tokens, total_cost
 from pyobserver.cli.progress import progress
+from pyobserver.cli.selection import Selection
 from pyobserver.cli.stats.tally import TOKEN_FIELDS, Tally
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     reporting.add_arguments(parser)
+    options.add_run(parser)
+    options.add_prices(parser)
     options.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    tally = Tally()
-    with reporting.reading(args) as reading, progress((events := reading.events).reader):
+    selection = Selection(args)
+    tally = Tally(options.prices(args), selection if selection.is_narrow else None)
+    with (
+        reporting.reading(args, run=args.run) as reading,
+        progress((events := reading.events).reader),
+    ):
         if args.source.kind in ("ledger", "nats"):
             for batch in reading.batches(tally.tracker):
                 tally.add_all(batch)
@@ -27,11 +34,19 @@ def run(args: argparse.Namespace) -> None:
             for columns in reading.columns(tally.tracker):
                 tally.add_columns(columns)
     report = tally.report(events.orphaned, events.damaged)
+    if not report["events"] and (selection.is_narrow or args.run is not None):
+        terminal.say("no event matches the filters")
     if args.json:
         terminal.print_json(report)
     else:
         sections = _overview(report), _latency(report), _models(report), _tools(report)
         print("\n\n".join(filter(None, sections)))
+        reporting.advise_on_prices(report["unpriced_calls"])
+
+
+def _known(report: dict[str, Any], name: str) -> int | None:
+    """A report's sum is 0 where no model call has reported that count."""
+    return report[name] if any(one[name] is not None for one in report["models"].values()) else None
 
 
 def _overview(report: dict[str, Any]) -> str:
@@ -43,7 +58,8 @@ def _overview(report: dict[str, Any]) -> str:
         "runs": "{runs:,} ({failure:,} failed, {cancelled:,} cancelled, {lost:,} lost, "
         "{running:,} running)".format(**report, **report["outcomes"]),
         "turns": amount(report["turns"]),
-        "tokens": "{input_tokens:,} in, {output_tokens:,} out".format(**report),
+        "tokens": tokens(_known(report, "input_tokens"), _known(report, "output_tokens")),
+        "cost": total_cost(report["cost"], report["unpriced_calls"]),
         "tool calls": f"{report['tool_calls']:,} ({counted(report['tool_errors'], 'error')})",
         "verdicts": ", ".join(f"{count:,} {name}" for name, count in report["verdicts"].items()),
         "losses": "{missed:,} missed, {truncated:,} truncated, ".format(**report)
@@ -65,10 +81,10 @@ def _latency(report: dict[str, Any]) -> str:
 
 def _models(report: dict[str, Any]) -> str:
     rows = [
-        [model, *(amount(sums[name]) for name in ("calls", *TOKEN_FIELDS))]
+        [model, *(amount(sums[name]) for name in ("calls", *TOKEN_FIELDS)), dollars(sums["cost"])]
         for model, sums in report["models"].items()
     ]
-    header = ["MODEL", "CALLS", "INPUT", "OUTPUT", "CACHED", "CACHE WRITE", "REASONING"]
+    header = ["MODEL", "CALLS", "INPUT", "OUTPUT", "CACHED", "CACHE WRITE", "REASONING", "COST"]
     return table(header, rows) if rows else ""
 
 

@@ -12,14 +12,16 @@ import numpy as np
 import pyobserver as po
 from pyobserver.cli.describe import RUN_STYLES
 from pyobserver.cli.formats import is_amount, preview, utc_time
+from pyobserver.cli.selection import Selection
 from pyobserver.cli.stats.measures import Distribution
 from pyobserver.cli.stretches import Stretches
-from pyobserver.runs import CallState, RunState, RunTracker, TurnState, Usage
+from pyobserver.runs import CallState, Prices, RunState, RunTracker, TurnState, Usage
 
 TOKEN_FIELDS = tuple(Usage().to_record())
 _MAX_NAMES = 1000
 _OTHER = "(other)"
 _MAX_OPEN = 50_000
+_NO_RESULT = object()
 _DELTAS = (po.TextDeltaContext, po.ThinkingDeltaContext)
 
 
@@ -27,6 +29,13 @@ _DELTAS = (po.TextDeltaContext, po.ThinkingDeltaContext)
 class _Model:
     calls: int = 0
     usage: Usage = field(default_factory=Usage)
+    cost: float = 0.0
+    unpriced_calls: int = 0
+
+    def report(self) -> dict[str, Any]:
+        cost = round(self.cost, 10) if self.unpriced_calls < self.calls else None
+        counts = {"calls": self.calls, **self.usage.to_record()}
+        return counts | {"cost": cost, "unpriced_calls": self.unpriced_calls}
 
 
 @dataclass
@@ -44,10 +53,24 @@ def _name_in(table: dict[str, Any], value: object) -> str:
 
 
 class Tally:
-    def __init__(self) -> None:
+    """Its tracker gets all events, so that a run has its true outcome whatever is selected.
+
+    A run's `note` says that it is counted, a call's whether it is counted as an error, and a
+    turn's how many calls without usage it has added.
+    """
+
+    def __init__(self, prices: Prices | None = None, selection: Selection | None = None) -> None:
+        self._prices, self._selection = prices or Prices(), selection
+        self._ended: list[RunState] = []
+        self._new_calls: list[CallState] = []
         self.tracker = RunTracker(
-            self._end_run, on_call=self._add_call, keep=None, history=False, max_open=_MAX_OPEN
+            self._ended.append,
+            on_call=lambda run, call: self._new_calls.append(call),
+            keep=None,
+            history=False,
+            max_open=_MAX_OPEN,
         )
+        self._calls_without_usage = 0
         self._missed = self._truncated = 0
         self._first_ns, self._last_ns = 1 << 63, -(1 << 63)
         self._outcomes = dict.fromkeys(RUN_STYLES, 0)
@@ -67,6 +90,7 @@ class Tally:
             po.TurnEndContext: self._end_reply,
             po.StreamContext: self._end_reply,
             po.AttemptResetContext: self._retry,
+            po.ResponseContext: self._count_missing_usage,
             po.UsageContext: self._add_usage,
             po.GateDecisionContext: self._add_decision,
             po.ToolPostContext: self._add_result,
@@ -75,12 +99,12 @@ class Tally:
     def add_all(self, events: Iterable[po.ObservedEvent]) -> None:
         """Nearly all are deltas within a reply, so their path is spelled out here."""
         streaming, add_gap, text = self._streaming, self._gap_ms.add, po.TextDeltaContext
-        texts = 0
+        texts, until_ns = 0, self._selection.until_ns if self._selection else 1 << 63
         for seen in events:
             event: Any = seen.event
             if type(event) is text and not (seen.missed or seen.truncated):
                 key, time_ns = (event.run_id or seen.producer, event.turn), seen.time_ns
-                if (last_ns := streaming.get(key)) is not None and time_ns >= last_ns:
+                if (last_ns := streaming.get(key)) is not None and last_ns <= time_ns <= until_ns:
                     texts += 1
                     add_gap((time_ns - last_ns) / 1e6)
                     streaming[key] = time_ns
@@ -93,83 +117,111 @@ class Tally:
     def add_columns(self, columns: po.Columns) -> None:
         if not len(columns):
             return
-        stretches = Stretches(columns)
+        window = self._selection and self._selection.is_in_time(columns.time_ns)
+        stretches = Stretches(columns, window)
         times_ns = columns.time_ns[stretches.order]
-        is_gap = np.ones(len(columns), bool)
+        is_gap = ~stretches.begins
         for seen, begin, end in stretches:
-            is_gap[begin] = False
-            self._add(
-                seen, end - begin, int(times_ns[end - 1]) if end - begin > 1 else seen.time_ns
-            )
+            last_ns = times_ns.item(end - 1) if end - begin > 1 else seen.time_ns
+            if not self._add(seen, end - begin, last_ns):
+                is_gap[begin:end] = False
         gaps_ns = np.diff(times_ns)[is_gap[1:]]
         self._gap_ms.add_many(gaps_ns[gaps_ns >= 0] / 1e6)
 
-    def _add(self, seen: po.ObservedEvent, count: int, last_ns: int) -> None:
-        """An event, or the first of `count` deltas."""
+    def _add(self, seen: po.ObservedEvent, count: int, last_ns: int) -> bool:
+        """An event, or the first of `count` deltas. Returns whether it is selected."""
         event, time_ns, streaming = seen.event, seen.time_ns, self._streaming
-        _, part = self.tracker.add(seen)
+        kind, selection = type(event), self._selection
+        run, part = self.tracker.add(seen)
         if seen.missed or len(streaming) > _MAX_OPEN:
-            self._missed += seen.missed
+            self._missed += seen.missed if not selection or selection.is_in_time(time_ns) else 0
             streaming.clear()
+        if type(part) is TurnState and kind is not po.UsageContext:
+            key = event.run_id or seen.producer, part.index
+            before_ns = streaming.pop(key, None)
+        is_selected = not selection or selection.admits(seen)
+        if run is not None and is_selected:
+            run.note = True
+        if self._ended:
+            for ended in self._ended:
+                self._count_run(ended)
+            self._ended.clear()
+        if not is_selected:
+            self._new_calls.clear()
+            return False
+        while self._new_calls:
+            self._tool(self._new_calls.pop())
         self._truncated += seen.truncated
         if time_ns < self._first_ns:
             self._first_ns = time_ns
         if last_ns > self._last_ns:
             self._last_ns = last_ns
-        kind = event.kind
-        self._kinds[kind if kind in self._kinds else _name_in(self._kinds, str(kind))] += count
-        if type(part) is TurnState and type(event) is not po.UsageContext:
-            key = event.run_id or seen.producer, part.index
-            before_ns = streaming.pop(key, None)
-            if type(event) in _DELTAS:
-                streaming[key] = last_ns
-                if before_ns is None:
-                    self._note_first_token(part)
-                elif time_ns >= before_ns:
-                    self._gap_ms.add((time_ns - before_ns) / 1e6)
-        if step := self._steps.get(type(event)):
+        name = event.kind
+        self._kinds[name if name in self._kinds else _name_in(self._kinds, str(name))] += count
+        if step := self._steps.get(kind):
             step(event, part, time_ns)
+        elif type(part) is TurnState and kind in _DELTAS:
+            streaming[key] = last_ns
+            if before_ns is None:
+                self._note_first_token(part)
+            elif time_ns >= before_ns:
+                self._gap_ms.add((time_ns - before_ns) / 1e6)
+        return True
 
     def _note_first_token(self, turn: TurnState) -> None:
-        if turn.first_token_ms is not None and not turn.note:
+        if turn.first_token_ms is not None:
             self._first_tokens[turn] = turn.first_token_ms
             if len(self._first_tokens) > _MAX_OPEN:
                 self._end_reply(None, next(iter(self._first_tokens)), 0)
 
     def _end_reply(self, event: Any, turn: TurnState, _: int) -> None:
         waited_ms = self._first_tokens.pop(turn, None)
-        if type(event) is po.StreamContext and is_amount(event.first_token_ms):
-            waited_ms = turn.first_token_ms
+        if type(event) is po.StreamContext:
+            self._count_missing_usage(event, turn, 0)
+            waited_ms = turn.first_token_ms if is_amount(event.first_token_ms) else waited_ms
         if waited_ms is not None:
             self._first_token_ms.add(waited_ms)
-        turn.note = type(event) is not po.TurnStartContext
+            # A later reply in the turn must not count it again.
+            turn.first_token_ms = None
 
     def _retry(self, event: po.AttemptResetContext, turn: TurnState, _: int) -> None:
         self._first_tokens.pop(turn, None)
-        turn.note = False
 
-    def _add_usage(self, usage: po.UsageContext, turn: TurnState, _: int) -> None:
+    def _count_missing_usage(self, event: object, turn: TurnState, _: int) -> None:
+        counted, turn.note = turn.note or 0, turn.calls_without_usage
+        self._calls_without_usage += turn.note - counted
+
+    def _add_usage(self, usage: po.UsageContext, turn: TurnState, time_ns: int) -> None:
         model = self._models[_name_in(self._models, usage.model or turn.model or "(unknown)")]
+        cost = self._prices.cost(usage, time_ns, turn.model)
         model.calls += 1
         model.usage.add(usage)
+        model.cost += cost or 0
+        model.unpriced_calls += cost is None
+        self._count_missing_usage(usage, turn, 0)
 
     def _add_decision(self, decision: po.GateDecisionContext, call: CallState, _: int) -> None:
         self._verdicts[_name_in(self._verdicts, str(decision.verdict))] += 1
 
-    def _add_call(self, run: RunState, call: CallState) -> None:
-        self._tools[_name_in(self._tools, call.tool)].calls += 1
+    def _tool(self, call: CallState) -> _Tool:
+        tool = self._tools[_name_in(self._tools, call.tool)]
+        if call.note is None:
+            tool.calls, call.note = tool.calls + 1, _NO_RESULT
+        return tool
 
     def _add_result(self, result: po.ToolPostContext, call: CallState, time_ns: int) -> None:
-        tool = self._tools[_name_in(self._tools, call.tool)]
-        is_first = call.note is None
-        tool.errors += call.has_failed - bool(call.note)
+        tool = self._tool(call)
+        is_first = call.note is _NO_RESULT
+        tool.errors += call.has_failed - (call.note is True)
         call.note = call.has_failed
         if is_first and call.duration_ms is not None:
             tool.duration_ms.add(call.duration_ms)
         elif is_first and call.began_ns is not None and time_ns > call.began_ns:
             tool.duration_ms.add((time_ns - call.began_ns) / 1e6)
 
-    def _end_run(self, run: RunState) -> None:
+    def _count_run(self, run: RunState) -> None:
+        if not run.note:
+            return
         self._outcomes["running" if run.was_given_up else run.outcome] += 1
         if run.started_ns is None and hash(run.id) in self._given_up:
             self._given_up.remove(hash(run.id))
@@ -180,12 +232,15 @@ class Tally:
     def report(self, orphaned: int, damaged_lines: int) -> dict[str, Any]:
         for turn in list(self._first_tokens):
             self._end_reply(None, turn, 0)
-        for run in self.tracker.open.values():
-            self._end_run(run)
-        kinds, outcomes, total = +self._kinds, self._outcomes, Usage()
+        for run in (*self._ended, *self.tracker.open.values()):
+            self._count_run(run)
+        kinds, outcomes, total = +self._kinds, self._outcomes, _Model()
         models, tools = sorted(self._models.items()), sorted(self._tools.items())
         for _, model in models:
-            total.add(model.usage)
+            total.usage.add(model.usage)
+            total.calls += model.calls
+            total.cost += model.cost
+            total.unpriced_calls += model.unpriced_calls
         return {
             "events": kinds.total(),
             "first_ts": utc_time(self._first_ns) if kinds else None,
@@ -195,7 +250,9 @@ class Tally:
             "failed_runs": outcomes["failure"] + outcomes["cancelled"],
             "outcomes": outcomes,
             "turns": kinds["turn.start"],
-            **{name: total[name] or 0 for name in TOKEN_FIELDS},
+            **{name: total.usage[name] or 0 for name in TOKEN_FIELDS},
+            "cost": total.report()["cost"],
+            "unpriced_calls": total.unpriced_calls + self._calls_without_usage,
             "tool_calls": sum(tool.calls for _, tool in tools),
             "tool_errors": sum(tool.errors for _, tool in tools),
             "missed": self._missed + orphaned,
@@ -204,7 +261,7 @@ class Tally:
             "damaged_lines": damaged_lines,
             "first_token_ms": self._first_token_ms.summary(),
             "token_gap_ms": self._gap_ms.summary(),
-            "models": {name: {"calls": one.calls, **one.usage.to_record()} for name, one in models},
+            "models": {name: model.report() for name, model in models},
             "tools": {
                 name: {**vars(tool), "duration_ms": tool.duration_ms.summary()}
                 for name, tool in tools

@@ -24,7 +24,7 @@ class _LatestNotice(logging.Handler):
     text = ""
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.text = f"{time.strftime('%H:%M:%S')} {record.getMessage()}"
+        self.text = f"{time.strftime('%H:%M:%SZ', time.gmtime())} {record.getMessage()}"
 
 
 class BoardFeed:

@@ -48,6 +48,9 @@ class TrajectoryObserver(FileObserver):
         return self._unrecorded
 
     def on_event(self, seen: ObservedEvent, /) -> None:
+        # A record has no requests, so they are neither copied nor redacted.
+        if type(seen.event) is contexts.RequestContext and not seen.missed:
+            return
         run, _ = self._runs.add(seen)
         if run is None:
             if seen.run_id and type(seen.event) in FOLDED:

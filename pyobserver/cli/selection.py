@@ -1,0 +1,62 @@
+"""Chooses events by `--session`, `--since` and `--until`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from pyobserver import GateDecisionContext, ObservedEvent, ProducerLostContext, RunStartContext
+
+_NEVER_NS = (1 << 63) - 1
+
+
+class Selection:
+    """An event is of the session that its run's start names, so it must be shown every start."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.is_narrow = (args.session, args.since, args.until) != (None, None, None)
+        self.since_ns = 0 if args.since is None else _within_range(args.since)
+        # A row keeps microseconds, so the whole of that microsecond is meant.
+        self.until_ns = _NEVER_NS if args.until is None else _within_range(args.until + 999)
+        self.passed_over = 0
+        """The losses that were told by events which `choose` left out."""
+        self._session: str | None = args.session
+        self._producers_by_run: dict[str, str] = {}
+
+    def is_in_time(self, time_ns: Any) -> Any:
+        """Of one time, or of an array of them."""
+        return (time_ns >= self.since_ns) & (time_ns <= self.until_ns)
+
+    def admits(self, seen: ObservedEvent) -> bool:
+        return (self._session is None or self._is_of_session(seen)) and self.is_in_time(
+            seen.time_ns
+        )
+
+    def _is_of_session(self, seen: ObservedEvent) -> bool:
+        event, runs = seen.event, self._producers_by_run
+        if type(event) is RunStartContext:
+            runs.pop(seen.run_id, None)
+            if event.session_id == self._session:
+                runs[seen.run_id] = seen.producer
+        elif type(event) is GateDecisionContext and event.session_id == self._session:
+            return True
+        elif type(event) is ProducerLostContext:
+            return seen.producer in runs.values()
+        return seen.run_id in runs
+
+    def choose(
+        self, events: Iterable[ObservedEvent | None], kinds: Collection[str] | None
+    ) -> Iterator[ObservedEvent | None]:
+        for seen in events:
+            if seen is None:
+                yield None
+            elif self.admits(seen) and (not kinds or seen.kind in kinds or not seen.seq):
+                yield seen
+            elif seen.missed and self.is_in_time(seen.time_ns):
+                self.passed_over += seen.missed
+                yield None
+
+
+def _within_range(time_ns: int) -> int:
+    return max(-1, min(time_ns, _NEVER_NS))
