@@ -4,8 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 PIP := $(RUN) -m pip install --quiet --disable-pip-version-check
-EXTRAS := openai,anthropic,google-genai,litellm,langchain,openai-agents,pydantic-ai,top,serve,otel,nats
-CORE_TESTS := tests/events tests/host tests/hub tests/ledger tests/tools tests/test_layers.py \
+EXTRAS := openai,anthropic,google-genai,litellm,langchain,openai-agents,pydantic-ai,cost,top,serve,otel,nats
+CORE_TESTS := tests/events tests/host tests/hub tests/journal tests/ledger tests/tools tests/test_layers.py \
 	tests/test_public_api.py::test_the_api_is_as_pinned
 
 .PHONY: demo test test-core lint bench soak fuzz clean
@@ -44,7 +44,7 @@ $(VENV)/.created:
 	$(PIP) --upgrade 'pip>=25.1'
 	touch $@
 
-$(VENV)/.built: $(VENV)/.created pyproject.toml setup.py $(wildcard core/*.* csrc/*/*)
+$(VENV)/.built: $(VENV)/.created pyproject.toml setup.py $(wildcard core/*.* csrc/*/*.* csrc/*/*/*)
 	$(PIP) --editable .
 	touch $@
 

@@ -47,7 +47,7 @@ def open_run(
     with_deaths: bool = False,
     **settings: Any,
 ) -> Events:
-    """As `source.open`, for the run of that name. `with_deaths` keeps a ledger's `producer.lost`."""
+    """As `source.open`, for one run. `with_deaths` keeps a ledger's `producer.lost`."""
     if name is None:
         return source.open(kinds=kinds, **settings)
     if source.kind != "ledger" or (settings.get("follow") and _is_stored(source.name)):

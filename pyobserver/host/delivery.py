@@ -26,7 +26,7 @@ def deliver(events: Iterable[ObservedEvent], obs: object, *, raise_errors: bool 
     recipient.refuse_async()
     throttle = Throttle()
     # A subscription can learn of losses that no event will ever carry.
-    has_orphans = hasattr(events, "orphaned")
+    counts_orphaned = hasattr(events, "orphaned")
     source: Any = events
     orphaned = 0
 
@@ -38,21 +38,21 @@ def deliver(events: Iterable[ObservedEvent], obs: object, *, raise_errors: bool 
                 raise
             report_failure(throttle, recipient.name, getattr(method, "__name__", "a call"), error)
 
-    def report_orphans() -> None:
+    def report_orphaned() -> None:
         nonlocal orphaned
         count, orphaned = source.orphaned - orphaned, source.orphaned
         if count and recipient.on_missed is not None:
             call(recipient.on_missed, count)
 
     def report_ends() -> None:
-        report_orphans()
+        report_orphaned()
         for producer in source.take_ended():
             call(recipient.methods["on_producer_end"], producer)
         if find_missed_ends := getattr(obs, "find_missed_ends", None):
             call(find_missed_ends, source)
 
-    if has_orphans:
-        report_orphans()
+    if counts_orphaned:
+        report_orphaned()
     if isinstance(events, EventReader) and recipient.on_producer_end is not None:
         events = itertools.chain.from_iterable(_spells(events, report_ends))
     for seen in events:
@@ -61,12 +61,12 @@ def deliver(events: Iterable[ObservedEvent], obs: object, *, raise_errors: bool 
                 f"deliver() takes ObservedEvents, not {type(seen).__name__}: "
                 "a bare context goes to host.emit()"
             )
-        if has_orphans and source.orphaned != orphaned:
-            report_orphans()
+        if counts_orphaned and source.orphaned != orphaned:
+            report_orphaned()
         for method, argument in recipient.calls(seen):
             call(method, argument)
-    if has_orphans:
-        report_orphans()
+    if counts_orphaned:
+        report_orphaned()
 
 
 def _spells(reader: EventReader, between: Callable[[], None]) -> Iterator[Iterable[ObservedEvent]]:

@@ -1,5 +1,5 @@
-"""Sum up SOURCE: runs, turns, tokens and cost by model, time to first token, gaps between tokens, tool
-times and errors, and what was lost."""
+"""Sum up SOURCE: runs, turns, tokens and cost by model, time to first token, gaps between tokens,
+tool times and errors, and what was lost."""
 
 from __future__ import annotations
 
