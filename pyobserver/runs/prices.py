@@ -80,7 +80,8 @@ def _own_rates(prices: object, whose: str) -> _Rates:
             raise ValueError(f"the price of {whose} has {key!r}, none of {', '.join(_FILE_KEYS)}")
         if amount(value) is None:
             raise ValueError(f"{key} of {whose} must be a number of dollars, not {value!r:.40}")
-    given, made, cached, written = (prices.get(k, prices["input_mtok"]) / 1e6 for k in _FILE_KEYS)
+    filled = dict.fromkeys(_FILE_KEYS, prices["input_mtok"]) | prices
+    given, made, cached, written = (filled[key] / 1e6 for key in _FILE_KEYS)
     return _Rates(0, given, made, cached - given, written - given, 0)
 
 

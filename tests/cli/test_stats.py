@@ -54,7 +54,7 @@ def test_tokens_are_summed_by_model_and_unknown_is_not_zero(stats, cli):
     assert (report["input_tokens"], report["output_tokens"], report["runs"]) == (2010, 6, 2)
     assert [report["models"][model]["input_tokens"] for model in "ab"] == [2010, None]
     lines = [" ".join(line.split()) for line in cli("stats", ".").out.splitlines()]
-    assert {"a 2 2,010 1 4 - -", "b 1 - 5 - - -"} <= set(lines)
+    assert {"a 2 2,010 1 4 - - -", "b 1 - 5 - - - -"} <= set(lines)
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def test_held_text_appears_though_nothing_follows_it(start_cli):
 
 def test_a_models_lines_cannot_pass_for_ours(cli, tmp_path):
     done = cli("tail", write_ledger(tmp_path, stamped(text("a\n09:00:00.000 r gate allowed"))))
-    assert done.out.splitlines()[1].startswith(" " * 33 + "09:00")
+    assert done.out.splitlines()[1].startswith(" " * 34 + "09:00")
 
 
 @pytest.mark.parametrize("command", ["tail", "stats", "audit"])

@@ -117,7 +117,7 @@ class Tally:
     def add_columns(self, columns: po.Columns) -> None:
         if not len(columns):
             return
-        window = self._selection and self._selection.is_in_time(columns.time_ns)
+        window = self._selection.is_in_time(columns.time_ns) if self._selection else None
         stretches = Stretches(columns, window)
         times_ns = columns.time_ns[stretches.order]
         is_gap = ~stretches.begins

@@ -418,3 +418,47 @@ async def test_an_event_that_is_read_after_its_runs_end_is_logged(caplog):
         await feed.wait_ended()
         assert await collect(feed.stream("r")) == events[:2]
     assert "a text.delta event after the end of its run 'r'" in caplog.text
+
+
+@pytest.mark.parametrize("first_has_ended", [True, False])
+@in_loop
+async def test_a_reused_id_gives_the_newest_run_that_was_published(hub, host, first_has_ended):
+    async with RunFeed(hub.subscribe()) as feed:
+        first = host.run(run_id="job")
+        first.turn().text("first")
+        listener = asyncio.create_task(collect(feed.stream("job")))
+        await catch_up(feed)
+        if first_has_ended:
+            first.end()
+        speak(host, "busy", "x" * 5000)
+        speak(host, "job", "second")
+        assert text_of(await collect(feed.stream("job"))) == "second"
+        *events, end = await listener
+        assert (text_of(events), end.event.success) == ("first", first_has_ended)
+
+
+@in_loop
+async def test_a_reused_id_in_a_followed_ledger_gives_the_newest_run(tmp_path):
+    host = ObserverHost()
+    with EventLedgerObserver(tmp_path) as ledger:
+        host.register(ledger)
+        async with RunFeed(read_ledger(tmp_path, follow=True)) as feed:
+            for text in "first", "second":
+                speak(host, "job", text)
+                assert text_of(await collect(feed.stream("job"))) == text
+
+
+@in_loop
+async def test_a_run_that_is_silent_through_a_loss_is_served_to_its_own_end():
+    host = ObserverHost()
+    with EventHub(8) as hub:
+        host.register(hub)
+        async with RunFeed(hub.subscribe(), keep_s=0) as feed:
+            runs = host.run(), host.run()
+            silent, unseen = (asyncio.create_task(collect(feed.stream(run.id))) for run in runs)
+            await catch_up(feed)
+            runs[1].end()
+            speak(host, "other", "x" * 20)
+            assert (await unseen)[-1].event.error.startswith("EventsLost")
+            runs[0].end()
+            assert (await silent)[-1].event.success

@@ -1,0 +1,1 @@
+from tests.cli.conftest import cli, plain_surroundings  # noqa: F401
