@@ -13,6 +13,7 @@ from pyobserver.cli import options, publishing, terminal
 from pyobserver.cli.errors import UsageError
 from pyobserver.cli.formats import counted, duration
 from pyobserver.cli.progress import progress
+from pyobserver.cli.run_names import open_run
 from pyobserver.cli.sources import Events, Source
 
 
@@ -71,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
     if args.hub is None and args.journal is None:
         raise UsageError("give --hub NAME, --journal DIR or both")
     with (
-        Source.at_path(args.ledger).open(run_id=args.run, strict=args.strict) as events,
+        open_run(Source.at_path(args.ledger), args.run, strict=args.strict) as events,
         publishing.open_hub(args.hub, args.capacity, args.journal) as hub,
     ):
         if args.wait:

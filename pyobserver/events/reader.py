@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import abc
 import functools
+import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from pyobserver.events.columns import Columns, columns_of
@@ -54,6 +55,12 @@ class EventReader(abc.ABC):
 
     def _take(self) -> ObservedEvent | None:
         return next(iter(self._take_batch(1)), None)
+
+    def _at_hand(self) -> Iterator[ObservedEvent]:
+        """Events that need no waiting, each taken only when it is asked for."""
+        # A sentinel of None would be compared with each event, by a call into Python.
+        taken: Iterator[Any] = map(type(self)._take, itertools.repeat(self))
+        return itertools.takewhile(bool, taken)
 
     def _take_columns(self, max_events: int, /) -> tuple[Any, ...] | None:
         """What `Columns` is made from, or None if there are no events now."""
@@ -109,8 +116,8 @@ class EventReader(abc.ABC):
         """
         return []
 
-    def open_runs(self, producer: str) -> frozenset[str] | None:
-        """The ids of the runs that `producer` has open now, or None if the source cannot tell."""
+    def open_runs(self, producer: str) -> Container[str] | None:
+        """Which runs `producer` has open now, to ask with `in`. None if the source cannot tell."""
         return None
 
     def try_recv(self) -> ObservedEvent | None:
