@@ -101,8 +101,11 @@ class EventReader(abc.ABC):
     def close(self) -> None:
         """Let go of the source. `missed` and `cursor` stay readable. Closing twice is harmless."""
 
-    def commit(self) -> None:
-        """Store the place after the last event received, for the next reader of this `consumer`."""
+    def commit(self, cursor: str | None = None) -> None:
+        """Store the place after the last event received, for the next reader of this `consumer`.
+
+        A reader whose work lags behind its reading gives a `cursor` that it took earlier.
+        """
         raise HubError(
             f"this reader of {self._source_name} has no place to commit to: "
             "open a journal with read_events(path, consumer=NAME)"

@@ -15,7 +15,7 @@ from pyobserver.events import records
 from pyobserver.events.errors import HubError
 from pyobserver.events.reader import EventReader
 from pyobserver.hub.accounts import Accounts
-from pyobserver.hub.cursor import Start
+from pyobserver.hub.cursor import Start, parse_start
 from pyobserver.hub.journaled.producer import StoredProducer
 from pyobserver.hub.journaled.roster import NO_HORIZON, JournalRoster
 from pyobserver.hub.open_runs import OpenRuns
@@ -108,11 +108,12 @@ class Subscription(_core.Reader, EventReader):
         with self._own_lock():
             return _place_of(self._roster) if self._roster else self._last_place
 
-    def commit(self) -> None:
+    def commit(self, cursor: str | None = None) -> None:
         if self._consumer is None:
             return super().commit()
         with self._own_lock():
-            self._consumer.commit(self._place().journals)
+            place = self._place() if cursor is None else parse_start(cursor, None)
+            self._consumer.commit(place.journals)
 
     def take_ended(self) -> list[str]:
         return self._accounts.take_ended()

@@ -65,7 +65,10 @@ class Consumer:
     def commit(self, cursors: Sequence[JournalCursor]) -> None:
         """A reader of a hub's name may have come upon other journals beside ours."""
         ours = self._stored.journal if self._stored else ""
-        self.store(next(cursor for cursor in cursors if ours in ("", cursor.journal)))
+        for cursor in cursors:
+            if ours in ("", cursor.journal):
+                return self.store(cursor)
+        raise ValueError(f"that cursor is not from the journal in {self.folder}")
 
     def store(self, cursor: JournalCursor) -> None:
         """After `release`, this still works unless another reader has taken the consumer over."""
