@@ -12,8 +12,8 @@ def attributes(item):
 
 
 class Collector(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.status = 200
         self.spans, self.metrics, self.resource = [], {}, {}

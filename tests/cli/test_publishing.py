@@ -93,11 +93,11 @@ def test_the_demo_shows_calls_subscribers_a_ledger_and_exact_losses(cli, hub_fol
     assert (done.returncode, done.stderr) == (0, "")
     for words in "scripted", "read_file  allowed", "confirmed", "denied", "progress", "events/s":
         assert words in done.stdout
-    assert len(set(re.findall(r"process (\d+)", done.stdout))) == 3
+    assert len(set(re.findall(r"process (\d+)", done.stdout))) == 5
     rows = len(list(po.read_ledger("runs")))
     assert f"counted {rows} events and missed 0" in done.stdout
     bursts = [line.replace(",", "").split() for line in done.stdout.splitlines() if "%" in line]
-    assert [int(cells[4]) + int(cells[5]) for cells in bursts] == [20_000, 20_000]
+    assert [int(cells[4]) + int(cells[5]) for cells in bursts] == [20_000] * 3
     verdicts = [call["verdict"] for call in cli("audit", "runs", "--json").json]
     assert verdicts == ["allowed", "confirmed", "denied"]
     assert not os.listdir(hub_folder)

@@ -7,12 +7,18 @@ import contextlib
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from pyobserver import deliver
-from pyobserver.cli import terminal
+from pyobserver.cli import options, terminal
+from pyobserver.cli.bridge.commits import Commits, SafePlace
 from pyobserver.cli.bridge.intake import Intake
 from pyobserver.cli.errors import UsageError, UserError
 from pyobserver.cli.sources import Events, Source, add_source
+
+if TYPE_CHECKING:
+    from pyobserver.cli.bridge.otlp import Pipeline
+    from pyobserver.integrations.otel import OpenTelemetryObserver
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _BYTES = {"": 1, "b": 1} | {
@@ -32,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--otlp", metavar="URL", help="export spans and metrics by OTLP/HTTP to this collector")
     add("--nats", metavar="URL", help="store the events on this server, or on several: URL,URL")
     add("-f", "--follow", action="store_true", help="wait for more at the end")
-    add("--start", choices=["oldest", "now"], default="oldest", help="where to begin in a hub")
+    options.add_start(parser)
+    add("--consumer", metavar="NAME", help="keep the place in the journal, and so lose nothing")
     add("--json", action="store_true", help="print the final counts as one JSON document")
     add = parser.add_argument_group("with --otlp").add_argument
     add("--content", action="store_true", help="include prompts, replies and tools' data")
@@ -70,8 +77,8 @@ def run(args: argparse.Namespace) -> None:
     for option in _ONLY_FOR[other]:
         if (value := getattr(args, option)) is not None and value is not False:
             raise UsageError(f"--{option.replace('_', '-')} goes with --{other}")
-    if args.start == "now" and args.source.kind == "ledger":
-        raise UsageError("--start now is for hubs and NATS: a ledger is read from its first row")
+    if args.start == "now" and args.source.kind == "ledger" and args.consumer is None:
+        raise UsageError("--start now is not for a ledger, which is read from its first row")
     (_to_otlp if args.nats is None else _to_nats)(args)
 
 
@@ -79,13 +86,14 @@ def _to_nats(args: argparse.Namespace) -> None:
     from pyobserver.integrations.nats import Forwarder
 
     source: Source = args.source
-    if args.name is None and source.kind == "ledger":
-        raise UsageError(f"{source} is a ledger: give it a name on the server with --name")
+    if args.name is None and source.is_path:
+        raise UsageError(f"{source} is a {source.kind}: give it a name on the server with --name")
     try:
         forwarder = Forwarder(
             args.nats,
             source.name if args.name is None else args.name,
-            hub=source.name if source.kind == "hub" else None,
+            # A journal knows by itself what became of the producers that went meanwhile.
+            hub=source.name if source.kind == "hub" and args.consumer is None else None,
             max_age_s=args.max_age,
             max_bytes=None if args.max_bytes is None else int(args.max_bytes),
             replicas=args.replicas,
@@ -95,12 +103,17 @@ def _to_nats(args: argparse.Namespace) -> None:
     linger_s = min(20 if args.linger is None else args.linger, 10_000) / 1000
     with forwarder, _open(args) as events, Intake(events, linger_s) as intake:
         terminal.say(f"forwarding {source} to NATS as {forwarder.name!r}")
-        read = 0
+        read, commits = 0, None if args.consumer is None else Commits(events.reader)
         for batch, orphaned in intake:
             forwarder.send(batch, orphaned, events.reader.take_ended())
             read += len(batch)
+            if commits and commits.is_due():
+                forwarder.flush()
+                commits.commit()
         forwarder.flush()
-        if source.kind == "ledger" and (left_out := read - forwarder.forwarded):
+        if commits:
+            commits.commit()
+        if source.is_path and (left_out := read - forwarder.forwarded):
             cause = "as the server has them, or later ones of their producers"
             terminal.say(f"events left out: {left_out:,}, {cause}")
         _report(args, events.damaged, events=forwarder.forwarded, missed=forwarder.missed)
@@ -111,9 +124,10 @@ def _to_otlp(args: argparse.Namespace) -> None:
     from pyobserver.integrations.otel import OpenTelemetryObserver
 
     source: Source = args.source
-    service = "pyobserver" if source.kind == "ledger" else source.name
+    service = "pyobserver" if source.is_path else source.name
+    is_consumer = args.consumer is not None
     try:
-        pipeline = Pipeline(args.otlp, args.service_name, service, not args.no_metrics)
+        pipeline = Pipeline(args.otlp, args.service_name, service, not args.no_metrics, is_consumer)
     except ValueError as error:
         raise UserError(str(error)) from None
     observer = OpenTelemetryObserver(
@@ -123,31 +137,65 @@ def _to_otlp(args: argparse.Namespace) -> None:
         provider=args.provider or "unknown",
         agent_name=args.agent_name or "",
     )
-    spans, count, missed = pipeline.spans, 0, 0
+    spans, read = pipeline.spans, {"events": 0, "missed": 0}
     with _sdk_notices(), _open(args) as events, Intake(events, 0.02) as intake:
         terminal.say(f"exporting {source} by OTLP")
-        if not events.is_live:
-            spans.stop_waiting()
-        try:
+        end_producer = observer.end_all_of if is_consumer else observer.on_producer_end
+
+        def deliveries() -> Iterator[None]:
             for batch, orphaned in intake:
-                deliver(batch, observer)
+                deliver(pipeline.ids.following(batch), observer)
                 if orphaned:
                     observer.on_missed(orphaned)
-                count += len(batch)
-                missed += orphaned + sum([seen.missed for seen in batch])
-        finally:
-            spans.stop_waiting()
-            observer.close()
-            pipeline.close()
-        counts = {"spans": spans.exported, "spans_failed": spans.failed}
-        _report(args, events.damaged, events=count, missed=missed, **counts)
+                for producer in events.reader.take_ended():
+                    end_producer(producer)
+                observer.find_missed_ends(events.reader)
+                read["events"] += len(batch)
+                read["missed"] += orphaned + sum([seen.missed for seen in batch])
+                yield
+
+        export = _export_and_commit if is_consumer else _export
+        export(deliveries(), events, observer, pipeline)
+        _report(args, events.damaged, **read, spans=spans.exported, spans_failed=spans.failed)
     if spans.failed:
         raise UserError(f"{spans.failed:,} spans did not reach the collector")
 
 
+def _export(
+    deliveries: Iterator[None], events: Events, observer: OpenTelemetryObserver, pipeline: Pipeline
+) -> None:
+    if not events.is_live:
+        pipeline.spans.stop_waiting()
+    try:
+        for _ in deliveries:
+            pass
+    finally:
+        pipeline.spans.stop_waiting()
+        observer.close()
+        pipeline.close()
+
+
+def _export_and_commit(
+    deliveries: Iterator[None], events: Events, observer: OpenTelemetryObserver, pipeline: Pipeline
+) -> None:
+    """Open spans are not ended when it stops, since the next bridge reads their events again."""
+    commits, place, spans = Commits(events.reader), SafePlace(), pipeline.spans
+
+    def commit() -> None:
+        cursor = events.reader.cursor
+        if safe := place.advance(cursor, observer.unfinished(), spans.ended, spans.exported):
+            commits.commit(safe)
+
+    for _ in deliveries:
+        if commits.is_due():
+            commit()
+    pipeline.close()
+    commit()
+
+
 def _open(args: argparse.Namespace) -> Events:
     source: Source = args.source
-    return source.open(start=args.start, follow=args.follow)
+    return source.open(start=args.start, follow=args.follow, consumer=args.consumer)
 
 
 def _report(args: argparse.Namespace, damaged_lines: int, **counts: int) -> None:

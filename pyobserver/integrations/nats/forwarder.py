@@ -97,7 +97,9 @@ class Forwarder:
             count += len(fresh)
             self.missed += sum([seen.missed for seen in fresh])
         for producer in ended:
-            if (last := self._marks.get(producer)) and not last.lost:
+            # A consumer that has restarted may have none of its events left to send.
+            last = self._marks.get(producer) or self._unstored(producer, [])[0]
+            if last.seq and not last.lost:
                 self._marks[producer] = Mark(last.seq, True)
                 token, label = wire.producer_token(producer), Label(last.seq, last.seq, True)
                 end = Batch(token, label, wire.encode_end(producer))

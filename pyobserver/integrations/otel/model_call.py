@@ -23,7 +23,7 @@ Ending = StreamContext | StreamFailureContext
 Report = Ending | ResponseContext | UsageContext
 
 
-@dataclass
+@dataclass(eq=False)
 class ModelCall:
     """Its span is made at the end, since the model, the usage and the true start come last.
 

@@ -92,6 +92,22 @@ class OpenTelemetryObserver(EventObserver):
             self._runs.find_missed_ends(reader)
             self._end_runs()
 
+    def unfinished(self) -> set[object]:
+        """A token for each span that has begun and not ended. It is the same at every call."""
+        with self._lock:
+            runs = (*self._runs.open.values(), *self._strays)
+            return {token for run in runs if run.note for token in run.note.unfinished()}
+
+    def end_all_of(self, producer: str) -> None:
+        """As `on_producer_end`, and also end what another producer might yet have taken up."""
+        with self._lock:
+            self.on_producer_end(producer)
+            for run in [run for run in self._runs.open.values() if run.producer == producer]:
+                self._runs.lose(run, "ProducerClosed: its producer was gone before the run ended")
+            self._end_runs()
+            for run in [run for run in self._strays if run.producer == producer]:
+                self._end_stray(run)
+
     def _begin(self, run: RunState) -> RunTrace:
         common = values.attributes(
             {names.RUN_ID: run.id, names.GEN_AI_CONVERSATION_ID: run.session_id}

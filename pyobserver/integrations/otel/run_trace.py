@@ -158,6 +158,10 @@ class RunTrace:
             attributes["pyobserver.data"] = values.content(data)
         span.add_event(str(seen.kind), attributes, seen.time_ns)
 
+    def unfinished(self) -> list[object]:
+        own = [self] if self.span.is_recording() else []
+        return [*own, *self._calls.values(), *self._tools]
+
     def end_tools(self, time_ns: int, failure: Failure, producer: str | None = None) -> None:
         for tool in list(self._tools):
             if producer in (None, tool.producer):
