@@ -81,7 +81,9 @@ def is_known(kind: str) -> bool:
 def event_from(kind: str, turn: int | None, run_id: str, data: Mapping[str, Any]) -> LoopEvent:
     """The context of a kind that `is_known`. Raises ValueError if `data` cannot be one."""
     accepted = _ACCEPTED[kind]
-    fields = {name: value for name, value in data.items() if name in accepted}
+    fields = dict(data)
+    if not fields.keys() <= accepted:
+        fields = {name: value for name, value in data.items() if name in accepted}
     if kind in _HAS_TURN:
         fields["turn"] = turn
     try:

@@ -16,6 +16,7 @@ from pyobserver._log import Throttle
 from pyobserver.events.errors import HubClosed, HubError
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.reader import EventReader
+from pyobserver.hub.subscription import Subscription
 
 BATCH = 1024
 
@@ -58,7 +59,8 @@ class ReaderIntake:
     async def take(self, timeout: float) -> list[ObservedEvent] | None:
         """What is there, which after `timeout` seconds is nothing. None at the end."""
         try:
-            return _by_time(await self._reader.arecv_batch(BATCH, timeout))
+            batch = await self._reader.arecv_batch(BATCH, timeout)
+            return _by_time(batch) if isinstance(self._reader, Subscription) else batch
         except HubClosed:
             return None
         except HubError as error:

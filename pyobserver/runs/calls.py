@@ -87,16 +87,13 @@ class Step:
     """One event of a call. `detail` is its verdict, or the fingerprint of a request's input."""
 
     stage: int
+    key: str
     call_id: str
     tool: str
     turn: int | None
     time_ns: int
     detail: Any
     follows_loss: bool
-
-    @property
-    def key(self) -> str:
-        return self.call_id or f"\0{self.tool}"
 
     def rank(self, call: CallState) -> tuple[int, ...] | None:
         """How well the event fits the call, where least is best. None if it is another's."""
@@ -159,7 +156,8 @@ class CallIndex:
         self._lists.setdefault((call._key, call.turn), []).append(call)
 
     def find(self, step: Step) -> CallState | None:
-        calls = self._lists.get(key := step.key, [])
+        if (calls := self._lists.get(key := step.key)) is None:
+            return None
         if len(calls) > _WINDOW:
             calls = self._likely((key, step.turn), step.stage) + self._likely(key, step.stage)
         best, best_rank = None, None

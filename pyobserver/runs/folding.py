@@ -100,10 +100,11 @@ class Folding:
         if stage & calls.REQUESTED and detail is not None:
             detail = calls.fingerprint(detail)
         follows_loss = bool(self._settings.losses and run.missed)
-        step = Step(stage, call_id, tool, turn, time_ns, detail, follows_loss)
+        key = call_id or f"\0{tool}"
+        step = Step(stage, key, call_id, tool, turn, time_ns, detail, follows_loss)
         index = run._index = run._index or CallIndex()
         if is_new := (call := index.find(step)) is None:
-            call = CallState(shown_id, shown_tool, turn, seen.producer, _key=step.key, _tool=tool)
+            call = CallState(shown_id, shown_tool, turn, seen.producer, _key=key, _tool=tool)
             call._cut_short = "" if run.outcome == "running" else UNFINISHED
             run.calls.append(call)
             index.add(call)

@@ -222,9 +222,16 @@ class RunTracker(EventObserver):
         """After a loss, end the runs that their producer no longer has open. `deliver` calls it."""
         if self._absent is None and (missed := reader.missed) != self._missed_checked:
             self._missed_checked = missed
-            runs = [run for run in self.open.values() if not run._awaits_start]
-            ids = {name: reader.open_runs(name) for name in {run.producer for run in runs}}
-            absent = [r for r in runs if (held := ids[r.producer]) is not None and r.id not in held]
+            tables = {name: reader.open_runs(name) for name in list(self._producers)}
+            known = [ids for ids in tables.values() if ids is not None]
+            absent = [
+                run
+                for run in self.open.values()
+                if (own := tables.get(run.producer)) is not None
+                and not run._awaits_start
+                # Without its start, it may be any producer's.
+                and not any(run.id in ids for ids in ([own] if run.started_ns else known))
+            ]
             # Their ends may yet be among what has been published and not read.
             self._absent = (absent, reader._backlog()) if absent else None
         if self._absent is not None and not self._absent[1]():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
@@ -35,12 +36,13 @@ class Usage:
         return count
 
     def add(self, more: UsageContext | Usage) -> None:
-        for name in _COUNTS:
-            if (count := getattr(more, name)) is not None and amount(count) is not None:
+        for name, count in zip(_COUNTS, _counts_of(more)):  # noqa: B905  (strict= is slow)
+            if count is not None and amount(count) is not None:
                 setattr(self, name, (getattr(self, name) or 0) + int(count))
 
     def to_record(self) -> dict[str, int | None]:
-        return {name: getattr(self, name) for name in _COUNTS}
+        return dict(zip(_COUNTS, _counts_of(self), strict=True))
 
 
 _COUNTS = tuple(one.name for one in fields(Usage))
+_counts_of = operator.attrgetter(*_COUNTS)

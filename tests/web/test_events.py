@@ -16,9 +16,9 @@ from pyobserver import (
     deliver,
 )
 from tests.bridges.nats_server import NatsServer
+from tests.feed.test_run_feed import OPEN_RUN, speak
 from tests.support import cli_command, wait_until
 from tests.web.client import Reply, counted, text_of
-from tests.web.test_feed import OPEN_RUN, speak
 
 
 def metric(server, name):

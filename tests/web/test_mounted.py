@@ -5,8 +5,8 @@ import json
 
 import pytest
 
+from tests.feed.test_run_feed import in_loop, speak
 from tests.support import doc_examples, require, run_python
-from tests.web.test_feed import in_loop, speak
 
 MOUNTING, FEEDING = doc_examples("docs/web.md")
 

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 import pyobserver as po
+from tests.feed.test_run_feed import OPEN_RUN
 from tests.support import require, shared, unavailable
 from tests.web.test_events import write_ledger
-from tests.web.test_feed import OPEN_RUN
 
 HTML = '<img src=x onerror="window.ran=1"><script>window.ran=1</script></p><b>&amp;'
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -81,8 +82,8 @@ class Tally:
         self._models: dict[str, _Model] = collections.defaultdict(_Model)
         self._tools: dict[str, _Tool] = collections.defaultdict(_Tool)
         self._first_token_ms, self._gap_ms = Distribution(1 << 18), Distribution(1 << 18)
-        # The time of the latest delta of each reply that is streaming.
-        self._streaming: dict[tuple[str, int | None], int] = {}
+        # The time of the latest delta of each reply that is streaming, in a list to be changed.
+        self._streaming: dict[tuple[str, int | None], list[int]] = {}
         # Times to a first token that stand unless the reply is retried or reports its own.
         self._first_tokens: dict[TurnState, float] = collections.OrderedDict()
         self._steps: dict[type, Callable[[Any, Any, int], None]] = {
@@ -98,21 +99,24 @@ class Tally:
 
     def add_all(self, events: Iterable[po.ObservedEvent]) -> None:
         """Nearly all are deltas within a reply, so their path is spelled out here."""
-        streaming, add_gap, text = self._streaming, self._gap_ms.add, po.TextDeltaContext
-        texts, until_ns = 0, self._selection.until_ns if self._selection else 1 << 63
+        find, text, gaps_ns = self._streaming.get, po.TextDeltaContext, array("q")
+        until_ns, latest_ns = self._selection.until_ns if self._selection else 1 << 63, 0
         for seen in events:
             event: Any = seen.event
+            time_ns = seen.time_ns
             if type(event) is text and not (seen.missed or seen.truncated):
-                key, time_ns = (event.run_id or seen.producer, event.turn), seen.time_ns
-                if (last_ns := streaming.get(key)) is not None and last_ns <= time_ns <= until_ns:
-                    texts += 1
-                    add_gap((time_ns - last_ns) / 1e6)
-                    streaming[key] = time_ns
-                    if time_ns > self._last_ns:
-                        self._last_ns = time_ns
+                last = find((event.run_id or seen.producer, event.turn))
+                if last and 0 <= last[0] <= time_ns <= until_ns:
+                    gaps_ns.append(time_ns - last[0])
+                    last[0] = time_ns
+                    if time_ns > latest_ns:
+                        latest_ns = time_ns
                     continue
-            self._add(seen, 1, seen.time_ns)
-        self._kinds["text.delta"] += texts
+            self._add(seen, 1, time_ns)
+        if gaps_ns:
+            self._last_ns = max(self._last_ns, latest_ns)
+            self._kinds["text.delta"] += len(gaps_ns)
+            self._gap_ms.add_many(np.frombuffer(gaps_ns, np.int64) / 1e6)
 
     def add_columns(self, columns: po.Columns) -> None:
         if not len(columns):
@@ -138,7 +142,7 @@ class Tally:
             streaming.clear()
         if type(part) is TurnState and kind is not po.UsageContext:
             key = event.run_id or seen.producer, part.index
-            before_ns = streaming.pop(key, None)
+            before = streaming.pop(key, None)
         is_selected = not selection or selection.admits(seen)
         if run is not None and is_selected:
             run.note = True
@@ -161,11 +165,11 @@ class Tally:
         if step := self._steps.get(kind):
             step(event, part, time_ns)
         elif type(part) is TurnState and kind in _DELTAS:
-            streaming[key] = last_ns
-            if before_ns is None:
+            streaming[key] = [last_ns]
+            if before is None:
                 self._note_first_token(part)
-            elif time_ns >= before_ns:
-                self._gap_ms.add((time_ns - before_ns) / 1e6)
+            elif time_ns >= before[0]:
+                self._gap_ms.add((time_ns - before[0]) / 1e6)
         return True
 
     def _note_first_token(self, turn: TurnState) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -14,11 +15,14 @@ import pyobserver as po
 from pyobserver.integrations.web.stream import EventStream
 from pyobserver.runs import CallState, RunState, RunTracker, TurnState
 
+_Metric = TypeVar("_Metric", Counter, Histogram)
+
 _MAX_VALUES = 50
 _MAX_LABEL_CHARS = 100
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 _KINDS = frozenset(kind.value for kind in po.EventKind)
-_DELTAS = (po.TextDeltaContext, po.ThinkingDeltaContext)
+# No metric depends on these, and they are most of the events.
+_PASSED_OVER = {po.TextDeltaContext, po.ThinkingDeltaContext, po.TurnEndContext}
 _MAX_OPEN_RUNS = 50_000
 _TOKEN_TYPES = ("input", "output", "cached_input", "cache_write", "reasoning")
 
@@ -30,6 +34,8 @@ class _Label:
         self._values = set(known)
 
     def __call__(self, value: object) -> str:
+        if type(value) is str and value in self._values:
+            return value
         text = str(value or "unknown")[:_MAX_LABEL_CHARS]
         text = "".join(char if char.isprintable() else "\ufffd" for char in text)
         if len(self._values) < _MAX_VALUES:
@@ -40,6 +46,12 @@ class _Label:
 def _is_amount(value: Any) -> bool:
     """A ledger may hold anything where a number belongs, and one NaN would spoil a sum for good."""
     return type(value) in (int, float) and 0 <= value < 2**63
+
+
+def _remembering(metric: _Metric) -> _Metric:
+    """Finding a series by its labels costs more than counting in it, and they are few."""
+    metric.labels = functools.cache(metric.labels)  # type: ignore[method-assign, assignment]
+    return metric
 
 
 def _observe_ms(histogram: Histogram, label: str | None, milliseconds: Any) -> None:
@@ -54,11 +66,11 @@ class Metrics:
         self._verdict = _Label(*map(str, po.Verdict))
 
         def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(f"pyobserver_{name}", text, labels, registry=registry)
+            return _remembering(Counter(f"pyobserver_{name}", text, labels, registry=registry))
 
         def seconds(name: str, text: str, *labels: str) -> Histogram:
             name = f"pyobserver_{name}_seconds"
-            return Histogram(name, text, labels, registry=registry, buckets=_SECONDS)
+            return _remembering(Histogram(name, text, labels, registry=registry, buckets=_SECONDS))
 
         self._events = counter("events", "Events received.", "kind")
         self._runs = counter("runs", "Runs that ended.", "outcome")
@@ -89,7 +101,7 @@ class Metrics:
         for kind, count in collections.Counter([seen.kind for seen in batch if seen.seq]).items():
             self._events.labels(kind if kind in _KINDS else "unknown").inc(count)
         for seen in batch:
-            if type(seen.event) not in _DELTAS or seen.missed:
+            if type(seen.event) not in _PASSED_OVER or seen.missed:
                 _, part = self._tracker.add(seen)
                 if handler := self._handlers.get(type(seen.event)):
                     handler(seen.event, part)
