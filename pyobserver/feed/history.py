@@ -120,11 +120,11 @@ class History:
             if seen.missed:
                 losses[producer] = losses.get(producer, 0) + seen.missed
             run = self.open.get(event.run_id)
-            if type(event) is ProducerLostContext:
-                passed.append(seen)
-                self.tracker.add(seen)
-                continue
             if run is None or seen.missed or type(event) in _BOUNDARIES:
+                if type(event) is ProducerLostContext:
+                    passed.append(seen)
+                    self.tracker.add(seen)
+                    continue
                 run = self._place(seen)
             passed.append(seen)
             if run:

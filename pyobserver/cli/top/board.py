@@ -109,7 +109,8 @@ class Board:
         text, offsets = _deltas_in(columns, stretches.order)
         for seen, begin, end in stretches:
             if seen.kind in _DELTA_STYLES:
-                tail = text[max(offsets[begin], offsets[end] - 4 * KEPT_CHARS) : offsets[end]]
+                stop = offsets.item(end)
+                tail = text[max(offsets.item(begin), stop - 4 * KEPT_CHARS) : stop]
                 self._add_deltas(seen, end - begin, tail.decode(errors="ignore"))
             else:
                 self._add_other(seen)
@@ -138,7 +139,7 @@ class Board:
                 self._ended.pop(oldest.id, None)
             run = self.runs[state.id] = Run(state.id, state)
         if state.note is None and not is_late:
-            run.state, state.note = state, True
+            run.state, run.has_streamed, state.note = state, False, True
             self._ended.pop(run.id, None)
             self.run_count += bool(run.id)
         return run
@@ -154,8 +155,11 @@ class Board:
         return run, part
 
     def _add_deltas(self, first: po.ObservedEvent, count: int, text: str) -> None:
-        run, _ = self._fold(first)
-        run.turn, run.has_streamed = first.turn, True
+        run = self.runs.get(first.run_id)
+        # Only the first delta of a reply tells the tracker anything.
+        if not (run and run.has_streamed and run.turn == first.turn) or first.missed:
+            run, _ = self._fold(first)
+            run.turn, run.has_streamed = first.turn, True
         run.tokens += count
         run.append("", text, _DELTA_STYLES[first.kind])
 

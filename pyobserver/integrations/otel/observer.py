@@ -15,6 +15,7 @@ from pyobserver import (
     ProducerLostContext,
     RunEndContext,
     RunStartContext,
+    TextDeltaContext,
     ToolCallReceivedContext,
     Unknown,
     UserEventContext,
@@ -67,6 +68,13 @@ class OpenTelemetryObserver(EventObserver):
 
     def on_event(self, seen: ObservedEvent, /) -> None:
         with self._lock:
+            if type(seen.event) is TextDeltaContext and not seen.missed:
+                # A model call's span takes its times from the deltas, and nothing from the fold.
+                runs, run_id = self._runs.open, seen.run_id
+                if (run := runs.get(run_id)) and run.note and run.producer == seen.producer:
+                    runs.move_to_end(run_id)
+                    run.note.add(seen, None)
+                    return
             run, part = self._runs.add(seen)
             if run is None:
                 self._to.lost.add(1)

@@ -21,8 +21,8 @@ _MAX_VALUES = 50
 _MAX_LABEL_CHARS = 100
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 _KINDS = frozenset(kind.value for kind in po.EventKind)
-# No metric depends on these, and they are most of the events.
-_PASSED_OVER = {po.TextDeltaContext, po.ThinkingDeltaContext, po.TurnEndContext}
+# No metric depends on their run or turn.
+_PASSED_OVER = {po.ThinkingDeltaContext, po.TurnEndContext}
 _MAX_OPEN_RUNS = 50_000
 _TOKEN_TYPES = ("input", "output", "cached_input", "cache_write", "reasoning")
 
@@ -97,10 +97,14 @@ class Metrics:
         self.registry.register(_StreamCollector(stream))
 
     def add(self, batch: list[po.ObservedEvent]) -> None:
+        text = po.TextDeltaContext
+        others = [seen for seen in batch if type(seen.event) is not text or seen.missed]
         # Nobody published an event whose seq is 0: a reader made it.
-        for kind, count in collections.Counter([seen.kind for seen in batch if seen.seq]).items():
-            self._events.labels(kind if kind in _KINDS else "unknown").inc(count)
-        for seen in batch:
+        kinds = collections.Counter([seen.kind for seen in others if seen.seq])
+        kinds[text.kind] += len(batch) - len(others)
+        for kind, count in (+kinds).items():
+            self._events.labels(str(kind) if kind in _KINDS else "unknown").inc(count)
+        for seen in others:
             if type(seen.event) not in _PASSED_OVER or seen.missed:
                 _, part = self._tracker.add(seen)
                 if handler := self._handlers.get(type(seen.event)):
