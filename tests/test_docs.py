@@ -11,15 +11,32 @@ from tests.support import ROOT, cli_command, doc_examples, run_python
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_readmes_example_is_seen_by_its_commands(tmp_path, start_process):
-    [example], [commands] = doc_examples("README.md"), doc_examples("README.md", "sh")
-    watch, look_back = (cli_command(*shlex.split(line)[1:]) for line in commands.splitlines())
-    watcher = start_process(watch, cwd=tmp_path)
-    run_python(example, cwd=tmp_path)
-    assert "It is 4." in watcher.communicate(timeout=60)[0]
-    assert re.search(
-        r"events\D+7\b|\b7 events", subprocess.check_output(look_back, cwd=tmp_path, text=True)
+def test_the_readmes_consumer_is_killed_and_gets_every_token(tmp_path, start_process):
+    (agent, consumer), [commands] = doc_examples("README.md"), doc_examples("README.md", "sh")
+    first = start_process(consumer, cwd=tmp_path)
+    producer = start_process(agent, cwd=tmp_path)
+    before = [first.stdout.readline() for _ in range(10)]
+    first.kill()
+    before += [line for line in first.stdout if line.endswith("\n")]
+    first.wait()
+    after = []
+    for line in start_process(consumer, cwd=tmp_path).stdout:
+        after.append(line)
+        if "RunEndContext" in line:
+            break
+    assert producer.wait() == 0
+    assert len(before) + len(after) in (104, 105)
+    tokens = re.findall(r"delta=' (\d+)'", "".join(dict.fromkeys(before + after)))
+    assert tokens == [str(number) for number in range(1, 101)]
+
+    tail, ls = (
+        subprocess.check_output(
+            cli_command(*shlex.split(line, comments=True)[1:]), cwd=tmp_path, text=True
+        )
+        for line in commands.splitlines()
     )
+    assert "1 2 3" in tail
+    assert re.search(r"(?s)104 events.*billing", ls)
 
 
 def test_the_readmes_make_targets_exist():

@@ -29,9 +29,13 @@ def say(hub, count):
 @pytest.fixture
 def events(tmp_path):
     """What the journal `runs` holds."""
-    with po.EventHub(journal="runs") as hub, hub.subscribe() as live:
+    with po.EventHub() as hub, hub.subscribe() as live:
         run_agent(host_of(hub), 1000)
-        return live.recv_batch()
+        # A ledger keeps no nanoseconds, so these times are round.
+        given = stamped(*[seen.event for seen in live.recv_batch()])
+    with po.EventHub(journal="runs") as hub:
+        po.deliver(given, hub)
+    return given
 
 
 def test_tail_turns_a_journal_into_a_ledger_that_reads_back_whole(cli, tmp_path):
@@ -165,8 +169,8 @@ def test_real_streams_come_out_of_a_journal_as_they_went_in(cli):
         "",
         "",
     )
-    stored = list(po.read_events("runs"))
-    assert stored == list(po.read_ledger("fed"))
+    stored, fed = ([(one.seq, one.event) for one in po.read_events(at)] for at in ("runs", "fed"))
+    assert stored == fed
     texts = {}
     for seen in po.read_events("runs", kinds=["run.start", "text.delta"]):
         texts[seen.run_id] = texts.get(seen.run_id, "") + getattr(seen.event, "delta", "")
