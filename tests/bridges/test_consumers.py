@@ -193,6 +193,18 @@ def test_the_safe_place_moves_on_though_runs_always_overlap():
     assert place.advance("6", set(), 3, 3) == "6"
 
 
+def test_a_cursor_of_another_journal_cannot_be_committed(journal, agent, tmp_path):
+    talk(agent, 1)
+    with po.EventHub(journal=tmp_path / "other") as other, other.subscribe() as elsewhere:
+        po.deliver(po.read_events(journal), other)
+        elsewhere.recv_batch()
+        with po.read_events(journal, consumer="out") as reader:
+            for cursor in elsewhere.cursor, "now":
+                with pytest.raises(ValueError, match="not from the journal"):
+                    reader.commit(cursor)
+    assert behind(journal) == 7
+
+
 def test_what_cannot_be_a_consumer_gets_one_line(journal, hub, tmp_path, capsys):
     (tmp_path / "events.jsonl").touch()
     cases = {

@@ -112,6 +112,29 @@ def test_bad_input_gets_one_line(cli, events, line, cause):
     assert cause in err
 
 
+def of_version_2(stored):
+    """The start of a journal's file is a magic number, a CRC-32C of the rest and a version."""
+    rest, crc = (2).to_bytes(4, "little") + stored[16:256], 0xFFFFFFFF
+    for byte in rest:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    return (stored[:8] + (crc ^ 0xFFFFFFFF).to_bytes(4, "little") + rest) * 2 + stored[512:]
+
+
+@pytest.mark.parametrize("line", ["tail", "stats", "audit", "ls", "replay --hub h"])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [(of_version_2, "has journal format 2"), (lambda _: b"notes", "is not a file of a journal")],
+)
+def test_files_that_we_cannot_read_get_one_line(events, tmp_path, line, change, cause):
+    for path in (tmp_path / "runs").iterdir():
+        path.write_bytes(change(path.read_bytes()))
+    done = run_process(*line.split(), "runs", timeout=30)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert cause in done.stderr
+
+
 def test_ls_shows_how_far_behind_readers_and_consumers_are(cli):
     with po.EventHub(name="chat", journal="runs") as hub, hub.subscribe() as reader:
         turn = host_of(hub).run().turn()

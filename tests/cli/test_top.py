@@ -73,6 +73,19 @@ def test_it_shows_producers_runs_calls_and_rates(watch):
         watch("chat", scenario)
 
 
+def test_it_shows_a_journal_and_follows_it(watch):
+    async def scenario(screen):
+        await screen.shows("summary", "runs 1 (0 live)", "tool calls 3")
+        run_agent(host, speed=1000)
+        await screen.shows("summary", "missed 0", "runs 2 (0 live)", "tool calls 6")
+
+    host = po.ObserverHost()
+    with po.EventHub(journal="runs") as hub:
+        host.register(hub)
+        run_agent(host, speed=1000)
+        watch("./runs", scenario)
+
+
 def test_every_pane_shows_rows_on_a_terminal_of_80_by_24(watch):
     async def scenario(screen):
         run_agent(host, speed=100)
