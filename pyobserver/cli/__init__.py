@@ -36,14 +36,16 @@ from pyobserver.cli.errors import UsageError, UserError
 __all__ = ["main"]
 
 COMMANDS = {
-    "demo": "run a scripted agent with two subscriber processes and a ledger",
-    "feed": "turn model streams into events, for a hub or a ledger",
-    "ls": "list the hubs that are open",
+    "demo": "run a scripted agent, and kill and restart a consumer of its journal",
+    "feed": "turn model streams into events, for a hub, a journal or a ledger",
+    "ls": "list the hubs that are open, or a journal, and how far behind readers are",
     "tail": "print events as they come",
     "top": "watch producers, runs and tool calls on a dashboard",
-    "stats": "sum up runs, tokens, latency, tools and losses",
+    "runs": "list runs, with their outcome, tokens and cost",
+    "show": "print one run: its requests, replies, tool calls and sub-agents",
+    "stats": "sum up runs, tokens, cost, latency, tools and losses",
     "audit": "list tool calls: who asked, what was decided, what came of it",
-    "replay": "publish a ledger into a hub",
+    "replay": "publish a journal or a ledger into a hub",
     "serve": "serve a live page, server-sent events and Prometheus metrics",
     "bridge": "forward events to OpenTelemetry or NATS",
 }
@@ -96,7 +98,7 @@ def _dispatch(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="pyobserver",
         description="Watch, record and replay the events of LLM agent loops.",
-        epilog="A SOURCE is a hub's name, a ledger's path or a nats://host/name URL.",
+        epilog="A SOURCE is a hub's name, the path of a journal or a ledger, or nats://host/name.",
     )
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -27,7 +27,7 @@ def watch(monkeypatch):
     monkeypatch.setattr("pyobserver.cli.top.dashboard._REFRESH_S", 0.3)
 
     async def play(source, scenario, size):
-        with source.open(follow=True) as events, BoardFeed(events, source.name) as feed:
+        with source.open(follow=True) as events, BoardFeed(events) as feed:
             async with Dashboard(source, feed).run_test(size=size) as pilot:
                 await scenario(Screen(pilot))
         assert feed.error is None
@@ -73,6 +73,19 @@ def test_it_shows_producers_runs_calls_and_rates(watch):
         watch("chat", scenario)
 
 
+def test_it_shows_a_journal_and_follows_it(watch):
+    async def scenario(screen):
+        await screen.shows("summary", "runs 1 (0 live)", "tool calls 3")
+        run_agent(host, speed=1000)
+        await screen.shows("summary", "missed 0", "runs 2 (0 live)", "tool calls 6")
+
+    host = po.ObserverHost()
+    with po.EventHub(journal="runs") as hub:
+        host.register(hub)
+        run_agent(host, speed=1000)
+        watch("./runs", scenario)
+
+
 def test_every_pane_shows_rows_on_a_terminal_of_80_by_24(watch):
     async def scenario(screen):
         run_agent(host, speed=100)
@@ -91,7 +104,7 @@ def test_a_run_is_not_live_once_its_producer_has_closed(watch):
         host.emit(po.RunStartContext(run_id="left"))
         await screen.shows("runs", "left live")
         hub.close()
-        await screen.shows("runs", "left gone")
+        await screen.shows("runs", "left lost")
         await screen.shows("summary", "(0 live)")
 
     host = po.ObserverHost()
@@ -240,4 +253,4 @@ def test_a_run_that_starts_again_under_its_id_is_live_and_is_kept_as_such(monkey
     board, start = Board(), po.RunStartContext(run_id="again")
     ends = [po.RunEndContext(True, run_id=str(number)) for number in range(20)]
     board.add_events(stamped(start, po.RunEndContext(False, run_id="again"), start, *ends))
-    assert board.runs["again"].state == "live"
+    assert board.runs["again"].state.outcome == "running"

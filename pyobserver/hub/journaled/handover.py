@@ -161,3 +161,10 @@ class Handover:
         if not journals and not rings.watermark:
             return Start("", rings, (), self._attached_ns)
         return Start("", None if self._reads_all_names else rings, tuple(journals))
+
+    def close(self) -> None:
+        """This also undoes the cycles that would keep mappings until the next collection."""
+        for roster in self.rosters.values():
+            roster.close()
+        self.rosters.clear()
+        self._give_up_ring = lambda producer: None
