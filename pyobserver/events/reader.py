@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import itertools
 import time
 from collections.abc import Callable, Container, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -55,6 +56,12 @@ class EventReader(abc.ABC):
     def _take(self) -> ObservedEvent | None:
         return next(iter(self._take_batch(1)), None)
 
+    def _at_hand(self) -> Iterator[ObservedEvent]:
+        """Events that need no waiting, each taken only when it is asked for."""
+        # A sentinel of None would be compared with each event, by a call into Python.
+        taken: Iterator[Any] = map(type(self)._take, itertools.repeat(self))
+        return itertools.takewhile(bool, taken)
+
     def _take_columns(self, max_events: int, /) -> tuple[Any, ...] | None:
         """What `Columns` is made from, or None if there are no events now."""
         return columns_of(events) if (events := self._take_batch(max_events)) else None
@@ -94,8 +101,11 @@ class EventReader(abc.ABC):
     def close(self) -> None:
         """Let go of the source. `missed` and `cursor` stay readable. Closing twice is harmless."""
 
-    def commit(self) -> None:
-        """Store the place after the last event received, for the next reader of this `consumer`."""
+    def commit(self, cursor: str | None = None) -> None:
+        """Store the place after the last event received, for the next reader of this `consumer`.
+
+        A reader whose work lags behind its reading gives a `cursor` that it took earlier.
+        """
         raise HubError(
             f"this reader of {self._source_name} has no place to commit to: "
             "open a journal with read_events(path, consumer=NAME)"

@@ -16,7 +16,7 @@ from pyobserver.events import records
 from pyobserver.events.errors import HubError
 from pyobserver.events.reader import EventReader
 from pyobserver.hub.accounts import Accounts
-from pyobserver.hub.cursor import Start
+from pyobserver.hub.cursor import Start, parse_start
 from pyobserver.hub.journaled.producer import StoredProducer
 from pyobserver.hub.journaled.roster import NO_HORIZON, JournalRoster
 from pyobserver.hub.open_runs import OpenRuns
@@ -122,10 +122,11 @@ class Subscription(_core.Reader, EventReader):
             return self._before_update.place
         return _place_of(self._roster) if self._roster else self._last_place
 
-    def commit(self) -> None:
-        if (consumer := self._consumer) is None:
+    def commit(self, cursor: str | None = None) -> None:
+        if self._consumer is None:
             return super().commit()
-        self._guard.run(lambda: consumer.commit(self._place().journals))
+        place = parse_start(self.cursor if cursor is None else cursor, None)
+        self._guard.run(self._consumer.commit, place.journals)
 
     def take_ended(self) -> list[str]:
         return [] if self._before_update else self._accounts.take_ended()
