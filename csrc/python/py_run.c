@@ -118,14 +118,9 @@ PyMethodDef run_methods[] = {
 static void run_finalize(Run *self) {
     if (likely(!self->span.is_open) || !PyErr_Occurred() || self->turn_count)
         return;
-    PyObject *type, *error, *traceback, *to_raise = NULL;
-    PyErr_Fetch(&type, &error, &traceback);
-    PyErr_NormalizeException(&type, &error, &traceback);
     enter_finaliser();
-    span_leave(&self->span, error, &to_raise);
+    span_leave_by_raised_exception(&self->span);
     leave_finaliser();
-    Py_XDECREF(to_raise);
-    PyErr_Restore(type, error, traceback);
 }
 
 static PyObject *get_host(Run *self, void *Py_UNUSED(closure)) {

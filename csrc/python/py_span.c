@@ -161,24 +161,11 @@ static PyObject *span_enter(PyObject *self, PyObject *Py_UNUSED(unused)) {
     return Py_NewRef(self);
 }
 
-static PyObject *span_exit(Span *self, FASTCALL_PARAMETERS) {
-    static const struct signature signature = {"__exit__", 3, 3, {"kind", "error", "traceback"}};
-    PyObject *values[3] = {0}, *to_raise = NULL;
-    if (bind_arguments(&signature, args, count, keywords, values) < 0)
-        return NULL;
-    span_leave(self, values[1], &to_raise);
-    if (Py_IS_TYPE(self, run_class))
-        scope_leave((Run *)self);
-    return none_or_raise(to_raise);
-}
-
 PyMethodDef span_methods[] = {
     {"end", METHOD(span_end_method), FASTCALL_FLAGS,
      "end($self, /, error=None, stop_reason=None)\n--\n\n"
      "End it, and first what is open under it. Only the first call counts."},
     {"__enter__", span_enter, METH_NOARGS, "__enter__($self, /)\n--\n\n"},
-    {"__exit__", METHOD(span_exit), FASTCALL_FLAGS,
-     "__exit__($self, /, kind, error, traceback)\n--\n\n"},
     {0},
 };
 
@@ -271,7 +258,8 @@ static PyObject *install_handles(PyObject *Py_UNUSED(module), PyObject *args) {
         install_methods(call, call_type, call_methods) < 0 ||
         install_methods(run, span_type, span_methods) < 0 ||
         install_methods(turn, span_type, span_methods) < 0 ||
-        install_methods(call, span_type, span_methods) < 0 ||
+        install_methods(call, span_type, span_methods) < 0 || install_exit(run) < 0 ||
+        install_exit(turn) < 0 || install_exit(call) < 0 ||
         !(found->run_start = shape_named("run.start")) ||
         !(found->run_end = shape_named("run.end")) ||
         !(found->turn_start = shape_named("turn.start")) ||
@@ -309,5 +297,7 @@ int add_span(PyObject *module) {
         {"call_all", METHOD(call_all), METH_FASTCALL, NULL},
         {0},
     };
-    return (span_type = add_type(module, &spec)) ? PyModule_AddFunctions(module, functions) : -1;
+    if (!(span_type = add_type(module, &spec)) || add_exit(module) < 0)
+        return -1;
+    return PyModule_AddFunctions(module, functions);
 }

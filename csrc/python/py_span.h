@@ -112,6 +112,11 @@ PyObject *start_call(Turn *turn, PyObject *name, PyObject *input, PyObject *call
 PyObject *turn_text(Turn *self, PyObject *delta);
 PyObject *turn_thinking(Turn *self, PyObject *delta);
 
+/* Defined in py_exit.c. The exception stays raised. */
+void span_leave_by_raised_exception(Span *span);
+int install_exit(PyObject *type);
+int add_exit(PyObject *module);
+
 /* Defined in py_scope.c. */
 int scope_enter(Run *run);
 void scope_leave(Run *run);

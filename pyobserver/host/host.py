@@ -54,9 +54,9 @@ class ObserverHost(_core.Dispatcher, Callbacks):
         """Take back the latest registration of `obs`, if it has one. It is not closed."""
         while True:
             entries = self._entries
-            entry = next((one for one in entries[::-1] if one.recipient.observer is obs), None)
-            kept = tuple(one for one in entries if one is not entry)
-            if entry is None or self._change(entries, kept, entry):
+            own = [one for one in entries if one.recipient.observer is obs]
+            kept = tuple(one for one in entries if not own or one is not own[-1])
+            if not own or self._change(entries, kept, own[-1]):
                 return
 
     def _change(self, old: tuple[_Entry, ...], new: tuple[_Entry, ...], changed: _Entry) -> bool:

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import functools
 import gc
 import pickle
@@ -257,6 +258,15 @@ def test_misuse_is_named_and_emits_nothing(misuse, words, host, log):
     with pytest.raises(TypeError, match=words):
         misuse(turn)
     assert log.kinds == ["run.start", "turn.start"]
+
+
+def test_an_exit_stack_enters_and_leaves_handles(host, log):
+    with contextlib.ExitStack() as stack:
+        run = stack.enter_context(host.run())
+        stack.push(run.turn())
+        assert hasattr(run, "__exit__")
+        assert (current_run(), run.ended) == (run, False)
+    assert (log.kinds[-2:], current_run()) == (["turn.end", "run.end"], None)
 
 
 def test_open_handles_are_freed_with_their_host():

@@ -20,7 +20,7 @@ from pyobserver import (
 )
 from pyobserver.events.table import KINDS
 from pyobserver.testing import EventLog
-from tests.interrupting import Interrupt, every_point
+from tests.interrupting import every_point
 from tests.support import run_python
 
 ENDS = {"run.start": "run.end", "turn.start": "turn.end", "tool.call": "tool.result"}
@@ -62,26 +62,18 @@ def test_each_start_gets_its_end_and_no_run_stays_current():
         assert current_run() is None
 
 
-def test_a_run_ends_if_the_exception_comes_before_its_with():
-    def enter(host):
-        with host.run():
+def test_the_exception_may_come_where_no_with_covers_it():
+    def loop(host):
+        with host.run() as run, run.turn() as turn, turn.tool("t", {}):
             pass
 
-    def is_in_enter(frame):
-        return frame.f_code is enter.__code__
-
-    for interruption in every_point(stop_unless_entered, within=is_in_enter):
+    for interruption in every_point(within=lambda frame: frame.f_code is loop.__code__):
         host, told = witnessed()
         with interruption:
-            enter(host)
+            loop(host)
+        assert current_run() is None, interruption
         host.emit(CustomContext("next", None))
         assert_each_start_has_its_end(told)
-
-
-def stop_unless_entered():
-    # No Python code can guard the call of an `__exit__`, and no signal lands there.
-    if current_run() is None:
-        raise Interrupt
 
 
 def test_an_event_that_waits_its_turn_is_not_lost():
@@ -225,7 +217,7 @@ def test_within_an_observer_flush_fails_and_close_waits_for_the_events(tmp_path)
 
 def test_real_signals_neither_stall_a_queue_nor_lose_an_end():
     run_python("""
-        import gc, random, signal, sys
+        import gc, random, signal
         from pyobserver import BackgroundObserver, ObserverHost, current_run
         from pyobserver.testing import EventLog
 
@@ -247,11 +239,9 @@ def test_real_signals_neither_stall_a_queue_nor_lose_an_end():
                         turn.tool("t", {"a": [1]})
             except KeyboardInterrupt:
                 armed = False
-            if sys.version_info >= (3, 11):  # 3.10 can skip the call of `__exit__`
-                assert current_run() is None
-                host.run().end()
-                assert background.flush(20)
-                assert log.kinds.count("run.start") == log.kinds.count("run.end")
-                log.events.clear()
+            assert current_run() is None
+            host.run().end()
             assert background.flush(20)
+            assert log.kinds.count("run.start") == log.kinds.count("run.end")
+            log.events.clear()
     """)
