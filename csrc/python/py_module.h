@@ -30,6 +30,7 @@ int add_saver(PyObject *module);
 int add_journal(PyObject *module);
 int add_source(PyObject *module);
 int add_reader(PyObject *module);
+int add_row_count(PyObject *module);
 int add_row_writer(PyObject *module);
 int add_row_parser(PyObject *module);
 

@@ -10,6 +10,7 @@ import re
 import zlib
 from typing import NamedTuple
 
+from pyobserver._core import count_rows
 from pyobserver.events import jsontext
 from pyobserver.events.timestamps import parse_time
 
@@ -19,8 +20,6 @@ PATTERN = r"(\d{1,18})-([0-9a-f]{8})\.(\d{1,19})\.(\d{1,30})"
 _VALUE = re.compile(PATTERN, re.ASCII)
 _WRITTEN = rf',"{KEY}":"[0-9a-f.-]+"'.encode()
 _AT_ROW_END = re.compile(rb"(?:%b)?\}\Z" % _WRITTEN)
-# Only the row's own key is followed by a single brace and the line's end.
-_MISSED = re.compile(rb'"missed":(\d{1,19})(?:,"truncated":true)?(?:%b)?\}\r?\n' % _WRITTEN)
 _TIME = re.compile(rb'"ts"\s*:\s*"([^"]{1,64})"')
 _FIRST_LINE = re.compile(rb"\S[^\n]*")
 
@@ -79,7 +78,4 @@ def with_origin(row: bytes, origin: Origin) -> bytes:
 
 def missed_in(text: bytes) -> int:
     """The sum of `missed` over lines as a ledger writes them, without parsing them."""
-    # Every row that is written comes by here. Few have the key, and this search is the fastest.
-    if text.rfind(b'"missed":') < 0:
-        return 0
-    return sum(map(int, _MISSED.findall(text)))
+    return count_rows(text)[1]

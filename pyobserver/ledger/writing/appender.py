@@ -125,11 +125,11 @@ class Appender:
             written = os.write(self._fd, piece)
         self._note_unsynced()
         if begun + written == count:
-            whole = bytes(lines) if count == len(lines) else bytes(lines[:count])
+            if self._tally:
+                with memoryview(lines) as view, view[:count] as whole:
+                    self._tally.add(size - begun, whole)
             del lines[:count]
             self._unsettled, self._own_end = None, size + written
-            if self._tally:
-                self._tally.add(size - begun, whole)
         elif not written:
             raise OSError(errno.EIO, "the file takes no bytes")
 

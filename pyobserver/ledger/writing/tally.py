@@ -7,8 +7,9 @@ import contextlib
 import itertools
 import os
 
+from pyobserver._core import count_rows
 from pyobserver.ledger.names import MAX_ROW_BYTES
-from pyobserver.ledger.origins import Origin, missed_in, origin_of, with_origin
+from pyobserver.ledger.origins import Origin, origin_of, with_origin
 from pyobserver.ledger.reading.lines import Part, takes_appended_lines
 from pyobserver.ledger.reading.parts import rotated_parts
 from pyobserver.ledger.reading.places import end_of
@@ -32,17 +33,16 @@ class Tally:
         self._size = self._rows = self._missed = 0
         self._is_whole = self._is_newest = False
 
-    def add(self, offset: int, lines: bytes) -> None:
+    def add(self, offset: int, lines: bytes | memoryview) -> None:
         if not offset:
             self._forget()
-            self._head = lines[:_HEAD_BYTES]
-            self._origin = origin_of(lines.removeprefix(codecs.BOM_UTF8))
+            self._head = bytes(lines[:_HEAD_BYTES])
+            self._origin = origin_of(bytes(lines).removeprefix(codecs.BOM_UTF8))
         if offset == self._size:
             self._size += len(lines)
-            # This finds the line ends by memchr, several times as fast as `count` does.
-            line_ends = len(lines) - len(lines.replace(b"\n", b""))
-            self._rows += line_ends + (not lines.endswith(b"\n"))
-            self._missed += missed_in(lines)
+            rows, missed = count_rows(lines)
+            self._rows += rows + (lines[-1:] != b"\n")
+            self._missed += missed
 
     def finish(self, fd: int, *, is_newest: bool) -> None:
         """Count the rest of a file that was moved. `is_newest` if no other can have come since."""
