@@ -68,9 +68,10 @@ PyObject *init_cffi_module(void);
 
 PyMODINIT_FUNC PyInit__core(void) {
     static int (*const parts[])(PyObject *) = {
-        add_contexts,   add_envelope, add_numbering, add_json,      add_dispatch, add_dispatcher,
-        add_turn,       add_files,    add_publisher, add_source,    add_reader,   add_row_writer,
-        add_row_parser, add_saver,    add_journal,   add_row_count,
+        add_contexts,   add_envelope,   add_numbering,  add_json,      add_dispatch,
+        add_dispatcher, add_turn,       add_files,      add_publisher, add_source,
+        add_reader,     add_row_writer, add_row_parser, add_saver,     add_journal,
+        add_row_count,  add_payload,    add_outbox,     add_steps,
     };
     PyObject *module = init_cffi_module();
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)

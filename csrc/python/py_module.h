@@ -31,6 +31,9 @@ int add_journal(PyObject *module);
 int add_source(PyObject *module);
 int add_reader(PyObject *module);
 int add_row_count(PyObject *module);
+int add_payload(PyObject *module);
+int add_outbox(PyObject *module);
+int add_steps(PyObject *module);
 int add_row_writer(PyObject *module);
 int add_row_parser(PyObject *module);
 

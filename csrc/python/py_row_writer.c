@@ -1,221 +1,221 @@
-/* Turns deltas into ledger rows, and holds them until the ledger writes.
+/* The way of every event into a ledger.
  *
- * Only a string that needs no escape is copied here. Any other goes to events/jsontext.py. */
-#include "py_envelope.h"
-
-#include <time.h>
-
+ * While all is well, a row is numbered, spelled and written here, where no signal handler runs.
+ * What needs Python, such as `redact` or a value that JSON cannot hold, becomes a step. */
 #include "py_context.h"
+#include "py_json.h"
+#include "py_payload.h"
+#include "py_row_text.h"
+#include "py_steps.h"
 
 typedef struct {
     PyObject_HEAD
-    PyObject *stamp;    /* numbers a context, without running Python */
-    PyObject *dumps;    /* jsontext.dumps */
-    PyObject *fallback; /* takes each context that is not held here */
-    char *rows;
-    Py_ssize_t size, capacity;
-    Py_ssize_t limit; /* no row is begun at or past this size */
-    long long second;
-    char second_text[20];
-} DeltaRows;
+    Steps *steps;
+    PyObject *stamp;      /* numbers a context, without running Python */
+    PyObject *dumps;      /* orjson's */
+    PyObject *add_step;   /* takes each context or envelope that is not spelled here */
+    PyObject *write_step; /* makes each write that is not plain */
+    Py_ssize_t limit;     /* a delta is only held while the fresh rows are smaller than this */
+    bool keeps_deltas;
+    bool is_plain;   /* no row needs `redact` or `missed`, and the file takes them */
+    bool is_present; /* readers have been told of our own producer */
+    bool is_failing;
+    bool syncs;
+} RowWriter;
 
-/* The keys, the punctuation and the numbers of a row, at their longest. */
-#define ROW_OVERHEAD 192
-/* A longer delta goes the general way, which knows the limit on a row's size. */
+/* More than this goes to Python, which knows the limit on a row's size. */
 #define MAX_DELTA_CHARS 16384
+#define MAX_DATA_BYTES (1 << 20)
+#define MAX_OWN_PRODUCER_CHARS 40
+#define MAX_DELTAS_IN_LINE 65536
 
-#define PUT(at, literal) ((char *)memcpy(at, literal, sizeof literal - 1) + sizeof literal - 1)
-
-static inline bool needs_no_escape(PyObject *string) {
-    int kind = PyUnicode_KIND(string);
-    const void *data = PyUnicode_DATA(string);
-    for (Py_ssize_t i = 0; i < PyUnicode_GET_LENGTH(string); i++) {
-        Py_UCS4 c = PyUnicode_READ(kind, data, i);
-        if (c < 0x20 || c == '"' || c == '\\' ||
-            (c > 0x7F && (c == 0x85 || c == 0x2028 || c == 0x2029 || Py_UNICODE_IS_SURROGATE(c))))
-            return false;
-    }
-    return true;
+/* The collector could run a finaliser that emits, and its row would come before this one. */
+static inline PyObject *stamp(RowWriter *self, PyObject *context) {
+    int was_enabled = PyGC_Disable();
+    PyObject *seen = PyObject_CallOneArg(self->stamp, context);
+    if (was_enabled)
+        PyGC_Enable();
+    return seen;
 }
 
-/* What stands between the quotes. Returns the object that owns the bytes of `text`. */
-static inline PyObject *quoted(DeltaRows *self, PyObject *string, struct text *text) {
-    if (likely(needs_no_escape(string)))
-        return encode_text(string, text);
-    PyObject *json = PyObject_CallOneArg(self->dumps, string);
-    if (json)
-        *text = (struct text){PyBytes_AS_STRING(json) + 1, (size_t)PyBytes_GET_SIZE(json) - 2};
-    return json;
-}
-
-static inline char *put_text(char *at, struct text text) {
-    return (char *)memcpy(at, text.bytes, text.length) + text.length;
-}
-
-static inline char *put_number(char *at, unsigned long long number, int least_digits) {
-    char digits[20];
-    int count = 0;
-    for (; number || count < least_digits; number /= 10)
-        digits[count++] = (char)('0' + number % 10);
-    while (count)
-        *at++ = digits[--count];
-    return at;
-}
-
-static inline char *put_time(DeltaRows *self, char *at, long long time_ns) {
-    time_t second = time_ns / 1000000000;
-    if (unlikely(second != self->second)) {
-        struct tm parts;
-        strftime(self->second_text, sizeof self->second_text, "%Y-%m-%dT%H:%M:%S",
-                 gmtime_r(&second, &parts));
-        self->second = second;
-    }
-    at = put_text(at, (struct text){self->second_text, sizeof self->second_text - 1});
-    *at++ = '.';
-    return put_number(at, (unsigned long long)(time_ns % 1000000000 / 1000), 6);
-}
-
-static int reserve(DeltaRows *self, size_t more) {
-    Py_ssize_t needed = self->size + (Py_ssize_t)more;
-    if (likely(needed <= self->capacity))
-        return 0;
-    char *grown = PyMem_Realloc(self->rows, (size_t)needed * 2);
-    if (!grown) {
+/* No other thread runs in here, which is why rows stand in the order of their numbers. */
+static inline int hold(RowWriter *self, PyObject *context, Envelope *seen, PyObject *data) {
+    struct buffer *fresh = &self->steps->outbox->fresh;
+    Py_ssize_t producer = seen ? PyUnicode_GET_LENGTH(seen->producer) : MAX_OWN_PRODUCER_CHARS;
+    if (!buffer_reserve(fresh, row_size_bound(context, producer, data))) {
         PyErr_NoMemory();
         return -1;
     }
-    self->rows = grown;
-    self->capacity = needed * 2;
-    return 0;
-}
-
-static int put_row(DeltaRows *self, const Envelope *seen, struct text producer, struct text run_id,
-                   struct text delta) {
-    if (reserve(self, ROW_OVERHEAD + producer.length + run_id.length + delta.length) < 0)
+    PyObject *numbered = seen ? Py_NewRef(seen) : stamp(self, context);
+    if (!numbered)
         return -1;
-    char *at = self->rows + self->size;
-    int32_t turn = turn_number(context_slot(seen->event, TURN_SLOT));
-    at = put_number(PUT(at, "{\"v\":1,\"seq\":"), (unsigned long long)seen->stamp.seq, 1);
-    at = put_time(self, PUT(at, ",\"ts\":\""), seen->stamp.time_ns);
-    at = put_text(PUT(at, "Z\",\"producer\":\""), producer);
-    at = put_text(PUT(at, "\",\"run_id\":\""), run_id);
-    at = PUT(at, "\",\"turn\":");
-    at = turn == RECORD_NO_TURN ? PUT(at, "null") : put_number(at, (unsigned)turn, 1);
-    at = shape_of(seen->event)->role == TEXT_DELTA ? PUT(at, ",\"kind\":\"text.delta\"")
-                                                   : PUT(at, ",\"kind\":\"thinking.delta\"");
-    at = put_text(PUT(at, ",\"data\":{\"delta\":\""), delta);
-    self->size = PUT(at, "\"}}\n") - self->rows;
+    put_row(fresh, (Envelope *)numbered, data);
+    Py_DECREF(numbered);
     return 0;
 }
 
-static inline bool has_room_for(DeltaRows *self, PyObject *context) {
-    return self->size < self->limit && is_context(context) &&
-           shape_of(context)->role <= THINKING_DELTA &&
-           PyUnicode_GET_LENGTH(context_slot(context, DELTA_SLOT)) <= MAX_DELTA_CHARS;
+static inline bool is_delta(PyObject *context) {
+    return shape_of(context)->role <= THINKING_DELTA;
 }
 
-/* 1 if the row is held, 0 if it is not, -1 on an error. Without `seen` the delta is numbered. */
-static int hold(DeltaRows *self, PyObject *context, Envelope *seen) {
-    if (!has_room_for(self, context))
-        return 0;
-    struct text producer, run_id, delta;
-    PyObject *owners[4] = {0};
-    int status = -1;
-    if (!(owners[0] = quoted(self, context_slot(context, DELTA_SLOT), &delta)) ||
-        !(owners[1] = quoted(self, context_slot(context, RUN_ID_SLOT), &run_id)) ||
-        (seen && !(owners[2] = quoted(self, seen->producer, &producer))))
-        goto done;
-    /* `dumps` lets other threads run, and one may have closed the ledger. From here on none runs,
-     * which is why rows stand in the order of their numbers. */
-    if (unlikely(self->size >= self->limit)) {
-        status = 0;
-        goto done;
+static inline bool can_spell(RowWriter *self, PyObject *context, Envelope *seen) {
+    if (seen ? seen->stamp.missed || seen->stamp.truncated || seen->stamp.time_ns < 0 ||
+                   seen->stamp.seq < 0
+             : !self->is_present)
+        return false;
+    if (steps_are_behind(self->steps))
+        return false;
+    return is_delta(context)
+               ? PyUnicode_GET_LENGTH(context_slot(context, DELTA_SLOT)) <= MAX_DELTA_CHARS
+               : shape_of(context)->role != UNKNOWN_KIND;
+}
+
+/* The JSON of a row's data, or NULL if it takes Python to make it. */
+static PyObject *plain_data(RowWriter *self, PyObject *context, PyObject **raised) {
+    PyObject *payload = context_payload(context), *data = NULL;
+    if (payload && is_small_plain_json(payload, MAX_DATA_BYTES))
+        data = PyObject_CallOneArg(self->dumps, payload);
+    if (!data && PyErr_Occurred()) {
+        if (PyErr_ExceptionMatches(PyExc_Exception))
+            PyErr_Clear();
+        else
+            keep_first_exception(raised);
     }
-    if (!seen && (!(seen = (Envelope *)(owners[3] = PyObject_CallOneArg(self->stamp, context))) ||
-                  !(owners[2] = encode_text(seen->producer, &producer))))
-        goto done;
-    status = put_row(self, seen, producer, run_id, delta) < 0 ? -1 : 1;
-done:
-    for (int i = 0; i < 4; i++)
-        Py_XDECREF(owners[i]);
-    return status;
+    Py_XDECREF(payload);
+    if (data &&
+        (PyBytes_GET_SIZE(data) > MAX_DATA_BYTES ||
+         has_line_break((struct text){PyBytes_AS_STRING(data), (size_t)PyBytes_GET_SIZE(data)})))
+        Py_CLEAR(data);
+    return data;
 }
 
-static PyObject *rows_add(DeltaRows *self, PyObject *context) {
-    int held = hold(self, context, NULL);
-    if (likely(held > 0))
-        Py_RETURN_NONE;
-    return held < 0 ? NULL : PyObject_CallOneArg(self->fallback, context);
+/* Under the lock. False if the event is left to Python. */
+static bool hold_plainly(RowWriter *self, PyObject *context, Envelope *seen, PyObject **raised) {
+    PyObject *data = NULL;
+    if (!self->is_plain || !can_spell(self, context, seen))
+        return false;
+    if (is_delta(context) ? !self->limit : !(data = plain_data(self, context, raised)))
+        return false;
+    bool is_held = hold(self, context, seen, data) == 0;
+    if (!is_held)
+        PyErr_Clear(); /* the step meets the same lack of memory, and counts the row */
+    Py_XDECREF(data);
+    return is_held;
 }
 
-static PyObject *rows_relay(DeltaRows *self, PyObject *object) {
-    if (Py_TYPE(object) != envelope_type)
+static NOINLINE PyObject *add_in_turn(RowWriter *self, PyObject *context, Envelope *seen) {
+    Steps *steps = self->steps;
+    PyObject *raised = NULL;
+    /* The lock's holder may be waiting for the disk, so a delta is left to it. */
+    bool is_left = self->is_failing && steps->holder && is_delta(context) &&
+                   PyList_GET_SIZE(steps->line) < MAX_DELTAS_IN_LINE;
+    bool has_entered = !is_left && steps_enter(steps, &raised);
+    /* Making the step must not run a finaliser, which could let the holder leave without it. */
+    int was_enabled = has_entered ? 0 : PyGC_Disable();
+    if (!has_entered || !hold_plainly(self, context, seen, &raised)) {
+        PyObject *step = PyTuple_Pack(2, self->add_step, seen ? (PyObject *)seen : context);
+        Py_XDECREF(steps_do(steps, step, has_entered, &raised));
+    } else if (self->syncs || outbox_gather(steps->outbox) < 0 ||
+               !outbox_write_plainly(steps->outbox)) {
+        PyErr_Clear();
+        Py_XDECREF(steps_do(steps, PyTuple_Pack(1, self->write_step), true, &raised));
+    }
+    if (was_enabled)
+        PyGC_Enable();
+    return steps_leave(steps, has_entered, NULL, raised);
+}
+
+static inline PyObject *add(RowWriter *self, PyObject *context, Envelope *seen) {
+    if (likely(is_delta(context))) {
+        if (likely((Py_ssize_t)self->steps->outbox->fresh.length < self->limit &&
+                   can_spell(self, context, seen)))
+            return hold(self, context, seen, NULL) < 0 ? NULL : Py_NewRef(Py_None);
+        if (!self->keeps_deltas && !(seen && seen->stamp.missed))
+            Py_RETURN_NONE;
+    }
+    return add_in_turn(self, context, seen);
+}
+
+static PyObject *rows_add(RowWriter *self, PyObject *context) {
+    if (unlikely(!is_context(context)) && check_context(context) < 0)
+        return NULL;
+    return add(self, context, NULL);
+}
+
+static PyObject *rows_relay(RowWriter *self, PyObject *seen) {
+    if (Py_TYPE(seen) != envelope_type)
         return PyErr_Format(PyExc_TypeError, "expected an ObservedEvent, not %s",
-                            Py_TYPE(object)->tp_name);
-    Envelope *seen = (Envelope *)object;
-    if (seen->stamp.missed || seen->stamp.truncated || seen->stamp.time_ns < 0)
-        Py_RETURN_FALSE;
-    int held = hold(self, seen->event, seen);
-    return held < 0 ? NULL : PyBool_FromLong(held);
+                            Py_TYPE(seen)->tp_name);
+    return add(self, ((Envelope *)seen)->event, (Envelope *)seen);
 }
 
-static PyObject *rows_move(DeltaRows *self, PyObject *const *args, Py_ssize_t count) {
-    if (count < 1 || count > 2 || !PyByteArray_CheckExact(args[0]))
-        return PyErr_Format(PyExc_TypeError, "move() takes a bytearray, and perhaps a context");
-    if (self->size) {
-        Py_ssize_t end = PyByteArray_GET_SIZE(args[0]);
-        if (PyByteArray_Resize(args[0], end + self->size) < 0)
-            return NULL;
-        memcpy(PyByteArray_AS_STRING(args[0]) + end, self->rows, (size_t)self->size);
-        self->size = 0;
-    }
-    return count == 2 ? PyObject_CallOneArg(self->stamp, args[1]) : Py_NewRef(Py_None);
+static PyObject *rows_number(RowWriter *self, PyObject *context) {
+    Steps *steps = self->steps;
+    if (steps->stamped && ((Envelope *)steps->stamped)->event == context)
+        return Py_NewRef(steps->stamped);
+    PyObject *seen = outbox_gather(steps->outbox) < 0 ? NULL : stamp(self, context);
+    if (seen)
+        Py_XSETREF(steps->stamped, Py_NewRef(seen));
+    return seen;
 }
 
 static PyObject *rows_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    PyObject *stamp, *dumps, *fallback;
-    if (!PyArg_ParseTuple(args, "OOO", &stamp, &dumps, &fallback))
+    PyObject *steps, *stamp, *dumps, *add_step, *write_step;
+    if (!PyArg_ParseTuple(args, "O!OOOO", steps_type, &steps, &stamp, &dumps, &add_step,
+                          &write_step))
         return NULL;
-    DeltaRows *self = (DeltaRows *)type->tp_alloc(type, 0);
+    RowWriter *self = (RowWriter *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
+    self->steps = (Steps *)Py_NewRef(steps);
     self->stamp = Py_NewRef(stamp);
     self->dumps = Py_NewRef(dumps);
-    self->fallback = Py_NewRef(fallback);
-    self->second = -1;
+    self->add_step = Py_NewRef(add_step);
+    self->write_step = Py_NewRef(write_step);
     return (PyObject *)self;
 }
 
-static int rows_traverse(DeltaRows *self, visitproc visit, void *arg) {
+static int rows_traverse(RowWriter *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(self));
+    Py_VISIT(self->steps);
     Py_VISIT(self->stamp);
     Py_VISIT(self->dumps);
-    Py_VISIT(self->fallback);
+    Py_VISIT(self->add_step);
+    Py_VISIT(self->write_step);
     return 0;
 }
 
 static int rows_clear(PyObject *object) {
-    DeltaRows *self = (DeltaRows *)object;
+    RowWriter *self = (RowWriter *)object;
+    Py_CLEAR(self->steps);
     Py_CLEAR(self->stamp);
     Py_CLEAR(self->dumps);
-    Py_CLEAR(self->fallback);
+    Py_CLEAR(self->add_step);
+    Py_CLEAR(self->write_step);
     return 0;
 }
 
 static void rows_dealloc(PyObject *self) {
-    PyMem_Free(((DeltaRows *)self)->rows);
     dealloc_by_clearing(self, rows_clear);
 }
+
+#define FLAG(name)                                                                                 \
+    { #name, T_BOOL, offsetof(RowWriter, name), 0, NULL }
 
 int add_row_writer(PyObject *module) {
     static PyMethodDef methods[] = {
         {"add", METHOD(rows_add), METH_O, NULL},
         {"relay", METHOD(rows_relay), METH_O, NULL},
-        {"move", METHOD(rows_move), METH_FASTCALL, NULL},
+        {"number", METHOD(rows_number), METH_O, NULL},
         {0},
     };
     static PyMemberDef members[] = {
-        {"limit", T_PYSSIZET, offsetof(DeltaRows, limit), 0, NULL},
+        {"limit", T_PYSSIZET, offsetof(RowWriter, limit), 0, NULL},
+        FLAG(keeps_deltas),
+        FLAG(is_plain),
+        FLAG(is_present),
+        FLAG(is_failing),
+        FLAG(syncs),
         {0},
     };
     static PyType_Slot slots[] = {
@@ -227,7 +227,7 @@ int add_row_writer(PyObject *module) {
         {Py_tp_members, members},
         {0, NULL},
     };
-    static PyType_Spec spec = {"pyobserver._core.DeltaRows", sizeof(DeltaRows), 0,
+    static PyType_Spec spec = {"pyobserver._core.RowWriter", sizeof(RowWriter), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
     return add_type(module, &spec) ? 0 : -1;
 }

@@ -13,6 +13,9 @@ from pyobserver.events.convert import to_json_value
 # Legal in a JSON string, but `str.splitlines` and some editors end a line at each.
 _LINE_BREAKS = [(char.encode(), b"\\u%04x" % ord(char)) for char in "\x85\u2028\u2029"]
 
+# For C, which checks the value and the text itself, and so runs no bytecode.
+dumps_plain = orjson.dumps
+
 
 def dumps(value: object, *, sort_keys: bool = False) -> bytes:
     """Compact UTF-8 JSON on one line. What JSON cannot hold goes through `to_json_value`."""

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
 from pyobserver import _core
-from pyobserver.events import contexts
 from pyobserver.events.contexts import LoopEvent
 from pyobserver.events.convert import to_json_value
 from pyobserver.events.kinds import Verdict
@@ -45,33 +44,21 @@ _ACCEPTED = {kind: frozenset(names) for kind, names in _data_fields(required=Fal
 _HAS_TURN = {kind for kind, row in KINDS.items() if any(one.name == "turn" for one in row.fields)}
 
 
-def payload_of(event: LoopEvent) -> dict[str, Any]:
-    """The fields other than `run_id` and `turn`. Its values are still the emitter's objects."""
-    data = _core.data_of(event)
-    if type(event) is contexts.ResponseContext:
-        data["tool_calls"] = [_fields_of(call) for call in event.tool_calls]
-    elif type(event) is contexts.UserEventContext:
-        data["event"] = _user_event_data(event.event)
-    elif type(event) is contexts.GateDecisionContext and type(event.verdict) is Verdict:
-        data["verdict"] = event.verdict.value
-    elif (row := KIND_OF_TYPE[type(event)]).sparse:
-        row.omit_unset(data)
-    return data
+_core.describe_payloads(
+    ToolCall,
+    Verdict,
+    _USER_EVENT_TAGS,
+    {
+        cls: {one.name: one.default for one in row.sparse}
+        for cls, row in KIND_OF_TYPE.items()
+        if row.sparse
+    },
+)
+payload_of = _core.payload_of
 
 
 def _fields_of(value: Any) -> Any:
-    if not isinstance(value, (ToolCall, *_USER_EVENT_TAGS)):
-        return value
-    return {name: getattr(value, name) for name in cast(Any, value).__match_args__}
-
-
-def _user_event_data(event: Any) -> Any:
-    if type(event) not in _USER_EVENT_TAGS:
-        return event
-    data = {"type": _USER_EVENT_TAGS[type(event)], **_fields_of(event)}
-    if type(event) is SubAgent:
-        data["event"] = _user_event_data(event.event)
-    return data
+    return {name: getattr(value, name) for name in value.__match_args__}
 
 
 def is_known(kind: str) -> bool:

@@ -18,16 +18,14 @@ from pyobserver.events.timestamps import parse_time
 _NESTED_KINDS = ("response", "user.event", "gate.decision")
 
 
-def delta_rows(
-    stamp: Callable[[LoopEvent], ObservedEvent], fallback: Callable[[LoopEvent], object]
-) -> _core.DeltaRows:
-    """A buffer of delta rows, which takes none while it holds `limit` bytes or more.
-
-    `add(ctx)` numbers and holds a delta, and passes anything else to `fallback`. `relay(seen)` says
-    whether it held the event. `move(target)` empties it into a bytearray, and `move(target, ctx)`
-    also numbers `ctx` before another thread can add a row.
-    """
-    return _core.DeltaRows(stamp, jsontext.dumps, fallback)
+def row_writer(
+    steps: _core.Steps,
+    stamp: Callable[[LoopEvent], ObservedEvent],
+    add_step: Callable[[LoopEvent | ObservedEvent], object],
+    write_step: Callable[[], object],
+) -> _core.RowWriter:
+    """Spells the rows whose data is plain JSON, and leaves the others to `add_step`."""
+    return _core.RowWriter(steps, stamp, jsontext.dumps_plain, add_step, write_step)
 
 
 def _nested(kind: str, /, *, turn: int | None, run_id: str, **data: Any) -> LoopEvent:

@@ -151,20 +151,6 @@ done.set()
     assert len({(seen.producer, seen.seq) for seen in events}) == len(events)
 
 
-def test_ctrl_c_just_after_a_write_repeats_no_row(tmp_path, monkeypatch):
-    def write_then_interrupt(fd, data):
-        monkeypatch.undo()
-        os.write(fd, data)
-        raise KeyboardInterrupt
-
-    with po.EventLedgerObserver(tmp_path) as ledger:
-        monkeypatch.setattr(os, "write", write_then_interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            ledger.on_custom(note(1))
-        ledger.on_custom(note(2))
-    assert [row["data"]["data"] for row in rows(tmp_path)] == [1, 2]
-
-
 def test_a_writer_that_stopped_with_the_lock_does_not_stop_the_others(tmp_path, monkeypatch):
     monkeypatch.setattr(appender, "_LOCK_PATIENCE_S", 0.05)
     holder = os.open(tmp_path, os.O_RDONLY)

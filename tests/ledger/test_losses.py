@@ -41,12 +41,12 @@ def test_an_append_that_comes_up_short_is_counted_logged_and_finished(
 
 @pytest.mark.parametrize("lacking", [1, 30])
 def test_a_short_row_that_another_writer_has_closed_is_there_once(lacking, ledger, tmp_path):
+    ledger._sink._writer.stop()  # keeps its own thread from finishing the row first
     ledger.on_custom(note(1))
-    with ledger._sink._lock:  # keeps its own thread from finishing the row first
-        with full_disk(2 * ledger.path.stat().st_size - lacking):
-            ledger.on_custom(note(2))
-        with po.EventLedgerObserver(tmp_path) as other:
-            other.on_custom(note(3))
+    with full_disk(2 * ledger.path.stat().st_size - lacking):
+        ledger.on_custom(note(2))
+    with po.EventLedgerObserver(tmp_path) as other:
+        other.on_custom(note(3))
     ledger.flush()
     assert sorted(notes(po.read_ledger(tmp_path))) == [1, 2, 3]
 
@@ -66,6 +66,8 @@ def test_what_a_full_disk_cost_is_recorded_as_missed(event, goes_on, ledger, tmp
             host.emit(event)
     dropped = ledger.dropped
     if goes_on:
+        # A delta does not try the disk itself.
+        wait_until(lambda: event.kind == "custom" or not ledger._sink._books.latest)
         host.emit(event)
     ledger.close()
     assert sum(missed(tmp_path)) == ledger.dropped == dropped > 1000

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
 
 from pyobserver.events.contexts import (
     CustomContext,
@@ -14,10 +13,10 @@ from pyobserver.events.contexts import (
     ThinkingDeltaContext,
 )
 from pyobserver.events.observed import ObservedEvent
-from pyobserver.events.rows import delta_rows
+from pyobserver.events.rows import row_writer
 from pyobserver.ledger.names import EVENTS_FILE
+from pyobserver.ledger.writing.books import Books, Latest
 from pyobserver.ledger.writing.encoding import Redact, encode_event
-from pyobserver.ledger.writing.losses import Losses
 from pyobserver.ledger.writing.presence import Presence
 from pyobserver.ledger.writing.sink import MAX_WAITING_BYTES, Sink
 
@@ -27,16 +26,8 @@ _BATCH_BYTES = 64 << 10
 _MAX_LATEST = 64
 
 
-class _Latest(NamedTuple):
-    """A producer's newest row, kept past the limit so that there is one to carry `missed`."""
-
-    line: bytes
-    missed: int
-    thread: int
-
-
 class EventSink(Sink):
-    """Most deltas stay in C, in `deltas`. All else passes through `_add`, under the lock."""
+    """Events enter by `rows`, in C. It leaves to `_add` those that need Python."""
 
     def __init__(
         self,
@@ -48,118 +39,131 @@ class EventSink(Sink):
         redact: Redact | None,
         max_bytes: int | None,
     ) -> None:
-        self._keeps_deltas = keeps_deltas
         self._redact = redact
-        self.deltas = delta_rows(stamp, self.add_context)
+        self._is_closing = False
         super().__init__(directory, EVENTS_FILE, fsync=fsync, max_bytes=max_bytes)
-
-    def _after_fork(self) -> None:
-        self._presence.let_go()
-        super()._after_fork()
+        self.rows = row_writer(self.steps, stamp, self._add, self._write_now)
+        self.rows.keeps_deltas, self.rows.syncs = keeps_deltas, bool(fsync)
 
     def _start_afresh(self) -> None:
         super()._start_afresh()
-        self.deltas.limit = 0
-        self.deltas.move(bytearray())
-        self._losses = Losses()
         self._presence = Presence(os.path.dirname(self.path))
-        self._latest: dict[str, _Latest] = {}
 
-    def add_context(self, ctx: LoopEvent) -> None:
-        if self._keeps_deltas or type(ctx) not in DELTAS:
-            self._exclusively(self._add_context, ctx)
-
-    def add_seen(self, seen: ObservedEvent) -> None:
-        if self._keeps_deltas or seen.missed or type(seen.event) not in DELTAS:
-            self._exclusively(self._add_seen, seen)
+    def _after_fork(self) -> None:
+        self._presence.let_go()
+        self._end_fast_path()
+        self.rows.is_present = self.rows.is_failing = False
+        super()._after_fork()
 
     def announce_loss(self, count: int) -> None:
-        self._exclusively(self._announce_loss, count)
+        self.steps.run(self._announce_loss, count)
 
     def _announce_loss(self, count: int) -> None:
-        if not self._closed:
-            self._losses.announced += count
-            self._writer.start()
+        if not self.steps.is_concluded and not self._closed:
+            self.steps.conclude(self._books._replace(announced=self._books.announced + count))
+        self._writer.start()
 
     def end_producer(self, producer: str) -> None:
-        self._exclusively(self._end_producer, producer)
+        self.steps.run(self._end_producer, producer)
 
     def _end_producer(self, producer: str) -> None:
         self._write_all(False)
         if not self._closed and self._error is None:
             self._presence.record_end(producer)
 
-    def _add_context(self, ctx: LoopEvent) -> None:
-        self._add(seen := self.deltas.move(self._waiting, ctx), 0)
-        if self._presence.producer is None and not self._closed:
-            self._presence.begin(seen.producer)
-
-    def _add_seen(self, seen: ObservedEvent) -> None:
-        missed = self._losses.claim(seen.missed) if seen.missed else 0
-        if self._keeps_deltas or type(seen.event) not in DELTAS:
-            self.deltas.move(self._waiting)
-            self._add(seen, missed)
-        else:
-            self._losses.owe(seen.producer, missed)
-
-    def _add(self, seen: ObservedEvent, missed: int) -> None:
-        if self._closed:
-            self._lose(1, "it is closed")
-            return
+    def _add(self, event: LoopEvent | ObservedEvent) -> None:
+        seen = event if isinstance(event, ObservedEvent) else self.rows.number(event)
         is_delta = type(seen.event) in DELTAS
-        # Deltas give way first, since `response` repeats their text.
-        room = MAX_WAITING_BYTES // 2 if is_delta else MAX_WAITING_BYTES
-        if self._latest:
-            self._write_waiting()
-        if self._latest or self._losses.owed:
-            missed += self._take_losses(seen.producer)
-        if (line := self._encode(seen, missed)) is None:
+        if self._closed:
+            if not self.steps.is_concluded:
+                self.steps.conclude(self._lose(self._books, 1, "it is closed"))
             return
-        if self._error is not None and len(self._waiting) >= room:
-            self._latest[seen.producer] = _Latest(line, missed, threading.get_ident())
-            if len(self._latest) > _MAX_LATEST:
-                producer = next(iter(self._latest))
-                self._losses.owe(producer, self._take_losses(producer))
-        else:
-            self._waiting += line
-        is_due = self._error is None and len(self._waiting) >= _BATCH_BYTES
+        if not self.steps.is_concluded:
+            # The disk may have room again. A delta leaves it to the ledger's thread to find out.
+            if self._books.latest and not is_delta:
+                self._write_waiting()
+            self.steps.conclude(*self._entered(self._books, seen))
+        if seen is not event:
+            self._be_present(seen.producer)
+        is_due = self._error is None and len(self._outbox.waiting) >= _BATCH_BYTES
         if not is_delta or is_due or not self._writer.start():
             self._write_waiting()
         self._set_fast_path()
 
-    def _take_losses(self, producer: str) -> int:
-        count = self._losses.owed.pop(producer, 0)
-        if (latest := self._latest.pop(producer, None)) is not None:
-            self._lose(1, str(self._error), latest.thread)
-            count += latest.missed + 1
-        return count
+    def _be_present(self, producer: str) -> None:
+        if not self.rows.is_present:
+            self._presence.begin(producer)
+            self.rows.is_present = True
 
-    def _encode(self, seen: ObservedEvent, missed: int) -> bytes | None:
+    def _entered(self, books: Books, seen: ObservedEvent) -> tuple[Books, bytes]:
+        """The books with this event in them, and its line if there is room for it."""
+        books, missed = books.claim(seen.missed) if seen.missed else (books, 0)
+        producer, is_delta = seen.producer, type(seen.event) in DELTAS
+        if is_delta and not self.rows.keeps_deltas:
+            return books.owe(producer, missed), b""
+        is_full = producer in books.latest or (self._error and self._room(is_delta) <= 0)
+        if producer in books.latest or producer in books.owed:
+            books, lost = self._take_losses(books, producer)
+            missed += lost
+        line = self._encoded(seen, missed)
+        if isinstance(line, type):
+            cause = f"making a {seen.kind} row raised {line.__name__}"
+            return self._lose(books.owe(producer, missed + 1), 1, cause), b""
+        if not is_full:
+            return books, line
+        latest = {**books.latest, producer: Latest(line, missed, threading.get_ident())}
+        books = books._replace(latest=latest)
+        if len(latest) > _MAX_LATEST:
+            books, lost = self._take_losses(books, oldest := next(iter(latest)))
+            books = books.owe(oldest, lost)
+        return books, b""
+
+    def _encoded(self, seen: ObservedEvent, missed: int) -> bytes | type[BaseException]:
+        """The line, or the type of the exception that prevents it."""
+        # The exception may have come from `redact`, which must not see the row a second time.
+        if self.steps.interruption and self._redact is not None:
+            return self.steps.interruption
         try:
             return encode_event(seen, missed, self._redact, self._note)
         except BaseException as error:
-            self._losses.owe(seen.producer, missed + 1)
-            self._lose(1, f"making a {seen.kind} row raised {type(error).__name__}")
-            self._end_fast_path()
-            if not isinstance(error, Exception):
-                raise
-            return None
+            if isinstance(error, Exception) or self.steps.interruption:
+                return type(error)
+            raise
+
+    def _room(self, is_delta: bool) -> int:
+        # Deltas give way first, since `response` repeats their text.
+        limit = MAX_WAITING_BYTES // 2 if is_delta else MAX_WAITING_BYTES
+        return limit - len(self._outbox.waiting)
+
+    def _take_losses(self, books: Books, producer: str) -> tuple[Books, int]:
+        given_up = books.latest.get(producer)
+        books, count = books.take_losses(producer)
+        if given_up is not None:
+            self._tell_of_loss(books, str(self._error), given_up.thread)
+        return books, count
 
     def _set_fast_path(self) -> None:
-        """A delta may stay in C only while a thread will write it, and it has no loss to carry."""
-        is_simple = self._keeps_deltas and self._redact is None and not self._losses.owed
-        is_well = self._error is None and not self._closed
-        self.deltas.limit = _BATCH_BYTES if is_simple and is_well and self._writer.running else 0
+        """C spells the rows that carry no loss. It holds a delta only if a thread will write it."""
+        rows, books = self.rows, self._books
+        is_simple = self._redact is None and not (books.owed or books.latest or self._is_closing)
+        rows.is_failing = self._error is not None
+        rows.is_plain = is_simple and not rows.is_failing
+        if is_simple and rows.keeps_deltas and self._writer.running:
+            rows.limit = min(_BATCH_BYTES, self._room(True)) if rows.is_failing else _BATCH_BYTES
+        else:
+            rows.limit = 0
 
     def _end_fast_path(self) -> None:
-        self.deltas.limit = 0
+        self.rows.limit, self.rows.is_plain = 0, False
+
+    def _write_now(self) -> None:
+        self._write_waiting()
+        self._set_fast_path()
 
     def _write_waiting(self) -> None:
-        if not self._write():
-            self._end_fast_path()
-        elif self._latest:
-            latest, self._latest = self._latest, {}
-            self._waiting += b"".join(row.line for row in latest.values())
+        if self._write() and (latest := self._books.latest):
+            lines = b"".join(row.line for row in latest.values())
+            self.steps.commit(self._books._replace(latest={}), lines)
             self._write()
 
     def _write_all(self, is_final: bool) -> bool:
@@ -167,25 +171,30 @@ class EventSink(Sink):
             return False
         if not self._writer.running:
             self._end_fast_path()
-        self.deltas.move(self._waiting)
-        had_work = bool(self._waiting or self._losses.announced)
+        self._outbox.gather()
+        had_work = bool(self._outbox.waiting or self._books.announced)
         self._write_waiting()
-        if self._error is None and (count := self._losses.take_orphans(is_final)):
-            notice = CustomContext(LOSS_NOTICE, {"count": count})
-            self._add(self.deltas.move(self._waiting, notice), count)
-        if not is_final:
-            self._set_fast_path()
+        if self._error is None:
+            self._write_orphans(is_final)
+        self._set_fast_path()
         return had_work
+
+    def _write_orphans(self, is_final: bool) -> None:
+        books, count = self._books.take_orphans(is_final)
+        line = b""
+        if count:
+            notice = self.rows.number(CustomContext(LOSS_NOTICE, {"count": count}))
+            books, owed = books.take_losses(notice.producer)
+            redact = None if self.steps.interruption else self._redact
+            line = encode_event(notice, count + owed, redact, self._note)
+        self.steps.commit(books, line)
+        if count:
+            self._write()
 
     def _close(self) -> bool:
         # From here on, another thread's delta is either written or counted.
+        self._is_closing = True
         self._end_fast_path()
         was_open = super()._close()
         self._presence.end()
         return was_open
-
-    def _abandon(self) -> int:
-        self._end_fast_path()
-        self.deltas.move(self._waiting)
-        count, self._latest = len(self._latest), {}
-        return count + super()._abandon()

@@ -24,10 +24,11 @@ class Presence:
         self.producer = producer
         with contextlib.suppress(OSError):
             path = os.path.join(self._folder, lock_name(producer))
-            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            if self._fd < 0:
+                self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # Nobody holds a copy either, nor a file that is not locked yet. This tells them apart.
-            os.write(self._fd, b"%d" % os.fstat(self._fd).st_ino)
+            os.pwrite(self._fd, b"%d" % os.fstat(self._fd).st_ino, 0)
 
     def record_end(self, producer: str) -> bool:
         """Call it once the producer's rows are in the ledger. Says whether it was recorded."""
@@ -35,9 +36,11 @@ class Presence:
         line = b"\n%b\n" % jsontext.dumps(producer)
         with contextlib.suppress(OSError):
             path = os.path.join(self._folder, ENDED_FILE)
-            with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "wb") as file:
-                file.write(line)
-            return True
+            fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            try:
+                return os.write(fd, line) == len(line)
+            finally:
+                os.close(fd)
         return False
 
     def end(self) -> None:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import errno
 import os
+import sys
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable
-from typing import Any
 
+from pyobserver import _core
 from pyobserver._exit import Stage, close_at_exit
 from pyobserver._log import Throttle
 from pyobserver.ledger.writing.appender import Appender
+from pyobserver.ledger.writing.books import Books
 from pyobserver.ledger.writing.ticker import Ticker
 
 MAX_WAITING_BYTES = 16 << 20
@@ -23,7 +23,11 @@ _sinks: weakref.WeakSet[Sink] = weakref.WeakSet()
 
 
 class Sink:
-    """Any thread may call its public methods, and only `flush` raises."""
+    """Any thread may call its public methods, and only `flush` raises.
+
+    The private ones run within `steps`, which repeats a step that an exception cuts short. So each
+    must be safe to stop at any bytecode and to do again.
+    """
 
     def __init__(
         self,
@@ -39,20 +43,19 @@ class Sink:
         self.path = os.path.join(folder, name)
         self._fsync = fsync
         self._closed = False
+        max_bytes = min(max_bytes or sys.maxsize, sys.maxsize)
+        self._outbox = _core.Outbox(os.fsencode(self.path), max_bytes)
+        self.steps = _core.Steps(self._outbox, self._log_notes)
         self._start_afresh()
-        self._file = Appender(self.path, max_bytes=max_bytes, syncs=bool(fsync), warn=self._note)
+        self._file = Appender(self.path, self._outbox, syncs=bool(fsync), warn=self._note)
         _sinks.add(self)
         close_at_exit(self, Stage.SINKS)
 
     def _start_afresh(self) -> None:
-        self.dropped = self.write_errors = 0
-        self._lock = threading.RLock()
-        self._busy = False
-        self._postponed: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
-        self._waiting = bytearray()
+        self.steps.commit(Books())
+        self.write_errors = 0
         self._error: OSError | None = None
         self._throttle = Throttle()
-        self._notes: deque[tuple[str, str]] = deque()
         self._unreported = ""
         self._unreported_by_thread: dict[int, str] = {}
         self._writer = Ticker("pyobserver-ledger", _TICK_S, self._tick)
@@ -60,48 +63,28 @@ class Sink:
 
     def _after_fork(self) -> None:
         """What waits is the parent's to write."""
+        self.steps.start_afresh()
+        self._outbox.clear()
         self._file.close()
         self._start_afresh()
 
-    def _exclusively(self, step: Callable[..., Any], *args: Any) -> Any:
-        """Do a step under the lock, and then log what it noted.
+    @property
+    def _books(self) -> Books:
+        books: Books = self.steps.books
+        return books
 
-        A signal handler or a finalizer may come here from within another step. Its step is done
-        after that one, and None is returned.
-        """
-        with self._lock:
-            if self._busy:
-                self._postponed.append((step, args))
-                return None
-            try:
-                self._busy = True
-                result = step(*args)
-            finally:
-                self._busy = False
-                # Also when the step raised: a handler often reports an event and then exits.
-                if self._postponed:
-                    self._do_postponed()
-        if self._notes:
-            self._log_notes()
-        return result
-
-    def _do_postponed(self) -> None:
-        while self._postponed:
-            step, args = self._postponed.popleft()
-            try:
-                self._busy = True
-                step(*args)
-            finally:
-                self._busy = False
+    @property
+    def dropped(self) -> int:
+        return self._books.dropped
 
     def _note(self, message: str, topic: str = "") -> None:
         # Not logged at once: a handler may hold its own lock while it waits for ours.
-        self._notes.append((topic or message, message))
+        self.steps.notes.append((topic or message, message))
 
     def _log_notes(self) -> None:
         while True:
             try:
-                topic, message = self._notes.popleft()
+                topic, message = self.steps.notes.pop(0)
             except IndexError:
                 return
             self._throttle.warning(topic, "%s", message)
@@ -110,20 +93,26 @@ class Sink:
         self._throttle.warning(topic or message, "%s", message)
 
     def append(self, line: bytes) -> None:
-        self._exclusively(self._append, line)
+        self.steps.run(self._append, line)
 
     def _append(self, line: bytes) -> None:
-        if self._closed:
-            self._lose(1, "it is closed")
-        elif len(self._waiting) >= MAX_WAITING_BYTES and not self._write():
-            self._lose(1, str(self._error))
+        if self.steps.is_concluded:
+            pass
+        elif self._closed:
+            self.steps.conclude(self._lose(self._books, 1, "it is closed"))
+        elif len(self._outbox.waiting) >= MAX_WAITING_BYTES and not self._write():
+            self.steps.conclude(self._lose(self._books, 1, str(self._error)))
+            return
         else:
-            self._waiting += line
-            self._write()
+            self.steps.conclude(self._books, line)
+        self._write()
 
-    def _lose(self, count: int, cause: str, thread: int | None = None) -> None:
-        self.dropped += count
-        self._fail(f"{self.path} has lost {self.dropped} rows so far: {cause}", "lost", thread)
+    def _lose(self, books: Books, count: int, cause: str) -> Books:
+        self._tell_of_loss(books := books.drop(count), cause)
+        return books
+
+    def _tell_of_loss(self, books: Books, cause: str, thread: int | None = None) -> None:
+        self._fail(f"{self.path} has lost {books.dropped} rows so far: {cause}", "lost", thread)
 
     def _fail(self, message: str, topic: str, thread: int | None = None) -> None:
         # Kept for the row's own thread too, or another thread's flush could use up the news.
@@ -132,11 +121,13 @@ class Sink:
 
     def _write(self) -> bool:
         """Says whether all that waited is in the file."""
-        if not self._waiting:
+        if not self._outbox.waiting and not self.steps.interruption and self._error is None:
             return True
         try:
-            self._file.write(self._waiting)
+            self._file.write()
         except OSError as error:
+            if error.errno is None:  # such as the TimeoutError of a signal handler
+                raise
             self._error = error.with_traceback(None)
             self.write_errors += 1
             self._note(f"cannot write to {self.path}, so rows wait in memory: {error}", "write")
@@ -163,51 +154,58 @@ class Sink:
         return worked
 
     def _tick(self) -> bool:
-        return bool(self._exclusively(self._write_all, False))
+        return bool(self.steps.run(self._write_all, False))
 
     def _write_all(self, is_final: bool) -> bool:
         """Says whether there was anything to write."""
-        had_lines = bool(self._waiting)
+        if self._closed:
+            return False
+        had_lines = bool(self._outbox.waiting)
         self._write()
         return had_lines
 
     def flush(self) -> None:
-        with self._lock:
-            if self._busy:
-                raise OSError(errno.EDEADLK, "cannot flush in the middle of a write", self.path)
-        if (error := self._exclusively(self._flush)) is not None:
+        if self.steps.is_inside:
+            raise OSError(errno.EDEADLK, "cannot flush in the middle of a write", self.path)
+        if (error := self.steps.run(self._flush)) is not None:
             raise error
 
     def _flush(self) -> OSError | None:
         self._write_all(True)
         self._sync_quietly()
+        if self.steps.interruption:  # the caller gets that exception, so the news must keep
+            return None
         news = self._unreported_by_thread.pop(threading.get_ident(), "") or self._unreported
         self._unreported = ""
-        if self._waiting and self._error is not None:
+        if self._outbox.waiting and self._error is not None:
             return OSError(self._error.errno, self._error.strerror, self.path)
         return OSError(errno.EIO, news) if news else None
 
     def close(self) -> None:
-        if self._exclusively(self._close):
-            self._writer.stop()
-            self._syncer.stop()
+        if self.steps.run(self._close):
+            self._writer.join()
+            self._syncer.join()
 
     def _close(self) -> bool:
-        if self._closed:
-            return False
+        was_open = not self._closed
         self._write_all(True)
         self._closed = True
-        self._sync_quietly()
-        if count := self._abandon():
-            self._lose(count, f"it was closed while they waited: {self._error}")
-            self._note(f"{self.path} is closed, and {self.dropped} rows were lost in all")
-        self._file.close()
-        return True
+        self._writer.stop()
+        self._syncer.stop()
+        self._let_go()
+        return was_open
 
-    def _abandon(self) -> int:
-        count = self._waiting.count(b"\n")
-        self._waiting.clear()
-        return count
+    def _let_go(self) -> None:
+        self._sync_quietly()
+        books = self._books
+        count = _core.count_rows(self._outbox.waiting)[0] + len(books.latest)
+        if count and not self.steps.is_concluded:
+            books = self._lose(books, count, f"it was closed while they waited: {self._error}")
+            self._note(f"{self.path} is closed, and {books.dropped} rows were lost in all")
+            self.steps.conclude(books._replace(latest={}))
+        self._outbox.clear()
+        self._error = None
+        self._file.close()
 
 
 def _after_fork() -> None:

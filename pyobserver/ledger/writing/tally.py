@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import os
 
-from pyobserver._core import count_rows
+from pyobserver._core import Outbox, count_rows
 from pyobserver.ledger.names import MAX_ROW_BYTES
 from pyobserver.ledger.origins import Origin, origin_of, with_origin
 from pyobserver.ledger.reading.lines import Part, takes_appended_lines
@@ -23,26 +23,28 @@ _HEAD_BYTES = 512
 class Tally:
     """A writer that is alone counts as it writes. What others wrote is read when the file ends."""
 
-    def __init__(self, live_path: str) -> None:
+    def __init__(self, live_path: str, outbox: Outbox) -> None:
         self._live_path = live_path
+        self._outbox = outbox
         self._forget()
 
     def _forget(self) -> None:
+        self._is_whole = self._is_newest = False
+        self._outbox.set_tally(0, 0, 0)
         self._origin: Origin | None = None
         self._head = b""
-        self._size = self._rows = self._missed = 0
-        self._is_whole = self._is_newest = False
 
-    def add(self, offset: int, lines: bytes | memoryview) -> None:
-        if not offset:
-            self._forget()
-            self._head = bytes(lines[:_HEAD_BYTES])
-            self._origin = origin_of(bytes(lines).removeprefix(codecs.BOM_UTF8))
-        if offset == self._size:
-            self._size += len(lines)
-            rows, missed = count_rows(lines)
-            self._rows += rows + (lines[-1:] != b"\n")
-            self._missed += missed
+    def note_start(self) -> None:
+        """Learn the origin of a file that we began. The outbox counts the rows that we write."""
+        if self._outbox.has_new_start:
+            self._is_whole = self._is_newest = False
+            self._read_start(self._outbox.fd)
+            self._outbox.has_new_start = False
+
+    def _read_start(self, fd: int) -> None:
+        lines = _lines_at(fd, 0, _HEAD_BYTES)
+        self._origin = origin_of(lines.removeprefix(codecs.BOM_UTF8))
+        self._head = lines[:_HEAD_BYTES]
 
     def finish(self, fd: int, *, is_newest: bool) -> None:
         """Count the rest of a file that was moved. `is_newest` if no other can have come since."""
@@ -50,17 +52,21 @@ class Tally:
             return
         if not head.startswith(self._head):
             self._forget()
-        if not takes_appended_lines(head) or os.fstat(fd).st_size - self._size > MAX_COUNTED_BYTES:
+        size, rows, missed = self._outbox.tally
+        if not takes_appended_lines(head) or os.fstat(fd).st_size - size > MAX_COUNTED_BYTES:
             return
-        with open(fd, "rb", closefd=False) as file:
-            file.seek(self._size)
-            while lines := file.read(_CHUNK_BYTES) + file.readline(MAX_ROW_BYTES):
-                self.add(self._size, lines)
+        if not size:
+            self._read_start(fd)
+        while lines := _lines_at(fd, size, _CHUNK_BYTES):
+            line_ends, more_missed = count_rows(lines)
+            size, missed = size + len(lines), missed + more_missed
+            rows += line_ends + (not lines.endswith(b"\n"))
+        self._outbox.set_tally(size, rows, missed)
         self._is_whole, self._is_newest = True, is_newest
 
     def mark(self, lines: bytearray) -> None:
         """Put its origin into the first row of a new file, if a file came before it."""
-        origin = self._origin and self._origin.plus(self._rows, self._missed)
+        origin = self._origin and self._origin.plus(*self._outbox.tally[1:])
         if not self._is_newest:
             with contextlib.suppress(OSError):
                 origin = self._end_of_newest_part(origin)
@@ -77,7 +83,7 @@ class Tally:
                 if part.origin is None:
                     continue
                 is_ours = part.origin == self._origin
-                if is_ours and (self._is_whole or part.status().st_size == self._size):
+                if is_ours and (self._is_whole or part.status().st_size == self._outbox.tally[0]):
                     return own
                 if part.status().st_size > MAX_COUNTED_BYTES:
                     return None
@@ -88,6 +94,15 @@ class Tally:
                 is_later = own and own.shares_ledger_with(end.part) and own > end.reached
                 return own if is_later else end.reached
         return own
+
+
+def _lines_at(fd: int, offset: int, count: int) -> bytes:
+    """Whole lines, about `count` bytes of them. Only the file's last, or a huge one, has no end."""
+    while len(text := os.pread(fd, count, offset)) == count and count < MAX_ROW_BYTES:
+        if (end := text.rfind(b"\n") + 1) and not text[:end].isspace():
+            return text[:end]
+        count *= 4
+    return text
 
 
 def _is_small(part: Part) -> bool:

@@ -2,11 +2,30 @@
 
 from __future__ import annotations
 
+import _thread
+import contextlib
+import queue
 import threading
 import time
 from collections.abc import Callable
 
 _LINGER_S = 1.0
+
+
+class _Shift:
+    """The life of one thread. These queues, unlike an Event, are safe in a signal handler."""
+
+    def __init__(self) -> None:
+        self.is_over = False
+        self.stops: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.thread: queue.SimpleQueue[threading.Thread] = queue.SimpleQueue()
+
+    def is_stopped_within(self, seconds: float) -> bool:
+        try:
+            self.stops.get(timeout=seconds)
+        except queue.Empty:
+            return False
+        return True
 
 
 class Ticker:
@@ -16,39 +35,56 @@ class Ticker:
         self._name = name
         self._interval_s = min(interval_s, threading.TIMEOUT_MAX)
         self._chore = chore
-        self._stopped = threading.Event()
-        self._thread: threading.Thread | None = None
-        self.running = False
+        self._is_stopped = False
+        self._shift: _Shift | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._shift is not None and not self._shift.is_over
 
     def start(self) -> bool:
         """False if there can be no thread, as at exit. Callers must exclude each other."""
-        if not self.running and not self._stopped.is_set():
-            thread = threading.Thread(target=self._run, name=self._name, daemon=True)
+        if not self.running and not self._is_stopped:
+            shift = _Shift()
+            # `Thread.start` waits for its thread, on which a finaliser may wait for our caller.
             try:
-                self.running = True
-                thread.start()
-            except BaseException as error:
-                self.running = False
-                if not isinstance(error, RuntimeError):
-                    raise
-            else:
-                self._thread = thread
+                _thread.start_new_thread(self._launch, (shift,))
+            except RuntimeError:
+                return False
+            self._shift = shift
         return self.running
 
-    def _run(self) -> None:
+    def _launch(self, shift: _Shift) -> None:
+        thread = threading.Thread(target=self._run, args=[shift], name=self._name, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            self._run(shift)
+        else:
+            shift.thread.put(thread)
+
+    def _run(self, shift: _Shift) -> None:
         worked_at = time.monotonic()
         try:
-            while not self._stopped.wait(self._interval_s):
+            while not self._is_stopped and not shift.is_stopped_within(self._interval_s):
                 if self._chore():
                     worked_at = time.monotonic()
                 elif time.monotonic() - worked_at > _LINGER_S:
                     break
         finally:
             # Whoever still saw it running has already left their work for this last chore.
-            self.running = False
+            shift.is_over = True
             self._chore()
 
     def stop(self) -> None:
-        self._stopped.set()
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join(_LINGER_S)
+        self._is_stopped = True
+        if self._shift is not None:
+            self._shift.stops.put(None)
+
+    def join(self) -> None:
+        """Wait a moment for a thread that was stopped."""
+        if self._shift is not None:
+            with contextlib.suppress(queue.Empty):
+                thread = self._shift.thread.get(timeout=_LINGER_S)
+                if thread.ident != threading.get_ident():
+                    thread.join(_LINGER_S)

@@ -101,12 +101,11 @@ class EventLedgerObserver(FileObserver):
     def _inline(self) -> Callable[[Any], object]:
         if getattr(self.on_event, "__func__", None) is not EventLedgerObserver.on_event:
             return super()._inline()
-        return self._sink.deltas.add
+        return self._sink.rows.add
 
     def on_event(self, seen: ObservedEvent, /) -> None:
         """Write an event with the time, producer, `seq` and `missed` that it has."""
-        if not self._sink.deltas.relay(seen):
-            self._sink.add_seen(seen)
+        self._sink.rows.relay(seen)
 
     def on_missed(self, count: int, /) -> None:
         """Record a loss, in a row of its own unless the next event carries it."""

@@ -1,0 +1,47 @@
+/* Does a sink's steps one at a time, and sees each through whatever interrupts it.
+ *
+ * A step is a Python function. It stays in line until it has returned, so one that an exception
+ * cuts short is called again. What it must do exactly once, it does by `conclude`. */
+#ifndef PYOBSERVER_PY_STEPS_H
+#define PYOBSERVER_PY_STEPS_H
+
+#include "py_outbox.h"
+
+typedef struct {
+    PyObject_HEAD
+    Outbox *outbox;
+    PyObject *line;      /* a list of tuples, each a step and its arguments */
+    PyObject *books;     /* the sink's counts, as one immutable value */
+    PyObject *notes;     /* a list of what is to be logged once the lock is free */
+    PyObject *log_notes; /* what does so */
+    PyThread_type_lock lock;
+    unsigned long holder; /* its thread, or 0 */
+    bool is_own_step;     /* the first in line is the holder's own, and under way */
+    /* These are about the first in line. */
+    bool is_concluded;
+    PyObject *interruption; /* the type of the exception that cut it short, or NULL */
+    PyObject *stamped;      /* the envelope that it was given, or NULL */
+} Steps;
+
+extern PyTypeObject *steps_type;
+
+/* Whether an event would overtake earlier ones if it were not put in line. */
+static inline bool steps_are_behind(const Steps *self) {
+    return PyList_GET_SIZE(self->line) > self->is_own_step;
+}
+
+/* Take the lock. It is false within a step, and if a signal handler raised during the wait.
+ * Here and below, `*raised` keeps the first exception. */
+bool steps_enter(Steps *self, PyObject **raised);
+
+/* Put a step in line, and return its result if the lock is held and so it can be done at once.
+ * It steals `step`, which may be NULL after an error. */
+PyObject *steps_do(Steps *self, PyObject *step, bool has_entered, PyObject **raised);
+
+/* Do what is still in line and give up the lock, if it is held. Returns `result`, or raises. */
+PyObject *steps_leave(Steps *self, bool has_entered, PyObject *result, PyObject *raised);
+
+/* Move the current exception to `*raised`, unless that has one. */
+void keep_first_exception(PyObject **raised);
+
+#endif
