@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import time
 from collections.abc import Hashable
+
+from pyobserver._signals import suppress_own
 
 logger = logging.getLogger("pyobserver")
 
@@ -48,5 +49,5 @@ class Throttle:
         self._held_back[key] = now + _QUIET_S, 0
         if count:
             message += f" (and {count} more times since the last report)"
-        with contextlib.suppress(Exception):
+        with suppress_own(Exception):
             logger.log(level, message, *args, exc_info=exc_info, stacklevel=3)

@@ -7,6 +7,10 @@
 
 static PyObject *greenlet_name;
 
+/* How many events of this thread wait their turn in any host, and what is to be done after them. */
+static _Thread_local Py_ssize_t waiting_events;
+static _Thread_local PyObject *work_after_them;
+
 /* Holds the innermost `with host.run()`: a list, laid out as in host/scope.py. */
 static PyObject *current_scope;
 enum { SCOPE_HOST, SCOPE_RUN_ID, SCOPE_OUTER, SCOPE_RUN, SCOPE_SIZE };
@@ -54,6 +58,11 @@ static NOINLINE void absorb_error(Dispatcher *self, PyObject *callback, PyObject
     }
     PyObject *result =
         PyObject_CallMethod((PyObject *)self, "_report", "OOO", callback, context, error);
+    /* True says that a signal handler raised it, and so it is no fault of the observer. */
+    if (result == Py_True && !*to_raise) {
+        self->errors -= ordinary;
+        *to_raise = Py_NewRef(error);
+    }
     Py_DECREF(error);
     if (result)
         Py_DECREF(result);
@@ -151,8 +160,11 @@ static int enqueue(Dispatcher *self, PyObject *context) {
         Py_DECREF(spare);
     else
         activity->waiting = spare;
-    if (activity->echoes < 0 || ++activity->echoes <= MAX_ECHOES)
-        return PyList_Append(activity->waiting, context);
+    if (activity->echoes < 0 || ++activity->echoes <= MAX_ECHOES) {
+        int status = PyList_Append(activity->waiting, context);
+        waiting_events += status == 0;
+        return status;
+    }
     PyErr_Format(PyExc_RuntimeError,
                  "observers emitted %d events in answer to their own; this one is "
                  "refused, since they seem to be in a loop",
@@ -170,13 +182,30 @@ static NOINLINE PyObject *postpone(Dispatcher *self, PyObject *context) {
     return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+static void do_work_after_events(PyObject **to_raise) {
+    PyObject *works = work_after_them;
+    work_after_them = NULL;
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(works); i++) {
+        PyObject *result = PyObject_CallNoArgs(PyList_GET_ITEM(works, i));
+        if (!result && !*to_raise)
+            *to_raise = take_exception();
+        PyErr_Clear();
+        Py_XDECREF(result);
+    }
+    Py_DECREF(works);
+}
+
 static NOINLINE struct activity *notify_postponed(Dispatcher *self, struct emitter emitter,
                                                   PyObject **to_raise) {
     struct activity *activity = own_activity(self, emitter);
     PyObject *waiting = activity->waiting;
     activity->echoes = 0;
-    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(waiting); i++)
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(waiting); i++) {
+        waiting_events--;
         notify(self, PyList_GET_ITEM(waiting, i), to_raise);
+        if (!waiting_events && work_after_them)
+            do_work_after_events(to_raise);
+    }
     return own_activity(self, emitter);
 }
 
@@ -214,7 +243,27 @@ PyObject *dispatch(Dispatcher *self, PyObject *context) {
     return result;
 }
 
+static PyObject *events_are_waiting(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    return PyBool_FromLong(waiting_events);
+}
+
+static PyObject *after_waiting_events(PyObject *Py_UNUSED(module), PyObject *work) {
+    if (!waiting_events)
+        Py_RETURN_FALSE;
+    if ((!work_after_them && !(work_after_them = PyList_New(0))) ||
+        PyList_Append(work_after_them, work) < 0)
+        return NULL;
+    Py_RETURN_TRUE;
+}
+
 int add_dispatch(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"events_are_waiting", events_are_waiting, METH_NOARGS, NULL},
+        {"after_waiting_events", after_waiting_events, METH_O, NULL},
+        {0},
+    };
+    if (PyModule_AddFunctions(module, functions) < 0)
+        return -1;
     if (!(greenlet_name = PyUnicode_InternFromString("greenlet")) ||
         !(current_scope = PyContextVar_New("pyobserver.scope", NULL)))
         return -1;

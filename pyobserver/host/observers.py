@@ -40,6 +40,8 @@ class EventObserver(LoopObserver):
     """
 
     only_kinds: Collection[str] | None = None
+    # How long a queue that gives up at closing still waits for it to record that loss.
+    _loss_grace_s = 0.0
 
     def on_event(self, seen: ObservedEvent, /) -> None:
         """Called for each event."""

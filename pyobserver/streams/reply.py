@@ -10,7 +10,8 @@ from pyobserver.events.values import ToolCall, describe_error
 from pyobserver.host.handles import CANCELLED, Turn, is_cancellation
 from pyobserver.streams.anthropic import AnthropicFold
 from pyobserver.streams.billing import provider_of_usage, reported_cost
-from pyobserver.streams.fold import NO_USAGE, Fold, Usage
+from pyobserver.streams.blame import forgive, passing_errors
+from pyobserver.streams.fold import NO_USAGE, Emit, Fold, Usage
 from pyobserver.streams.gemini import GeminiFold
 from pyobserver.streams.openai.chat import ChatFold
 from pyobserver.streams.openai.responses import ResponsesFold
@@ -73,6 +74,13 @@ class Reply:
 
     def take(self, item: object) -> bool:
         """Fold one event, parsed or an SDK's. Returns whether nothing more can follow it."""
+        try:
+            return self._take(item)
+        except Exception as error:
+            forgive(error)
+            return False
+
+    def _take(self, item: object) -> bool:
         event = item if type(item) is dict else fields(item)
         if self.is_detected or self._detect(event, item):
             if self._streamed:
@@ -99,7 +107,9 @@ class Reply:
             )
         else:
             turn = self.turn
-            emitters = (turn.text, turn.thinking) if self._streamed else (_ignore, _ignore)
+            emitters: list[Emit] = [turn.text, turn.thinking] if self._streamed else [_ignore] * 2
+            if turn.run.host._raise_errors:
+                emitters = list(map(passing_errors, emitters))
             self.fold = found(*emitters)
             self.is_detected = True
         return self.is_detected
@@ -192,8 +202,13 @@ class Reply:
                     index, call.call_id, call.name, input=call.input, run_id=run_id
                 )
             )
-        cost = reported_cost(fold.sent_usage)
-        if (usage := fold.usage()) != NO_USAGE or cost is not None:
+        try:
+            usage, cost = fold.usage(), reported_cost(fold.sent_usage)
+            provider = self.provider or fold.provider or provider_of_usage(fold.sent_usage)
+        except Exception as error:  # the usage is still the user's object
+            forgive(error)
+            return
+        if usage != NO_USAGE or cost is not None:
             emit(
                 contexts.UsageContext(
                     index,
@@ -204,7 +219,7 @@ class Reply:
                     reasoning_tokens=usage.reasoning_tokens,
                     model=model,
                     cost=self.sdk_cost if cost is None else cost,
-                    provider=self.provider or fold.provider or provider_of_usage(fold.sent_usage),
+                    provider=provider,
                     run_id=run_id,
                 )
             )

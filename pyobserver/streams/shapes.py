@@ -15,11 +15,17 @@ def fields(value: Any) -> Fields:
         return value
     if value is None:
         return _NO_FIELDS
+    # One whose keys are also attributes may answer anything when asked for those below.
+    if isinstance(value, dict):
+        return value
     declared: Fields = getattr(value, "__dict__", _NO_FIELDS)
     # Pydantic keeps apart what a provider adds to the format, and most of LiteLLM's fields.
-    extra = getattr(value, "__pydantic_extra__", False)
-    if extra is False and isinstance(value, Mapping):
-        return value
+    try:
+        extra = value.__pydantic_extra__
+    except (AttributeError, KeyError):
+        extra = None
+    if extra is None and not hasattr(type(value), "__pydantic_extra__"):
+        return value if isinstance(value, Mapping) else declared
     return {**declared, **extra} if isinstance(extra, dict) and extra else declared
 
 

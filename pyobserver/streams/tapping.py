@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any, TypeVar, cast
 
 from pyobserver.host.handles import Turn
+from pyobserver.streams.blame import forgive
 from pyobserver.streams.watch import Watch
 
 Stream = TypeVar("Stream")
@@ -184,7 +185,12 @@ class _SyncTap(_Proxy):
             if self._tap_items is None:
                 _set(self, "_tap_items", iter(self._tap_source))
             for item in self._tap_items:
-                if folds and not watch.skim(item):
+                try:
+                    is_taken = not folds or watch.skim(item)
+                except Exception as error:
+                    forgive(error)
+                    is_taken = False
+                if not is_taken:
                     watch.see(item)
                 yield item
         except GeneratorExit:
@@ -204,7 +210,12 @@ class _SyncTap(_Proxy):
             if self._tap_items is None:
                 _set(self, "_tap_items", iter(self._tap_source))
             item = next(self._tap_items)
-            if self._tap_folds and not watch.skim(item):
+            try:
+                is_taken = not self._tap_folds or watch.skim(item)
+            except Exception as error:
+                forgive(error)
+                is_taken = False
+            if not is_taken:
                 watch.see(item)
         except StopIteration:
             watch.run_dry()
@@ -265,7 +276,12 @@ class _AsyncReader:
         watch = self._watch
         try:
             item = await self._step()
-            if self._folds and not watch.skim(item):
+            try:
+                is_taken = not self._folds or watch.skim(item)
+            except Exception as error:
+                forgive(error)
+                is_taken = False
+            if not is_taken:
                 watch.see(item)
         except StopAsyncIteration:
             watch.run_dry()

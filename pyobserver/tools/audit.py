@@ -13,7 +13,7 @@ from pyobserver.host.background.observer import BackgroundObserver
 from pyobserver.host.host import ObserverHost
 from pyobserver.hub.hub import EventHub
 from pyobserver.ledger.trajectories.observer import TrajectoryObserver
-from pyobserver.ledger.writing.writer import EventLedgerObserver
+from pyobserver.ledger.writing.writer import EventLedgerObserver, EventsStillWaitError
 
 
 class AuditLedger(Protocol):
@@ -110,7 +110,9 @@ class Audit:
         try:
             if unwritten is not None:
                 self._write(unwritten)
-            ledger.flush()
+            # The decision went straight to the ledger, so it is none of the events that wait.
+            with contextlib.suppress(EventsStillWaitError):
+                ledger.flush()
             if getattr(ledger, "dropped", 0) != dropped:
                 raise OSError("the ledger dropped a row")
         except Exception as error:

@@ -31,6 +31,8 @@ class Mailbox:
     call returns; while MAX_STUCK_CALLS have not, there is no new one and the backlog grows.
     """
 
+    loss_grace_s = 0.0
+
     def __init__(
         self,
         name: str,
@@ -297,6 +299,9 @@ class Mailbox:
         self._throttle.warning("close", message, self.name, count)
         if running and running.is_event:
             running.stop_from_afar()
+        if self.loss_grace_s:
+            with self.lock:
+                self._wait_for(lambda: self._ended, self.loss_grace_s)
 
     def report(self, job: Job, error: BaseException) -> None:
         report_failure(self._throttle, self.name, job.name, error)

@@ -53,6 +53,8 @@ class BackgroundObserver(EventObserver):
             loop=loop,
             has_async=bool(jobs.async_ids),
         )
+        if isinstance(obs, EventObserver):
+            self._mailbox.loss_grace_s = obs._loss_grace_s
         weakref.finalize(self, self._mailbox.finish, close_observer=False).atexit = False
 
     @property

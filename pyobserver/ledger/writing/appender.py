@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 
 from pyobserver._core import Outbox
+from pyobserver._signals import let_handlers_pass, suppress_own
 from pyobserver.events import jsontext
 from pyobserver.ledger.names import EVENTS_FILE, MAX_ROW_BYTES, part_name, part_pattern
 from pyobserver.ledger.reading.lines import takes_appended_lines
@@ -75,7 +76,7 @@ class Appender:
                 self._note_written()
         finally:
             if self._outbox.folder_fd >= 0:
-                with contextlib.suppress(OSError):
+                with suppress_own(OSError):
                     fcntl.flock(self._outbox.folder_fd, fcntl.LOCK_UN)
 
     def _note_written(self) -> None:
@@ -102,7 +103,8 @@ class Appender:
                     return False
                 time.sleep(pause_s)
                 pause_s = min(pause_s * 2, 0.002)
-            except OSError:
+            except OSError as error:
+                let_handlers_pass(error)
                 return True  # this file system has no such locks, so nobody holds one
             else:
                 self._lock_is_stuck = False
@@ -210,5 +212,6 @@ class Appender:
 def _has_bytes(path: str) -> bool:
     try:
         return os.path.getsize(path) > 0
-    except OSError:
+    except OSError as error:
+        let_handlers_pass(error)
         return False

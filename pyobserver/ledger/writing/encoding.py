@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Collection
 from typing import Any
 
+from pyobserver._signals import let_handlers_pass
 from pyobserver.events import jsontext
 from pyobserver.events.contexts import LoopEvent, Unknown
 from pyobserver.events.kinds import Verdict
@@ -37,6 +38,7 @@ def redacted(
     try:
         result = redact(jsontext.loads(jsontext.dumps(row)))
     except Exception as error:
+        let_handlers_pass(error)
         if isinstance(error, KeyError) and any(error.args == (key,) for key in other_keys):
             return row
         # Its message may quote the secret.

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 
+from pyobserver._signals import is_from_handler
 from pyobserver.events.contexts import (
     CustomContext,
     LoopEvent,
@@ -59,9 +60,16 @@ class EventSink(Sink):
         self.steps.run(self._announce_loss, count)
 
     def _announce_loss(self, count: int) -> None:
-        if not self.steps.is_concluded and not self._closed:
+        if not self.steps.is_concluded:
             self.steps.conclude(self._books._replace(announced=self._books.announced + count))
-        self._writer.start()
+        if not self._closed:
+            self._writer.start()
+            return
+        # A queue that gives up at its own close tells of that only after its last call.
+        if os.path.isdir(os.path.dirname(self.path)):
+            self._write_orphans(True)
+            self._write()
+        self._let_go()
 
     def end_producer(self, producer: str) -> None:
         self.steps.run(self._end_producer, producer)
@@ -126,7 +134,8 @@ class EventSink(Sink):
         try:
             return encode_event(seen, missed, self._redact, self._note)
         except BaseException as error:
-            if isinstance(error, Exception) or self.steps.interruption:
+            is_payloads_fault = isinstance(error, Exception) and not is_from_handler(error)
+            if is_payloads_fault or self.steps.interruption:
                 return type(error)
             raise
 

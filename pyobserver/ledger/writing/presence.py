@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import os
 
+from pyobserver._signals import suppress_own
 from pyobserver.events import jsontext
 from pyobserver.ledger.names import ENDED_FILE, lock_name
 
@@ -22,7 +22,7 @@ class Presence:
     def begin(self, producer: str) -> None:
         """Hold a lock in the producer's name, which the kernel lets go of if the process dies."""
         self.producer = producer
-        with contextlib.suppress(OSError):
+        with suppress_own(OSError):
             path = os.path.join(self._folder, lock_name(producer))
             if self._fd < 0:
                 self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -34,7 +34,7 @@ class Presence:
         """Call it once the producer's rows are in the ledger. Says whether it was recorded."""
         # The line end comes first too, so that a write which a full disk cut spoils no later one.
         line = b"\n%b\n" % jsontext.dumps(producer)
-        with contextlib.suppress(OSError):
+        with suppress_own(OSError):
             path = os.path.join(self._folder, ENDED_FILE)
             fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
             try:
@@ -46,7 +46,7 @@ class Presence:
     def end(self) -> None:
         """If the end cannot be recorded, the lock's file stays and tells the same."""
         if self.producer is not None and self.record_end(self.producer):
-            with contextlib.suppress(OSError):
+            with suppress_own(OSError):
                 os.unlink(os.path.join(self._folder, lock_name(self.producer)))
         self.let_go()
 
@@ -54,7 +54,7 @@ class Presence:
         """The child of a fork shares the lock, and would keep a dead parent looking alive."""
         fd, self._fd, self.producer = self._fd, -1, None
         if fd >= 0:
-            with contextlib.suppress(OSError):
+            with suppress_own(OSError):
                 os.close(fd)
 
     def __del__(self) -> None:

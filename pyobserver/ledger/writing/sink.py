@@ -11,6 +11,7 @@ import weakref
 from pyobserver import _core
 from pyobserver._exit import Stage, close_at_exit
 from pyobserver._log import Throttle
+from pyobserver._signals import let_handlers_pass
 from pyobserver.ledger.writing.appender import Appender
 from pyobserver.ledger.writing.books import Books
 from pyobserver.ledger.writing.ticker import Ticker
@@ -126,8 +127,7 @@ class Sink:
         try:
             self._file.write()
         except OSError as error:
-            if error.errno is None:  # such as the TimeoutError of a signal handler
-                raise
+            let_handlers_pass(error)
             self._error = error.with_traceback(None)
             self.write_errors += 1
             self._note(f"cannot write to {self.path}, so rows wait in memory: {error}", "write")
@@ -144,6 +144,7 @@ class Sink:
         try:
             return self._file.sync()
         except OSError as error:
+            let_handlers_pass(error)
             self.write_errors += 1
             self._fail(f"cannot sync {self.path}, so rows may not be on the disk: {error}", "sync")
             return True
@@ -155,6 +156,9 @@ class Sink:
 
     def _tick(self) -> bool:
         return bool(self.steps.run(self._write_all, False))
+
+    def write_all(self) -> None:
+        self.steps.run(self._write_all, True)
 
     def _write_all(self, is_final: bool) -> bool:
         """Says whether there was anything to write."""

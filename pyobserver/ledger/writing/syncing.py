@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 import os
 
+from pyobserver._signals import let_handlers_pass
+
 _MAX_UNSYNCED_FILES = 32
 
 
@@ -52,6 +54,7 @@ class Unsynced:
             try:
                 os.fsync(file.fd)
             except OSError as error:
+                let_handlers_pass(error)
                 # The kernel reports a failure once, so trying again would prove nothing.
                 file.synced = changes
                 if error.errno != errno.EINVAL:  # a device or a folder that has nothing to sync

@@ -8,6 +8,7 @@ import itertools
 import os
 
 from pyobserver._core import Outbox, count_rows
+from pyobserver._signals import suppress_own
 from pyobserver.ledger.names import MAX_ROW_BYTES
 from pyobserver.ledger.origins import Origin, origin_of, with_origin
 from pyobserver.ledger.reading.lines import Part, takes_appended_lines
@@ -68,7 +69,7 @@ class Tally:
         """Put its origin into the first row of a new file, if a file came before it."""
         origin = self._origin and self._origin.plus(*self._outbox.tally[1:])
         if not self._is_newest:
-            with contextlib.suppress(OSError):
+            with suppress_own(OSError):
                 origin = self._end_of_newest_part(origin)
         end = lines.index(b"\n")
         if origin and len(row := with_origin(bytes(lines[:end]), origin)) < MAX_ROW_BYTES:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pyobserver import _core
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.host.observers import EventObserver
 from pyobserver.ledger.writing.encoding import Redact, check_redact
@@ -15,6 +17,10 @@ from pyobserver.ledger.writing.event_sink import EventSink
 from pyobserver.ledger.writing.sink import Sink
 
 _Self = TypeVar("_Self", bound="FileObserver")
+
+
+class EventsStillWaitError(OSError):
+    """The file has all that it was given, but a host still holds events of the calling thread."""
 
 
 class FileObserver(EventObserver):
@@ -44,9 +50,21 @@ class FileObserver(EventObserver):
         returns, every row that this thread has added since its own last flush is in the file.
         """
         self._sink.flush()
+        if _core.events_are_waiting():
+            cause = "events that were emitted within an observer's callback still wait their turn"
+            raise EventsStillWaitError(errno.EDEADLK, cause, self._sink.path)
 
     def close(self) -> None:
-        """Write what waits and let go of the file. It never raises; later rows are `dropped`."""
+        """Write what waits and let go of the file. It never raises; later rows are `dropped`.
+
+        Within an observer's callback, it stays open for the events that were emitted there.
+        """
+        if _core.after_waiting_events(self._close):
+            self._sink.write_all()
+        else:
+            self._close()
+
+    def _close(self) -> None:
         self._sink.close()
 
     def __enter__(self: _Self) -> _Self:
@@ -71,6 +89,7 @@ class EventLedgerObserver(FileObserver):
     """
 
     _sink: EventSink
+    _loss_grace_s = 2.0
 
     def __init__(
         self,
