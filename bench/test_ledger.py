@@ -106,6 +106,7 @@ def test_writing_a_tool_call(race, tmp_path):
         lambda: write_ledger(tmp_path, calls),
         peers(tmp_path, "tool.call", [CALL] * count),
         per=count,
+        targets={BY_HAND: 1.0},
     )
 
 

@@ -11,7 +11,18 @@ from tests.support import ROOT, run_python
 
 PACKAGE = ROOT / "pyobserver"
 LAYERS = [
-    *("_core", "_log", "_exit", "events", "redaction", "host", "testing", "runs", "journal"),
+    *(
+        "_core",
+        "_signals",
+        "_log",
+        "_exit",
+        "events",
+        "redaction",
+        "host",
+        "testing",
+        "runs",
+        "journal",
+    ),
     *("hub", "ledger", "sources", "feed", "streams", "tools"),
     *("effects", "_pytest_plugin", "integrations", "cli", "__main__"),
 ]

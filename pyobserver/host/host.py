@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from pyobserver import _core
 from pyobserver._log import Throttle
+from pyobserver._signals import is_from_handler
 from pyobserver.events.contexts import LoopEvent, RunStartContext, new_id
 from pyobserver.events.payload import snapshot
 from pyobserver.events.table import KIND_OF_TYPE
@@ -116,10 +117,14 @@ class ObserverHost(_core.Dispatcher, Callbacks):
         )
         return Run(self, start)
 
-    def _report(self, callback: Method, ctx: LoopEvent, error: BaseException) -> None:
+    def _report(self, callback: Method, ctx: LoopEvent, error: BaseException) -> bool:
+        """Log an observer's error. True if it is a signal handler's, which the loop must see."""
+        if is_from_handler(error):
+            return True
         owners = (e.recipient.name for e in self._entries if e.callbacks.get(type(ctx)) is callback)
         name = next(owners, "that is no longer registered")
         report_failure(self._throttle, name, KIND_OF_TYPE[type(ctx)].callback, error)
+        return False
 
     def __repr__(self) -> str:
         return f"<ObserverHost of [{', '.join(entry.recipient.name for entry in self._entries)}]>"

@@ -190,6 +190,14 @@ class RunTracker(EventObserver):
         self._announced = count
         self._settings.losses += 1
 
+    def _count_missed(self, run: RunState) -> None:
+        """Count one event of an open run that could not be folded."""
+        run._missed += 1
+        self._settings.losses += 1
+
+    def _has_ended(self, run_id: str) -> bool:
+        return self._ends.time_ns(run_id) is not None
+
     def _count_loss(self, seen: ObservedEvent) -> None:
         # `deliver` has just told `on_missed` of the same loss, without saying whose it is.
         self._anyone.missed -= min(self._announced, seen.missed)

@@ -35,6 +35,8 @@ BY_ANNOTATION = {
     "float": numbers,
     "bool": st.booleans(),
     "Any": json_values,
+    "dict[str, Any]": st.dictionaries(texts, json_values, max_size=2),
+    "Sequence[Any]": st.lists(json_values, max_size=2),
     "UserEvent": user_events,
     "Sequence[ToolCall]": st.lists(st.builds(po.ToolCall, texts, texts, json_values), max_size=2),
 }

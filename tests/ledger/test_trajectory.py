@@ -6,7 +6,7 @@ import pytest
 
 import pyobserver as po
 from pyobserver.ledger.trajectories import observer as module
-from pyobserver.ledger.writing import sink
+from pyobserver.ledger.writing import record_sink
 from tests.ledger.helpers import SAMPLES, full_disk, host_of, one_of_each_kind, rows, stamped
 
 
@@ -109,7 +109,7 @@ def test_losses_show_and_the_runs_of_a_lost_producer_end(trajectory):
 
 
 def test_a_full_disk_spares_the_run_and_is_counted(trajectory, monkeypatch):
-    monkeypatch.setattr(sink, "MAX_WAITING_BYTES", 2000)
+    monkeypatch.setattr(record_sink, "MAX_WAITING_BYTES", 2000)
     with full_disk(100):
         for _ in range(20):
             host_of(trajectory).run().end()

@@ -30,6 +30,8 @@ class Books(NamedTuple):
     stale: int = 0
     """The part of `announced` that was there at the last look."""
     recorded_early: int = 0
+    last_record: int = 0
+    """The number of the trajectory's record that was last added or dropped."""
 
     def drop(self, count: int) -> Books:
         return self._replace(dropped=self.dropped + count)

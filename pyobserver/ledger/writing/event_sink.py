@@ -42,9 +42,12 @@ class EventSink(Sink):
     ) -> None:
         self._redact = redact
         self._is_closing = False
+        self._stamp, self._keeps_deltas = stamp, keeps_deltas
         super().__init__(directory, EVENTS_FILE, fsync=fsync, max_bytes=max_bytes)
-        self.rows = row_writer(self.steps, stamp, self._add, self._write_now)
-        self.rows.keeps_deltas, self.rows.syncs = keeps_deltas, bool(fsync)
+
+    def _connect(self) -> None:
+        self.rows = row_writer(self.steps, self._stamp, self._add, self._write_now)
+        self.rows.keeps_deltas, self.rows.syncs = self._keeps_deltas, bool(self._fsync)
 
     def _start_afresh(self) -> None:
         super()._start_afresh()

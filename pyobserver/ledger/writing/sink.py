@@ -49,8 +49,12 @@ class Sink:
         self.steps = _core.Steps(self._outbox, self._log_notes)
         self._start_afresh()
         self._file = Appender(self.path, self._outbox, syncs=bool(fsync), warn=self._note)
+        self._connect()
         _sinks.add(self)
         close_at_exit(self, Stage.SINKS)
+
+    def _connect(self) -> None:
+        """A subclass's part of the set-up, before a fork or an exit can reach the sink."""
 
     def _start_afresh(self) -> None:
         self.steps.commit(Books())
@@ -91,22 +95,9 @@ class Sink:
             self._throttle.warning(topic, "%s", message)
 
     def warn(self, message: str, topic: str = "") -> None:
-        self._throttle.warning(topic or message, "%s", message)
-
-    def append(self, line: bytes) -> None:
-        self.steps.run(self._append, line)
-
-    def _append(self, line: bytes) -> None:
-        if self.steps.is_concluded:
-            pass
-        elif self._closed:
-            self.steps.conclude(self._lose(self._books, 1, "it is closed"))
-        elif len(self._outbox.waiting) >= MAX_WAITING_BYTES and not self._write():
-            self.steps.conclude(self._lose(self._books, 1, str(self._error)))
-            return
-        else:
-            self.steps.conclude(self._books, line)
-        self._write()
+        self._note(message, topic)
+        if not self.steps.is_inside:
+            self._log_notes()
 
     def _lose(self, books: Books, count: int, cause: str) -> Books:
         self._tell_of_loss(books := books.drop(count), cause)
