@@ -40,17 +40,31 @@ static inline char *put_character(char *at, Py_UCS4 c) {
     return at + 1;
 }
 
+/* Whether eight characters are all printable ASCII without a quote or a backslash. Subtracting
+ * sets the top bit of a byte that is below what is subtracted. */
+static inline bool needs_no_escape(const Py_UCS1 *characters) {
+    const uint64_t ones = 0x0101010101010101;
+    uint64_t word;
+    memcpy(&word, characters, sizeof word);
+    uint64_t quotes = (word ^ ones * '"') - ones, backslashes = (word ^ ones * '\\') - ones;
+    return !((word | (word - ones * 0x20) | quotes | backslashes) & ones * 0x80);
+}
+
 /* What stands between the quotes. */
 static inline char *put_string(char *at, PyObject *string) {
     int kind = PyUnicode_KIND(string);
     const void *data = PyUnicode_DATA(string);
     Py_ssize_t length = PyUnicode_GET_LENGTH(string);
-    if (likely(kind == PyUnicode_1BYTE_KIND))
-        for (Py_ssize_t i = 0; i < length; i++)
-            at = put_character(at, ((const Py_UCS1 *)data)[i]);
-    else
-        for (Py_ssize_t i = 0; i < length; i++)
-            at = put_character(at, PyUnicode_READ(kind, data, i));
+    Py_ssize_t i = 0;
+    if (likely(kind == PyUnicode_1BYTE_KIND)) {
+        const Py_UCS1 *characters = data;
+        for (; i + 8 <= length && needs_no_escape(characters + i); i += 8)
+            at = put_text(at, (struct text){(const char *)characters + i, 8});
+        for (; i < length; i++)
+            at = put_character(at, characters[i]);
+    }
+    for (; i < length; i++)
+        at = put_character(at, PyUnicode_READ(kind, data, i));
     return at;
 }
 

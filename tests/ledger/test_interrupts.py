@@ -269,3 +269,32 @@ def test_the_collector_frees_a_ledger_while_its_folder_is_locked(tmp_path):
     os.close(holder)
     with po.read_ledger(tmp_path) as reader:
         assert (notes(reader), list(reader.take_ended())) == ([1], [producer])
+
+
+def test_a_handler_that_ends_a_busy_run_and_flushes_does_exit(tmp_path):
+    code = """
+        import gc, os, signal, sys
+        import pyobserver as po
+        def leave(*_):
+            signals.append(run.end(stop_reason="terminated"))
+            ledger.flush()
+            sys.exit()
+        gc.disable()
+        signal.signal(signal.SIGALRM, leave)
+        for number in range(40):
+            host, signals = po.ObserverHost(), []
+            with po.EventLedgerObserver(f"{sys.argv[1]}/{number}", redact=dict) as ledger:
+                host.register(ledger)
+                turn = (run := host.run()).turn()
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, 0.001 + number / 50_000)
+                    while not signals:
+                        turn.text("a")
+                except (OSError, SystemExit):
+                    continue
+                os._exit(3)
+    """
+    run_python(code, tmp_path)
+    for folder in tmp_path.iterdir():
+        (end,) = po.read_ledger(folder, kinds="run.end")
+        assert end.event.stop_reason == "terminated"

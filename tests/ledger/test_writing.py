@@ -72,6 +72,15 @@ def test_any_string_reads_back_unchanged_from_valid_utf8(text, ledger):
     assert len(ledger.path.read_bytes().decode("utf-8").splitlines()) == 3
 
 
+def test_c_spells_each_character_as_to_json_does(ledger):
+    codes = [*range(0x200), 0x7FF, 0x800, 0x2028, 0x2029, 0xD800, 0xFFFF, 0x10000, 0x10FFFF]
+    texts = [f"{'a' * place}{chr(code)}{'b' * 9}" for code in codes for place in (0, 3, 7, 8)]
+    events = [stamped(po.TextDeltaContext(0, text, run_id=text), 1) for text in texts]
+    events += [stamped(note(text), 1, producer=text) for text in texts[::4]]
+    po.deliver(events, ledger)
+    assert ledger.path.read_text("utf-8") == "".join(seen.to_json() + "\n" for seen in events)
+
+
 def test_the_halves_of_a_pair_come_back_as_one_character(ledger):
     assert read_back(ledger, po.TextDeltaContext(0, "\ud83d" + "\ude42"))[0].delta == "🙂"
 
