@@ -96,3 +96,10 @@ def moment(text: str) -> int:
         ) from None
     when = when.replace(tzinfo=when.tzinfo or timezone.utc)
     return (when - _EPOCH) // timedelta(microseconds=1) * 1000
+
+
+def as_datetime(time_ns: int | None) -> datetime | None:
+    """What `moment` gave, for the library's filters."""
+    if time_ns is None:
+        return None
+    return _EPOCH + timedelta(microseconds=max(0, min(time_ns, 1 << 63)) // 1000)

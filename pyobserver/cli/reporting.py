@@ -8,7 +8,7 @@ import importlib.util
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pyobserver import Columns, HubClosed, ObservedEvent
 from pyobserver.cli import options
@@ -36,10 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def reading(
-    args: argparse.Namespace, kinds: Iterable[str] | None = None, run: str | None = None
+    args: argparse.Namespace,
+    kinds: Iterable[str] | None = None,
+    run: str | None = None,
+    **more: Any,
 ) -> Iterator[Reading]:
     source: Source = args.source
-    settings = {"timeout": _HUB_TIMEOUT_S, "strict": args.strict, "stored_only": True}
+    settings = {"timeout": _HUB_TIMEOUT_S, "strict": args.strict, "stored_only": True, **more}
     with open_run(source, run, kinds=kinds, with_deaths=True, **settings) as events:
         batches = Reading(events)
         if source.kind != "hub":

@@ -68,6 +68,8 @@ def _look_up(source: Source, name: str) -> str:
     ids: set[str] = set()
     if source.kind == "journal":
         events = Events(read_related(source.name, bare(name), kinds=["run.start", "run.end"]))
+    elif source.kind == "ledger" and os.path.isdir(source.name) and not os.listdir(source.name):
+        return name
     else:
         events = source.open(stored_only=True)
     with events, contextlib.suppress(HubClosed):

@@ -6,7 +6,6 @@ from __future__ import annotations
 import argparse
 import collections
 import json
-from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from pyobserver import EventKind
@@ -49,8 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     wanted = RunFilter(
         session_id=args.session,
-        since=_moment(args.since),
-        until=_moment(args.until),
+        since=options.as_datetime(args.since),
+        until=options.as_datetime(args.until),
         outcome=args.outcome,
         search=args.search,
     )
@@ -68,7 +67,9 @@ def run(args: argparse.Namespace) -> None:
 
     tracker = RunTracker(add, keep=lambda value: value, prices=options.prices(args))
     kinds = None if args.search else set(EventKind) - set(DELTA_KINDS)
-    with reporting.reading(args, kinds) as reading, progress(reading.events.reader):
+    # A journal's index skips what is older.
+    since = options.as_datetime(args.since) if args.source.kind == "journal" else None
+    with reporting.reading(args, kinds, since=since) as reading, progress(reading.events.reader):
         for batch in reading.batches(tracker):
             for seen in batch:
                 tracker.add(seen)
@@ -86,13 +87,6 @@ def run(args: argparse.Namespace) -> None:
         terminal.say("no run matches the filters" if is_filtered else f"{args.source} has no runs")
     if missed := reading.events.reader.missed:
         terminal.say(f"the source missed {counted(missed, 'event')}: runs may be absent or in part")
-
-
-def _moment(time_ns: int | None) -> datetime | None:
-    if time_ns is None:
-        return None
-    microseconds = max(0, min(time_ns, 1 << 63)) // 1000
-    return datetime.fromtimestamp(0, timezone.utc) + timedelta(microseconds=microseconds)
 
 
 def _summary(state: RunState) -> Summary:

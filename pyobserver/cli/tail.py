@@ -47,6 +47,8 @@ def _show(source: Source, output: Rows | Transcript, args: argparse.Namespace) -
     # A run's session stands in its start.
     kinds = [*args.kind, "run.start"] if args.kind and args.session is not None else args.kind
     settings = {"start": args.start, "follow": args.follow, "strict": args.strict}
+    if source.kind == "journal" and args.session is None:
+        settings["since"] = options.as_datetime(args.since)
     with open_run(source, args.run, kinds=kinds, **settings) as events:
         chosen = events.with_pauses()
         if selection.is_narrow:

@@ -64,6 +64,9 @@ class ReaderIntake:
         except HubClosed:
             return None
         except HubError as error:
+            # Only a hub's reader goes on after an error, with the rings that are left.
+            if not isinstance(self._reader, Subscription):
+                raise
             self._throttle.error("hub", "%s", error)
             await asyncio.sleep(0.05)
             return []

@@ -167,7 +167,8 @@ class RunFeed:
                     found = run
             if not count:
                 break
-        return found
+        # An open run that was evicted meanwhile would get no more events.
+        return found if found and found.ended else history.find(run_id)
 
     def _start(self) -> None:
         if self._closed:

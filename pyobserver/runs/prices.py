@@ -80,7 +80,7 @@ def _own_rates(prices: object, whose: str) -> _Rates:
             raise ValueError(f"the price of {whose} has {key!r}, none of {', '.join(_FILE_KEYS)}")
         if amount(value) is None:
             raise ValueError(f"{key} of {whose} must be a number of dollars, not {value!r:.40}")
-    filled = dict.fromkeys(_FILE_KEYS, prices["input_mtok"]) | prices
+    filled: dict[str, Any] = dict.fromkeys(_FILE_KEYS, prices["input_mtok"]) | prices
     given, made, cached, written = (filled[key] / 1e6 for key in _FILE_KEYS)
     return _Rates(0, given, made, cached - given, written - given, 0)
 

@@ -108,7 +108,10 @@ def test_no_gap_spans_a_loss_or_a_retry(stats):
     assert (report["token_gap_ms"]["count"], report["token_gap_ms"]["max"]) == (1, 2)
 
 
-@given(st.lists(st.floats(0.01, 1e7), min_size=1, max_size=200), st.sampled_from([3, 1000]))
+@given(
+    st.lists(st.just(0.0) | st.floats(0.01, 1e7), min_size=1, max_size=200),
+    st.sampled_from([3, 1000]),
+)
 def test_percentiles_agree_with_numpy(values, exact):
     distribution = measures.Distribution(exact)
     for value in values:

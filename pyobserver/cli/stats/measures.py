@@ -34,8 +34,17 @@ class Distribution:
     def _fold(self, dropped_bits: int) -> None:
         fresh, self._fresh = np.array(self._fresh), array("d")
         self._largest = float(fresh.max(initial=self._largest))
-        bits = (fresh.view(np.int64) + (1 << dropped_bits >> 1)) >> dropped_bits << dropped_bits
-        values, counts = np.unique(bits.view(np.float64), return_counts=True)
+        if dropped_bits:
+            # Rounded values are few, and counting them is several times faster than sorting.
+            keys = (np.abs(fresh).view(np.int64) + (1 << dropped_bits >> 1)) >> dropped_bits
+            # Zero is far below all others, so it is counted in the place just before them.
+            least = keys.min(initial=keys.max(), where=keys > 0) - 1
+            counts = np.bincount(np.maximum(keys, least) - least)
+            keys = np.flatnonzero(counts)
+            values = np.where(keys, (keys + least) << dropped_bits, 0).view(np.float64)
+            counts = counts[keys]
+        else:
+            values, counts = np.unique(fresh, return_counts=True)
         self._values, places = np.unique(np.append(self._values, values), return_inverse=True)
         self._counts = np.bincount(places, np.append(self._counts, counts)).astype(np.int64)
 

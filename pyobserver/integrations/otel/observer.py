@@ -65,6 +65,8 @@ class OpenTelemetryObserver(EventObserver):
 
     def on_missed(self, count: int, /) -> None:
         self._to.missed.add(count)
+        with self._lock:
+            self._runs.on_missed(count)
 
     def on_event(self, seen: ObservedEvent, /) -> None:
         with self._lock:

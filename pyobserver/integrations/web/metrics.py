@@ -50,7 +50,7 @@ def _is_amount(value: Any) -> bool:
 
 def _remembering(metric: _Metric) -> _Metric:
     """Finding a series by its labels costs more than counting in it, and they are few."""
-    metric.labels = functools.cache(metric.labels)  # type: ignore[method-assign, assignment]
+    metric.labels = functools.cache(metric.labels)  # type: ignore[method-assign]
     return metric
 
 
