@@ -5,8 +5,8 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python
 PIP := $(RUN) -m pip install --quiet --disable-pip-version-check
 EXTRAS := openai,anthropic,google-genai,litellm,langchain,openai-agents,pydantic-ai,cost,top,serve,otel,nats
-CORE_TESTS := tests/events tests/host tests/hub tests/journal tests/ledger tests/tools tests/test_layers.py \
-	tests/test_public_api.py::test_the_api_is_as_pinned
+CORE_TESTS := tests/events tests/host tests/hub tests/journal tests/ledger tests/feed tests/tools \
+	tests/test_layers.py tests/test_public_api.py::test_the_api_is_as_pinned
 
 .PHONY: demo test test-core lint bench soak fuzz clean
 .NOTPARALLEL:

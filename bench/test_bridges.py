@@ -14,7 +14,7 @@ import pytest
 
 from bench.race import Race
 from pyobserver import EventHub, ObservedEvent, ObserverHost, Subscription
-from tests.bridges.nats_server import NatsServer
+from tests.integrations.bridges.nats_server import NatsServer
 from tests.support import require
 
 nats = require("nats")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pyobserver import EventHub, EventLedgerObserver, ObserverHost
 from pyobserver.integrations import observe_client
-from tests.frameworks.scripted import Say, chat
+from tests.integrations.frameworks.scripted import Say, chat
 from tests.model_server import sse
 from tests.support import require
 

@@ -1,1 +1,1 @@
-from tests.web.conftest import host, hub  # noqa: F401
+from tests.integrations.web.conftest import host, hub  # noqa: F401

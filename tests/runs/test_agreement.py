@@ -133,7 +133,7 @@ def test_the_feed_and_its_metrics(story):
 
 def test_spans(story):
     require("opentelemetry.sdk")
-    from tests.bridges.test_otel_observer import Scene
+    from tests.integrations.bridges.test_otel_observer import Scene
 
     scene = Scene()
     po.deliver(story.events, scene.observer, raise_errors=True)

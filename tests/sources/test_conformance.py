@@ -9,7 +9,7 @@ import pytest
 
 import pyobserver as po
 from tests.ledger.helpers import NOON_NS, one_of_each_kind
-from tests.readers.drivers import DRIVERS
+from tests.sources.drivers import DRIVERS
 
 PATIENCE_S = 20
 PRODUCER = "7-0123456789ab"

@@ -15,10 +15,10 @@ from pyobserver import (
     TextDeltaContext,
     deliver,
 )
-from tests.bridges.nats_server import NatsServer
 from tests.feed.test_run_feed import OPEN_RUN, speak
+from tests.integrations.bridges.nats_server import NatsServer
+from tests.integrations.web.client import Reply, counted, text_of
 from tests.support import cli_command, wait_until
-from tests.web.client import Reply, counted, text_of
 
 
 def metric(server, name):

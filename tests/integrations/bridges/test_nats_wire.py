@@ -13,7 +13,7 @@ from pyobserver import (
     ThinkingDeltaContext,
     ToolPreContext,
 )
-from tests.bridges.helpers import deltas, lost, numbers
+from tests.integrations.bridges.helpers import deltas, lost, numbers
 from tests.support import require
 
 require("nats")

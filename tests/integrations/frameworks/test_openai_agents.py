@@ -3,9 +3,15 @@ import asyncio
 import pytest
 
 from pyobserver import CustomContext, ResponseContext, RunStartContext, UsageContext
-from tests.frameworks.checks import assert_well_formed, outcomes, results, turn_outcomes, until
-from tests.frameworks.drivers import Agents, fetch, lookup, mul
-from tests.frameworks.scripted import Refuse, Say, responses
+from tests.integrations.frameworks.checks import (
+    assert_well_formed,
+    outcomes,
+    results,
+    turn_outcomes,
+    until,
+)
+from tests.integrations.frameworks.drivers import Agents, fetch, lookup, mul
+from tests.integrations.frameworks.scripted import Refuse, Say, responses
 from tests.model_server import sse
 from tests.support import require
 

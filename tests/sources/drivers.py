@@ -3,7 +3,7 @@
 import contextlib
 
 import pyobserver as po
-from tests.bridges.nats_server import NatsServer
+from tests.integrations.bridges.nats_server import NatsServer
 from tests.support import require
 
 

@@ -18,7 +18,7 @@ from pyobserver import (
     current_run,
     read_ledger,
 )
-from tests.frameworks.checks import (
+from tests.integrations.frameworks.checks import (
     assert_nothing_kept,
     assert_well_formed,
     outcomes,
@@ -26,7 +26,7 @@ from tests.frameworks.checks import (
     turn_outcomes,
     until,
 )
-from tests.frameworks.drivers import (
+from tests.integrations.frameworks.drivers import (
     FRAMEWORKS,
     INTEGRATIONS,
     WIRES,
@@ -36,7 +36,7 @@ from tests.frameworks.drivers import (
     LangChain,
     PydanticAI,
 )
-from tests.frameworks.scripted import Refuse, Say
+from tests.integrations.frameworks.scripted import Refuse, Say
 from tests.support import ROOT
 
 COLUMNS = [Client, LangChain, Agents, PydanticAI]

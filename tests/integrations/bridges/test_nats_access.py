@@ -6,7 +6,7 @@ import ssl
 import pytest
 
 from pyobserver import HubError
-from tests.bridges.helpers import deltas
+from tests.integrations.bridges.helpers import deltas
 from tests.support import require
 
 require("nats")

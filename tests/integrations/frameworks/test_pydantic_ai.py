@@ -3,15 +3,15 @@ from dataclasses import dataclass
 import pytest
 
 from pyobserver import CustomContext, FallbackContext, ResponseContext, RunStartContext
-from tests.frameworks.checks import (
+from tests.integrations.frameworks.checks import (
     assert_nothing_kept,
     assert_well_formed,
     outcomes,
     results,
     turn_outcomes,
 )
-from tests.frameworks.drivers import PydanticAI, mul
-from tests.frameworks.scripted import Refuse, Say
+from tests.integrations.frameworks.drivers import PydanticAI, mul
+from tests.integrations.frameworks.scripted import Refuse, Say
 from tests.support import require, shared
 
 pydantic_ai = require("pydantic_ai")

@@ -8,8 +8,8 @@ import subprocess
 
 import pytest
 
+from tests.integrations.web.client import Reply
 from tests.support import cli_command, python_command, require
-from tests.web.client import Reply
 
 PATHS = ("/", "/events", "/metrics")
 

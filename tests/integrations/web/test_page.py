@@ -6,8 +6,8 @@ import pytest
 
 import pyobserver as po
 from tests.feed.test_run_feed import OPEN_RUN
+from tests.integrations.web.test_events import write_ledger
 from tests.support import require, shared, unavailable
-from tests.web.test_events import write_ledger
 
 HTML = '<img src=x onerror="window.ran=1"><script>window.ran=1</script></p><b>&amp;'
 

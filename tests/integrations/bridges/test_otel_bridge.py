@@ -11,12 +11,12 @@ from pyobserver import (
     read_ledger,
 )
 from pyobserver.cli import main
-from tests.bridges.helpers import DOOMED_AGENT
+from tests.integrations.bridges.helpers import DOOMED_AGENT
 from tests.support import require, run_python, wait_until
 
 require("opentelemetry.exporter.otlp.proto.http")
 
-from tests.bridges.collector import Collector, attributes
+from tests.integrations.bridges.collector import Collector, attributes
 
 ERROR = 2
 

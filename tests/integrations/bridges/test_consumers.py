@@ -9,14 +9,14 @@ import pytest
 import pyobserver as po
 from pyobserver.cli import main
 from pyobserver.cli.bridge.commits import SafePlace
-from tests.bridges.helpers import run_cli
+from tests.integrations.bridges.helpers import run_cli
 from tests.support import require, wait_until
 
 require("nats")
 require("opentelemetry.exporter.otlp.proto.http")
 
 from pyobserver.integrations.nats import subscribe
-from tests.bridges.collector import Collector, attributes
+from tests.integrations.bridges.collector import Collector, attributes
 
 
 @pytest.fixture

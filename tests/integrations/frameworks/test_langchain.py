@@ -9,16 +9,16 @@ from pyobserver import (
     RunStartContext,
     UsageContext,
 )
-from tests.frameworks.checks import (
+from tests.integrations.frameworks.checks import (
     assert_nothing_kept,
     assert_well_formed,
     outcomes,
     results,
     turn_outcomes,
 )
-from tests.frameworks.drivers import LangChain, lookup, mul
-from tests.frameworks.scripted import Refuse, Say
-from tests.frameworks.scripted import chat as chat_reply
+from tests.integrations.frameworks.drivers import LangChain, lookup, mul
+from tests.integrations.frameworks.scripted import Refuse, Say
+from tests.integrations.frameworks.scripted import chat as chat_reply
 from tests.support import require
 
 create_agent = require("langchain.agents").create_agent

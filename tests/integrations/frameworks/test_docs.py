@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.frameworks.checks import assert_well_formed, outcomes
-from tests.frameworks.scripted import Say
+from tests.integrations.frameworks.checks import assert_well_formed, outcomes
+from tests.integrations.frameworks.scripted import Say
 from tests.support import doc_examples, require
 
 SET_UP, *EXAMPLES = doc_examples("docs/integrations.md")

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.bridges.nats_server import NatsServer
+from tests.integrations.bridges.nats_server import NatsServer
 from tests.support import cli_command
 
 _OUTSIDE_SETTINGS = ("NATS_", "OTEL_")

@@ -1,8 +1,8 @@
 import pytest
 
 import pyobserver as po
+from tests.integrations.web.client import Reply
 from tests.support import require, wait_until
-from tests.web.client import Reply
 
 
 @pytest.fixture

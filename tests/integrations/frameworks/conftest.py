@@ -5,7 +5,7 @@ import pytest
 
 from pyobserver import ObserverHost
 from pyobserver.testing import EventLog
-from tests.frameworks.scripted import ScriptedModel
+from tests.integrations.frameworks.scripted import ScriptedModel
 
 # Before any framework is imported: none of them may call home.
 os.environ.update(

@@ -11,7 +11,7 @@ import pytest
 
 from pyobserver import EventHub, EventLedgerObserver, ObserverHost, read_ledger
 from pyobserver.cli import main
-from tests.bridges.helpers import DOOMED_AGENT, numbers, run_cli, take
+from tests.integrations.bridges.helpers import DOOMED_AGENT, numbers, run_cli, take
 from tests.support import cli_command, require, wait_until
 
 require("nats")
@@ -192,7 +192,7 @@ def test_top_takes_a_nats_url(source, start_process, monkeypatch):
 
 def test_a_second_bridge_exports_a_nats_url_by_otlp(source, start_bridge):
     require("opentelemetry.exporter.otlp.proto.http")
-    from tests.bridges.collector import Collector
+    from tests.integrations.bridges.collector import Collector
 
     with Collector() as collector:
         bridge = start_bridge(source, "--otlp", collector.url)

@@ -14,7 +14,7 @@ from pyobserver import (
     deliver,
 )
 from pyobserver.testing import EventLog
-from tests.bridges.helpers import deltas, lost, noise, numbers, take
+from tests.integrations.bridges.helpers import deltas, lost, noise, numbers, take
 from tests.samples import EVERY_KIND, KNOWN
 from tests.support import require, run_python, wait_until
 

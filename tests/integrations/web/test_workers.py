@@ -12,8 +12,8 @@ import sys
 import pytest
 
 from pyobserver import list_hubs
+from tests.integrations.web.client import Reply, counted, text_of
 from tests.support import ROOT, require, wait_until
-from tests.web.client import Reply, counted, text_of
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ from pyobserver import (
     UsageContext,
 )
 from pyobserver.integrations import observe_client
-from tests.frameworks.checks import assert_well_formed, outcomes, turn_outcomes, until
-from tests.frameworks.drivers import resource, sdk_client
-from tests.frameworks.scripted import Refuse, Say, chat
+from tests.integrations.frameworks.checks import assert_well_formed, outcomes, turn_outcomes, until
+from tests.integrations.frameworks.drivers import resource, sdk_client
+from tests.integrations.frameworks.scripted import Refuse, Say, chat
 from tests.model_server import sse
 from tests.support import require, run_python, shared
 

@@ -4,7 +4,7 @@
 import pytest
 
 from pyobserver import CustomContext, EventLedgerObserver
-from tests.bridges.helpers import deltas, lost, noise, numbers, run_cli, take
+from tests.integrations.bridges.helpers import deltas, lost, noise, numbers, run_cli, take
 from tests.support import require
 
 require("nats")

@@ -6,8 +6,8 @@ import pytest
 
 from pyobserver import RequestContext, UsageContext
 from pyobserver.integrations import observe_client
-from tests.frameworks.checks import assert_nothing_kept, assert_well_formed
-from tests.frameworks.drivers import (
+from tests.integrations.frameworks.checks import assert_nothing_kept, assert_well_formed
+from tests.integrations.frameworks.drivers import (
     INTEGRATIONS,
     NAME,
     WIRES,
@@ -18,7 +18,7 @@ from tests.frameworks.drivers import (
     resource,
     sdk_client,
 )
-from tests.frameworks.scripted import Refuse, Say, chat, responses
+from tests.integrations.frameworks.scripted import Refuse, Say, chat, responses
 from tests.support import require
 
 ON = {"requests": True}
@@ -184,7 +184,7 @@ def test_a_reported_cost_through_pydantic_ai(stream, model, host, log, monkeypat
         whole, events = chat(say)
         return whole | {"provider": "OpenAI"}, [one | {"provider": "OpenAI"} for one in events]
 
-    monkeypatch.setattr("tests.frameworks.scripted.chat", chat_of_openrouter)
+    monkeypatch.setattr("tests.integrations.frameworks.scripted.chat", chat_of_openrouter)
     driver = PydanticAI(host, "chat")
     provider = require("pydantic_ai.providers.openrouter").OpenRouterProvider
     driver.agent.model = require("pydantic_ai.models.openrouter").OpenRouterModel(
