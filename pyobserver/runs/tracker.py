@@ -52,6 +52,7 @@ class RunTracker(EventObserver):
         self._settings = Settings(keep, history, prices or Prices())
         self._folding = Folding(self._settings, on_call)
         self._keeps_deltas = history and keep is not None
+        self._on_open: Callable[[RunState], object] | None = None
         self._show: Callable[[RunState, ObservedEvent], Any] | None = None
         self.open: collections.OrderedDict[str, RunState] = collections.OrderedDict()
         self.reset()
@@ -168,7 +169,10 @@ class RunTracker(EventObserver):
         self._outside.pop(seen.run_id, None)
         run = RunState(seen.run_id, seen.producer, seen.time_ns)
         run._missed_before[self._anyone] = self._anyone.missed
-        return self.open.setdefault(run.id, run)
+        run = self.open.setdefault(run.id, run)
+        if self._on_open is not None:
+            self._on_open(run)
+        return run
 
     def _watch(self, run: RunState, seen: ObservedEvent) -> None:
         """Count the further losses of the event's producer as the run's."""

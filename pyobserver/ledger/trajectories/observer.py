@@ -39,6 +39,7 @@ class TrajectoryObserver(FileObserver):
     def __init__(self, directory: str | os.PathLike[str], *, redact: Redact | None = None) -> None:
         self._redact = check_redact(redact)
         self._runs = RunTracker(self._write, max_open=_MAX_OPEN_RUNS)
+        self._runs._on_open = self._number
         if redact is not None:
             self._runs._show = lambda run, seen: self._redaction(run).event(seen, seen.event)
         # The events of each run that has shown neither its start nor that of a turn.
@@ -116,10 +117,7 @@ class TrajectoryObserver(FileObserver):
         if run is None:
             if seen.run_id and type(seen.event) in FOLDED:
                 self._leave_out(1, "they came after the end of their run")
-            return
-        if run not in self._due and run.outcome == "running":
-            self._number(run)
-        if run.started_ns is None or self._early:
+        elif run.started_ns is None or self._early:
             self._count_early(run, type(seen.event))
 
     def _count_early(self, run: RunState, kind: type) -> None:
