@@ -16,7 +16,7 @@ LAYERS = [
     *("effects", "_pytest_plugin", "integrations", "cli", "__main__"),
 ]
 LOADED_ON_DEMAND = {("sources", "integrations"), ("runs", "sources")}
-MAY_USE_CORE = {"events", "host", "journal", "hub"}
+MAY_USE_CORE = {"events", "host", "journal", "hub", "ledger"}
 PUBLIC_ONLY = {"integrations", "cli"}
 SOURCES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
 
