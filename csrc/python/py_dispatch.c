@@ -47,6 +47,11 @@ static NOINLINE void absorb_error(Dispatcher *self, PyObject *callback, PyObject
     }
     PyObject *result =
         PyObject_CallMethod((PyObject *)self, "_report", "OOO", callback, context, error);
+    /* True says that a signal handler raised it, and so it is no fault of the observer. */
+    if (result == Py_True && !*to_raise) {
+        self->errors -= ordinary;
+        *to_raise = Py_NewRef(error);
+    }
     Py_DECREF(error);
     if (result)
         Py_DECREF(result);

@@ -288,8 +288,8 @@ class Roster:
         for ring in self.rings.values():
             ring.file.close()
         self.rings.clear()
-        for journal in self._handover.rosters.values() if hasattr(self, "_handover") else ():
-            journal.close()
+        if hasattr(self, "_handover"):
+            self._handover.close()
         if self._file is not None:
             self._file.remove()
         if self.channel.control.fd >= 0:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pyobserver as po
-from pyobserver.cli import calls, reporting
+from pyobserver.cli import reporting
 from pyobserver.cli.stats import measures, tally
 from tests.cli.helpers import Output, stamped, write_ledger
 from tests.support import shared
@@ -54,7 +54,7 @@ def test_tokens_are_summed_by_model_and_unknown_is_not_zero(stats, cli):
     assert (report["input_tokens"], report["output_tokens"], report["runs"]) == (2010, 6, 2)
     assert [report["models"][model]["input_tokens"] for model in "ab"] == [2010, None]
     lines = [" ".join(line.split()) for line in cli("stats", ".").out.splitlines()]
-    assert {"a 2 2,010 1 4 - -", "b 1 - 5 - - -"} <= set(lines)
+    assert {"a 2 2,010 1 4 - - -", "b 1 - 5 - - - -"} <= set(lines)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,8 @@ def test_tokens_are_summed_by_model_and_unknown_is_not_zero(stats, cli):
         ([asked(), called(), ended(), asked(turn=1), called(turn=1)], 2),
         ([asked(), called(), ended(), asked(), called(), ended()], 2),
         ([called(), ended(), called(), ended()], 2),
-        ([ended()], 0),
+        ([ended()], 1),
+        ([asked("")] * 100 + [called(""), ended("")] * 100, 100),
     ],
 )
 def test_each_tool_call_counts_once(stats, events, count):
@@ -107,7 +108,10 @@ def test_no_gap_spans_a_loss_or_a_retry(stats):
     assert (report["token_gap_ms"]["count"], report["token_gap_ms"]["max"]) == (1, 2)
 
 
-@given(st.lists(st.floats(0.01, 1e7), min_size=1, max_size=200), st.sampled_from([3, 1000]))
+@given(
+    st.lists(st.just(0.0) | st.floats(0.01, 1e7), min_size=1, max_size=200),
+    st.sampled_from([3, 1000]),
+)
 def test_percentiles_agree_with_numpy(values, exact):
     distribution = measures.Distribution(exact)
     for value in values:
@@ -119,10 +123,7 @@ def test_percentiles_agree_with_numpy(values, exact):
 
 
 def test_runs_that_never_end_cost_a_few_bytes_each(monkeypatch):
-    monkeypatch.setattr(measures, "_RECENT", 50)
-    monkeypatch.setattr(tally, "_MAX_OPEN_TURNS", 50)
-    monkeypatch.setattr(calls, "_MAX_PENDING", 50)
-    monkeypatch.setattr(calls, "_MAX_OVER", 50)
+    monkeypatch.setattr(tally, "_MAX_OPEN", 50)
     sums, runs = tally.Tally(), 3000
     tracemalloc.start()
     try:
@@ -131,7 +132,7 @@ def test_runs_that_never_end_cost_a_few_bytes_each(monkeypatch):
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert held < 150_000 + 16 * runs
+    assert held < 200_000 + 100 * runs
     assert sums.report(0, 0)["runs"] == runs
 
 

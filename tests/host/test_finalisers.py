@@ -125,6 +125,21 @@ def test_closing_a_queue_takes_in_what_is_held():
     assert log.kinds == ["run.start", "run.end"]
 
 
+def test_a_ledger_gets_the_end_that_was_held_when_it_is_closed(tmp_path):
+    def agent_with_ledger():
+        with EventLedgerObserver(tmp_path / "inner") as inner:
+            host.register(inner)
+            yield from agent(host)
+
+    host = ObserverHost()
+    with EventLedgerObserver(tmp_path / "outer") as outer:
+        host.register(outer)
+        abandon(started(agent_with_ledger()))
+        gc.collect()
+    for name in ("inner", "outer"):
+        wait_until(lambda name=name: len(list(read_ledger(tmp_path / name, kinds="run.end"))) == 1)
+
+
 def test_a_sink_that_an_abandoned_generator_closes_still_gets_its_end():
     def agent_with_sinks():
         with BackgroundObserver(log) as background, hub:

@@ -35,6 +35,7 @@ BY_ANNOTATION = {
     "float": numbers,
     "bool": st.booleans(),
     "Any": json_values,
+    "Sequence[Any]": st.lists(json_values, max_size=2),
     "UserEvent": user_events,
     "Sequence[ToolCall]": st.lists(st.builds(po.ToolCall, texts, texts, json_values), max_size=2),
 }

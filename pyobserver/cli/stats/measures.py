@@ -1,14 +1,14 @@
-"""Percentiles and distinct counts of more values than memory should hold."""
+"""Percentiles of more values than memory should hold."""
 
 from __future__ import annotations
 
 from array import array
 
 import numpy as np
+from numpy.typing import NDArray
 
 # Of a double's 52 bits of fraction, 10 are kept: an error of at most 0.05%.
 _DROPPED_BITS = 42
-_RECENT = 32_768
 
 
 class Distribution:
@@ -26,11 +26,25 @@ class Distribution:
         if len(self._fresh) > self._exact:
             self._fold(_DROPPED_BITS)
 
+    def add_many(self, values: NDArray[np.float64]) -> None:
+        self._fresh.frombytes(values.tobytes())
+        if len(self._fresh) > self._exact:
+            self._fold(_DROPPED_BITS)
+
     def _fold(self, dropped_bits: int) -> None:
         fresh, self._fresh = np.array(self._fresh), array("d")
         self._largest = float(fresh.max(initial=self._largest))
-        bits = (fresh.view(np.int64) + (1 << dropped_bits >> 1)) >> dropped_bits << dropped_bits
-        values, counts = np.unique(bits.view(np.float64), return_counts=True)
+        if dropped_bits:
+            # Rounded values are few, and counting them is several times faster than sorting.
+            keys = (np.abs(fresh).view(np.int64) + (1 << dropped_bits >> 1)) >> dropped_bits
+            # Zero is far below all others, so it is counted in the place just before them.
+            least = keys.min(initial=keys.max(), where=keys > 0) - 1
+            counts = np.bincount(np.maximum(keys, least) - least)
+            keys = np.flatnonzero(counts)
+            values = np.where(keys, (keys + least) << dropped_bits, 0).view(np.float64)
+            counts = counts[keys]
+        else:
+            values, counts = np.unique(fresh, return_counts=True)
         self._values, places = np.unique(np.append(self._values, values), return_inverse=True)
         self._counts = np.bincount(places, np.append(self._counts, counts)).astype(np.int64)
 
@@ -46,23 +60,3 @@ class Distribution:
         )
         p50, p99 = np.minimum(below + (above - below) * (ranks % 1), self._largest).round(6)
         return {"count": count, "p50": float(p50), "p99": float(p99), "max": self._largest}
-
-
-class Distinct:
-    """Counts different strings in eight bytes for each."""
-
-    def __init__(self) -> None:
-        self.recent: set[str] = set()
-        self._hashes = array("q")
-
-    def add(self, name: str) -> None:
-        if name not in self.recent:
-            if len(self.recent) >= _RECENT:
-                self.recent.clear()
-            self.recent.add(name)
-            self._hashes.append(hash(name))
-
-    def count(self) -> int:
-        hashes = np.frombuffer(self._hashes, np.int64)
-        hashes.sort()
-        return int(np.count_nonzero(hashes[1:] != hashes[:-1])) + bool(len(hashes))

@@ -39,6 +39,8 @@ class Mailbox:
     an exception or a signal handler that interrupts them leaves nothing locked or half done.
     """
 
+    loss_grace_s = 0.0
+
     def __init__(
         self,
         name: str,
@@ -320,6 +322,8 @@ class Mailbox:
         self._throttle.warning("close", message, self.name, count)
         if running and running.is_event:
             running.stop_from_afar()
+        if self.loss_grace_s:
+            self._wait_for(lambda: self._ended, self.loss_grace_s)
 
     def report(self, job: Job, error: BaseException) -> None:
         report_failure(self._throttle, self.name, job.name, error)

@@ -1,0 +1,1 @@
+from tests.integrations.web.conftest import host, hub  # noqa: F401
