@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
 from pyobserver import _core
+from pyobserver._signals import let_handlers_pass
 from pyobserver.events.contexts import LoopEvent
 from pyobserver.events.convert import to_json_value
 from pyobserver.events.kinds import Verdict
@@ -118,7 +119,8 @@ def copy_of(value: Any) -> Any:
     """A deep copy, or the JSON value of what cannot be copied. Never raises."""
     try:
         return _copy_json(value) if _core.is_plain_json(value) else copy.deepcopy(value)
-    except Exception:
+    except Exception as error:
+        let_handlers_pass(error)
         return _copy_parts(value)
 
 

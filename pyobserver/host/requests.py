@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pyobserver._signals import let_handlers_pass
 from pyobserver.events.contexts import RequestContext
 from pyobserver.events.convert import to_json_value
 from pyobserver.events.jsontext import dumps
@@ -34,7 +35,8 @@ class Requests:
     ) -> None:
         try:
             model, system, messages, tools, params = _parts(arguments)
-        except Exception:
+        except Exception as error:
+            let_handlers_pass(error)
             # One of them raises when it is looked at, which the run must not feel.
             model, system, messages, tools, params = _parts(to_json_value(arguments))
         hashes, system_hash, tools_hash = list(map(_hash, messages)), _hash(system), _hash(tools)

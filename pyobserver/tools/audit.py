@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from pyobserver._log import Throttle
+from pyobserver._signals import let_handlers_pass, suppress_own
 from pyobserver.events.contexts import GateDecisionContext
 from pyobserver.events.deadline import Deadline
 from pyobserver.events.values import describe_error
@@ -104,7 +105,7 @@ class Audit:
         ledger = self._ledger
         if dropped := getattr(ledger, "dropped", 0):
             # `flush` reports an old loss once, and that says nothing of this decision.
-            with contextlib.suppress(Exception):
+            with suppress_own(Exception):
                 ledger.flush()
         if write is None:
             errors = host.errors
@@ -125,6 +126,7 @@ class Audit:
             if getattr(ledger, "dropped", 0) != dropped:
                 raise OSError("the ledger dropped a row")
         except Exception as error:
+            let_handlers_pass(error)
             cause = describe_error(error)
             self._throttle.error("audit", "a gate decision is not in the audit: %s", cause)
             return cause

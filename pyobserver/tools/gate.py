@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, cast
 
 from pyobserver._log import Throttle
+from pyobserver._signals import let_handlers_pass
 from pyobserver.events.contexts import ToolPostContext
 from pyobserver.events.kinds import Verdict
 from pyobserver.events.values import ToolCall, describe_error
@@ -114,6 +115,7 @@ class ToolGate:
         except RecursionError:
             fault = f"the input is nested too deeply: the limit is {_MAX_INPUT_DEPTH} levels"
         except Exception as error:
+            let_handlers_pass(error)
             fault = f"the input cannot be read: {describe_error(error)}"
         gated = GatedCall(call, ctx, turn, actor, self.surface, self._audit)
         try:
@@ -242,5 +244,6 @@ def _copy(value: Any, levels: int) -> Any:
         return copy.deepcopy(value)
     except RecursionError:
         raise
-    except Exception:
+    except Exception as error:
+        let_handlers_pass(error)
         return value

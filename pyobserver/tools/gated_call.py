@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pyobserver import _later
+from pyobserver._signals import let_handlers_pass
 from pyobserver.events.contexts import GateDecisionContext, ToolPostContext, ToolPreContext
 from pyobserver.events.convert import to_json_value
 from pyobserver.events.kinds import Verdict
@@ -155,7 +156,8 @@ class GatedCall(Span):
 def _digest(given: object) -> str:
     try:
         text = _canonical(given)
-    except Exception:  # it is no JSON
+    except Exception as error:  # it is no JSON
+        let_handlers_pass(error)
         text = _canonical(to_json_value(given))
     return hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import signal
+import sys
 import types
 from collections import Counter
 
@@ -146,6 +147,28 @@ def test_a_background_queue_delivers_or_counts_each_event_and_goes_on(max_queue)
             assert log.text == "next"
             assert len(log.events) + log.missed == len(told), interruption
             assert background.dropped == log.missed
+
+
+def time_out():
+    def handler(signum, frame):
+        raise TimeoutError
+
+    handler(signal.SIGALRM, sys._getframe())
+
+
+def test_a_timeout_reaches_the_loop_and_its_event_the_queue():
+    for interruption in every_point(time_out):
+        host, timed_out = ObserverHost(), False
+        with BackgroundObserver(log := EventLog()) as background:
+            host.register(background)
+            try:
+                with interruption:
+                    host.emit(CustomContext("x", {"n": (1, [2])}))
+            except TimeoutError:
+                timed_out = True
+            assert background.flush(20)
+        assert (timed_out, host.errors) == (bool(interruption.where), 0), interruption
+        assert [seen.event.data for seen in log.events] == [{"n": (1, [2])}]
 
 
 def test_an_interrupted_close_can_be_repeated():

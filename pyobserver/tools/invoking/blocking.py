@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from pyobserver._signals import let_handlers_pass
 from pyobserver.tools.cancellation import CancellationToken
 
 # What a function returned, or else what it raised.
@@ -22,7 +23,8 @@ def outcome_of(function: Callable[[], Any]) -> Outcome:
 def is_awaitable(value: object) -> bool:
     try:
         return inspect.isawaitable(value)
-    except Exception:  # a lazy proxy that cannot say what its class is
+    except Exception as error:  # a lazy proxy that cannot say what its class is
+        let_handlers_pass(error)
         return False
 
 
