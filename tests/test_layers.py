@@ -77,7 +77,7 @@ def test_no_import_runs_against_the_layers():
     [
         ("host", "from pyobserver import EventHub"),
         ("events", "def f():\n import pyobserver.ledger.reading.reader"),
-        ("ledger", "from pyobserver import _core"),
+        ("feed", "from pyobserver import _core"),
         ("cli", "from pyobserver.hub.hub import EventHub"),
         ("cli", "from pyobserver.integrations._common import x"),
     ],
