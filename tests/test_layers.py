@@ -11,23 +11,12 @@ from tests.support import ROOT, run_python
 
 PACKAGE = ROOT / "pyobserver"
 LAYERS = [
-    *(
-        "_core",
-        "_log",
-        "_later",
-        "_exit",
-        "events",
-        "redaction",
-        "host",
-        "testing",
-        "runs",
-        "journal",
-    ),
-    *("hub", "ledger", "sources", "feed", "streams", "tools"),
+    *("_core", "_signals", "_log", "_later", "_exit", "events", "redaction", "host", "testing"),
+    *("runs", "journal", "hub", "ledger", "sources", "feed", "streams", "tools"),
     *("effects", "_pytest_plugin", "integrations", "cli", "__main__"),
 ]
 LOADED_ON_DEMAND = {("sources", "integrations"), ("runs", "sources")}
-MAY_USE_CORE = {"_later", "events", "host", "journal", "hub"}
+MAY_USE_CORE = {"_later", "events", "host", "journal", "hub", "ledger"}
 PUBLIC_ONLY = {"integrations", "cli"}
 SOURCES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
 
@@ -88,7 +77,7 @@ def test_no_import_runs_against_the_layers():
     [
         ("host", "from pyobserver import EventHub"),
         ("events", "def f():\n import pyobserver.ledger.reading.reader"),
-        ("ledger", "from pyobserver import _core"),
+        ("feed", "from pyobserver import _core"),
         ("cli", "from pyobserver.hub.hub import EventHub"),
         ("cli", "from pyobserver.integrations._common import x"),
     ],

@@ -51,6 +51,8 @@ class BackgroundObserver(EventObserver):
             loop=loop,
             has_async=bool(jobs.async_ids),
         )
+        if isinstance(obs, EventObserver):
+            self._mailbox.loss_grace_s = obs._loss_grace_s
         self._enter = self._mailbox.inbox.entrance(self._numbering())
         # This takes no lock and only wakes the worker, so a finaliser may do it.
         weakref.finalize(self, self._mailbox.inbox.close, Order.STOP).atexit = False

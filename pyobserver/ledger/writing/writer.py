@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pyobserver._later import catch_up
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.host.observers import EventObserver
+from pyobserver.host.waiting import after_waiting_events, events_are_waiting
 from pyobserver.ledger.writing.encoding import Redact, check_redact
 from pyobserver.ledger.writing.event_sink import EventSink
 from pyobserver.ledger.writing.sink import Sink
 
 _Self = TypeVar("_Self", bound="FileObserver")
+
+
+class EventsStillWaitError(OSError):
+    """The file has all that it was given, but a host still holds events of the calling thread."""
 
 
 class FileObserver(EventObserver):
@@ -44,9 +51,22 @@ class FileObserver(EventObserver):
         returns, every row that this thread has added since its own last flush is in the file.
         """
         self._sink.flush()
+        if events_are_waiting():
+            cause = "events that were emitted within an observer's callback still wait their turn"
+            raise EventsStillWaitError(errno.EDEADLK, cause, self._sink.path)
 
     def close(self) -> None:
-        """Write what waits and let go of the file. It never raises; later rows are `dropped`."""
+        """Write what waits and let go of the file. It never raises; later rows are `dropped`.
+
+        Within an observer's callback, it stays open for the events that were emitted there.
+        """
+        if after_waiting_events(self._close):
+            self._sink.write_all()
+        else:
+            catch_up()
+            self._close()
+
+    def _close(self) -> None:
         self._sink.close()
 
     def __enter__(self: _Self) -> _Self:
@@ -71,6 +91,7 @@ class EventLedgerObserver(FileObserver):
     """
 
     _sink: EventSink
+    _loss_grace_s = 2.0
 
     def __init__(
         self,
@@ -101,12 +122,11 @@ class EventLedgerObserver(FileObserver):
     def _inline(self) -> Callable[[Any], object]:
         if getattr(self.on_event, "__func__", None) is not EventLedgerObserver.on_event:
             return super()._inline()
-        return self._sink.deltas.add
+        return self._sink.rows.add
 
     def on_event(self, seen: ObservedEvent, /) -> None:
         """Write an event with the time, producer, `seq` and `missed` that it has."""
-        if not self._sink.deltas.relay(seen):
-            self._sink.add_seen(seen)
+        self._sink.rows.relay(seen)
 
     def on_missed(self, count: int, /) -> None:
         """Record a loss, in a row of its own unless the next event carries it."""
