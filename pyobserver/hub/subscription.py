@@ -122,12 +122,10 @@ class Subscription(_core.Reader, EventReader):
         return _place_of(self._roster) if self._roster else self._last_place
 
     def commit(self, cursor: str | None = None) -> None:
-        if (consumer := self._consumer) is None:
+        if self._consumer is None:
             return super().commit()
-        given = None if cursor is None else parse_start(cursor, None)
-        self._guard.run(
-            lambda: consumer.commit((self._place() if given is None else given).journals)
-        )
+        place = parse_start(self.cursor if cursor is None else cursor, None)
+        self._guard.run(self._consumer.commit, place.journals)
 
     def take_ended(self) -> list[str]:
         return [] if self._before_update else self._accounts.take_ended()
@@ -275,7 +273,7 @@ class Subscription(_core.Reader, EventReader):
         self._guard.run(self._close)
 
     def _close(self, misses_the_rest: bool = False) -> None:
-        # If it is nested, a signal handler has come in the middle of another call, which ends first.
+        # If it is nested, a signal handler has interrupted another call, which ends first.
         self._close_wanted = True
         if self._guard.is_nested or (roster := self._roster) is None:
             return
