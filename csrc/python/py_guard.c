@@ -1,65 +1,33 @@
-/* A reentrant lock that is held for exactly one call. With `with lock:`, an exception that arrives
- * between two bytecodes can leave the lock held. The child of a fork finds it free. */
-#include "py_module.h"
+/* Holds a lock for exactly one call. A signal handler that interrupts the call may enter too. */
+#include "py_lock.h"
 
 typedef struct {
     PyObject_HEAD
-    PyThread_type_lock lock;
-    uint64_t generation;
-    unsigned long holder; /* its thread, or 0 */
-    int depth;
+    struct lock lock;
+    bool is_nested;
 } Guard;
-
-static int acquire(Guard *self) {
-    if (self->generation != fork_generation) {
-        /* The old lock may be held by a thread that the fork left behind. */
-        PyThread_type_lock lock = PyThread_allocate_lock();
-        if (!lock) {
-            PyErr_NoMemory();
-            return -1;
-        }
-        self->lock = lock;
-        self->generation = fork_generation;
-        self->holder = 0;
-        self->depth = 0;
-    }
-    unsigned long thread = PyThread_get_thread_ident();
-    while (self->holder != thread && !PyThread_acquire_lock(self->lock, NOWAIT_LOCK)) {
-        PyThreadState *state = PyEval_SaveThread();
-        PyLockStatus status = PyThread_acquire_lock_timed(self->lock, -1, true);
-        PyEval_RestoreThread(state);
-        if (status == PY_LOCK_ACQUIRED)
-            break;
-        if (PyErr_CheckSignals() < 0)
-            return -1;
-    }
-    self->holder = thread;
-    self->depth++;
-    return 0;
-}
 
 static PyObject *guard_run(Guard *self, PyObject *const *args, Py_ssize_t count) {
     if (!count)
         return PyErr_Format(PyExc_TypeError, "run() takes a function and its arguments");
-    if (acquire(self) < 0)
+    bool is_nested = lock_is_mine(&self->lock), was_nested = is_nested && self->is_nested;
+    if (!is_nested && !lock_take(&self->lock))
         return NULL;
-    PyThread_type_lock lock = self->lock;
+    self->is_nested = is_nested;
     PyObject *result = PyObject_Vectorcall(args[0], args + 1, (size_t)count - 1, NULL);
-    if (lock == self->lock && --self->depth == 0) {
-        self->holder = 0;
-        PyThread_release_lock(lock);
-    }
+    self->is_nested = was_nested;
+    if (!is_nested)
+        lock_release(&self->lock);
     return result;
 }
 
 static PyObject *get_is_nested(Guard *self, void *Py_UNUSED(unused)) {
-    return PyBool_FromLong(self->depth > 1);
+    return PyBool_FromLong(self->is_nested);
 }
 
 static void guard_dealloc(Guard *self) {
     PyTypeObject *type = Py_TYPE(self);
-    if (self->generation == fork_generation)
-        PyThread_free_lock(self->lock);
+    lock_free(&self->lock);
     type->tp_free(self);
     Py_DECREF(type);
 }

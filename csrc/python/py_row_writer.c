@@ -79,7 +79,7 @@ static PyObject *plain_data(RowWriter *self, PyObject *context, PyObject **raise
         if (PyErr_ExceptionMatches(PyExc_Exception))
             PyErr_Clear();
         else
-            keep_first_exception(raised);
+            keep_exception(raised);
     }
     Py_XDECREF(payload);
     if (data &&
@@ -107,7 +107,7 @@ static NOINLINE PyObject *add_in_turn(RowWriter *self, PyObject *context, Envelo
     Steps *steps = self->steps;
     PyObject *raised = NULL;
     /* The lock's holder may be waiting for the disk, so a delta is left to it. */
-    bool is_left = self->is_failing && steps->holder && is_delta(context) &&
+    bool is_left = self->is_failing && lock_is_held(&steps->lock) && is_delta(context) &&
                    PyList_GET_SIZE(steps->line) < MAX_DELTAS_IN_LINE;
     bool has_entered = !is_left && steps_enter(steps, &raised);
     /* Making the step must not run a finaliser, which could let the holder leave without it. */

@@ -5,30 +5,14 @@
 
 PyTypeObject *steps_type;
 
-void keep_first_exception(PyObject **raised) {
-    if (*raised)
-        PyErr_Clear();
-    else
-        *raised = take_exception();
-}
-
 bool steps_enter(Steps *self, PyObject **raised) {
-    unsigned long thread = PyThread_get_thread_ident();
-    if (unlikely(self->holder == thread))
+    if (unlikely(lock_is_mine(&self->lock)))
         return false;
-    while (unlikely(!PyThread_acquire_lock(self->lock, NOWAIT_LOCK))) {
-        if (*raised)
-            return false;
-        PyThreadState *state = PyEval_SaveThread();
-        PyLockStatus status = PyThread_acquire_lock_timed(self->lock, -1, true);
-        PyEval_RestoreThread(state);
-        if (status == PY_LOCK_ACQUIRED)
-            break;
-        if (PyErr_CheckSignals() < 0)
-            keep_first_exception(raised);
-    }
-    self->holder = thread;
-    return true;
+    if (likely(lock_take(&self->lock)))
+        return true;
+    keep_exception(raised);
+    /* The holder may have left while the handler ran, and then nobody else would do the step. */
+    return lock_try(&self->lock);
 }
 
 static void forget_first(Steps *self) {
@@ -46,14 +30,14 @@ static PyObject *do_first(Steps *self, PyObject **raised) {
                                          (size_t)PyTuple_GET_SIZE(step) - 1, NULL);
         if (!result) {
             Py_XSETREF(self->interruption, Py_NewRef(PyErr_Occurred()));
-            keep_first_exception(raised);
+            keep_exception(raised);
         }
     }
     self->is_own_step = false;
     /* If the step has forked, the child's line has been emptied. */
     if (result && PyList_GET_SIZE(self->line) && PyList_GET_ITEM(self->line, 0) == step) {
         if (PySequence_DelItem(self->line, 0) < 0)
-            keep_first_exception(raised);
+            keep_exception(raised);
         forget_first(self);
     }
     Py_DECREF(step);
@@ -62,7 +46,7 @@ static PyObject *do_first(Steps *self, PyObject **raised) {
 
 PyObject *steps_do(Steps *self, PyObject *step, bool has_entered, PyObject **raised) {
     if (!step || PyList_Append(self->line, step) < 0) {
-        keep_first_exception(raised);
+        keep_exception(raised);
         Py_XDECREF(step);
         return NULL;
     }
@@ -82,14 +66,11 @@ PyObject *steps_leave(Steps *self, bool has_entered, PyObject *result, PyObject 
     if (likely(has_entered)) {
         for (PyObject *other; PyList_GET_SIZE(self->line) && (other = do_first(self, &raised));)
             Py_DECREF(other);
-        if (likely(self->holder == PyThread_get_thread_ident())) {
-            self->holder = 0;
-            PyThread_release_lock(self->lock);
-        }
+        lock_release(&self->lock);
         if (unlikely(PyList_GET_SIZE(self->notes)) && self->log_notes) {
             PyObject *logged = PyObject_CallNoArgs(self->log_notes);
             if (!logged)
-                keep_first_exception(&raised);
+                keep_exception(&raised);
             Py_XDECREF(logged);
         }
     }
@@ -126,13 +107,8 @@ static PyObject *steps_conclude(Steps *self, PyObject *args) {
     return result;
 }
 
-/* For the child of a fork. The old lock may be held by a thread that is gone, so it is left. */
+/* For the child of a fork. */
 static PyObject *steps_start_afresh(Steps *self, PyObject *Py_UNUSED(unused)) {
-    PyThread_type_lock lock = PyThread_allocate_lock();
-    if (!lock)
-        return PyErr_NoMemory();
-    self->lock = lock;
-    self->holder = 0;
     forget_first(self);
     if (PyList_SetSlice(self->line, 0, PY_SSIZE_T_MAX, NULL) < 0 ||
         PyList_SetSlice(self->notes, 0, PY_SSIZE_T_MAX, NULL) < 0)
@@ -141,7 +117,7 @@ static PyObject *steps_start_afresh(Steps *self, PyObject *Py_UNUSED(unused)) {
 }
 
 static PyObject *get_is_inside(Steps *self, void *Py_UNUSED(unused)) {
-    return PyBool_FromLong(self->holder == PyThread_get_thread_ident());
+    return PyBool_FromLong(lock_is_mine(&self->lock));
 }
 
 static PyObject *steps_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
@@ -153,8 +129,7 @@ static PyObject *steps_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
         return NULL;
     self->outbox = (Outbox *)Py_NewRef(outbox);
     self->log_notes = Py_NewRef(log_notes);
-    if ((self->line = PyList_New(0)) && (self->notes = PyList_New(0)) &&
-        (self->lock = PyThread_allocate_lock()))
+    if ((self->line = PyList_New(0)) && (self->notes = PyList_New(0)))
         return (PyObject *)self;
     Py_DECREF(self);
     return PyErr_NoMemory();
@@ -182,8 +157,7 @@ static int steps_clear(PyObject *object) {
 
 static void steps_dealloc(Steps *self) {
     PyObject_GC_UnTrack(self);
-    if (self->lock)
-        PyThread_free_lock(self->lock);
+    lock_free(&self->lock);
     Py_CLEAR(self->line);
     Py_CLEAR(self->notes);
     Py_CLEAR(self->outbox);

@@ -5,6 +5,7 @@
 #ifndef PYOBSERVER_PY_STEPS_H
 #define PYOBSERVER_PY_STEPS_H
 
+#include "py_lock.h"
 #include "py_outbox.h"
 
 typedef struct {
@@ -14,9 +15,8 @@ typedef struct {
     PyObject *books;     /* the sink's counts, as one immutable value */
     PyObject *notes;     /* a list of what is to be logged once the lock is free */
     PyObject *log_notes; /* what does so */
-    PyThread_type_lock lock;
-    unsigned long holder; /* its thread, or 0 */
-    bool is_own_step;     /* the first in line is the holder's own, and under way */
+    struct lock lock;
+    bool is_own_step; /* the first in line is the holder's own, and under way */
     /* These are about the first in line. */
     bool is_concluded;
     PyObject *interruption; /* the type of the exception that cut it short, or NULL */
@@ -31,7 +31,7 @@ static inline bool steps_are_behind(const Steps *self) {
 }
 
 /* Take the lock. It is false within a step, and if a signal handler raised during the wait.
- * Here and below, `*raised` keeps the first exception. */
+ * Here and below, `*raised` is as for `keep_exception`. */
 bool steps_enter(Steps *self, PyObject **raised);
 
 /* Put a step in line, and return its result if the lock is held and so it can be done at once.
@@ -40,8 +40,5 @@ PyObject *steps_do(Steps *self, PyObject *step, bool has_entered, PyObject **rai
 
 /* Do what is still in line and give up the lock, if it is held. Returns `result`, or raises. */
 PyObject *steps_leave(Steps *self, bool has_entered, PyObject *result, PyObject *raised);
-
-/* Move the current exception to `*raised`, unless that has one. */
-void keep_first_exception(PyObject **raised);
 
 #endif
