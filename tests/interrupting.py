@@ -7,9 +7,11 @@ for interruption in every_point():
     check(thing)
 """
 
+import contextlib
 import gc
 import itertools
 import os
+import signal
 import sys
 
 import pyobserver
@@ -82,3 +84,17 @@ def every_point(handler=_raise, *, within=in_package, step=1):
         if interruption.where is None:
             assert point, "the block ran no bytecode that could be interrupted"
             return
+
+
+@contextlib.contextmanager
+def timeouts():
+    """Gives a `handler` that sends a real signal, whose own handler raises TimeoutError."""
+
+    def time_out(number, frame):
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        yield lambda: signal.raise_signal(signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGUSR1, before)

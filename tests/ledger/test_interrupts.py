@@ -1,11 +1,11 @@
 """Exceptions and signal handlers that arrive between any two bytecodes."""
 
+import contextlib
 import ctypes
 import errno
 import fcntl
 import gc
 import os
-import signal
 import threading
 import types
 
@@ -13,7 +13,7 @@ import pytest
 
 import pyobserver as po
 from pyobserver.ledger.writing import event_sink
-from tests.interrupting import Interrupt, every_point
+from tests.interrupting import Interrupt, every_point, timeouts
 from tests.ledger.helpers import full_disk, host_of, note, notes, rows, stamped
 from tests.support import run_python
 
@@ -105,6 +105,23 @@ def test_an_interrupted_close_records_each_loss_once(tmp_path):
         assert [row.get("missed") for row in rows(folder)] == [None, 3], interruption
 
 
+@pytest.mark.parametrize("is_first_interrupted", [True, False])
+def test_a_loss_at_close_passes_to_the_next_writer_once(is_first_interrupted, tmp_path):
+    for number, interruption in points(within=in_writer):
+        first = po.EventLedgerObserver(folder := tmp_path / str(number))
+        with full_disk(0):
+            first.on_custom(note(1))
+            with interruption if is_first_interrupted else contextlib.nullcontext():
+                first.close()
+            first.close()
+        second = po.EventLedgerObserver(folder)
+        with contextlib.nullcontext() if is_first_interrupted else interruption:
+            second.close()
+        second.close()
+        reader = po.read_ledger(folder)
+        assert ([seen.missed for seen in reader], reader.orphaned) == ([1], 0), interruption
+
+
 def test_plain_rows_of_every_nesting_run_no_bytecode(tmp_path):
     events = [
         po.ResponseContext(0, "é", tool_calls=[po.ToolCall("c", "t", {"q": [1.5]})]),
@@ -160,14 +177,7 @@ def test_flush_and_close_within_another_observer_wait_for_its_events(tmp_path):
 
 
 def test_a_handlers_own_error_reaches_the_run_from_any_point(tmp_path):
-    def time_out(number, frame):
-        raise TimeoutError
-
-    def handler():
-        signal.raise_signal(signal.SIGUSR1)
-
-    before = signal.signal(signal.SIGUSR1, time_out)
-    try:
+    with timeouts() as handler:
         for number, interruption in points(handler, within=in_writer):
             host, has_raised = po.ObserverHost(), False
             with po.EventLedgerObserver(folder := tmp_path / str(number)) as ledger:
@@ -179,8 +189,6 @@ def test_a_handlers_own_error_reaches_the_run_from_any_point(tmp_path):
                     has_raised = True
             assert has_raised == bool(interruption.where), interruption
             assert (notes(po.read_ledger(folder)), host.errors) == ([1], 0)
-    finally:
-        signal.signal(signal.SIGUSR1, before)
 
 
 @pytest.mark.parametrize("first", [0, 2])

@@ -105,6 +105,40 @@ def test_closing_on_a_full_disk_counts_what_waited(ledger, caplog):
     assert "100 rows were lost in all" in caplog.text
 
 
+@pytest.mark.parametrize("room", [0, 1, 200, 1000])
+@pytest.mark.parametrize("told", [0, 7])
+@pytest.mark.parametrize("count", [0, 3, 100])
+def test_what_waits_at_close_is_missed_by_readers_and_gets_its_row_later(
+    room, told, count, ledger, tmp_path
+):
+    def accounted():
+        reader = po.read_ledger(tmp_path)
+        kept = sum(seen.event.name != event_sink.LOSS_NOTICE for seen in reader)
+        return kept + reader.missed, reader.orphaned
+
+    with full_disk(room):
+        for number in range(count):
+            ledger.on_custom(note(number))
+        ledger.on_missed(told)
+        ledger.close()
+        ledger.on_missed(told)
+        po.EventLedgerObserver(tmp_path).close()
+    assert accounted()[0] == count + 2 * told
+    for _ in range(2):
+        po.EventLedgerObserver(tmp_path).close()
+        assert accounted() == (count + 2 * told, 0)
+
+
+def test_a_row_that_lacks_only_its_line_end_at_close_is_no_loss(ledger, tmp_path):
+    event = stamped(note(1), 1)
+    ledger.on_event(event)
+    with full_disk(2 * ledger.path.stat().st_size - 1):
+        ledger.on_event(event)
+        ledger.close()
+    reader = po.read_ledger(tmp_path)
+    assert (notes(reader), reader.missed, ledger.dropped) == ([1, 1], 0, 0)
+
+
 def test_flush_tells_a_thread_of_its_dropped_row_though_another_flushed_first(ledger):
     def other_thread():
         ledger.on_custom(note("takes its place"))

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 
 from pyobserver.events import jsontext
+from pyobserver.ledger.debts import debts_in
 from pyobserver.ledger.names import ENDED_FILE, EVENTS_FILE, LOCK_PATTERN
 
 _LOOK_INTERVAL_S = 0.2
@@ -47,6 +48,11 @@ class Departures:
     def take(self) -> list[str]:
         taken, self._confirmed = self._confirmed, []
         return taken
+
+    def debt(self) -> int:
+        """What writers that closed on a full disk have lost, and no row tells of yet."""
+        folder = self._folder()
+        return 0 if folder is None else sum(debts_in(folder).values())
 
     def _folder(self) -> str | None:
         """A rotated part or another file may lack a producer's last rows, so it tells nothing."""

@@ -112,18 +112,18 @@ class LedgerReader(EventReader):
         self._postponed: BaseException | None = None
         self._is_closed = self._is_idle = False
         self._pipe_poll_s = _FIRST_PIPE_POLL_S
-        self._missed = self._orphaned = self._rows_read = 0
+        self._missed = self._orphaned = self._debt = self._rows_read = 0
 
     @property
     def missed(self) -> int:
-        """Events lost so far: those that rows tell of, and those of deleted parts."""
+        """Events lost so far: those that the ledger tells of, and those of deleted parts."""
         with self._lock:
-            return self._missed + self._offer.missed()
+            return self._missed + self._offer.missed() + self._debt
 
     @property
     def orphaned(self) -> int:
         """The part of `missed` that no event will carry. Known at the end."""
-        return self._orphaned
+        return self._orphaned + self._debt
 
     @property
     def cursor(self) -> str:
@@ -212,6 +212,7 @@ class LedgerReader(EventReader):
         except StopIteration:
             if not self._is_closed:
                 self._damage.sum_up(self._reading.path)
+                self._debt = self._reading.departures.debt()
             self.close()
             return False
         if self._is_closed:

@@ -24,12 +24,13 @@ class Books(NamedTuple):
     owed: Mapping[str, int] = {}
     """By producer, what its next row must carry."""
     unowned: int = 0
-    """What was owed by more producers than are remembered."""
+    """What was owed by more producers than are remembered, or by an earlier writer."""
     announced: int = 0
     """Told to `on_missed`, and claimed by no event so far."""
     stale: int = 0
     """The part of `announced` that was there at the last look."""
     recorded_early: int = 0
+    debts_left: int = 0
     last_record: int = 0
     """The number of the trajectory's record that was last added or dropped."""
 

@@ -6,7 +6,8 @@ import os
 import threading
 from collections.abc import Callable
 
-from pyobserver._signals import is_from_handler
+from pyobserver import _core
+from pyobserver._signals import is_from_handler, suppress_own
 from pyobserver.events.contexts import (
     CustomContext,
     LoopEvent,
@@ -15,6 +16,7 @@ from pyobserver.events.contexts import (
 )
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.rows import row_writer
+from pyobserver.ledger.debts import debts_in, leave_debt
 from pyobserver.ledger.names import EVENTS_FILE
 from pyobserver.ledger.writing.books import Books, Latest
 from pyobserver.ledger.writing.encoding import Redact, encode_event
@@ -23,6 +25,7 @@ from pyobserver.ledger.writing.sink import MAX_WAITING_BYTES, Sink
 
 DELTAS = (TextDeltaContext, ThinkingDeltaContext)
 LOSS_NOTICE = "pyobserver.missed"
+_NOTICE_TEXT = b'"kind":"custom","data":{"name":"%b"' % LOSS_NOTICE.encode()
 _BATCH_BYTES = 64 << 10
 _MAX_LATEST = 64
 
@@ -52,6 +55,7 @@ class EventSink(Sink):
     def _start_afresh(self) -> None:
         super()._start_afresh()
         self._presence = Presence(os.path.dirname(self.path))
+        self._debt_key, self._has_taken_debts = os.urandom(6).hex(), False
 
     def _after_fork(self) -> None:
         self._presence.let_go()
@@ -187,9 +191,29 @@ class EventSink(Sink):
         had_work = bool(self._outbox.waiting or self._books.announced)
         self._write_waiting()
         if self._error is None:
+            if self._is_closing or not self._has_taken_debts:
+                self._take_debts()
             self._write_orphans(is_final)
         self._set_fast_path()
         return had_work
+
+    def _take_debts(self) -> None:
+        for path, count in debts_in(os.path.dirname(self.path)).items():
+            books = self._books._replace(unowned=self._books.unowned + count)
+            # Whoever removes the file owes its count. No bytecode lies between the two.
+            with suppress_own(OSError):
+                next(zip(map(os.unlink, [path]), map(self.steps.commit, [books]), strict=True))
+        self._has_taken_debts = True
+
+    def _write_off(self, books: Books, lines: bytes) -> tuple[Books, int]:
+        rows, missed = _core.count_rows(lines)
+        rows += len(books.latest) - lines.count(_NOTICE_TEXT)
+        missed += sum(row.missed for row in books.latest.values())
+        books, orphans = books._replace(latest={}).take_orphans(True)
+        if count := rows + missed + orphans:
+            leave_debt(os.path.dirname(self.path), f"{self._debt_key}-{books.debts_left}", count)
+            books = books._replace(debts_left=books.debts_left + 1)
+        return books, rows
 
     def _write_orphans(self, is_final: bool) -> None:
         books, count = self._books.take_orphans(is_final)

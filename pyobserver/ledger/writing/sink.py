@@ -7,11 +7,13 @@ import os
 import sys
 import threading
 import weakref
+from functools import partial
 
 from pyobserver import _core
 from pyobserver._exit import Stage, close_at_exit
 from pyobserver._log import Throttle
 from pyobserver._signals import let_handlers_pass
+from pyobserver.host.steps import call_all
 from pyobserver.ledger.writing.appender import Appender
 from pyobserver.ledger.writing.books import Books
 from pyobserver.ledger.writing.ticker import Ticker
@@ -190,15 +192,20 @@ class Sink:
         self._let_go()
         return was_open
 
+    def _write_off(self, books: Books, lines: bytes) -> tuple[Books, int]:
+        """The books without `lines` or anything else that waits, and how many rows that is."""
+        return books, _core.count_rows(lines)[0]
+
     def _let_go(self) -> None:
         self._sync_quietly()
-        books = self._books
-        count = _core.count_rows(self._outbox.waiting)[0] + len(books.latest)
-        if count and not self.steps.is_concluded:
+        books, lines = self._books, bytes(self._outbox.waiting)
+        if lines.startswith(b"\n", self._outbox.begun):  # The file has that row, but for its end.
+            lines = lines[self._outbox.begun + 1 :]
+        books, count = self._write_off(books, lines)
+        if count:
             books = self._lose(books, count, f"it was closed while they waited: {self._error}")
             self._note(f"{self.path} is closed, and {books.dropped} rows were lost in all")
-            self.steps.conclude(books._replace(latest={}))
-        self._outbox.clear()
+        call_all(partial(self.steps.commit, books), self._outbox.clear)
         self._error = None
         self._file.close()
 
