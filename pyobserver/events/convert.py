@@ -14,6 +14,7 @@ from collections.abc import Iterable, Mapping, Set, ValuesView
 from typing import Any, NamedTuple
 
 from pyobserver._core import MAX_JSON_DEPTH, MAX_JSON_VALUES, is_plain_json
+from pyobserver._signals import let_handlers_pass
 from pyobserver.events.values import describe_error
 
 # Python itself refuses to read or write more than 4,300 digits.
@@ -24,7 +25,10 @@ _PRINTED_TYPES = {("decimal", "Decimal"), ("fractions", "Fraction"), ("uuid", "U
 
 
 def to_json_value(value: object) -> Any:
-    """A copy of `value` made of dicts, lists, strings, numbers, bools and None. Never raises."""
+    """A copy of `value` made of dicts, lists, strings, numbers, bools and None.
+
+    No value makes it raise, but a signal handler's exception passes.
+    """
     return _Conversion().convert(value)
 
 
@@ -80,7 +84,8 @@ class _Conversion:
             return self._array(simpler) if isinstance(simpler, list) else self.convert(simpler)
         except RecursionError:
             return "<too deep>"
-        except Exception:
+        except Exception as error:
+            let_handlers_pass(error)
             return _printed(value)
         finally:
             self._path.discard(id(value))
@@ -186,12 +191,14 @@ def _attributes(value: object, names: Iterable[str]) -> dict[str, Any]:
 def _in_stable_order(items: Set[Any]) -> list[Any]:
     try:
         return sorted(items)
-    except Exception:
+    except Exception as error:
+        let_handlers_pass(error)
         return sorted(items, key=_printed)
 
 
 def _printed(value: object) -> str:
     try:
         return str.__str__(repr(value))
-    except Exception:
+    except Exception as error:
+        let_handlers_pass(error)
         return f"<{type(value).__name__}>"

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from pyobserver._signals import let_handlers_pass
+
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
@@ -54,6 +56,7 @@ def describe_error(error: BaseException) -> str:
     """An exception as the `error` field has it: "TypeName: message"."""
     try:
         message = str(error)
-    except Exception:
+    except Exception as failure:
+        let_handlers_pass(failure)
         message = "<its message could not be made>"
     return f"{type(error).__name__}: {message}"

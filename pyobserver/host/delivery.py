@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from pyobserver._log import Throttle
+from pyobserver._signals import let_handlers_pass
 from pyobserver.events.errors import HubClosed
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.reader import LONGEST_PAUSE_S, EventReader
@@ -34,6 +35,7 @@ def deliver(events: Iterable[ObservedEvent], obs: object, *, raise_errors: bool 
         try:
             method(argument)
         except Exception as error:
+            let_handlers_pass(error)
             if raise_errors:
                 raise
             report_failure(throttle, recipient.name, getattr(method, "__name__", "a call"), error)

@@ -86,8 +86,9 @@ class ObserverHost(_core.Dispatcher, Callbacks):
                 if recipient.reset is not None:
                     recipient.reset()
             except BaseException as error:
-                self.errors += isinstance(error, Exception)
-                if to_raise is None and (self._raise_errors or not isinstance(error, Exception)):
+                is_fault = isinstance(error, Exception) and not is_from_handler(error)
+                self.errors += is_fault
+                if to_raise is None and (self._raise_errors or not is_fault):
                     to_raise = error
                 else:
                     report_failure(self._throttle, recipient.name, "reset", error)

@@ -8,6 +8,7 @@ import re
 import stat
 from dataclasses import dataclass, field
 
+from pyobserver._signals import let_handlers_pass
 from pyobserver.events.errors import HubError
 from pyobserver.events.names import NAME
 
@@ -28,6 +29,7 @@ def ensure_folder(folder: str) -> str:
             os.makedirs(folder, 0o700)
         status = os.lstat(folder)
     except OSError as error:
+        let_handlers_pass(error)
         message = f"cannot use {folder} for hubs ({error.strerror}): set PYOBSERVER_DIR"
         raise HubError(error.errno, message) from None
     check_private(folder, status, is_folder=True)
@@ -88,6 +90,7 @@ def list_files(folder: str, name: str | None = None) -> dict[Address, Files]:
     except FileNotFoundError:
         return {}
     except OSError as error:
+        let_handlers_pass(error)
         raise HubError(error.errno, f"cannot list {folder}: {error.strerror}") from None
     for file_name in file_names:
         if file_name.startswith(prefix) and (match := _FILE.fullmatch(file_name)):

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pyobserver import _core
+from pyobserver._signals import suppress_own
 from pyobserver.hub.folder import DRAFT, READER, RING, Address, Files
 from pyobserver.hub.journaled.link import Link
 from pyobserver.hub.segment import Segment, unreadable
@@ -116,7 +117,7 @@ class LiveReader(NamedTuple):
 def live_readers(address: Address, files: Files) -> Iterator[LiveReader]:
     """The files of dead ones are removed on the way."""
     for member in files[READER]:
-        with contextlib.suppress(OSError), Segment.open(address.path(READER, member)) as file:
+        with suppress_own(OSError), Segment.open(address.path(READER, member)) as file:
             if file.owner_lives():
                 shown = os.pread(file.fd, _READER_FILE_BYTES, 0)
                 yield LiveReader(member, int.from_bytes(shown[:8], "little") + NOT_READY, shown[8:])

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 
 from pyobserver import _core
 from pyobserver._core import ffi, lib
+from pyobserver._signals import suppress_own
 from pyobserver.hub.folder import RUNS, Address
 from pyobserver.hub.segment import Segment
 
@@ -15,7 +15,7 @@ def create_table(address: Address, producer: str) -> _core.Mapping | None:
     """A hub works without one. Its readers then cannot tell whether they missed a run's end."""
     path = address.path(RUNS, producer)
     with (
-        contextlib.suppress(OSError),
+        suppress_own(OSError),
         Segment.draft(path, lib.OPEN_RUNS_BYTES, fcntl.LOCK_SH) as file,
     ):
         return file.map_apart()
@@ -30,7 +30,7 @@ class OpenRuns:
 
     @staticmethod
     def of(address: Address, producer: str) -> OpenRuns | None:
-        with contextlib.suppress(OSError), Segment.open(address.path(RUNS, producer)) as file:
+        with suppress_own(OSError), Segment.open(address.path(RUNS, producer)) as file:
             if file.size == lib.OPEN_RUNS_BYTES:
                 return OpenRuns(file.map(writable=False))
         return None

@@ -17,6 +17,7 @@ from pyobserver._core import lib
 from pyobserver._exit import Stage, close_at_exit
 from pyobserver._later import finalise
 from pyobserver._log import Throttle
+from pyobserver._signals import let_handlers_pass, suppress_own
 from pyobserver.events import records
 from pyobserver.events.contexts import LoopEvent
 from pyobserver.events.deadline import Deadline
@@ -187,6 +188,8 @@ class Publisher(_core.Publisher):
             raise
 
     def _report(self, event: LoopEvent, error: BaseException | None) -> None:
+        if error is not None:
+            let_handlers_pass(error)
         cause = error or ("it is closed" if self.closed else "it has no ring in this process")
         message = "the hub %r dropped a %s event: %s"
         self._throttle.warning(type(error).__name__, message, self.name, event.kind, cause)
@@ -230,13 +233,13 @@ class Publisher(_core.Publisher):
             return
         if not self._announce_losses() and not self.closed:
             # A ring that could not be made earlier gets a last chance to tell of the loss.
-            with contextlib.suppress(OSError):
+            with suppress_own(OSError):
                 self._open()
             self._wait_for_room(0)
             self._announce_losses()
         own = self._own
         if own.ring and not self.closed and not self._is_started:
-            with contextlib.suppress(OSError):
+            with suppress_own(OSError):
                 self._open()  # Only a ring that was started can be marked as closed.
         self.closed = True
         self._stop()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from pyobserver import _core
 from pyobserver._core import lib
+from pyobserver._signals import let_handlers_pass
 from pyobserver.events.errors import HubError
 from pyobserver.hub.folder import check_private, ensure_folder, remove
 
@@ -36,6 +37,7 @@ class Segment(_core.PrivateFile):
         except FileNotFoundError:
             raise
         except OSError as error:
+            let_handlers_pass(error)
             check_private(path, os.lstat(path))
             raise HubError(error.errno, f"cannot open {path}: {error.strerror}") from None
         status = os.fstat(segment.fd)
@@ -60,6 +62,7 @@ class Segment(_core.PrivateFile):
             ensure_folder(os.path.dirname(path))
             raise
         except OSError as error:
+            let_handlers_pass(error)
             raise _cannot_create(path, size, error.errno or 0) from None
         segment.path, segment.size = path, size
         if not segment.try_lock(lock):
@@ -97,6 +100,7 @@ class Segment(_core.PrivateFile):
         try:
             return _core.Mapping(self.fd, self.size, writable)
         except OSError as error:
+            let_handlers_pass(error)
             message = f"cannot map the {self.size:,} bytes of {self.path}: {error.strerror}"
             raise HubError(error.errno, message) from None
 

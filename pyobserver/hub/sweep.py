@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pyobserver._log import logger
+from pyobserver._signals import let_handlers_pass, suppress_own
 from pyobserver.hub import tombstones
 from pyobserver.hub.channel import check_control
 from pyobserver.hub.folder import (
@@ -53,13 +54,13 @@ def sweep_folder(folder: str, *, kept_rings: int = KEPT_RINGS) -> None:
 
 
 def sweep_channel(address: Address, *, may_save: bool = True) -> None:
-    with contextlib.suppress(OSError):
+    with suppress_own(OSError):
         _sweep(address, files_of(address), KEPT_RINGS, may_save)
 
 
 def _sweep(address: Address, files: Files, kept_rings: int, may_save: bool = True) -> None:
     # What we cannot trust or read is not ours to remove. Whoever asks for it by name is told.
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+    with suppress_own(OSError), contextlib.ExitStack() as stack:
         control = _control_in_use(address, stack)
         _remove_abandoned_drafts(address, files)
         if control is None and files[JOURNALS]:
@@ -99,7 +100,7 @@ def _control_in_use(address: Address, stack: contextlib.ExitStack) -> Segment | 
 
 def _remove_abandoned_drafts(address: Address, files: Files) -> None:
     for member in files[DRAFT]:
-        with contextlib.suppress(OSError), Segment.open(address.path(DRAFT, member)) as draft:
+        with suppress_own(OSError), Segment.open(address.path(DRAFT, member)) as draft:
             if draft.try_lock(fcntl.LOCK_EX):
                 draft.discard()
 
@@ -117,7 +118,8 @@ def _ended(address: Address, producer: str, may_save: bool) -> _Ended | None:
         return known
     try:
         ring = Ring.open(address, producer)
-    except OSError:
+    except OSError as error:
+        let_handlers_pass(error)
         return None
     if not ring.has_ended:
         ring.file.close()

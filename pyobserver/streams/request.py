@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from pyobserver._log import Throttle
+from pyobserver._signals import let_handlers_pass
 from pyobserver.events.jsontext import loads
 from pyobserver.host.handles import Turn
 
@@ -15,7 +16,8 @@ def report_request(source: Any, turn: Turn) -> None:
     """`source` is a stream, or the error that came in its place."""
     try:
         arguments = dict(_arguments_of(source))
-    except Exception:  # it is the user's object, and may be anything
+    except Exception as error:  # it is the user's object, and may be anything
+        let_handlers_pass(error)
         if not isinstance(source, BaseException):
             name = type(source).__name__
             message = "tap() finds no request in a %s: report it with turn.request()"

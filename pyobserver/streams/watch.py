@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from pyobserver import _later
+from pyobserver._signals import suppress_own
 from pyobserver.host.handles import CANCELLED, Turn
 from pyobserver.streams.billing import provider_of_source
 from pyobserver.streams.reply import Reply, set_default_outcome
@@ -144,12 +144,12 @@ class Watch:
             await pending
 
     async def aclose_quietly(self) -> None:
-        with contextlib.suppress(Exception):
+        with suppress_own(Exception):
             await self.aclose()
 
     def close_soon(self) -> None:
         """Close the source from where nothing can be awaited and no error is of use."""
-        with contextlib.suppress(Exception):
+        with suppress_own(Exception):
             if self.is_async:
                 task = sys.modules["asyncio"].get_running_loop().create_task(self.aclose_quietly())
                 _closing_tasks.add(task)

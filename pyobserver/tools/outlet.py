@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from pyobserver._log import Throttle
+from pyobserver._signals import let_handlers_pass
 from pyobserver.events.payload import copy_of
 from pyobserver.events.values import Structured, SubAgent, UserEvent
 from pyobserver.host.recipient import is_async
@@ -90,6 +91,7 @@ class Outlet:
                 )
         except Exception as error:
             self.dropped += 1
+            let_handlers_pass(error)
             cause = "it is full" if _is_full(error) else repr(error)
             message = "user_event_tx did not take an event (%s): %d dropped so far"
             self._throttle.warning(type(error).__name__, message, cause, self.dropped)
