@@ -9,7 +9,7 @@ import re
 import pytest
 
 import pyobserver
-from tests.support import ROOT, require
+from tests.support import ROOT, require, run_python
 
 SNAPSHOTS = ROOT / "tests" / "public_api"
 INTEGRATIONS = ["langchain", "nats", "openai_agents", "otel", "pydantic_ai", "web"]
@@ -98,3 +98,16 @@ def test_type_checkers_see_the_same_names():
         for alias in node.names
     }
     assert homes == pyobserver._MODULE_OF
+
+
+def test_any_name_may_be_the_first_that_a_program_imports():
+    done = run_python("""
+        import os, pyobserver
+
+        for name in {module: name for name, module in pyobserver._MODULE_OF.items()}.values():
+            if not os.fork():
+                getattr(pyobserver, name)
+                os._exit(0)
+            print(os.wait()[1])
+    """)
+    assert set(done.stdout.split()) == {"0"}, done.stderr

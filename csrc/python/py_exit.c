@@ -29,6 +29,9 @@ static PyObject *span_exit(Span *self, FASTCALL_PARAMETERS) {
     return none_or_raise(to_raise);
 }
 
+static PyMethodDef definition = {"__exit__", METHOD(span_exit), FASTCALL_FLAGS,
+                                 "__exit__($self, /, kind, error, traceback)\n--\n\n"};
+
 void span_leave_by_raised_exception(Span *span) {
     PyObject *type, *error, *traceback, *to_raise = NULL;
     PyErr_Fetch(&type, &error, &traceback);
@@ -65,6 +68,12 @@ static PyObject *bind_exit(Exit *self, PyObject *span, PyObject *Py_UNUSED(type)
                                                        : Py_NewRef(self->target);
 }
 
+/* `inspect.signature` looks here. */
+static PyObject *get_wrapped(Exit *self, void *Py_UNUSED(closure)) {
+    return PyObject_TypeCheck(self->target, span_type) ? PyCFunction_New(&definition, self->target)
+                                                       : Py_NewRef(self->target);
+}
+
 static int exit_traverse(Exit *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(self));
     Py_VISIT(self->target);
@@ -81,8 +90,6 @@ static void exit_dealloc(Exit *self) {
 }
 
 int install_exit(PyObject *type) {
-    static PyMethodDef definition = {"__exit__", METHOD(span_exit), FASTCALL_FLAGS,
-                                     "__exit__($self, /, kind, error, traceback)\n--\n\n"};
     PyObject *method = PyDescr_NewMethod((PyTypeObject *)type, &definition);
     PyObject *descriptor = method ? new_exit(method, false) : NULL;
     int status = descriptor ? PyObject_SetAttrString(type, "__exit__", descriptor) : -1;
@@ -97,10 +104,15 @@ int add_exit(PyObject *module) {
         {"__self__", T_OBJECT_EX, offsetof(Exit, target), READONLY, NULL},
         {0},
     };
+    static PyGetSetDef getset[] = {{"__wrapped__", (getter)get_wrapped, NULL, NULL, NULL}, {0}};
     static PyType_Slot slots[] = {
-        {Py_tp_dealloc, exit_dealloc},   {Py_tp_traverse, exit_traverse},
-        {Py_tp_call, PyVectorcall_Call}, {Py_tp_descr_get, bind_exit},
-        {Py_tp_members, members},        {0, NULL},
+        {Py_tp_dealloc, exit_dealloc},
+        {Py_tp_traverse, exit_traverse},
+        {Py_tp_call, PyVectorcall_Call},
+        {Py_tp_descr_get, bind_exit},
+        {Py_tp_members, members},
+        {Py_tp_getset, getset},
+        {0, NULL},
     };
     static PyType_Spec spec = {"pyobserver._core.Exit", sizeof(Exit), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC |

@@ -2,9 +2,10 @@
  *
  * An item is an envelope, an int that counts missed events, or an order for host/background/.
  * When the line is full the oldest gives way, and `take` tells of it. */
-#include "clock.h"
 #include "py_context.h"
 #include "py_envelope.h"
+
+#include "clock.h"
 
 /* Drops come in floods, and a report costs far more than an event. */
 #define REPORT_EVERY_NS 1000000000

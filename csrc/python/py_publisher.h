@@ -2,10 +2,11 @@
 #ifndef PYOBSERVER_PY_PUBLISHER_H
 #define PYOBSERVER_PY_PUBLISHER_H
 
-#include "clock.h"
 #include "py_context.h"
 #include "py_envelope.h"
 #include "py_saver.h"
+
+#include "clock.h"
 #include "wake.h"
 
 typedef struct {

@@ -2,10 +2,11 @@
 #ifndef PYOBSERVER_PY_READER_H
 #define PYOBSERVER_PY_READER_H
 
-#include "channel.h"
 #include "py_context.h"
 #include "py_envelope.h"
 #include "py_source.h"
+
+#include "channel.h"
 
 #define HASH_MULTIPLIER UINT64_C(0x9E3779B97F4A7C15)
 #define HIGH_BITS UINT64_C(0x8080808080808080)

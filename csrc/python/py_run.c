@@ -60,6 +60,18 @@ static PyObject *id_of_new_run(PyObject *given) {
     return check_run_id(given) < 0 ? NULL : Py_NewRef(given);
 }
 
+static PyObject *id_of_parent(PyObject *parent) {
+    if (parent == Py_None || PyUnicode_Check(parent))
+        return Py_NewRef(parent);
+    /* A proxy or a mock of a run will do. */
+    int is_run = PyObject_IsInstance(parent, (PyObject *)run_class);
+    if (is_run)
+        return is_run < 0 ? NULL : PyObject_GetAttrString(parent, "id");
+    const char *name = Py_TYPE(parent)->tp_name, *dot = strrchr(name, '.');
+    return PyErr_Format(PyExc_TypeError, "parent must be a run or its id, not %s",
+                        dot ? dot + 1 : name);
+}
+
 PyObject *dispatcher_run(Dispatcher *host, FASTCALL_PARAMETERS) {
     static const struct signature signature = {
         "ObserverHost.run", 0, 0, {"session_id", "run_id", "parent", "metadata"}};
@@ -67,15 +79,11 @@ PyObject *dispatcher_run(Dispatcher *host, FASTCALL_PARAMETERS) {
     PyObject *values[] = {empty_text, Py_None, Py_None, Py_None};
     if (bind_arguments(&signature, args, count, keywords, values) < 0)
         return NULL;
-    PyObject *parent = values[PARENT];
-    if (parent != Py_None && !PyUnicode_Check(parent) && !PyObject_TypeCheck(parent, run_type)) {
-        const char *name = Py_TYPE(parent)->tp_name, *dot = strrchr(name, '.');
-        return PyErr_Format(PyExc_TypeError, "parent must be a run or its id, not %s",
-                            dot ? dot + 1 : name);
-    }
-    PyObject *id = id_of_new_run(values[RUN_ID]);
+    PyObject *parent = id_of_parent(values[PARENT]);
+    PyObject *id = parent ? id_of_new_run(values[RUN_ID]) : NULL;
     Run *self = id ? (Run *)run_class->tp_alloc(run_class, 0) : NULL;
     if (!self) {
+        Py_XDECREF(parent);
         Py_XDECREF(id);
         return NULL;
     }
@@ -83,10 +91,9 @@ PyObject *dispatcher_run(Dispatcher *host, FASTCALL_PARAMETERS) {
     self->id = id;
     self->session_id = Py_NewRef(values[SESSION_ID]);
     span_open(&self->span, NULL, emit_run_end);
-    if (parent != Py_None && !PyUnicode_Check(parent))
-        parent = ((Run *)parent)->id;
-    return span_started(&self->span,
-                        EMIT(self, run_start, Py_None, self->session_id, parent, values[METADATA]));
+    PyObject *emitted = EMIT(self, run_start, Py_None, self->session_id, parent, values[METADATA]);
+    Py_DECREF(parent);
+    return span_started(&self->span, emitted);
 }
 
 static PyObject *run_turn(Run *self, FASTCALL_PARAMETERS) {

@@ -10,6 +10,7 @@ import sys
 from typing import Any
 
 from pyobserver import _core
+from pyobserver.events import contexts  # noqa: F401 - it defines the kinds that handles emit
 from pyobserver.events.values import describe_error
 
 CANCELLED = "cancelled"

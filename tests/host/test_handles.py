@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import functools
 import gc
+import inspect
 import pickle
 import threading
 import types
@@ -258,6 +259,23 @@ def test_misuse_is_named_and_emits_nothing(misuse, words, host, log):
     with pytest.raises(TypeError, match=words):
         misuse(turn)
     assert log.kinds == ["run.start", "turn.start"]
+
+
+def test_a_proxy_of_a_run_may_be_a_parent(host, log):
+    parent = host.run(run_id="p")
+    host.run(parent=weakref.proxy(parent))
+    assert log.events[-1].event.parent_run_id == "p"
+
+
+def test_handles_can_be_looked_into_like_python_objects(host):
+    call = host.run(run_id="r").turn().tool("t", {}, call_id="c")
+    handles = [call.turn.run, call.turn, call]
+    assert list(map(repr, handles)) == ["<Run r>", "<Turn 0 of run r>", "<Call c of t>"]
+    for handle in handles:
+        assert str(inspect.signature(handle.end)) == "(error=None, stop_reason=None)"
+        assert str(inspect.signature(handle.__exit__)) == "(kind, error, traceback)"
+        assert inspect.getdoc(handle.end).startswith("End it")
+        assert isinstance(handle, contextlib.AbstractContextManager)
 
 
 def test_an_exit_stack_enters_and_leaves_handles(host, log):
