@@ -7,7 +7,7 @@ PyTypeObject *dispatcher_type, *host_class;
 
 /* From so many Python callbacks on, it pays to call them from Python. Compiling the function that
  * does so is left until the route has shown that it is busy. */
-#define MIN_FAN_OUT 8
+#define MIN_FAN_OUT (PY_VERSION_HEX >= 0x030C0000 ? 8 : 16)
 #define EVENTS_BEFORE_FAN_OUT 1000
 
 static NOINLINE PyObject *wrong_context(const struct shape *shape, PyObject *given) {
@@ -55,8 +55,8 @@ static struct route route_of(PyObject *callbacks) {
         route.only_hubs &= is_publisher(PyTuple_GET_ITEM(callbacks, i));
     if (route.only_hubs && count == 1)
         route.only_hub = (Publisher *)PyTuple_GET_ITEM(callbacks, 0);
-    /* Before 3.12, a call from Python is no cheaper than one from C. */
-    if (count >= MIN_FAN_OUT && PY_VERSION_HEX >= 0x030C0000)
+    /* Before 3.11, a call from Python is no cheaper than one from C. */
+    if (count >= MIN_FAN_OUT && PY_VERSION_HEX >= 0x030B0000)
         route.events_until_fan_out = EVENTS_BEFORE_FAN_OUT;
     return route;
 }
