@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 
 from pyobserver._log import logger
+from pyobserver._signals import let_handlers_pass
+from pyobserver.host.steps import call_all
 
 
 class ToolCancelled(Exception):
@@ -32,8 +34,7 @@ class CancellationToken:
 
     def cancel(self) -> None:
         self._cancelled = True
-        for callback in self._callbacks.copy():
-            callback()
+        call_all(*self._callbacks)
 
     @property
     def cancelled(self) -> bool:
@@ -102,5 +103,6 @@ class CancellationToken:
 def _call_logged(callback: Callable[[], object]) -> None:
     try:
         callback()
-    except Exception:
+    except Exception as error:
+        let_handlers_pass(error)
         logger.exception("the cancellation callback %r raised", callback)

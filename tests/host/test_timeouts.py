@@ -9,6 +9,7 @@ import pyobserver as po
 from pyobserver.events.convert import to_json_value
 from pyobserver.events.values import describe_error
 from pyobserver.streams import tap
+from pyobserver.tools import CancellationToken
 from tests.interrupting import every_point, timeouts
 
 ODD = {"set": {1, "a"}, "object": object(), "error": ValueError("no")}
@@ -59,6 +60,12 @@ def tapping(stack):
     return lambda: next(tapped)
 
 
+def cancelling(stack):
+    token = CancellationToken()
+    stack.enter_context(token.on_cancel(list))
+    return token.cancel
+
+
 @pytest.mark.parametrize(
     ("prepare", "step"),
     [
@@ -70,6 +77,7 @@ def tapping(stack):
         (resetting, 1),
         (delivering, 7),
         (tapping, 3),
+        (cancelling, 1),
     ],
 )
 def test_it_is_not_taken_for_a_fault_of_ours(prepare, step):
