@@ -8,6 +8,7 @@ for interruption in every_point():
 """
 
 import contextlib
+import dis
 import gc
 import itertools
 import os
@@ -29,6 +30,13 @@ def _raise():
 
 def in_package(frame):
     return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def _would_corrupt_python(frame):
+    """Python 3.10 unwinds wrongly from within a `return` in an `except`. No signal lands there."""
+    if sys.version_info >= (3, 11):
+        return False
+    return dis.opname[frame.f_code.co_code[frame.f_lasti - 2]] == "ROT_FOUR"
 
 
 class Interruption:
@@ -68,7 +76,7 @@ class Interruption:
         return self._on_step
 
     def _on_step(self, frame, event, argument):
-        if event == "opcode" and self.where is None:
+        if event == "opcode" and self.where is None and not _would_corrupt_python(frame):
             self._left -= 1
             if self._left < 0:
                 code = frame.f_code
