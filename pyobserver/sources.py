@@ -13,17 +13,14 @@ from datetime import datetime
 from typing import Any, Literal
 
 from pyobserver._log import logger
-from pyobserver.events.errors import HubError
 from pyobserver.events.names import NAME, check_name
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.reader import EventReader
-from pyobserver.hub.cursor import parse_start
 from pyobserver.hub.discovery import attach_reaching_back, is_open
 from pyobserver.hub.journaled.reading import read_journal, save_unjoined_rings
 from pyobserver.hub.selection import Selection
 from pyobserver.journal.cursor import PREFIX
-from pyobserver.journal.folder import holds_journal, make_folder, names_journal_file
-from pyobserver.journal.settings import journal_path
+from pyobserver.journal.folder import holds_journal, names_journal_file
 from pyobserver.ledger.names import EVENTS_FILE
 from pyobserver.ledger.reading.reader import read_ledger
 
@@ -126,9 +123,9 @@ def read_events(
         return attach_reaching_back(where.name, start, selection, follow, consumer, reaches_back)
     is_undecided = where.kind == "ledger" and _is_undecided(where.name)
     wants_journal = consumer is not None or (isinstance(start, str) and start.startswith(PREFIX))
-    if where.kind == "journal" or is_undecided:
-        wants_journal |= save_unjoined_rings(where.name)
-    if where.kind == "journal" or (is_undecided and wants_journal):
+    if where.kind == "journal" or (
+        is_undecided and (wants_journal or save_unjoined_rings(where.name))
+    ):
         return _read_journal(where.name, start, selection, follow, consumer)
     if consumer is not None:
         what = "a ledger" if where.kind == "ledger" else "on NATS"
@@ -140,6 +137,8 @@ def read_events(
         return nats.subscribe(where.url, where.name, start, follow=follow, **options)
     if is_undecided and follow and start in ("now", "oldest"):
         return _AwaitedReader(os.path.abspath(where.name), options)
+    if is_undecided and not follow:
+        raise FileNotFoundError(errno.ENOENT, "there is no ledger or journal", where.name)
     return read_ledger(where.name, start=start, follow=follow, **options)
 
 
@@ -161,14 +160,9 @@ def read_related(
 def _read_journal(
     path: str, start: str, selection: Selection, follow: bool, consumer: str | None
 ) -> EventReader:
-    path = journal_path(path)
-    if follow:
-        make_folder(path)
-    elif not os.path.isdir(path):
-        raise HubError(errno.ENOENT, f"there is no journal in {path}")
     if os.path.exists(ledger := os.path.join(path, EVENTS_FILE)):
         logger.warning("%s holds a journal, which is read; for the ledger, give %s", path, ledger)
-    return read_journal(path, parse_start(start, None), selection, follow, consumer)
+    return read_journal(path, start, selection, follow, consumer)
 
 
 class _AwaitedReader(EventReader):

@@ -21,7 +21,7 @@ def add_json(parser: argparse._ActionsContainer, what: str = "one JSON document"
 
 def add_strict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--strict", action="store_true", help="fail at a damaged line of a ledger, not skip it"
+        "--strict", action="store_true", help="fail on damage to a ledger or journal, not skip it"
     )
 
 

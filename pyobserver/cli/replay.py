@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
 import time
 from collections.abc import Iterator
 
@@ -71,6 +72,8 @@ class _Paced:
 def run(args: argparse.Namespace) -> None:
     if args.hub is None and args.journal is None:
         raise UsageError("give --hub NAME, --journal DIR or both")
+    if args.journal and os.path.realpath(args.journal) == os.path.realpath(args.ledger):
+        raise UsageError(f"replaying {args.ledger} into itself would store each event twice")
     with (
         open_run(Source.at_path(args.ledger), args.run, strict=args.strict) as events,
         publishing.open_hub(args.hub, args.capacity, args.journal) as hub,

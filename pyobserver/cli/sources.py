@@ -99,7 +99,7 @@ class Source(Location):
             if self.kind == "ledger" and consumer is None:
                 return self._read_ledger(follow, strict, **options)
             reader = read_events(self, follow=follow, consumer=consumer, **options)
-            return Events(reader, is_live=follow)
+            return Events(reader, is_live=follow, refuses_damage=strict and self.kind == "journal")
 
     def _read_ledger(self, follow: bool, strict: bool, **options: Any) -> Events:
         if follow and _holds_nothing(self.name):
@@ -169,9 +169,10 @@ class Events:
     `is_live` is false if it ends with what is stored, and never waits for a producer.
     """
 
-    def __init__(self, reader: Any, *, is_live: bool = True) -> None:
+    def __init__(self, reader: Any, *, is_live: bool = True, refuses_damage: bool = False) -> None:
         self.reader = reader
         self.is_live = is_live
+        self._refuses_damage = refuses_damage
 
     @property
     def orphaned(self) -> int:
@@ -192,6 +193,11 @@ class Events:
         with _one_line(), contextlib.suppress(HubClosed):
             while True:
                 yield self.reader.recv_batch(BATCH, idle_s)
+                self._refuse_damage()
+
+    def _refuse_damage(self) -> None:
+        if self._refuses_damage and self.reader.found_damage:
+            raise UserError("the journal is damaged, and --strict does not pass over that")
 
     def with_pauses(self) -> Iterator[ObservedEvent | None]:
         """The events, and None wherever the next may be long in coming: the time to flush."""
@@ -208,5 +214,7 @@ class Events:
     def __enter__(self) -> Events:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
         self.close()
+        if error_type is None:
+            self._refuse_damage()

@@ -11,7 +11,7 @@ from pyobserver.cli.errors import UsageError
 from pyobserver.cli.run_names import open_run
 from pyobserver.cli.selection import Selection
 from pyobserver.cli.sources import Source, add_source
-from pyobserver.cli.transcript import VALUE_CHARS, Rows, Transcript
+from pyobserver.cli.transcript import VALUE_CHARS, LedgerRows, Rows, Transcript
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,8 @@ def run(args: argparse.Namespace) -> None:
     for kind in sorted(set(args.kind or ()) - set(EventKind)):
         terminal.say(f"{kind!r} is none of the kinds that this version knows")
     limit = None if args.full else VALUE_CHARS
-    output = Rows() if args.json else Transcript(terminal.wants_colour(args.color), limit)
+    rows = LedgerRows if args.source.kind == "journal" and not args.kind else Rows
+    output = rows() if args.json else Transcript(terminal.wants_colour(args.color), limit)
     if not _show(args.source, output, args):
         stored = Source.at_path(args.source.name)
         terminal.say(f"following the {stored.kind} ./{stored}, which came first")

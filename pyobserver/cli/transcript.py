@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import secrets
 import sys
 import time
 from dataclasses import dataclass, field
@@ -32,6 +34,16 @@ class Rows:
 
     def end(self) -> None:
         sys.stdout.flush()
+
+
+class LedgerRows(Rows):
+    """Rows that are to be kept as a ledger, which has a row for each loss too."""
+
+    def show_loss(self, count: int) -> None:
+        super().show_loss(count)
+        notice = po.CustomContext("pyobserver.missed", {"count": count})
+        producer = f"{os.getpid()}-{secrets.token_hex(6)}"
+        self.show(po.ObservedEvent(notice, producer, 1, time.time_ns(), missed=count))
 
 
 @dataclass

@@ -22,6 +22,7 @@ class Accounts:
         self.newly_missed = self.newly_orphaned = 0
         self._ended: collections.deque[str] = collections.deque(maxlen=_MAX_ENDED)
         self._ended.extend(earlier._ended if earlier else ())
+        self.found_damage: bool = bool(earlier and earlier.found_damage)
         self._probed_at = time.monotonic()
 
     def is_probe_due(self) -> bool:

@@ -56,7 +56,7 @@ def parse_start(start: str, name: str | None) -> Start:
     if first.startswith(PREFIX):
         return Start(journals=tuple(map(parse_cursor, (first, *others))))
     if not (match := _CURSOR.fullmatch(first)):
-        raise ValueError(f'start must be "now", "oldest" or a sub.cursor, not {start!r:.80}')
+        raise ValueError(f'start must be "now", "oldest" or a reader\'s cursor, not {start!r:.80}')
     quiet_since_ns = int(others.pop()) if others and re.fullmatch("[0-9]{19}", others[-1]) else 0
     journals = tuple(map(parse_cursor, others))
     if match[1] != name:

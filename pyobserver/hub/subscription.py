@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from pyobserver import _core
 from pyobserver._exit import Stage, close_at_exit
+from pyobserver._log import logger
 from pyobserver.events import records
 from pyobserver.events.errors import HubError
+from pyobserver.events.kinds import EventKind
 from pyobserver.events.reader import EventReader
 from pyobserver.hub.accounts import Accounts
 from pyobserver.hub.cursor import Start, parse_start
@@ -79,6 +81,9 @@ class Subscription(_core.Reader, EventReader):
         self._source_name, self._open_roster, self._selection = source_name, open_roster, selection
         self._follow, self._poll_interval, self._consumer = follow, poll_interval, consumer
         self._orphaned = 0
+        # A consumer's commits pass what its filter leaves out, so a misspelt kind costs events.
+        if consumer and (unknown := sorted((selection.kinds or frozenset()) - set(EventKind))):
+            logger.warning("the consumer %r asks for unknown kinds: %r", consumer.name, unknown)
         self._guard, self._close_wanted = _core.Guard(), False
         self._before_update: _Checkpoint | None = None
         self._accounts = Accounts()
@@ -110,6 +115,11 @@ class Subscription(_core.Reader, EventReader):
     def orphaned(self) -> int:
         """The part of `missed` that no event will carry, because none came after the loss."""
         return self._orphaned
+
+    @property
+    def found_damage(self) -> bool:
+        """Whether some of `missed` is due to a damaged block of a journal."""
+        return self._accounts.found_damage
 
     @property
     def cursor(self) -> str:

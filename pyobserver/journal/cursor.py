@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import zlib
 from typing import NamedTuple
@@ -9,7 +10,8 @@ from typing import NamedTuple
 PREFIX = "journal:"
 # csrc/lib/journal/retention.c reads this form too.
 _CURSOR = re.compile(
-    rf"({PREFIX}([0-9a-f-]{{0,23}}):(\d{{1,12}})((?:_\d{{1,12}}\.\d{{1,18}}x?)*)):([0-9a-f]{{8}})",
+    rf"(?P<checked>{PREFIX}(?P<journal>[0-9a-f-]{{0,23}}):(?P<highest>\d{{1,12}})"
+    r"(?:-(?P<mark>[0-9a-f]{8}))?(?P<places>(?:_\d{1,12}\.\d{1,18}x?)*)):(?P<sum>[0-9a-f]{8})",
     re.ASCII,
 )
 
@@ -29,14 +31,17 @@ class JournalCursor(NamedTuple):
     journal: str
     highest: int
     places: dict[int, JournalPlace]
+    mark: str = ""
+    """Of the producer `highest`. In a folder restored from a backup, another gets that serial."""
 
     def __str__(self) -> str:
         places = "".join(
             f"_{serial}.{place.position}{'x' * place.is_loss_told}"
             for serial, place in sorted(self.places.items())
         )
-        text = f"{PREFIX}{self.journal}:{self.highest}{places}"
-        return f"{text}:{_checksum(text)}"
+        text = f"{PREFIX}{self.journal}:{self.highest}{self.mark and f'-{self.mark}'}{places}"
+        # Without the checksum, one that a short database column has cut would skip events.
+        return f"{text}:{checksum(text)}"
 
     def trimmed(self) -> JournalCursor:
         """The same place, without the last producers if none of their events has been read."""
@@ -47,15 +52,14 @@ class JournalCursor(NamedTuple):
         return JournalCursor(self.journal, highest, places)
 
 
-def _checksum(text: str) -> str:
-    """Without it, a cursor that a short database column has cut would skip events in silence."""
-    return f"{zlib.crc32(text.encode()):08x}"
+def checksum(text: str) -> str:
+    return f"{zlib.crc32(os.fsencode(text)):08x}"
 
 
 def parse_cursor(text: str) -> JournalCursor:
     match = _CURSOR.fullmatch(text.strip())
-    if not match or match[5] != _checksum(match[1]):
+    if not match or match["sum"] != checksum(match["checked"]):
         raise ValueError(f"that cursor of a journal has been cut or changed: {text!r:.80}")
-    fields = (place.split(".") for place in match[4].split("_")[1:])
+    fields = (place.split(".") for place in match["places"].split("_")[1:])
     places = {int(serial): JournalPlace(int(at.rstrip("x")), "x" in at) for serial, at in fields}
-    return JournalCursor(match[2], int(match[3]), places)
+    return JournalCursor(match["journal"], int(match["highest"]), places, match["mark"] or "")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from pyobserver import _core
 from pyobserver._core import ffi, lib
 from pyobserver.events.errors import HubError
-from pyobserver.journal.cursor import JournalCursor, JournalPlace
+from pyobserver.journal.cursor import JournalCursor, JournalPlace, checksum
 
 FolderId = tuple[int, int]
 
@@ -186,6 +186,23 @@ class JournalFolder:
         parts = (self.part_path(serial, number) for number in numbers)
         paths = itertools.chain(parts, [self.marker_path(serial)])
         return next(filter(None, map(read_label, paths)), None)
+
+    def mark_of(self, serial: int, listing: Listing) -> str:
+        """What a cursor keeps of a producer's id. It is empty if no file of that one is left."""
+        return checksum(label.producer) if (label := self.label_of(serial, listing)) else ""
+
+    def check_cursor(self, cursor: JournalCursor, listing: Listing) -> None:
+        """Raises ValueError if reading on from it would skip events that its reader never had."""
+        if cursor.journal not in ("", self.identify(listing)):
+            raise ValueError(f"that cursor is from another journal than the one in {self.path}")
+        is_ahead = max(cursor.highest, *cursor.places, 0) > listing.highest
+        if is_ahead or (
+            cursor.mark and self.mark_of(cursor.highest, listing) not in ("", cursor.mark)
+        ):
+            raise ValueError(
+                f"that cursor has passed producers that the journal in {self.path} does not have, "
+                "as when a folder is restored from a backup"
+            )
 
     def sealed_extent(self, serial: int) -> Extent | None:
         """None while more may be written for the producer."""

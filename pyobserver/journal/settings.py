@@ -8,9 +8,11 @@ import os
 from dataclasses import KW_ONLY, dataclass
 
 from pyobserver._core import lib
+from pyobserver._log import logger
 
 # Nanoseconds up to this fit 64 bits, and no process waits that long.
 _MAX_SECONDS = 9e9
+_LEAST_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Journal:
         object.__setattr__(self, "directory", journal_path(self.directory))
         if self.max_bytes is not None:
             _check("max_bytes", self.max_bytes, numbers.Integral, "a number of bytes")
+            if self.max_bytes < _LEAST_BYTES:
+                logger.warning("max_bytes=%d is in bytes, and keeps almost nothing", self.max_bytes)
         if self.max_age_s is not None:
             _check("max_age_s", self.max_age_s, numbers.Real, "a time in seconds")
         if self.fsync is not None:

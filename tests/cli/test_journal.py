@@ -112,6 +112,36 @@ def test_bad_input_gets_one_line(cli, events, line, cause):
     assert cause in err
 
 
+def test_a_journal_is_not_replayed_into_itself(cli, events):
+    code, _, err = cli("replay", "runs", "--journal", "./runs/")
+    assert (code, "into itself" in err) == (2, True)
+
+
+@pytest.mark.parametrize("line", ["tail", "stats", "runs", "audit"])
+def test_strict_fails_on_a_damaged_block(cli, events, tmp_path, line):
+    assert cli(line, "runs", "--strict").code == 0
+    damage_a_block(tmp_path / "runs")
+    assert cli(line, "runs").code == 0
+    code, _, err = cli(line, "runs", "--strict")
+    assert (code, "the journal is damaged" in err) == (1, True)
+
+
+def damage_a_block(folder):
+    [part] = folder.glob("*.journal")
+    stored = bytearray(part.read_bytes())
+    stored[600] ^= 0xFF
+    part.write_bytes(stored)
+
+
+def test_a_ledger_that_tail_makes_keeps_a_loss_at_the_end(cli, tmp_path):
+    with po.EventHub(journal="runs") as hub:
+        say(hub, 50)
+    damage_a_block(tmp_path / "runs")
+    (tmp_path / "out.jsonl").write_text(cli("tail", "runs", "--json").out, encoding="utf-8")
+    rows = list(po.read_ledger("out.jsonl"))
+    assert sum(seen.missed + (seen.kind == "text.delta") for seen in rows) == 50
+
+
 def of_version_2(stored):
     """The start of a journal's file is a magic number, a CRC-32C of the rest and a version."""
     rest, crc = (2).to_bytes(4, "little") + stored[16:256], 0xFFFFFFFF

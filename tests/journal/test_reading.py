@@ -153,6 +153,34 @@ def test_a_cursor_from_elsewhere_or_cut_short_is_refused(open_hub, folder, tmp_p
         attach("chat", start=cursor)
 
 
+@pytest.mark.parametrize("newcomers", [0, 1, 2])
+def test_a_folder_restored_from_a_backup_refuses_a_later_cursor(folder, tmp_path, newcomers):
+    write(folder, range(3))
+    early = read_all(folder)[1].cursor
+    backup = shutil.copytree(folder, tmp_path / "backup")
+    write(folder, range(3, 6))
+    _, reader = read_all(folder, consumer="billing")
+    reader.commit()
+    shutil.copy(folder / "billing.consumer", backup)
+    for number in range(newcomers):
+        write(backup, [number])
+    with pytest.raises(ValueError, match="restored from a backup"):
+        read_events(backup, start=reader.cursor)
+    with pytest.raises(HubError, match=r"restored from a backup.*--forget billing"):
+        read_events(backup, consumer="billing")
+    assert numbers(read_all(backup, start=early)[0]) == list(range(newcomers))
+
+
+def test_a_consumer_is_told_of_a_wrong_folder_and_a_misspelt_kind(folder, caplog):
+    folder.mkdir()
+    with pytest.raises(HubError, match="there is no journal"):
+        read_events(folder, consumer="billing")
+    assert list(folder.iterdir()) == []
+    read_events(folder, consumer="billing", follow=True, kinds=["text.delta", "txt"]).close()
+    assert "there is no journal" in caplog.text
+    assert "unknown kinds: ['txt']" in caplog.text
+
+
 def test_a_death_is_told_once_wherever_the_cursor_was(start_process, folder):
     child = start_process(f"{PRODUCER}\nturn.text('0')\nprint(flush=True)\ninput()", folder)
     child.stdout.readline()
@@ -264,6 +292,25 @@ def test_a_subscriber_process_commits_what_it_has_delivered(open_journal, folder
     with po.SubscriberProcess(hub, Appender, path, consumer="billing"):
         pass
     assert path.read_text().split() == [str(number) for number in range(2000)]
+    assert po.list_consumers(folder)[0].events_behind == 0
+
+
+class FailsAtFive(Appender):
+    def on_text_delta(self, ctx):
+        if ctx.delta == "5":
+            raise ConnectionError("the database is away")
+        super().on_text_delta(ctx)
+
+
+def test_a_subscriber_process_never_commits_an_event_that_failed(folder, tmp_path):
+    write(folder, range(10))
+    path, options = tmp_path / "numbers", {"consumer": "billing", "start": "oldest"}
+    with po.SubscriberProcess(folder, FailsAtFive, path, **options) as child:
+        wait_until(lambda: not child.is_alive())
+    assert "the database is away" in child.error
+    with po.SubscriberProcess(str(folder), Appender, path, **options) as child:
+        wait_until(lambda: not child.is_alive())
+    assert path.read_text().split()[-5:] == ["5", "6", "7", "8", "9"]
     assert po.list_consumers(folder)[0].events_behind == 0
 
 

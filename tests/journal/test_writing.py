@@ -192,6 +192,14 @@ def test_any_sweep_saves_a_dead_ring(start_process, folder, hub_folder):
     assert numbers(read_all(folder)[0]) == [0]
 
 
+def test_a_dead_ring_is_saved_into_a_folder_that_was_renamed(start_process, folder, hub_folder):
+    start_process(f"{PRODUCER}\nturn.text('0')\nos._exit(0)", folder).wait()
+    moved = folder.rename(folder.with_name("archive"))
+    assert numbers(read_all(moved)[0]) == [0]
+    assert os.listdir(hub_folder) == []
+    assert numbers(read_all(moved)[0]) == [0]
+
+
 def test_a_living_child_does_not_make_its_dead_parent_look_alive(start_process, folder):
     script = "\nturn.text('0')\nif not os.fork(): sys.stdin.read()\nos._exit(0)"
     start_process(PRODUCER + script, folder).wait()
@@ -227,6 +235,11 @@ def test_producers_of_one_name_must_name_one_folder(open_hub, open_journal, fold
 def test_bad_settings_are_named(options, error, words):
     with pytest.raises(error, match=words):
         Journal(**{"directory": "runs"} | options)
+
+
+def test_a_bound_that_was_meant_in_megabytes_is_warned_of(caplog):
+    Journal("runs", max_bytes=500)
+    assert "max_bytes=500 is in bytes" in caplog.text
 
 
 def test_a_file_cannot_be_a_journal(folder, hub_folder):

@@ -26,7 +26,10 @@ class Link:
         label.hubs_device, label.hubs_inode = folder_id(address.folder) or (0, 0)
         label.folder_device, label.folder_inode = folder_id(str(journal.directory)) or (0, 0)
         self._fields.settings = native_settings(journal)
-        self._fields.folder = os.fsencode(journal.directory)
+        self.name_folder(str(journal.directory))
+
+    def name_folder(self, path: str) -> None:
+        self._fields.folder = os.fsencode(path)
 
     def name_marker(self, journal: str, inode: int, serial: int) -> None:
         self._fields.label.journal, self._fields.marker_inode = journal.encode(), inode

@@ -11,8 +11,9 @@ from pyobserver._core import lib
 from pyobserver._log import logger
 from pyobserver.events.errors import HubError
 from pyobserver.events.names import NAME
+from pyobserver.hub.accounts import Accounts
 from pyobserver.hub.folder import RING, Address
-from pyobserver.hub.journaled.rescue import lock_marker, seal_without_ring
+from pyobserver.hub.journaled.rescue import follow_move, lock_marker, seal_without_ring
 from pyobserver.hub.members import Ring
 from pyobserver.hub.selection import Selection
 from pyobserver.hub.sweep import sweep_channel
@@ -101,6 +102,7 @@ class StoredProducer(_core.Source):
                 self._end_at(Extent(self._ring.end, True, self._ring.died), is_final=True)
                 is_unsaved = self._ring.link and not self._ring.link.is_saved
                 if may_save and self.address and (self._ring.died or is_unsaved):
+                    follow_move(self.address.path(RING, self.producer), self._folder)
                     sweep_channel(self.address)
         elif probe or self.position >= self.end:
             self._look_in_catalog()
@@ -139,12 +141,13 @@ class StoredProducer(_core.Source):
         self.end = extent.length if self.extent else min(self.end, extent.length)
         self.extent, self.is_final = extent, is_final
 
-    def deal_with_report(self) -> HubError | None:
+    def deal_with_report(self, accounts: Accounts) -> HubError | None:
         """Log damage and rebuild an index. Returns the error that stops the reading, if any."""
         if not (report := self.take_report()):
             return None
         damaged_part, damaged_offset, unindexed_part, part, code = report
         if damaged_offset:
+            accounts.found_damage = True
             logger.warning(
                 "%s is damaged at byte %d: the events of that block count as missed",
                 self._folder.part_path(self.number, damaged_part),

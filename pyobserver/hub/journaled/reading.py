@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 
+from pyobserver._log import logger
 from pyobserver.events.errors import HubError
 from pyobserver.hub.accounts import Accounts
-from pyobserver.hub.cursor import Start
+from pyobserver.hub.cursor import Start, parse_start
 from pyobserver.hub.folder import RING, list_files
 from pyobserver.hub.journaled.roster import JournalRoster, find_start, own_hubs
 from pyobserver.hub.members import Ring
@@ -15,7 +17,8 @@ from pyobserver.hub.subscription import Subscription
 from pyobserver.hub.sweep import sweep_channel
 from pyobserver.journal.consumers import Consumer
 from pyobserver.journal.cursor import JournalCursor
-from pyobserver.journal.folder import JournalFolder, folder_id
+from pyobserver.journal.folder import JournalFolder, folder_id, holds_journal, make_folder
+from pyobserver.journal.settings import journal_path
 
 
 def save_unjoined_rings(path: str) -> bool:
@@ -45,6 +48,14 @@ def _place_in(folder: JournalFolder, start: Start) -> JournalCursor:
     raise ValueError(f"that cursor is not from the journal in {folder.path}")
 
 
+def _check_place_of(name: str, place: JournalCursor, folder: JournalFolder) -> None:
+    try:
+        folder.check_cursor(place, folder.list())
+    except ValueError as error:
+        cure = f"start again with: pyobserver ls PATH --forget {name}"
+        raise HubError(f"the consumer {name!r} cannot go on, because {error}; {cure}") from None
+
+
 def resume_consumer(folder: JournalFolder, name: str, start: Start) -> tuple[Consumer, Start]:
     """Claim a consumer. A new one is stored at once, so that `max_age_s` spares its events."""
     consumer = Consumer(folder.path, name)
@@ -52,11 +63,8 @@ def resume_consumer(folder: JournalFolder, name: str, start: Start) -> tuple[Con
     try:
         if place is None:
             consumer.store(place := _place_in(folder, start))
-        elif place.journal not in ("", folder.identify(folder.list())):
-            raise HubError(
-                f"the consumer {name!r} was reading another journal than the one that is now in "
-                f"{folder.path}: start again with: pyobserver ls PATH --forget {name}"
-            )
+        else:
+            _check_place_of(name, place, folder)
     except BaseException:
         consumer.release()
         raise
@@ -64,9 +72,21 @@ def resume_consumer(folder: JournalFolder, name: str, start: Start) -> tuple[Con
 
 
 def read_journal(
-    path: str, start: Start, selection: Selection, follow: bool, consumer_name: str | None
+    path: str,
+    start: str,
+    selection: Selection,
+    follow: bool,
+    consumer: str | None,
+    poll_interval: float | None = None,
 ) -> Subscription:
-    folder, consumer = JournalFolder(path), None
+    place, path = parse_start(start, None), journal_path(path)
+    if not (save_unjoined_rings(path) or holds_journal(path)):
+        if not follow:
+            raise HubError(errno.ENOENT, f"there is no journal in {path}")
+        logger.warning("there is no journal in %s yet: waiting for one", path)
+    if follow:
+        make_folder(path)
+    folder, claimed = JournalFolder(path), None
 
     def open_roster(start: Start, accounts: Accounts) -> JournalRoster:
         roster = JournalRoster(folder, _place_in(folder, start), accounts, selection)
@@ -75,8 +95,7 @@ def read_journal(
         roster.update(probe=False)
         return roster
 
-    if consumer_name is not None:
-        consumer, start = resume_consumer(folder, consumer_name, start)
-    return Subscription(
-        f"the journal {path}", open_roster, start, selection, follow, None, consumer
-    )
+    if consumer is not None:
+        claimed, place = resume_consumer(folder, consumer, place)
+    source = f"the journal {path}"
+    return Subscription(source, open_roster, place, selection, follow, poll_interval, claimed)

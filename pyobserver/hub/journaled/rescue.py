@@ -55,6 +55,14 @@ def save_ring(path: str, published: int) -> bool:
     return False
 
 
+def follow_move(path: str, folder: JournalFolder) -> None:
+    """If the journal of an ended ring has been renamed to `folder`, tell the ring so."""
+    with contextlib.suppress(OSError), Segment.open(path, writable=True) as file:
+        link = Link(file.map_apart())
+        if folder_id(link.folder) != link.label.folder == folder_id(folder.path):
+            link.name_folder(folder.path)
+
+
 def _adopt_marker(folder: JournalFolder, link: Link) -> bool:
     """A kill may have come after the marker was made, and before the ring could name it."""
     for serial in folder.list().markers:

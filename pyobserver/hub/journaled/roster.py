@@ -47,7 +47,8 @@ def find_start(folder: JournalFolder, start: str) -> JournalCursor:
         return folder.oldest()
     listing = folder.list()
     places = {serial: JournalPlace(end) for serial, end in present_end(folder, listing).items()}
-    return JournalCursor(folder.identify(listing), listing.highest, places)
+    mark = folder.mark_of(listing.highest, listing)
+    return JournalCursor(folder.identify(listing), listing.highest, places, mark)
 
 
 class JournalReplaced(HubError):
@@ -82,10 +83,7 @@ class JournalRoster:
         self._catch_up = scope is None or scope.catch_up
         self._listing = folder.list()
         self._id = folder.identify(self._listing)
-        if start.journal not in ("", self._id):
-            raise ValueError(f"that cursor is from another journal than the one in {folder.path}")
-        if max(start.highest, *start.places, 0) > self._listing.highest:
-            raise ValueError(f"that cursor is ahead of the journal in {folder.path}")
+        folder.check_cursor(start, self._listing)
         self._highest, self._last = start.highest, self._listing.highest
         # Each producer up to `_highest` is in one of these, or has been read to its end.
         self._waiting = dict(start.places)
@@ -93,6 +91,7 @@ class JournalRoster:
         self._parked: dict[int, StoredProducer] = {}
         self._unwanted: dict[int, JournalPlace] = {}
         self._limits: dict[int, int] = {}
+        self._marks = {start.highest: start.mark} if start.mark else {}
         self.horizon_ns = NO_HORIZON
         self.has_had_producer = self.sealed = False
 
@@ -110,7 +109,7 @@ class JournalRoster:
                 if self._has_marker(serial)
             }
         self._look_at_parked(probe)
-        errors = [producer.deal_with_report() for producer in self.sources]
+        errors = [producer.deal_with_report(self._accounts) for producer in self.sources]
         for producer in self.sources:
             producer.look_for_end(probe=probe)
             self._accounts.newly_missed += producer.count_overwritten_losses()
@@ -257,7 +256,10 @@ class JournalRoster:
                 if serial in self._reading or not self._is_done(one, untold)
             }
         )
-        return JournalCursor(self._id, self._highest, places).trimmed()
+        cursor = JournalCursor(self._id, self._highest, places).trimmed()
+        if cursor.highest not in self._marks:
+            self._marks = {cursor.highest: self.folder.mark_of(cursor.highest, self._listing)}
+        return cursor._replace(mark=self._marks[cursor.highest])
 
     def close(self) -> None:
         for producer in self.sources:

@@ -12,7 +12,6 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
-from typing import Any
 
 from pyobserver._log import Throttle, logger
 from pyobserver.events.deadline import Deadline
@@ -21,7 +20,6 @@ from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.values import describe_error
 from pyobserver.host.delivery import deliver
 from pyobserver.host.recipient import Recipient
-from pyobserver.hub.discovery import attach_reaching_back
 from pyobserver.hub.hub import EventHub
 from pyobserver.hub.subscription import Subscription
 
@@ -33,12 +31,14 @@ _PARENT_CHECK_S = 0.1
 _COMMIT_INTERVAL_S = 0.1
 
 
-def main(parent: Connection, parent_pid: int, attach_to: dict[str, Any], recipe: bytes) -> None:
+def main(
+    parent: Connection, parent_pid: int, open_source: Callable[[], Subscription], recipe: bytes
+) -> None:
     """Sends the parent READY or the reason why not, and later the reason for a failure."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     try:
-        with attach_reaching_back(**attach_to) as sub:
+        with open_source() as sub:
             factory, args = pickle.loads(recipe)
             _Child(parent, parent_pid, sub, Recipient(factory(*args))).run()
     except BaseException as error:
@@ -96,8 +96,12 @@ class _Child:
         threading.Thread(target=self._watch, name="pyobserver-parent", daemon=True).start()
         try:
             self._parent.send(READY)
-            events = _Committing(self._sub, self._recipient) if self._sub._consumer else self._sub
-            deliver(events, self._recipient.observer)
+            observer = self._recipient.observer
+            if self._sub._consumer:
+                # To go on after a failure would commit an event that was never handled.
+                deliver(_Committing(self._sub, self._recipient), observer, raise_errors=True)
+            else:
+                deliver(self._sub, observer)
         finally:
             self._close_observer()
             self._finished.set()

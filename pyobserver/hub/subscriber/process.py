@@ -12,6 +12,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
@@ -21,9 +22,12 @@ from pyobserver._log import logger
 from pyobserver.events.errors import HubError
 from pyobserver.events.names import check_name
 from pyobserver.hub.cursor import parse_start
+from pyobserver.hub.discovery import attach_reaching_back
 from pyobserver.hub.hub import EventHub
+from pyobserver.hub.journaled.reading import read_journal
 from pyobserver.hub.selection import Selection
 from pyobserver.hub.subscriber import child as subscriber_child
+from pyobserver.journal.settings import journal_path
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -63,13 +67,14 @@ class SubscriberProcess:
 
     The keywords are those of `attach`. The child ends with the hub, unless it is to `follow`. It
     ignores Ctrl-C; if this process dies, it drains for at most 2 s and closes the observer.
-    With a `consumer` of the hub's journal, it commits what it has delivered, and the next child of
-    that name goes on from there. If the child fails, the reason is logged here and kept in `error`.
+    It also reads a journal by its path. With a `consumer`, it commits what it has delivered and
+    stops at the observer's first exception, and the next child of that name goes on from there.
+    If the child fails, the reason is logged here and kept in `error`.
     """
 
     def __init__(
         self,
-        hub_or_name: EventHub | str,
+        hub_or_name: EventHub | str | os.PathLike[str],
         factory: Callable[..., object],
         *args: Any,
         start: str = "now",
@@ -79,22 +84,22 @@ class SubscriberProcess:
         poll_interval: float | None = None,
         consumer: str | None = None,
     ) -> None:
-        name = hub_or_name.name if isinstance(hub_or_name, EventHub) else check_name(hub_or_name)
         if not callable(factory):
             raise TypeError(
                 "factory must be a class or function that builds the observer in the child, "
                 f"not a {type(factory).__name__}"
             )
-        parse_start(start, name)
-        self._attach_to = {
-            "name": name,
-            "start": start,
-            "selection": Selection.of(kinds, run_id),
-            "consumer": consumer if consumer is None else check_name(consumer, "consumer"),
-            "reaches_back": False,
-            "follow": follow,
-            "poll_interval": poll_interval,
-        }
+        if consumer is not None:
+            check_name(consumer, "consumer")
+        reading = start, Selection.of(kinds, run_id), follow, consumer
+        source = hub_or_name.name if isinstance(hub_or_name, EventHub) else hub_or_name
+        if isinstance(source, os.PathLike) or (isinstance(source, str) and os.sep in source):
+            name = journal_path(source)
+            parse_start(start, None)
+            self._open_source = partial(read_journal, name, *reading, poll_interval)
+        else:
+            parse_start(start, name := check_name(source))
+            self._open_source = partial(attach_reaching_back, name, *reading, False, poll_interval)
         self._label = f"{getattr(factory, '__qualname__', type(factory).__name__)} on {name!r}"
         self._recipe = _Recipe(factory, args)
         self._process: BaseProcess | None = None
@@ -129,7 +134,7 @@ class SubscriberProcess:
     def _spawn(self) -> BaseProcess:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        arguments = theirs, os.getpid(), self._attach_to, self._recipe
+        arguments = theirs, os.getpid(), self._open_source, self._recipe
         process = context.Process(target=subscriber_child.main, args=arguments, name=_PROCESS_NAME)
         # The child inherits the mask, so Ctrl-C cannot hit it while Python starts. Starting the
         # tracker would undo the mask.
