@@ -15,19 +15,26 @@ LAYERS = [
     *("runs", "journal", "hub", "ledger", "sources", "feed", "streams", "tools"),
     *("effects", "_pytest_plugin", "integrations", "cli", "__main__"),
 ]
-LOADED_ON_DEMAND = {("sources", "integrations"), ("runs", "sources")}
+LOADED_ON_DEMAND = {"sources": "integrations.nats", "runs": "sources"}
 MAY_USE_CORE = {"_later", "events", "host", "journal", "hub", "ledger"}
 PUBLIC_ONLY = {"integrations", "cli"}
 SOURCES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
 
 
 def imports(source):
-    """Each as (module, name or None), wherever in the file it stands."""
-    for node in ast.walk(ast.parse(source)):
+    """Each as (module, name or None, whether it is inside a function). `po.name` counts as one."""
+    nodes = list(ast.walk(ast.parse(source)))
+    inner = {one for node in nodes if isinstance(node, ast.FunctionDef) for one in ast.walk(node)}
+    names = [one for node in nodes if isinstance(node, ast.Import) for one in node.names]
+    aliases = {one.asname or one.name for one in names if one.name == "pyobserver"}
+    for node in nodes:
         if isinstance(node, ast.Import):
-            yield from ((alias.name, None) for alias in node.names)
+            yield from ((alias.name, None, node in inner) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (("." * node.level + (node.module or ""), a.name) for a in node.names)
+            module = "." * node.level + (node.module or "")
+            yield from ((module, alias.name, node in inner) for alias in node.names)
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in aliases:
+            yield "pyobserver", node.attr, node in inner
 
 
 def is_public(module, name):
@@ -42,7 +49,7 @@ def is_public(module, name):
 
 
 def faults(layer, source):
-    for module, name in imports(source):
+    for module, name, is_on_demand in imports(source):
         if module.startswith("."):
             yield f"{module} is relative"
         if module.partition(".")[0] != "pyobserver":
@@ -51,7 +58,9 @@ def faults(layer, source):
             pyobserver._MODULE_OF.get(name, name or "") if module == "pyobserver" else module[11:]
         )
         used = home.partition(".")[0]
-        if used == layer or (layer, used) in LOADED_ON_DEMAND:
+        if used == layer or (
+            is_on_demand and LOADED_ON_DEMAND.get(layer) in (home, f"{home}.{name}")
+        ):
             continue
         if used in LAYERS and LAYERS.index(used) > LAYERS.index(layer):
             yield f"{used} comes after {layer}"
@@ -78,6 +87,10 @@ def test_no_import_runs_against_the_layers():
         ("host", "from pyobserver import EventHub"),
         ("events", "def f():\n import pyobserver.ledger.reading.reader"),
         ("feed", "from pyobserver import _core"),
+        ("host", "import pyobserver as po\npo.EventHub"),
+        ("cli", "import pyobserver\npyobserver._core"),
+        ("runs", "from pyobserver.sources import locate"),
+        ("sources", "def f():\n from pyobserver.integrations import otel"),
         ("cli", "from pyobserver.hub.hub import EventHub"),
         ("cli", "from pyobserver.integrations._common import x"),
     ],

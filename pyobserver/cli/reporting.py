@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from pyobserver import Columns, HubClosed, ObservedEvent
 from pyobserver.cli import options
 from pyobserver.cli.errors import UserError
+from pyobserver.cli.formats import counted
 from pyobserver.cli.run_names import open_run
 from pyobserver.cli.sources import BATCH, Events, Source, add_source
 from pyobserver.cli.terminal import say
@@ -68,6 +69,7 @@ class Reading:
     def __init__(self, events: Events) -> None:
         self.events = events
         self._end_ns: int | None = None
+        self._earlier_by_producer: dict[str, int] = {}
 
     def end_soon(self) -> None:
         """End after what has been published by now."""
@@ -79,7 +81,19 @@ class Reading:
 
     def columns(self, tracker: RunTracker) -> Iterator[Columns]:
         take = self.events.reader.recv_columns
-        return self._read(tracker, take, _COLUMN_ROWS, lambda columns: columns.time_ns.min())
+        for columns in self._read(tracker, take, _COLUMN_ROWS, lambda one: one.time_ns.min()):
+            for place, producer in enumerate(columns.producers):
+                if producer not in self._earlier_by_producer:
+                    for row in (columns.producer == place).nonzero()[0][:1]:
+                        earlier = columns.seq.item(row) - 1 - columns.missed.item(row)
+                        self._earlier_by_producer[producer] = max(earlier, 0)
+            yield columns
+
+    def tell_of_earlier_events(self) -> None:
+        """After unfiltered columns. What went before a reader came is not among its `missed`."""
+        if earlier := sum(self._earlier_by_producer.values()):
+            gone = counted(earlier, "earlier event")
+            say(f"the source no longer holds {gone}: runs may be absent or in part")
 
     def _read(
         self,

@@ -6,9 +6,10 @@ from __future__ import annotations
 import argparse
 import collections
 import json
+from collections.abc import Iterator
 from typing import Any
 
-from pyobserver import EventKind
+from pyobserver import ObservedEvent, UsageContext
 from pyobserver.cli import options, reporting, terminal
 from pyobserver.cli.describe import RUN_STYLES
 from pyobserver.cli.formats import (
@@ -23,7 +24,7 @@ from pyobserver.cli.formats import (
     utc_time,
 )
 from pyobserver.cli.progress import progress
-from pyobserver.cli.stretches import DELTA_KINDS
+from pyobserver.cli.stretches import Stretches
 from pyobserver.runs import RunFilter, RunState, RunTracker
 
 _QUERY_CHARS = 200
@@ -66,13 +67,12 @@ def run(args: argparse.Namespace) -> None:
                 keep_newest()
 
     tracker = RunTracker(add, keep=lambda value: value, prices=options.prices(args))
-    kinds = None if args.search else set(EventKind) - set(DELTA_KINDS)
     # A journal's index skips what is older.
     since = options.as_datetime(args.since) if args.source.kind == "journal" else None
-    with reporting.reading(args, kinds, since=since) as reading, progress(reading.events.reader):
-        for batch in reading.batches(tracker):
-            for seen in batch:
-                tracker.add(seen)
+    strays = 0
+    with reporting.reading(args, since=since) as reading, progress(reading.events.reader):
+        for seen in _events(reading, tracker, args):
+            strays += tracker.add(seen)[0] is None and type(seen.event) is UsageContext
     for state in tracker.open.values():
         add(state)
     keep_newest()
@@ -82,11 +82,28 @@ def run(args: argparse.Namespace) -> None:
         print("[\n" + ",\n".join(lines) + "\n]" if runs else "[]")
     elif runs:
         _print_table(runs)
+    is_filtered = any(getattr(args, name) is not None for name in _FILTERS)
     if not runs:
-        is_filtered = any(getattr(args, name) is not None for name in _FILTERS)
         terminal.say("no run matches the filters" if is_filtered else f"{args.source} has no runs")
+    if strays and not is_filtered:
+        calls = counted(strays, "model call")
+        terminal.say(f"left out: {calls} outside a run or after its end, which stats counts")
+    if args.since is None:
+        reading.tell_of_earlier_events()
     if missed := reading.events.reader.missed:
         terminal.say(f"the source missed {counted(missed, 'event')}: runs may be absent or in part")
+
+
+def _events(
+    reading: reporting.Reading, tracker: RunTracker, args: argparse.Namespace
+) -> Iterator[ObservedEvent]:
+    """Unless the text is searched, the first delta of a stretch tells all that we need of it."""
+    if args.search or not args.source.has_fast_columns:
+        for batch in reading.batches(tracker):
+            yield from batch
+    else:
+        for columns in filter(len, reading.columns(tracker)):
+            yield from (seen for seen, _, _ in Stretches(columns))
 
 
 def _summary(state: RunState) -> Summary:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import collections
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from pyobserver import GateDecisionContext, ObservedEvent, ProducerLostContext, RunStartContext
 
 _NEVER_NS = (1 << 63) - 1
+# An ended run may still emit, so the latest runs are kept whether they have ended or not.
+_MAX_RUNS = 50_000
 
 
 class Selection:
@@ -22,7 +25,7 @@ class Selection:
         self.passed_over = 0
         """The losses that were told by events which `choose` left out."""
         self._session: str | None = args.session
-        self._producers_by_run: dict[str, str] = {}
+        self._producers_by_run: collections.OrderedDict[str, str] = collections.OrderedDict()
 
     def is_in_time(self, time_ns: Any) -> Any:
         """Of one time, or of an array of them."""
@@ -39,11 +42,15 @@ class Selection:
             runs.pop(seen.run_id, None)
             if event.session_id == self._session:
                 runs[seen.run_id] = seen.producer
+                if len(runs) > _MAX_RUNS:
+                    runs.popitem(last=False)
         elif type(event) is GateDecisionContext and event.session_id == self._session:
             return True
         elif type(event) is ProducerLostContext:
             return seen.producer in runs.values()
-        return seen.run_id in runs
+        if is_known := seen.run_id in runs:
+            runs.move_to_end(seen.run_id)
+        return is_known
 
     def choose(
         self, events: Iterable[ObservedEvent | None], kinds: Collection[str] | None

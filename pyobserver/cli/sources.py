@@ -62,6 +62,11 @@ class Source(Location):
     def is_path(self) -> bool:
         return self.kind in ("journal", "ledger")
 
+    @property
+    def has_fast_columns(self) -> bool:
+        """Other sources make their columns from event objects."""
+        return self.kind in ("hub", "journal")
+
     def is_awaited(self) -> bool:
         """Whether it is a hub that is not open yet."""
         return self.kind == "hub" and all(hub.name != self.name for hub in pyobserver.list_hubs())

@@ -65,7 +65,9 @@ def _show(source: Source, output: Rows | Transcript, args: argparse.Namespace) -
         try:
             for seen in chosen:
                 if seen is not None:
-                    may_switch, has_shown = False, True
+                    may_switch = False
+                    # A producer's death passes the filters by run and by kind.
+                    has_shown |= seen.kind != "producer.lost" or seen.kind in (args.kind or ())
                     output.show(seen)
                 elif may_switch and source.has_become_a_folder():
                     return False

@@ -182,3 +182,80 @@ def test_unknown_counts_read_as_unknown_and_times_as_utc(cli, tmp_path, monkeypa
     report = " ".join(cli("stats", path).out.split())
     assert "(0 failed, 1 cancelled, 0 lost, 0 running)" in report
     assert "tokens unknown cost unknown" in report
+
+
+def test_each_run_of_a_reused_id_can_be_shown_with_its_own_sub_agents(cli, store):
+    def attempt(number):
+        child = whole_run("child", parent="job")
+        child[1:1] = whole_run(f"grandchild-{number}", parent="child")
+        return child
+
+    start, failed = po.RunStartContext(run_id="job"), po.RunEndContext(False, run_id="job")
+    source = store([start, *attempt(1), *attempt(2), failed, *whole_run("job")])
+    assert cli("show", source, "job", "--json").json["sub_agents"] == []
+    lines = cli("show", source, "job", "--nth", 1).out.splitlines()
+    assert lines[0].split()[:3] == ["run", "job", "failure"]
+    assert [line.split()[1] for line in lines if line.split()[0] == "sub-agent"] == [
+        *("child", "grandchild-1", "child", "grandchild-2")
+    ]
+    code, _, err = cli("show", source, "job", "--nth", 3)
+    assert (code, "has had 2 runs" in err) == (1, True)
+
+
+def test_show_says_that_a_system_prompt_was_dropped(cli, store):
+    asked = [("be brief", 0), (None, 1), ("", 2)]
+    requests = [
+        po.RequestContext(n, system=s, messages=("hi",), kept=n, run_id="r") for s, n in asked
+    ]
+    source = store([po.RunStartContext(run_id="r"), *requests])
+    turns = cli("show", source, "r").out.split("turn ")[1:]
+    assert ["no system" in turn for turn in turns] == [False, False, True]
+
+
+def test_runs_and_stats_agree_on_a_run_that_shows_only_deltas(cli, store):
+    source = store([po.TextDeltaContext(0, "a", run_id="shy"), *whole_run("whole")])
+    assert (
+        len(cli("runs", source, "--json").json) == cli("stats", source, "--json").json["runs"] == 2
+    )
+
+
+def test_runs_tells_of_the_usage_that_only_stats_counts(cli, store):
+    late, loose = (po.UsageContext(0, 1, 1, cost=1, run_id=run_id) for run_id in ("r", ""))
+    source = store([*whole_run("r"), late, loose])
+    assert "left out: 2 model calls" in cli("runs", source).err
+    assert cli("stats", source, "--json").json["cost"] == 2.25
+
+
+@pytest.mark.parametrize("command", ["runs", "stats"])
+def test_a_total_of_a_ring_that_has_wrapped_is_not_passed_off_as_whole(cli, command):
+    host = po.ObserverHost()
+    with po.EventHub(name="chat", capacity=64) as hub:
+        host.register(hub)
+        turn = host.run().turn()
+        assert "no longer holds" not in cli(command, "chat", "--snapshot").err
+        for _ in range(998):
+            turn.text("a")
+        held = cli("stats", "chat", "--snapshot", "--json").json["events"]
+        assert f"no longer holds {1000 - held} earlier" in cli(command, "chat", "--snapshot").err
+
+
+@pytest.mark.parametrize("command", ["tail", "stats"])
+def test_a_producers_death_is_no_match_for_a_run(cli, store, command):
+    source = store([*whole_run("r"), po.ProducerLostContext(7)])
+    assert "no event matches" in cli(command, source, "--run", "nothing-here").err
+
+
+def test_stats_and_audit_leave_out_a_call_that_began_before_the_time(cli, tmp_path):
+    call = (
+        po.ToolPreContext(0, "c", "t", run_id="r"),
+        5000,
+        po.ToolPostContext(0, "c", "t", run_id="r"),
+    )
+    source, since = write_ledger(tmp_path, stamped(*call)), ("--since", "2026-12-25T09:00:01Z")
+    assert cli("audit", source, "--json", *since).json == []
+    assert cli("stats", source, "--json", *since).json["tool_calls"] == 0
+
+
+def test_a_run_that_calls_itself_lost_has_still_ended_without_success(cli, store):
+    source = store([po.RunEndContext(False, stop_reason="lost", run_id="r")])
+    assert cli("stats", source, "--json").json["failed_runs"] == 1

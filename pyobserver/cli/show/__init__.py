@@ -19,6 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "run", metavar="RUN", help="its id, or 7 or more characters from either end of that"
     )
+    parser.add_argument(
+        "--nth", metavar="N", type=options.count, help="of the runs that have had that id, the Nth"
+    )
     parser.add_argument("--full", action="store_true", help="do not cut long values short")
     options.add_prices(parser)
     options.add_json(parser, "its record")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from pyobserver import CustomContext, ProducerLostContext, RunStartContext
 from pyobserver.cli import reporting, terminal
 from pyobserver.cli.errors import UserError
+from pyobserver.cli.formats import counted
 from pyobserver.cli.progress import progress
 from pyobserver.cli.run_names import MIN_CHARS, bare, may_name, the_one
 from pyobserver.cli.sources import Events
@@ -38,14 +39,16 @@ def find_family(args: argparse.Namespace, prices: Prices) -> list[Member]:
     if (run_id := the_one(name, {run.id for run in runs if may_name(name, run.id)})) is None:
         advice = f"; a part of an id needs {MIN_CHARS} characters" if len(name) < MIN_CHARS else ""
         raise UserError(f"no run of {args.source} matches {name!r}{advice}")
-    *earlier, root = (run for run in runs if run.id == run_id)
-    if earlier:
-        terminal.say(f"{len(earlier) + 1} runs have had this id, and this is the newest")
-    family, by_parent = [Member(root, [])], _by_parent(runs)
+    namesakes = [run for run in runs if run.id == run_id]
+    if (nth := args.nth or len(namesakes)) > len(namesakes):
+        raise UserError(f"--nth is {nth}, but that id has had {counted(len(namesakes), 'run')}")
+    if len(namesakes) > 1 and not args.nth:
+        terminal.say(f"{len(namesakes)} runs have had this id, and this is the newest; see --nth")
+    family, by_parent = [Member(root := namesakes[nth - 1], [])], _by_parent(runs)
     taken = {(root.id, root.first_ns)}
     for parent in family:
-        for child in by_parent.pop(parent.run.id, ()):
-            if child.first_ns < root.first_ns or (child.id, child.first_ns) in taken:
+        for child in by_parent.pop((parent.run.id, parent.run.first_ns), ()):
+            if (child.id, child.first_ns) in taken:
                 continue
             taken.add((child.id, child.first_ns))
             if is_indexed:
@@ -53,16 +56,21 @@ def find_family(args: argparse.Namespace, prices: Prices) -> list[Member]:
                 related = read(child.id, child.id.__eq__)
                 starts = (child.id, child.started_ns)
                 child = next((one for one in related if (one.id, one.started_ns) == starts), child)
-                by_parent[child.id] = _by_parent(related)[child.id]
+                by_parent[child.id, child.first_ns] = _by_parent(related)[child.id, child.first_ns]
             parent.children.append(Member(child, []))
             family.append(parent.children[-1])
     return family
 
 
-def _by_parent(runs: list[RunState]) -> dict[str, list[RunState]]:
+def _by_parent(runs: list[RunState]) -> dict[tuple[str, int], list[RunState]]:
+    """An id may be reused, so a parent is the latest run of its id that began before the child."""
     children = collections.defaultdict(list)
+    # The end of a run may be all that was seen of it, and that comes after its children.
+    began_ns = {run.id: run.first_ns for run in reversed(runs) if run.started_ns is None}
     for run in runs:
-        children[str(run.parent_run_id or "")].append(run)
+        if (parent := str(run.parent_run_id or "")) in began_ns:
+            children[parent, began_ns[parent]].append(run)
+        began_ns[run.id] = run.first_ns
     return children
 
 

@@ -114,8 +114,11 @@ class _Writer:
         )
         yield Line(depth, "request", facts, "yellow" if is_incomplete else "cyan")
         for name in ("system", "tools", "params"):
-            if (value := getattr(request, name)) and value != getattr(before, name):
+            value, earlier = getattr(request, name), getattr(before, name)
+            if value and value != earlier:
                 yield from self._values(depth + 1, **{name: value})
+            elif earlier and not value and not is_incomplete:
+                yield Line(depth + 1, f"no {name}", "", "yellow")
         for message in request.messages[same:]:
             role, content = _role_and_content(message)
             yield Line(depth + 1, role, preview(content, self._limit))

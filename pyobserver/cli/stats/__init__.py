@@ -27,14 +27,19 @@ def run(args: argparse.Namespace) -> None:
         reporting.reading(args, run=args.run) as reading,
         progress((events := reading.events).reader),
     ):
-        if args.source.kind in ("ledger", "nats"):
-            for batch in reading.batches(tally.tracker):
-                tally.add_all(batch)
-        else:
+        if args.source.has_fast_columns:
             for columns in reading.columns(tally.tracker):
                 tally.add_columns(columns)
+        else:
+            for batch in reading.batches(tally.tracker):
+                tally.add_all(batch)
     report = tally.report(events.orphaned, events.damaged)
-    if not report["events"] and (selection.is_narrow or args.run is not None):
+    if args.run is None and args.since is None:
+        reading.tell_of_earlier_events()
+    # A producer's death passes the filter by run.
+    if report["events"] == report["lost_producers"] * (args.run is not None) and (
+        selection.is_narrow or args.run is not None
+    ):
         terminal.say("no event matches the filters")
     if args.json:
         terminal.print_json(report)

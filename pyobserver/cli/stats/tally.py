@@ -72,7 +72,7 @@ class Tally:
             max_open=_MAX_OPEN,
         )
         self._calls_without_usage = 0
-        self._missed = self._truncated = 0
+        self._missed = self._truncated = self._failed_runs = 0
         self._first_ns, self._last_ns = 1 << 63, -(1 << 63)
         self._outcomes = dict.fromkeys(RUN_STYLES, 0)
         # Hashes of ids. A run that was given up and then goes on without a start is still one run.
@@ -214,6 +214,9 @@ class Tally:
         return tool
 
     def _add_result(self, result: po.ToolPostContext, call: CallState, time_ns: int) -> None:
+        if call.note is None and call.began_ns is not None:
+            # It began before the time that is selected, so `audit` leaves it out too.
+            return
         tool = self._tool(call)
         is_first = call.note is _NO_RESULT
         tool.errors += call.has_failed - (call.note is True)
@@ -227,6 +230,7 @@ class Tally:
         if not run.note:
             return
         self._outcomes["running" if run.was_given_up else run.outcome] += 1
+        self._failed_runs += run.ended_ns is not None and run.outcome != "success"
         if run.started_ns is None and hash(run.id) in self._given_up:
             self._given_up.remove(hash(run.id))
             self._outcomes["running"] -= 1
@@ -251,7 +255,7 @@ class Tally:
             "last_ts": utc_time(self._last_ns) if kinds else None,
             "seconds": (self._last_ns - self._first_ns) / 1e9 if kinds else None,
             "runs": sum(outcomes.values()),
-            "failed_runs": outcomes["failure"] + outcomes["cancelled"],
+            "failed_runs": self._failed_runs,
             "outcomes": outcomes,
             "turns": kinds["turn.start"],
             **{name: total.usage[name] or 0 for name in TOKEN_FIELDS},

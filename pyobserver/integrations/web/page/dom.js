@@ -43,8 +43,12 @@ const pill = (text, tone) => el("span", `pill ${tone}`, text);
 const dotted = (...parts) => parts.filter(Boolean).join(" · ");
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 }).format;
-const clock = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" }).format;
-const calendar = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeStyle: "medium" }).format;
+const inUtc = (style) => {
+  const { format } = new Intl.DateTimeFormat("en-GB", { ...style, timeStyle: "medium", timeZone: "UTC" });
+  return (time) => `${format(time)}Z`;
+};
+const clock = inUtc({});
+const calendar = inUtc({ dateStyle: "medium" });
 
 function duration(ms) {
   if (!Number.isFinite(ms)) return "";
