@@ -14,10 +14,10 @@ from pyobserver.events.contexts import (
     RunStartContext,
     TextDeltaContext,
     ThinkingDeltaContext,
-    TurnStartContext,
 )
 from pyobserver.events.observed import ObservedEvent
-from pyobserver.runs import RunState, RunTracker
+from pyobserver.runs import RunState
+from pyobserver.runs.hooked import HookedTracker
 
 if TYPE_CHECKING:
     import asyncio
@@ -56,7 +56,7 @@ class RunHistory:
         self.bytes = 0
         self.first = 0
         # The evicted events, and the losses that they told of.
-        self.lost = 0
+        self.missed = 0
         self.evicted_seq: dict[str, int] = {}
         self.last_seq = 0
         # For each of its producers, how much of that one's loss this run has been told.
@@ -80,7 +80,7 @@ class RunHistory:
         while freed < wanted_bytes and count < len(self.events) - 1:
             seen = self.events[count]
             self.evicted_seq[seen.producer] = seen.seq
-            self.lost += 1 + seen.missed
+            self.missed += 1 + seen.missed
             freed += self.sizes[count]
             count += 1
         del self.events[:count], self.sizes[:count]
@@ -101,7 +101,7 @@ class History:
         self._forgotten: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._missed_by_producer: dict[str, int] = {}
         self._throttle = Throttle()
-        self.tracker = RunTracker(self._end_lost, keep=None)
+        self.tracker = HookedTracker(self._end_lost, recall_end=self._ended_ns, keep=None)
         self.passed: list[ObservedEvent] = []
         """The events that were added, with the ends that were made for lost runs."""
         self.replaced: list[RunHistory] = []
@@ -132,9 +132,7 @@ class History:
 
     def _place(self, seen: ObservedEvent) -> RunHistory | None:
         """The tracker is asked only where a run may begin or end."""
-        earlier = self._ended.get(seen.run_id)
-        is_late = earlier and type(seen.event) not in (RunStartContext, TurnStartContext)
-        if (state := None if is_late else self.tracker.add(seen)[0]) is None:
+        if (state := self.tracker.add(seen)[0]) is None:
             if seen.run_id:
                 message = "the feed read a %s event after the end of its run %r, and left it out"
                 self._throttle.warning("late", message, seen.kind, seen.run_id)
@@ -148,6 +146,10 @@ class History:
         # Another producer's events in this run may have been read before its start.
         run.producer = state.producer
         return run
+
+    def _ended_ns(self, run_id: str) -> int | None:
+        run = self._ended.get(run_id)
+        return None if run is None else run.state.ended_ns or run.state.first_ns
 
     def _end_lost(self, state: RunState) -> None:
         if state.ended_ns is None and (run := self.open.get(state.id)):
@@ -218,8 +220,7 @@ class History:
 
     def _forget(self, run: RunHistory, *, evict: bool = True) -> None:
         del (self._ended if run.ended else self.open)[run.id]
-        if not run.ended:
-            del self.tracker.open[run.id]
+        self.tracker.forget(run.state)
         self.bytes -= run.bytes + _RUN_BYTES + len(run.id)
         if evict and run.listeners:
             run.evict(run.bytes)

@@ -16,8 +16,8 @@ class Listener:
     def __init__(self, run: RunHistory, after: int | Mapping[str, int] | None) -> None:
         self._run = run
         self.position = run.first
-        # Events before `position` and the losses that they told of, as `run.lost` counts them.
-        self._passed = run.lost
+        # Events before `position` and the losses that they told of, as `run.missed` counts them.
+        self._passed = run.missed
         # A feed that lags behind the one that the listener came from has yet to get some of these.
         self._after = {run.producer: after} if isinstance(after, int) else dict(after or {})
         self._owed = self._lost_since_resume()
@@ -28,7 +28,7 @@ class Listener:
         """At most: the seqs of evicted events are not kept, and other runs have some between."""
         run, after = self._run, self._after
         gaps = sum(max(seq - after.get(who, 0), 0) for who, seq in run.evicted_seq.items())
-        lost = min(gaps, run.lost)
+        lost = min(gaps, run.missed)
         if not run.has_start and not run.first:
             oldest = run.events[0]
             if not oldest.missed and after.get(oldest.producer, 0) < oldest.seq - 1:
@@ -53,8 +53,8 @@ class Listener:
         """The next events, which may be none."""
         run = self._run
         if self.position < run.first:
-            self._owed += run.lost - self._passed
-            self.position, self._passed = run.first, run.lost
+            self._owed += run.missed - self._passed
+            self.position, self._passed = run.first, run.missed
         start, count = self.position - run.first, 2 * BATCH
         while count > 1 and sum(run.sizes[start : start + count]) > _BATCH_BYTES:
             count //= 2

@@ -4,66 +4,84 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
-from pyobserver import EventKind, EventObserver, LoopEvent, ObservedEvent, ObserverHost
+from pyobserver import (
+    EventKind,
+    EventObserver,
+    EventReader,
+    LoopEvent,
+    ObservedEvent,
+    ObserverHost,
+)
 from pyobserver.integrations._common import checked_host
+from pyobserver.runs import MAX_OPEN_RUNS, CallState, RunState, RunTracker
 
 State = TypeVar("State")
 
-# Every watcher must ask for these. A producer that dies ends its runs with no `run.end`.
-ENDINGS = (EventKind.RUN_END, EventKind.PRODUCER_LOST)
-# Behind a hub, the end of a run can be missed.
-MAX_OPEN_RUNS = 100_000
+# Every watcher must ask for these. A turn's start can show a new run whose start went unseen.
+BOUNDARIES = (EventKind.RUN_START, EventKind.TURN_START, EventKind.RUN_END, EventKind.PRODUCER_LOST)
 
 
 class RunWatcher(EventObserver, Generic[State]):
+    """What it keeps for a run is that run's `note`."""
+
     _shares_state = True
+    # Of a run that is open, the tracker is spared the other kinds.
+    _folded = frozenset(BOUNDARIES) - {EventKind.TURN_START}
 
     def __init__(self, host: ObserverHost) -> None:
         self._host = checked_host(host)
-        self._runs: OrderedDict[str, State] = OrderedDict()
-        self._producers: dict[str, str] = {}  # by run
+        self._tracker = RunTracker(_drop_note, keep=None, history=False, max_open=MAX_OPEN_RUNS)
+        self._runs = self._tracker.open
         # Reentrant, since the garbage collector can end a dropped stream's run at any point.
         self._lock = threading.RLock()
 
-    def _new_state(self, seen: ObservedEvent) -> State:
+    def _new_state(self, run: RunState, seen: ObservedEvent) -> State:
         raise NotImplementedError
 
-    def _conclude(self, state: State, seen: ObservedEvent) -> Iterable[LoopEvent]:
+    def _conclude(
+        self, state: State, seen: ObservedEvent, call: CallState | None
+    ) -> Iterable[LoopEvent]:
         raise NotImplementedError
 
     def on_event(self, seen: ObservedEvent, /) -> None:
+        kind, part = seen.kind, None
         with self._lock:
-            if seen.kind == EventKind.RUN_END:
-                self._forget(seen.run_id)
-                return
-            if seen.kind == EventKind.PRODUCER_LOST:
-                for run_id, producer in list(self._producers.items()):
-                    if producer == seen.producer:
-                        self._forget(run_id)
-                return
-            state = self._runs.get(seen.run_id)
-            if state is None or seen.kind == EventKind.RUN_START:
-                state = self._runs[seen.run_id] = self._new_state(seen)
-                self._producers[seen.run_id] = seen.producer
-                if len(self._runs) > MAX_OPEN_RUNS:
-                    self._forget(next(iter(self._runs)))
+            if kind in self._folded or (run := self._runs.get(seen.run_id)) is None:
+                run, part = self._tracker.add(seen)
+                if run is None or kind == EventKind.RUN_END:
+                    # Events outside any run have a state too, which no `on_end` is told of.
+                    _drop_note(run)
+                    return
+            else:
+                self._tracker.touch(run)
+            if (state := run.note) is None or kind == EventKind.RUN_START:
+                state = run.note = self._new_state(run, seen)
+        call = part if isinstance(part, CallState) else None
         with self._lock if self._shares_state else contextlib.nullcontext():
-            conclusions = list(self._conclude(state, seen))
+            conclusions = list(self._conclude(state, seen, call))
         for conclusion in conclusions:
             self._host.emit(conclusion)
 
-    def _forget(self, run_id: str) -> None:
-        self._runs.pop(run_id, None)
-        self._producers.pop(run_id, None)
+    def on_producer_end(self, producer: str, /) -> None:
+        with self._lock:
+            self._tracker.on_producer_end(producer)
+
+    def find_missed_ends(self, reader: EventReader) -> None:
+        """As that of a `RunTracker`."""
+        with self._lock:
+            self._tracker.find_missed_ends(reader)
 
     def reset(self) -> None:
         with self._lock:
-            self._runs.clear()
-            self._producers.clear()
+            self._tracker.reset()
+
+
+def _drop_note(run: RunState | None) -> None:
+    if run is not None:
+        run.note = None
 
 
 def check_whole_number(name: str, value: object, minimum: int) -> None:

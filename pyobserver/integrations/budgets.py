@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from pyobserver import (
@@ -10,19 +10,18 @@ from pyobserver import (
     EventKind,
     ObservedEvent,
     ObserverHost,
-    RunStartContext,
     UsageContext,
 )
-from pyobserver.integrations._run_watcher import ENDINGS, RunWatcher, check_fraction
+from pyobserver.integrations._run_watcher import BOUNDARIES, RunWatcher, check_fraction
+from pyobserver.runs import CallState, RunState
 
 __all__ = ["TimeBudget", "TokenBudget"]
 
 
 @dataclass
 class _Account:
-    run_id: str
+    run: RunState
     parent: _Account | None
-    began_ns: int
     used: float = 0
 
 
@@ -37,16 +36,16 @@ class _Budget(RunWatcher[_Account]):
         self._limit = limit
         self._marks = (warn_at, 1)
 
-    def _new_state(self, seen: ObservedEvent) -> _Account:
-        parent_id = seen.event.parent_run_id if isinstance(seen.event, RunStartContext) else None
-        return _Account(seen.run_id, self._runs.get(parent_id) if parent_id else None, seen.time_ns)
+    def _new_state(self, run: RunState, seen: ObservedEvent) -> _Account:
+        parent = self._runs.get(run.parent_run_id) if run.parent_run_id else None
+        return _Account(run, parent.note if parent else None)
 
     def _spend(
         self, account: _Account, used: float, turn: int | None
     ) -> Iterator[BudgetWarnContext]:
         before, account.used = account.used, max(used, account.used)
         if any(before / self._limit < mark <= used / self._limit for mark in self._marks):
-            yield BudgetWarnContext(self._name, used, self._limit, turn=turn, run_id=account.run_id)
+            yield BudgetWarnContext(self._name, used, self._limit, turn=turn, run_id=account.run.id)
 
 
 class TokenBudget(_Budget):
@@ -57,13 +56,15 @@ class TokenBudget(_Budget):
     """
 
     _name = "tokens"
-    only_kinds = (EventKind.RUN_START, EventKind.USAGE, *ENDINGS)
+    only_kinds = (EventKind.USAGE, *BOUNDARIES)
 
-    def _conclude(self, state: _Account, seen: ObservedEvent) -> Iterator[BudgetWarnContext]:
+    def _conclude(
+        self, state: _Account, seen: ObservedEvent, call: CallState | None
+    ) -> Iterator[BudgetWarnContext]:
         if isinstance(usage := seen.event, UsageContext):
             tokens = (usage.input_tokens or 0) + (usage.output_tokens or 0)
             account: _Account | None = state
-            while account is not None and self._runs.get(account.run_id) is account:
+            while account is not None and account.run.note is account:
                 turn = usage.turn if account is state else None
                 yield from self._spend(account, account.used + tokens, turn)
                 account = account.parent
@@ -79,9 +80,13 @@ class TimeBudget(_Budget):
     _name = "seconds"
 
     def on_event(self, seen: ObservedEvent, /) -> None:
-        # Without its start, a run's age is not known.
-        if seen.run_id in self._runs or seen.kind in (EventKind.RUN_START, *ENDINGS):
+        if seen.run_id in self._runs or seen.kind in self._folded:
             super().on_event(seen)
 
-    def _conclude(self, state: _Account, seen: ObservedEvent) -> Iterator[BudgetWarnContext]:
-        return self._spend(state, round((seen.time_ns - state.began_ns) / 1e9, 3), seen.turn)
+    def _conclude(
+        self, state: _Account, seen: ObservedEvent, call: CallState | None
+    ) -> Iterable[BudgetWarnContext]:
+        # Without its start, a run's age is not known.
+        if (started_ns := state.run.started_ns) is None:
+            return ()
+        return self._spend(state, round((seen.time_ns - started_ns) / 1e9, 3), seen.turn)

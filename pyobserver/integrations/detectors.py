@@ -22,11 +22,12 @@ from pyobserver import (
     to_json_value,
 )
 from pyobserver.integrations._run_watcher import (
-    ENDINGS,
+    BOUNDARIES,
     RunWatcher,
     check_fraction,
     check_whole_number,
 )
+from pyobserver.runs import CallState, RunState
 
 __all__ = ["ConvergenceDetector", "LoopDetector", "text_similarity"]
 
@@ -40,7 +41,6 @@ class _RecentCalls:
     recent: deque[tuple[str, bytes]]
     # For each length of cycle, how many calls in a row were the same as the call one cycle before.
     streaks: Counter[int] = field(default_factory=Counter)
-    announced: set[str] = field(default_factory=set)
 
 
 class LoopDetector(RunWatcher[_RecentCalls]):
@@ -50,7 +50,11 @@ class LoopDetector(RunWatcher[_RecentCalls]):
     streak is reported once, to `host`, and `pattern` names its tools.
     """
 
-    only_kinds = (EventKind.TOOL_RECEIVED, EventKind.TOOL_CALL, *ENDINGS)
+    only_kinds = (
+        *(EventKind.TOOL_RECEIVED, EventKind.TOOL_CALL),
+        *(EventKind.GATE_DECISION, EventKind.TOOL_RESULT, *BOUNDARIES),
+    )
+    _folded = frozenset(only_kinds) - {EventKind.TURN_START}
 
     def __init__(self, host: ObserverHost, repetitions: int = 3, *, max_cycle: int = 8) -> None:
         super().__init__(host)
@@ -59,22 +63,23 @@ class LoopDetector(RunWatcher[_RecentCalls]):
         self._repetitions = repetitions
         self._max_cycle = max_cycle
 
-    def _new_state(self, seen: ObservedEvent) -> _RecentCalls:
+    def _new_state(self, run: RunState, seen: ObservedEvent) -> _RecentCalls:
         return _RecentCalls(deque(maxlen=self._max_cycle))
 
-    def _conclude(self, state: _RecentCalls, seen: ObservedEvent) -> Iterator[LoopDetectedContext]:
-        # A loop may report a call when it is asked for, when it is run, or both.
+    def _conclude(
+        self, state: _RecentCalls, seen: ObservedEvent, call: CallState | None
+    ) -> Iterator[LoopDetectedContext]:
+        # A loop may report a call when it is asked for, when it is run, or both. The first counts.
         event = seen.event
-        if isinstance(event, ToolCallReceivedContext):
-            state.announced.add(event.call_id)
-        elif not isinstance(event, ToolPreContext) or event.call_id in state.announced:
+        if not call or call.note or not isinstance(event, ToolCallReceivedContext | ToolPreContext):
             return
+        call.note = True
         text = json.dumps(to_json_value(event.input), sort_keys=True)
-        call = event.tool, hashlib.sha256(text.encode()).digest()
+        latest = event.tool, hashlib.sha256(text.encode()).digest()
         streaks = state.streaks
         for length, earlier in enumerate(reversed(state.recent), 1):
-            streaks[length] = streaks[length] + 1 if earlier == call else 0
-        state.recent.append(call)
+            streaks[length] = streaks[length] + 1 if earlier == latest else 0
+        state.recent.append(latest)
         for length, streak in streaks.items():
             if streak == length * (self._repetitions - 1) and not _repeats_shorter(streaks, length):
                 pattern = " -> ".join(tool for tool, _ in list(state.recent)[-length:])
@@ -114,7 +119,7 @@ class ConvergenceDetector(RunWatcher[_Replies]):
     that failed, are passed over. Each streak is reported once, to `host`, with `action`.
     """
 
-    only_kinds = (EventKind.RESPONSE, *ENDINGS)
+    only_kinds = (EventKind.RESPONSE, *BOUNDARIES)
     _shares_state = False  # or a slow `similarity` would hold up other runs
 
     def __init__(
@@ -136,11 +141,11 @@ class ConvergenceDetector(RunWatcher[_Replies]):
         self._similarity = similarity
         self._action = action
 
-    def _new_state(self, seen: ObservedEvent) -> _Replies:
+    def _new_state(self, run: RunState, seen: ObservedEvent) -> _Replies:
         return _Replies()
 
     def _conclude(
-        self, state: _Replies, seen: ObservedEvent
+        self, state: _Replies, seen: ObservedEvent, call: CallState | None
     ) -> Iterator[ConvergenceDetectedContext]:
         reply = seen.event
         if not isinstance(reply, ResponseContext) or not reply.text.strip():

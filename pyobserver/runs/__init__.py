@@ -4,11 +4,12 @@ from pyobserver.runs.calls import CallState
 from pyobserver.runs.prices import Prices
 from pyobserver.runs.reading import RunFilter, read_runs
 from pyobserver.runs.state import RunState
-from pyobserver.runs.tracker import RunTracker
+from pyobserver.runs.tracker import MAX_OPEN_RUNS, RunTracker
 from pyobserver.runs.turns import TurnState
-from pyobserver.runs.usage import Usage
+from pyobserver.runs.usage import Usage, as_amount, sum_costs
 
 __all__ = [
+    "MAX_OPEN_RUNS",
     "CallState",
     "Prices",
     "RunFilter",
@@ -16,5 +17,7 @@ __all__ = [
     "RunTracker",
     "TurnState",
     "Usage",
+    "as_amount",
     "read_runs",
+    "sum_costs",
 ]

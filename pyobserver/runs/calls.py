@@ -46,6 +46,7 @@ class CallState:
     _stages: int = field(default=0, repr=False)
     _latest_ns: int = field(default=0, repr=False)
     _cut_short: str = field(default="", repr=False)
+    _reported_ms: float | None = field(default=None, repr=False)
 
     @property
     def outcome(self) -> str:

@@ -14,7 +14,7 @@ from pyobserver.runs.calls import CallIndex, CallState, Step
 from pyobserver.runs.requests import Request
 from pyobserver.runs.state import RunState
 from pyobserver.runs.turns import TURN_STEPS, Settings, TurnState
-from pyobserver.runs.usage import amount
+from pyobserver.runs.usage import as_amount, elapsed_ms
 
 CALL_STAGES: dict[type, int] = {
     contexts.ToolCallReceivedContext: calls.RECEIVED,
@@ -41,7 +41,8 @@ class Folding:
     def turn(self, run: RunState, index: int) -> TurnState:
         if (turn := run._turns.get(index)) is None:
             if not self._history and len(run._turns) >= _MAX_TURNS:
-                del run._turns[next(iter(run._turns))]
+                run._forgotten = run._forgotten or TurnState(-1, self._settings)
+                run._forgotten._absorb(run._turns.pop(next(iter(run._turns))))
             turn = run._turns.setdefault(index, TurnState(index, self._settings))
         return turn
 
@@ -81,8 +82,11 @@ class Folding:
             # The first result stands, unless it was made up.
             if call.is_error is None or call.stop_reason is not None:
                 call.output = self._keep(shown.output) if self._keep else None
-                call.is_error, call.duration_ms = bool(shown.is_error), amount(shown.duration_ms)
-                call.stop_reason = event.stop_reason
+                call.is_error, call.stop_reason = bool(shown.is_error), event.stop_reason
+                call.duration_ms = call._reported_ms = as_amount(shown.duration_ms)
+                # Where the result is all that was seen, the call began with it.
+                if call.duration_ms is None and call.began_ns != seen.time_ns:
+                    call.duration_ms = elapsed_ms(call.began_ns, seen.time_ns)
         else:
             call = self._join(run, seen, stage, event.input, *names)
             self._take_input(call, shown.input)

@@ -12,7 +12,7 @@ from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 from pyobserver.events.contexts import UsageContext
-from pyobserver.runs.usage import amount
+from pyobserver.runs.usage import as_amount
 
 _FILE_KEYS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
 
@@ -43,32 +43,52 @@ class Prices:
 
         `model` stands in for a `usage` that names none.
         """
-        if usage.cost is not None and (reported := amount(usage.cost)) is not None:
-            return float(reported)
-        given, made = amount(usage.input_tokens), amount(usage.output_tokens)
+        if usage.cost is not None and (reported := reported_cost(usage)) is not None:
+            return reported
+        given, made = as_amount(usage.input_tokens), as_amount(usage.output_tokens)
         if given is None or made is None or not (model := str(usage.model or model).lower()):
             return None
         if (rates := self._own.get(model)) is None:
             if (listed := _listed(model, str(usage.provider or ""))) is None:
                 return None
             rates = listed(int(given), time_ns)
-        cached = amount(usage.cached_input_tokens) or 0
-        written = amount(usage.cache_write_tokens) or 0
+        cached = as_amount(usage.cached_input_tokens) or 0
+        written = as_amount(usage.cache_write_tokens) or 0
         if rates is None or cached + written > given:
             return None
-        thought = min(amount(usage.reasoning_tokens) or 0, made)
+        thought = min(as_amount(usage.reasoning_tokens) or 0, made)
         cost = rates.call + given * rates.input + made * rates.output + cached * rates.cached
         return round(cost + written * rates.cache_write + thought * rates.reasoning, 12)
 
 
+def reported_cost(usage: UsageContext) -> float | None:
+    return None if (cost := as_amount(usage.cost)) is None else float(cost)
+
+
 def _read_file(path: str) -> dict[str, _Rates]:
+    clashes: list[tuple[str, str]] = []
+
+    def as_dict(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        names: dict[str, str] = {}
+        for name, _ in pairs:
+            if name.lower() in names:
+                clashes.append((names[name.lower()], name))
+            names[name.lower()] = name
+        return dict(pairs)
+
     with open(path, "rb") as file:
         try:
-            models = json.loads(file.read())
+            models = json.loads(file.read(), object_pairs_hook=as_dict)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"the prices in {path} are no JSON: {error}") from None
     if not isinstance(models, dict):
         raise ValueError(f"the prices in {path} must be an object, with a key for each model")
+    if clashes:
+        first, second = clashes[0]
+        raise ValueError(
+            f"the prices in {path} have both {first!r} and {second!r}: "
+            "keep one, since names match in any case"
+        )
     return {name.lower(): _own_rates(one, f"{name!r} in {path}") for name, one in models.items()}
 
 
@@ -78,7 +98,7 @@ def _own_rates(prices: object, whose: str) -> _Rates:
     for key, value in prices.items():
         if key not in _FILE_KEYS:
             raise ValueError(f"the price of {whose} has {key!r}, none of {', '.join(_FILE_KEYS)}")
-        if amount(value) is None:
+        if as_amount(value) is None:
             raise ValueError(f"{key} of {whose} must be a number of dollars, not {value!r:.40}")
     filled: dict[str, Any] = dict.fromkeys(_FILE_KEYS, prices["input_mtok"]) | prices
     given, made, cached, written = (filled[key] / 1e6 for key in _FILE_KEYS)

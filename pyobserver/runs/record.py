@@ -27,7 +27,9 @@ def record_of(run: RunState, show: Show) -> Record:
         **_fields(run, "session_id", "parent_run_id", "metadata"),
         "started_at": None if run.started_ns is None else format_time(run.started_ns),
         "ended_at": None if run.ended_ns is None else format_time(run.ended_ns),
-        **_fields(run, "outcome", "error", "stop_reason", "duration_ms", "total_turns"),
+        **_fields(run, "outcome", "error", "stop_reason"),
+        "duration_ms": run._reported_ms,
+        "total_turns": run.total_turns,
         "usage": run.usage.to_record(),
         "missed": run.missed,
         "turns": [_turn(turn, show) for turn in run.turns],
@@ -39,11 +41,12 @@ def full_record(run: RunState) -> Record:
     """With the keys that are worked out on reading."""
     record = record_of(run, lambda first, text: text) | _fields(run, "cost", "unpriced_calls")
     calls = [call for call in run.calls if call.turn is None]
-    entries = list(record["tool_calls"])
+    entries, earlier = list(record["tool_calls"]), None
     for turn, entry in zip(run.turns, record["turns"], strict=True):
         entry |= _fields(turn, "text", "thinking", "model", "failed_attempts", "first_token_ms")
         entry |= _fields(turn, "cost", "unpriced_calls") | {"request": None}
-        if request := turn.request:
+        if turn._requests:
+            request, earlier = turn._requests[-1].since(earlier), turn._requests[-1]
             parts = _fields(request, "model", "system", "messages", "tools", "params", "kept")
             entry["request"] = parts | {"incomplete": turn.request_is_incomplete}
         calls += turn.calls
@@ -62,7 +65,7 @@ def _turn(turn: TurnState, show: Show) -> Record:
         "usage": turn.usage.to_record(),
         **_fields(turn, "success", "error"),
         "stop_reason": turn._end_reason,
-        "duration_ms": turn.duration_ms,
+        "duration_ms": turn._reported_ms,
     }
 
 
@@ -73,5 +76,6 @@ def _call(call: CallState) -> Record:
         "verdict": decisions[-1]["verdict"] if decisions else None,
         "decisions": decisions,
         "finished": bool(call._stages & FINISHED),
-        **_fields(call, "output", "is_error", "duration_ms"),
+        **_fields(call, "output", "is_error"),
+        "duration_ms": call._reported_ms,
     }

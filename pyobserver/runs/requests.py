@@ -57,14 +57,26 @@ class Request:
 
     def whole(self) -> RequestContext:
         """As far as it is known. It keeps its `kept` if those messages are not."""
-        if self._base is None:
-            return self._event
+        return self._event if self._base is None else self._after(None)
+
+    def since(self, earlier: Request | None) -> RequestContext:
+        """Without what `earlier` has said already, as if no request had come between the two."""
+        if earlier is None:
+            return self.whole()
+        same = (
+            name
+            for name in ("system", "tools")
+            if getattr(self._event, name) is getattr(earlier._event, name)
+        )
+        return self._after(earlier).__replace__(**dict.fromkeys(same))
+
+    def _after(self, earlier: Request | None) -> RequestContext:
         pieces, wanted = [], self._length
         request: Request | None = self
-        while request is not None and wanted:
+        while request is not None and request is not earlier and wanted:
             if wanted > (kept := request._event.kept):
                 pieces.append(request._event.messages[: wanted - kept])
                 wanted = kept
             request = request._base
         messages = [message for piece in reversed(pieces) for message in piece]
-        return self._event.__replace__(messages=messages, kept=0)
+        return self._event.__replace__(messages=messages, kept=wanted)

@@ -6,21 +6,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pyobserver.events import jsontext
-from pyobserver.events.contexts import RunEndContext
+from pyobserver.events.contexts import RunEndContext, TurnEndContext
 from pyobserver.host.handles import CANCELLED
 from pyobserver.runs.calls import CallIndex, CallState
 from pyobserver.runs.record import full_record
 from pyobserver.runs.requests import Request
 from pyobserver.runs.turns import TurnState
-from pyobserver.runs.usage import Usage, total_cost
+from pyobserver.runs.usage import Usage, sum_costs
 
 OUTCOMES = ("running", "success", "failure", "cancelled", "lost")
 
 
 @dataclass(eq=False, slots=True)
-class Producer:
+class ProducerState:
     """`is_whole` says that none of its events has gone unseen."""
 
+    name: str
     is_whole: bool
     missed: int = 0
 
@@ -50,6 +51,9 @@ class RunState:
     note: Any = field(default=None, repr=False)
     was_given_up: bool = field(default=False, repr=False)
     _turns: dict[int, TurnState] = field(default_factory=dict, repr=False)
+    # The sums of the turns that a tracker without history has let go.
+    _forgotten: TurnState | None = field(default=None, repr=False)
+    _reported_ms: float | None = field(default=None, repr=False)
     _index: CallIndex | None = field(default=None, repr=False)
     _request: Request | None = field(default=None, repr=False)
     _trim_at: int = field(default=0, repr=False)
@@ -57,17 +61,20 @@ class RunState:
     # Its start is still to come from another producer, since its own cannot have sent one.
     _awaits_start: bool = field(default=False, repr=False)
     # What each of its producers had lost before the run, and the total once it has ended.
-    _missed_before: dict[Producer, int] = field(default_factory=dict, repr=False)
+    _missed_before: dict[ProducerState, int] = field(default_factory=dict, repr=False)
     _missed: int = field(default=0, repr=False)
 
     @property
     def turns(self) -> list[TurnState]:
         return [turn for _, turn in sorted(self._turns.items())]
 
+    def _summands(self) -> list[TurnState]:
+        return [*self._turns.values(), *filter(None, [self._forgotten])]
+
     @property
     def usage(self) -> Usage:
         total = Usage()
-        for turn in self.turns:
+        for turn in self._summands():
             total.add(turn.usage)
         return total
 
@@ -80,20 +87,24 @@ class RunState:
     @property
     def cost(self) -> float | None:
         """In US dollars, of the model calls that can be priced. None if none can."""
-        return total_cost(turn.cost for turn in self.turns)
+        return sum_costs(turn.cost for turn in self._summands())
 
     @property
     def unpriced_calls(self) -> int:
         """The model calls that `cost` leaves out, for want of a price or of their usage."""
-        return sum(turn.unpriced_calls for turn in self.turns)
+        return sum(turn.unpriced_calls for turn in self._summands())
+
+    @property
+    def calls_without_usage(self) -> int:
+        return sum(turn.calls_without_usage for turn in self._summands())
 
     def to_json(self) -> str:
         """Its record in `trajectory.jsonl`, on one line, with cost, requests and outcomes too."""
         return jsontext.dumps(full_record(self)).decode()
 
     @staticmethod
-    def outcome_of(end: RunEndContext) -> str:
-        """What a `run.end` means. Only a `RunFeed` makes one that says `lost`."""
+    def outcome_of(end: RunEndContext | TurnEndContext) -> str:
+        """What the end of a run or a turn means. Only a `RunFeed` makes one that says `lost`."""
         if end.success:
             return "success"
         return end.stop_reason if end.stop_reason in (CANCELLED, "lost") else "failure"

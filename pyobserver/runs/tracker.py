@@ -16,15 +16,18 @@ from pyobserver.runs.calls import CallState
 from pyobserver.runs.ends import REMEMBERED_ENDS, RecentEnds
 from pyobserver.runs.folding import CALL_STAGES, Folding, trim_calls
 from pyobserver.runs.prices import Prices
-from pyobserver.runs.state import Producer, RunState
+from pyobserver.runs.state import ProducerState, RunState
 from pyobserver.runs.turns import TURN_STEPS, Keep, Settings, TurnState
-from pyobserver.runs.usage import amount
+from pyobserver.runs.usage import as_amount, elapsed_ms
 
 _DELTAS = {contexts.TextDeltaContext: "text", contexts.ThinkingDeltaContext: "thinking"}
 FOLDED = frozenset(
     {*_DELTAS, *TURN_STEPS, *CALL_STAGES, contexts.RunStartContext, contexts.RunEndContext}
 )
+MAX_OPEN_RUNS = 100_000
+"""The `max_open` of our own trackers. Behind a hub or a queue, the end of a run can be missed."""
 _MAX_IDLE_PRODUCERS = 10_000
+_CLOSED = "ProducerClosed: its producer was gone before the run ended"
 _CALLS_KEPT_AFTER_THE_END = 16
 
 
@@ -49,9 +52,10 @@ class RunTracker(EventObserver):
         if max_open is not None and max_open < 1:
             raise ValueError(f"max_open must be at least 1, not {max_open}")
         self._on_end, self._max_open = on_end, max_open
-        self._settings = Settings(keep, history, prices or Prices())
+        self._settings = Settings(keep, history, prices or (Prices() if history else None))
         self._folding = Folding(self._settings, on_call)
         self._keeps_deltas = history and keep is not None
+        # A `HookedTracker` sets these.
         self._on_open: Callable[[RunState], object] | None = None
         self._show: Callable[[RunState, ObservedEvent], Any] | None = None
         self.open: collections.OrderedDict[str, RunState] = collections.OrderedDict()
@@ -64,9 +68,10 @@ class RunTracker(EventObserver):
         self._is_crowded = False
         self._ends = RecentEnds()
         self._outside: dict[str | tuple[str], RunState] = collections.OrderedDict()
-        self._producers: dict[str, Producer] = {}
+        self._producers: dict[str, ProducerState] = {}
+        self._runs_by_producer: dict[str, dict[RunState, None]] = {}
         # It has the losses of which nobody has said whose they are.
-        self._anyone, self._announced = Producer(False), 0
+        self._anyone, self._announced = ProducerState("", False), 0
         self._missed_checked = 0
         self._absent: tuple[list[RunState], Callable[[], bool]] | None = None
 
@@ -81,7 +86,7 @@ class RunTracker(EventObserver):
             self._count_loss(seen)
         if kind is contexts.ProducerLostContext:
             error = f"ProducerLost: process {event.pid} died before the run ended"
-            self._lose_producer(seen.producer, error, has_died=True)
+            self._lose_producer(seen.producer, error, is_final=True)
             return None, None
         run = self.open.get(event.run_id)
         if kind is contexts.RunStartContext and event.run_id:
@@ -95,8 +100,8 @@ class RunTracker(EventObserver):
             self.open.move_to_end(run.id)
         if name := _DELTAS.get(kind):
             turn = run._turns.get(event.turn) or folding.turn(run, event.turn)
-            if turn._asked:
-                turn._time_first_token(seen.time_ns)
+            if not turn._is_streaming:
+                turn._begin_streaming(seen.time_ns)
             if self._keeps_deltas:
                 deltas = turn._streamed.get(name) or turn._streamed.setdefault(name, (seen, []))
                 deltas[1].append(event.delta)
@@ -110,8 +115,12 @@ class RunTracker(EventObserver):
             return run, folding.add_to_call(run, seen, shown)
         if self.open.get(run.id) is run:
             run.error, run.stop_reason, run.ended_ns = shown.error, shown.stop_reason, seen.time_ns
-            run.duration_ms, run.total_turns = amount(shown.duration_ms), shown.total_turns
-            self._end(run, RunState.outcome_of(event))
+            run.duration_ms = run._reported_ms = as_amount(shown.duration_ms)
+            run.total_turns, outcome = shown.total_turns, RunState.outcome_of(event)
+            # The end of a lost run was made up, at whatever time that was noticed.
+            if run.duration_ms is None and outcome != "lost":
+                run.duration_ms = elapsed_ms(run.started_ns, seen.time_ns)
+            self._end(run, outcome)
         return run, None
 
     def _start(self, seen: ObservedEvent, run: RunState | None) -> RunState:
@@ -121,8 +130,10 @@ class RunTracker(EventObserver):
         ):
             self.lose(run, "Restarted: its id started again before the run ended")
             run = None
-        run = run or self._open(seen)
-        self._watch(run, seen)
+        if run is None:
+            run = self._open(seen)
+        else:
+            self._watch(run, seen)
         shown: Any = self._show(run, seen) if self._show else seen.event
         run.producer, run.started_ns, run._awaits_start = seen.producer, seen.time_ns, False
         run.session_id, run.parent_run_id = shown.session_id, shown.parent_run_id
@@ -135,13 +146,12 @@ class RunTracker(EventObserver):
         run_id, is_turn_start = seen.run_id, type(seen.event) is contexts.TurnStartContext
         key = run_id or (seen.producer,)
         if run_id and (is_turn_start or key not in self._outside):
-            ended_ns, is_whole = self._ends.time_ns(run_id), self._producer(seen).is_whole
+            ended_ns, is_whole = self._ended_ns(run_id), self._producer(seen).is_whole
             # A turn after the end shows a new run of that id, whose start went unseen.
             is_new = is_turn_start and (seen.turn == 0 or not is_whole)
             if ended_ns is None or (is_new and ended_ns < seen.time_ns):
                 run = self._open(seen)
                 run._awaits_start = is_whole
-                self._watch(run, seen)
                 run._missed += seen.missed
                 return run
         if self._settings.history:
@@ -149,6 +159,9 @@ class RunTracker(EventObserver):
         return self._outside.get(key) or self._set_aside(
             key, RunState(run_id, seen.producer, seen.time_ns, "lost" if run_id else "running")
         )
+
+    def _ended_ns(self, run_id: str) -> int | None:
+        return self._ends.time_ns(run_id)
 
     def _set_aside(self, key: str | tuple[str], run: RunState) -> RunState:
         self._outside[key] = run
@@ -169,7 +182,10 @@ class RunTracker(EventObserver):
         self._outside.pop(seen.run_id, None)
         run = RunState(seen.run_id, seen.producer, seen.time_ns)
         run._missed_before[self._anyone] = self._anyone.missed
-        run = self.open.setdefault(run.id, run)
+        self._watch(run, seen)
+        if (rival := self.open.setdefault(run.id, run)) is not run:
+            self._unwatch(run)
+            run = rival
         if self._on_open is not None:
             self._on_open(run)
         return run
@@ -177,30 +193,43 @@ class RunTracker(EventObserver):
     def _watch(self, run: RunState, seen: ObservedEvent) -> None:
         """Count the further losses of the event's producer as the run's."""
         producer = self._producer(seen)
-        run._missed_before.setdefault(producer, producer.missed)
+        if producer not in run._missed_before:
+            run._missed_before[producer] = producer.missed
+            self._runs_by_producer.setdefault(producer.name, {})[run] = None
 
-    def _producer(self, seen: ObservedEvent) -> Producer:
+    def _unwatch(self, run: RunState) -> None:
+        producers, run._missed_before = run._missed_before, {}
+        for producer in list(producers):
+            if runs := self._runs_by_producer.get(producer.name):
+                runs.pop(run, None)
+                if not runs:
+                    self._runs_by_producer.pop(producer.name, None)
+
+    def runs_of(self, producer: str) -> list[RunState]:
+        """The open runs in which that producer has had an event."""
+        runs = list(self._runs_by_producer.get(producer, ()))
+        return [run for run in runs if self.open.get(run.id) is run]
+
+    def touch(self, run: RunState) -> None:
+        """Tell of an event of an open run that you do not add, so that it is not silent."""
+        if self._is_crowded and run.id in self.open:
+            self.open.move_to_end(run.id)
+
+    def _producer(self, seen: ObservedEvent) -> ProducerState:
         if (producer := self._producers.get(seen.producer)) is None:
             if len(self._producers) > _MAX_IDLE_PRODUCERS + len(self.open):
                 busy = {run.producer for run in list(self.open.values())}
                 self._producers = {
                     name: self._producers[name] for name in busy & {*self._producers}
                 }
-            producer = self._producers.setdefault(seen.producer, Producer(seen.seq == 1))
+            producer = ProducerState(seen.producer, seen.seq == 1)
+            producer = self._producers.setdefault(seen.producer, producer)
         return producer
 
     def on_missed(self, count: int, /) -> None:
         self._anyone.missed += count
         self._announced = count
         self._settings.losses += 1
-
-    def _count_missed(self, run: RunState) -> None:
-        """Count one event of an open run that could not be folded."""
-        run._missed += 1
-        self._settings.losses += 1
-
-    def _has_ended(self, run_id: str) -> bool:
-        return self._ends.time_ns(run_id) is not None
 
     def _count_loss(self, seen: ObservedEvent) -> None:
         # `deliver` has just told `on_missed` of the same loss, without saying whose it is.
@@ -211,17 +240,19 @@ class RunTracker(EventObserver):
         self._settings.losses += 1
 
     def on_producer_end(self, producer: str, /) -> None:
-        error = "ProducerClosed: its producer was gone before the run ended"
-        self._lose_producer(producer, error, has_died=False)
+        self._lose_producer(producer, _CLOSED, is_final=False)
 
-    def _lose_producer(self, name: str, error: str, *, has_died: bool) -> None:
-        producer, outside = self._producers.pop(name, None), self._outside.pop((name,), None)
-        for run in [*self.open.values(), *filter(None, [outside])]:
-            if run is outside or producer in run._missed_before:
-                for call in run.calls:
-                    if call.producer == name:
-                        call._cut_short = UNFINISHED
-            if run.producer == name and (has_died or not run._awaits_start):
+    def end_all_of(self, producer: str) -> None:
+        """As `on_producer_end`, and also lose the runs whose start another producer might send."""
+        self._lose_producer(producer, _CLOSED, is_final=True)
+
+    def _lose_producer(self, name: str, error: str, *, is_final: bool) -> None:
+        self._producers.pop(name, None)
+        for run in [*self.runs_of(name), *filter(None, [self._outside.pop((name,), None)])]:
+            for call in run.calls:
+                if call.producer == name:
+                    call._cut_short = UNFINISHED
+            if run.producer == name and (is_final or not run._awaits_start):
                 self.lose(run, error)
 
     def consult(self, reader: EventReader) -> None:
@@ -257,16 +288,25 @@ class RunTracker(EventObserver):
             run.error, run.stop_reason = error, "lost"
             self._end(run, "lost")
 
+    def forget(self, run: RunState) -> None:
+        """Let go of an open run without ending it. A further event of its id opens another."""
+        if self.open.get(run.id) is run:
+            del self.open[run.id]
+            run._missed = run.missed
+            self._unwatch(run)
+
     def _end(self, run: RunState, outcome: str) -> None:
         if self.open.pop(run.id, None) is None:
             return
         run.outcome, run._missed = outcome, run.missed if self._settings.losses else 0
-        run._missed_before = {}
+        self._unwatch(run)
         is_pause = outcome == "success" and run.stop_reason == INTERRUPTED
         for call in run.calls:
             call._cut_short = "waiting" if is_pause else UNFINISHED
         # A run that was only given up may go on, and then its events are not late.
         if not run.was_given_up:
+            for turn in list(run._turns.values()):
+                turn._is_over = True
             self._ends.add(run.id, run.first_ns if run.ended_ns is None else run.ended_ns)
             if run.calls and not self._settings.history:
                 self._set_aside(run.id, run)

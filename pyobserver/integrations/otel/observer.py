@@ -36,9 +36,10 @@ class OpenTelemetryObserver(EventObserver):
     """Makes a span of each run, model call and tool call, with the times of the events.
 
     Without providers it uses the global ones; it never flushes or shuts one down. Prompts, replies
-    and tools' inputs and outputs are left out unless `content` is set. Events do not say who serves
-    the model, so `provider` does, as in "openai". Past `max_open_runs`, the run that has been
-    silent longest is ended as an error, as is every open run at `close`. Threads may share it.
+    and tools' inputs and outputs are left out unless `content` is set. `provider` names who serves the
+    models, as in "openai"; without it, a model call has that of its `usage`. Past `max_open_runs`,
+    the run that has been silent longest is ended as an error, as is every open run at `close`.
+    Threads may share it.
     """
 
     def __init__(
@@ -72,9 +73,9 @@ class OpenTelemetryObserver(EventObserver):
         with self._lock:
             if type(seen.event) is TextDeltaContext and not seen.missed:
                 # A model call's span takes its times from the deltas, and nothing from the fold.
-                runs, run_id = self._runs.open, seen.run_id
-                if (run := runs.get(run_id)) and run.note and run.producer == seen.producer:
-                    runs.move_to_end(run_id)
+                run = self._runs.open.get(seen.run_id)
+                if run and run.note and run.producer == seen.producer:
+                    self._runs.touch(run)
                     run.note.add(seen, None)
                     return
             run, part = self._runs.add(seen)
@@ -111,10 +112,8 @@ class OpenTelemetryObserver(EventObserver):
     def end_all_of(self, producer: str) -> None:
         """As `on_producer_end`, and also end what another producer might yet have taken up."""
         with self._lock:
-            self.on_producer_end(producer)
-            for run in [run for run in self._runs.open.values() if run.producer == producer]:
-                self._runs.lose(run, "ProducerClosed: its producer was gone before the run ended")
-            self._end_runs()
+            self._runs.end_all_of(producer)
+            self._end_producer(producer, 0, END_UNSEEN)
             for run in [run for run in self._strays if run.producer == producer]:
                 self._end_stray(run)
 
@@ -173,11 +172,11 @@ class OpenTelemetryObserver(EventObserver):
             if run.ended_ns is None:
                 spans.end(time_ns, if_lost)
             else:
-                spans.end(run.ended_ns, failure_of(run.outcome == "success", run))
+                spans.end(run.ended_ns, failure_of(run.outcome, run.error))
 
     def _end_producer(self, producer: str, time_ns: int, failure: Failure) -> None:
         self._end_runs(time_ns, failure)
-        for run in (*self._runs.open.values(), *self._strays):
+        for run in (*self._runs.runs_of(producer), *self._strays):
             if run.note:
                 run.note.end_tools(time_ns, failure, producer)
 

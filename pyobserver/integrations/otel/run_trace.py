@@ -11,16 +11,24 @@ from opentelemetry.trace import Span
 import pyobserver
 from pyobserver import ObservedEvent
 from pyobserver.integrations.otel import names, values
+from pyobserver.integrations.otel.chat_span import ChatSpan, Report
 from pyobserver.integrations.otel.instruments import Instruments
-from pyobserver.integrations.otel.model_call import ModelCall, Report
 from pyobserver.integrations.otel.values import Attributes, Failure
 from pyobserver.runs import CallState, RunState
 
 _MAX_OPEN = 1024
 END_UNSEEN = Failure("EndUnseen", "its end never reached the observer")
+# Only fields that are named here are exported, so that a new one cannot leak.
+_PLAIN_FIELDS = frozenset(
+    {
+        *("turn", "attempt", "call_id", "tool", "verdict", "rule", "actor", "surface"),
+        *("args_digest", "tokens_before", "tokens_after", "from_model", "to_model", "budget"),
+        *("used", "limit", "repetitions", "similarity", "action", "effect_id", "family", "layer"),
+        *("name", "error"),
+    }
+)
 # Free text, which may quote a prompt or a tool's input.
-_CONTENT_FIELDS = {"data", "pattern", "reason"}
-_FIELDS_TOLD_ELSEWHERE = {"run_id", "time_ns", "session_id"}
+_CONTENT_FIELDS = frozenset({"data", "pattern", "reason"})
 
 
 class RunTrace:
@@ -31,7 +39,7 @@ class RunTrace:
         self.latest_ns = start_ns
         self._to, self._common = to, common
         self._parent = trace.set_span_in_context(span) if span.get_span_context().is_valid else None
-        self._calls: dict[int | None, ModelCall] = {}
+        self._chats: dict[int | None, ChatSpan] = {}
         self._tools: dict[CallState, Span] = {}
 
     def add(self, seen: ObservedEvent, part: Any) -> None:
@@ -40,16 +48,22 @@ class RunTrace:
             self.latest_ns = time_ns
         match event:
             case pyobserver.TextDeltaContext() | pyobserver.ThinkingDeltaContext():
-                call = self._calls.get(event.turn)
-                if call is None or call.ended_ns is not None:
-                    call = self._next_call(event.turn, time_ns)
-                call.add_delta(event, time_ns, self._to.content)
+                chat = self._chats.get(event.turn)
+                if chat is None or chat.ended_ns is not None:
+                    chat = self._next_chat(event.turn, time_ns)
+                chat.add_delta(event, time_ns, self._to.content)
             case pyobserver.TurnStartContext():
                 query = values.content(event.query) if self._to.content and event.query else ""
-                call = self._next_call(event.turn, time_ns)
-                call.earliest_ns, call.query = time_ns, query
+                chat = self._next_chat(event.turn, time_ns)
+                chat.earliest_ns, chat.query = time_ns, query
+            case pyobserver.RequestContext():
+                chat = self._chats.get(event.turn)
+                if chat is None or chat.ended_ns is not None:
+                    chat = self._next_chat(event.turn, time_ns)
+                chat.name_model(event.model)
             case pyobserver.TurnEndContext():
-                self._end_call(event.turn, time_ns, failure_of(event.success, event))
+                failure = failure_of(RunState.outcome_of(event), event.error)
+                self._end_chat(event.turn, time_ns, failure)
             case pyobserver.AttemptResetContext():
                 self._retry(event.turn, time_ns)
                 self._note(self.span, seen)
@@ -62,42 +76,40 @@ class RunTrace:
                     span.set_attribute(names.VERDICT, values.text(event.verdict))
                 self._note(span or self.span, seen)
             case _ if isinstance(event, Report):
-                call = self._calls.get(event.turn)
-                if call is None or call.has(event):
-                    call = self._next_call(event.turn, time_ns)
-                call.add_report(event, time_ns, self._to.content)
+                chat = self._chats.get(event.turn)
+                if chat is None or chat.has(event):
+                    chat = self._next_chat(event.turn, time_ns)
+                chat.add_report(event, time_ns, self._to.content)
             case _:
                 self._note(self.span, seen)
 
-    def _next_call(self, turn: int | None, time_ns: int) -> ModelCall:
-        before = self._end_call(turn, time_ns, None)
-        if len(self._calls) >= _MAX_OPEN:
-            self._end_call(next(iter(self._calls)), time_ns, END_UNSEEN)
-        call = ModelCall(None)
+    def _next_chat(self, turn: int | None, time_ns: int) -> ChatSpan:
+        before = self._end_chat(turn, time_ns, None)
+        if len(self._chats) >= _MAX_OPEN:
+            self._end_chat(next(iter(self._chats)), time_ns, END_UNSEEN)
+        chat = ChatSpan(None)
         if before is not None:
-            call.earliest_ns, call.query = before.next_earliest_ns or before.latest_ns, before.query
-        self._calls[turn] = call
-        return call
+            chat.earliest_ns, chat.query = before.next_earliest_ns or before.latest_ns, before.query
+        self._chats[turn] = chat
+        return chat
 
     def _retry(self, turn: int, time_ns: int) -> None:
-        call = self._calls.get(turn)
-        if call is not None and call.latest_ns is not None and call.ended_ns is None:
-            call.failure = Failure("AttemptReset", "the call was given up and tried again")
-        self._next_call(turn, time_ns).earliest_ns = time_ns
+        chat = self._chats.get(turn)
+        if chat is not None and chat.latest_ns is not None and chat.ended_ns is None:
+            chat.failure = Failure("AttemptReset", "the call was given up and tried again")
+        self._next_chat(turn, time_ns).earliest_ns = time_ns
 
-    def _end_call(
-        self, turn: int | None, time_ns: int, failure: Failure | None
-    ) -> ModelCall | None:
+    def _end_chat(self, turn: int | None, time_ns: int, failure: Failure | None) -> ChatSpan | None:
         """`failure` is the turn's. It is also the call's, unless that was over before."""
-        if (call := self._calls.pop(turn, None)) is None:
+        if (chat := self._chats.pop(turn, None)) is None:
             return None
-        end_ns = call.ended_ns or call.latest_ns
-        if failure is not None and not call.is_over:
-            call.failure, end_ns = failure, time_ns
+        end_ns = chat.ended_ns or chat.latest_ns
+        if failure is not None and not chat.is_over:
+            chat.failure, end_ns = failure, time_ns
         if end_ns is not None:
             common = self._common | values.attributes({names.TURN: turn})
-            call.write(self._to, self._parent, common, end_ns)
-        return call
+            chat.write(self._to, self._parent, common, end_ns)
+        return chat
 
     def _start_tool(self, tool: CallState, given: object, time_ns: int) -> None:
         # Its span was made when its result was read, which came first.
@@ -105,8 +117,8 @@ class RunTrace:
             return
         if len(self._tools) >= _MAX_OPEN:
             self._close_tool(next(iter(self._tools)), time_ns, END_UNSEEN)
-        if call := self._calls.get(tool.turn):
-            call.has_led_to_tool = True
+        if chat := self._chats.get(tool.turn):
+            chat.has_led_to_tool = True
         attributes = self._common | values.attributes(
             {
                 names.GEN_AI_OPERATION_NAME: names.EXECUTE_TOOL,
@@ -133,8 +145,8 @@ class RunTrace:
             span.set_attribute(names.GEN_AI_TOOL_CALL_RESULT, values.content(event.output))
         failure = Failure.of_tool(event.output, self._to.content) if tool.has_failed else None
         self._close_tool(tool, time_ns, failure)
-        if call := self._calls.get(event.turn):
-            call.tool_ended(time_ns)
+        if chat := self._chats.get(event.turn):
+            chat.tool_ended(time_ns)
 
     def _close_tool(self, tool: CallState, time_ns: int, failure: Failure | None) -> None:
         span, outcome = self._tools.pop(tool), tool.outcome
@@ -149,8 +161,7 @@ class RunTrace:
         fields = {
             one.name: getattr(event, one.name)
             for one in dataclasses.fields(event)
-            if one.name not in _FIELDS_TOLD_ELSEWHERE
-            and (self._to.content or one.name not in _CONTENT_FIELDS)
+            if one.name in _PLAIN_FIELDS or (self._to.content and one.name in _CONTENT_FIELDS)
         }
         data = fields.pop("data", None)
         attributes = values.attributes({f"pyobserver.{key}": fields[key] for key in fields})
@@ -160,7 +171,7 @@ class RunTrace:
 
     def unfinished(self) -> list[object]:
         own = [self] if self.span.is_recording() else []
-        return [*own, *self._calls.values(), *self._tools]
+        return [*own, *self._chats.values(), *self._tools]
 
     def end_tools(self, time_ns: int, failure: Failure, producer: str | None = None) -> None:
         for tool in list(self._tools):
@@ -170,13 +181,11 @@ class RunTrace:
     def end(self, time_ns: int, failure: Failure | None) -> None:
         time_ns = max(time_ns, self.latest_ns)
         self.end_tools(time_ns, failure or END_UNSEEN)
-        for turn in list(self._calls):
-            self._end_call(turn, time_ns, failure)
+        for turn in list(self._chats):
+            self._end_chat(turn, time_ns, failure)
         values.end_span(self.span, time_ns, failure)
 
 
-def failure_of(success: bool, end: RunState | pyobserver.TurnEndContext) -> Failure | None:
+def failure_of(outcome: str, error: str | None) -> Failure | None:
     """Being cancelled is no error."""
-    if success or (end.stop_reason == "cancelled" and not end.error):
-        return None
-    return Failure.of(end.error)
+    return None if outcome in ("success", "cancelled") else Failure.of(error)

@@ -11,11 +11,14 @@ from opentelemetry.trace import Span, StatusCode
 
 from pyobserver import ToolCall, to_json_value
 from pyobserver.integrations.otel import names
+from pyobserver.runs import as_amount
 
 NAME_CHARS = 256
 CONTENT_CHARS = 32_768
 _MESSAGE_CHARS = 1024
 _MAX_TOOL_CALLS = 128
+# In nanoseconds, a longer time would not fit the 64 bits of a span's.
+_LONGEST_MS = 1e12
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TYPE_NAME = re.compile(r"([A-Za-z_][\w.]{0,63}):", re.ASCII)
 # A tool's output is content, so a word of it passes for a type only if it clearly is one.
@@ -31,12 +34,12 @@ def text(value: object, limit: int = NAME_CHARS) -> str:
 
 
 def count(value: object) -> int | None:
-    return value if isinstance(value, int) and 0 <= value < 2**63 else None
+    return value if type(value) is int and as_amount(value) is not None else None
 
 
 def nanoseconds(milliseconds: object) -> int | None:
-    is_time = isinstance(milliseconds, int | float) and 0 <= milliseconds < 1e12
-    return round(milliseconds * 1e6) if is_time else None  # type: ignore[operator]
+    known = as_amount(milliseconds)
+    return round(known * 1e6) if known is not None and known < _LONGEST_MS else None
 
 
 def attributes(values: Mapping[str, object]) -> Attributes:

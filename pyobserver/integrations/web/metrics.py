@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 
 import pyobserver as po
 from pyobserver.integrations.web.stream import EventStream
-from pyobserver.runs import CallState, RunState, RunTracker, TurnState
+from pyobserver.runs import MAX_OPEN_RUNS, CallState, RunState, RunTracker, TurnState, as_amount
 
 _Metric = TypeVar("_Metric", Counter, Histogram)
 
@@ -21,9 +21,7 @@ _MAX_VALUES = 50
 _MAX_LABEL_CHARS = 100
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 _KINDS = frozenset(kind.value for kind in po.EventKind)
-# No metric depends on their run or turn.
-_PASSED_OVER = {po.ThinkingDeltaContext, po.TurnEndContext}
-_MAX_OPEN_RUNS = 50_000
+_DELTAS = (po.TextDeltaContext, po.ThinkingDeltaContext)
 _TOKEN_TYPES = ("input", "output", "cached_input", "cache_write", "reasoning")
 
 
@@ -43,19 +41,14 @@ class _Label:
         return text if text in self._values else "other"
 
 
-def _is_amount(value: Any) -> bool:
-    """A ledger may hold anything where a number belongs, and one NaN would spoil a sum for good."""
-    return type(value) in (int, float) and 0 <= value < 2**63
-
-
 def _remembering(metric: _Metric) -> _Metric:
     """Finding a series by its labels costs more than counting in it, and they are few."""
     metric.labels = functools.cache(metric.labels)  # type: ignore[method-assign]
     return metric
 
 
-def _observe_ms(histogram: Histogram, label: str | None, milliseconds: Any) -> None:
-    if _is_amount(milliseconds):
+def _observe_ms(histogram: Histogram, label: str | None, milliseconds: float | None) -> None:
+    if milliseconds is not None:
         (histogram if label is None else histogram.labels(label)).observe(milliseconds / 1000)
 
 
@@ -83,10 +76,13 @@ class Metrics:
         self._first_s = seconds("first_token", "Time to a reply's first token.", "model")
         self._call_s = seconds("model_call_duration", "Length of a model call.", "model")
         self._tool_s = seconds("tool_duration", "Length of a tool call.", "tool")
-        self._tracker = RunTracker(self._on_end, keep=None, history=False, max_open=_MAX_OPEN_RUNS)
+        self._tracker = RunTracker(self._on_end, keep=None, history=False, max_open=MAX_OPEN_RUNS)
+        # For each run whose latest event was a delta, its turn. Further deltas tell the fold nothing.
+        self._streaming: dict[str, int] = {}
         self._handlers: dict[type, Callable[[Any, Any], None]] = {
             po.StreamContext: self._on_stream_success,
             po.StreamFailureContext: self._on_stream_failure,
+            po.TurnEndContext: lambda _, turn: self._count_first_token(turn),
             po.UsageContext: self._on_usage,
             po.ToolPostContext: self._on_tool_post,
             po.GateDecisionContext: self._on_gate_decision,
@@ -97,30 +93,56 @@ class Metrics:
         self.registry.register(_StreamCollector(stream))
 
     def add(self, batch: list[po.ObservedEvent]) -> None:
-        text = po.TextDeltaContext
-        others = [seen for seen in batch if type(seen.event) is not text or seen.missed]
-        # Nobody published an event whose seq is 0: a reader made it.
-        kinds = collections.Counter([seen.kind for seen in others if seen.seq])
-        kinds[text.kind] += len(batch) - len(others)
+        text, streaming = po.TextDeltaContext, self._streaming
+        kinds: collections.Counter[str] = collections.Counter()
+        turn_of, others = streaming.get, 0
+        for seen in batch:
+            event: Any = seen.event
+            if type(event) is text and turn_of(event.run_id) == event.turn and not seen.missed:
+                continue
+            others += 1
+            # Nobody published an event whose seq is 0: a reader made it.
+            if seen.seq:
+                kinds[event.kind] += 1
+            self._fold(seen)
+        kinds[text.kind] += len(batch) - others
         for kind, count in (+kinds).items():
             self._events.labels(str(kind) if kind in _KINDS else "unknown").inc(count)
-        for seen in others:
-            if type(seen.event) not in _PASSED_OVER or seen.missed:
-                _, part = self._tracker.add(seen)
-                if handler := self._handlers.get(type(seen.event)):
-                    handler(seen.event, part)
+        if len(streaming) > MAX_OPEN_RUNS:
+            streaming.clear()
+
+    def _fold(self, seen: po.ObservedEvent) -> None:
+        event: Any = seen.event
+        kind, run_id = type(event), event.run_id
+        if kind not in _DELTAS:
+            self._streaming.pop(run_id, None)
+        elif self._streaming.get(run_id) == event.turn and not seen.missed:
+            return
+        elif run_id:
+            self._streaming[run_id] = event.turn
+        # The feed makes an end for each lost run, also for those that this tracker has just lost.
+        if kind is po.RunEndContext and not seen.seq and run_id not in self._tracker.open:
+            return
+        _, part = self._tracker.add(seen)
+        if handler := self._handlers.get(kind):
+            handler(event, part)
 
     def _on_end(self, run: RunState) -> None:
-        # The feed makes an end for each run that is lost, so one that was given up has another.
         if not run.was_given_up:
             self._runs.labels(run.outcome).inc()
             _observe_ms(self._run_s, None, run.duration_ms)
+            for turn in run.turns:
+                self._count_first_token(turn)
+
+    def _count_first_token(self, turn: TurnState) -> None:
+        if (waited_ms := turn.take_first_token_ms()) is not None:
+            _observe_ms(self._first_s, self._model(turn.model), waited_ms)
 
     def _on_stream_success(self, ctx: po.StreamContext, turn: TurnState) -> None:
         model = self._model(turn.model)
         self._calls.labels(model, "success").inc()
-        _observe_ms(self._first_s, model, ctx.first_token_ms)
-        _observe_ms(self._call_s, model, ctx.duration_ms)
+        self._count_first_token(turn)
+        _observe_ms(self._call_s, model, as_amount(ctx.duration_ms))
 
     def _on_stream_failure(self, ctx: po.StreamFailureContext, turn: TurnState) -> None:
         self._calls.labels(self._model(turn.model), "failure").inc()
@@ -128,7 +150,7 @@ class Metrics:
     def _on_usage(self, ctx: po.UsageContext, turn: TurnState) -> None:
         model = self._model(ctx.model or turn.model)
         for name in _TOKEN_TYPES:
-            if _is_amount(count := getattr(ctx, f"{name}_tokens")):
+            if (count := as_amount(getattr(ctx, f"{name}_tokens"))) is not None:
                 self._tokens.labels(model, name).inc(count)
 
     def _on_tool_post(self, ctx: po.ToolPostContext, call: CallState) -> None:

@@ -16,12 +16,11 @@ from pyobserver.ledger.trajectories.redaction import RunRedaction
 from pyobserver.ledger.writing.encoding import Redact, check_redact
 from pyobserver.ledger.writing.record_sink import RecordSink
 from pyobserver.ledger.writing.writer import FileObserver
+from pyobserver.runs.hooked import HookedTracker
 from pyobserver.runs.record import record_of
 from pyobserver.runs.state import RunState
-from pyobserver.runs.tracker import FOLDED, RunTracker
+from pyobserver.runs.tracker import FOLDED, MAX_OPEN_RUNS
 
-# Behind a hub or a queue the end of a run can be lost, and its record must not stay for ever.
-_MAX_OPEN_RUNS = 100_000
 _MAX_EARLY_EVENTS = 100_000
 _NO_START = "neither the start nor the end of their run came"
 
@@ -38,10 +37,10 @@ class TrajectoryObserver(FileObserver):
 
     def __init__(self, directory: str | os.PathLike[str], *, redact: Redact | None = None) -> None:
         self._redact = check_redact(redact)
-        self._runs = RunTracker(self._write, max_open=_MAX_OPEN_RUNS)
-        self._runs._on_open = self._number
-        if redact is not None:
-            self._runs._show = lambda run, seen: self._redaction(run).event(seen, seen.event)
+        show = None if redact is None else self._redacted
+        self._runs = HookedTracker(
+            self._write, on_open=self._number, show=show, max_open=MAX_OPEN_RUNS
+        )
         # The events of each run that has shown neither its start nor that of a turn.
         self._early: dict[RunState, int] = {}
         self._joined_late: set[RunState] = set()
@@ -85,7 +84,7 @@ class TrajectoryObserver(FileObserver):
                 self._leave_out(type(seen.event) in FOLDED, f"{cause} interrupted their folding")
             else:
                 self._number(run)
-                self._runs._count_missed(run)
+                self._runs.count_missed(run)
         for run, number in list(self._due.items()):
             if self._runs.open.get(run.id) is run:
                 continue
@@ -99,12 +98,12 @@ class TrajectoryObserver(FileObserver):
     def _mend_end(self, seen: ObservedEvent, may_try: bool) -> None:
         if (run := self._runs.open.get(seen.run_id)) is not None and not may_try:
             self._number(run)
-            del self._runs.open[run.id]
+            self._runs.forget(run)
         elif may_try and (run is not None or not self._is_known(seen.run_id)):
             self._fold(seen)
 
     def _is_known(self, run_id: str) -> bool:
-        return self._runs._has_ended(run_id) or any(run.id == run_id for run in self._due)
+        return self._runs.has_ended(run_id) or any(run.id == run_id for run in self._due)
 
     def _number(self, run: RunState) -> int:
         return self._due.get(run) or self._due.setdefault(run, next(self._count))
@@ -133,7 +132,7 @@ class TrajectoryObserver(FileObserver):
 
     def _drop_early(self, run: RunState) -> None:
         self._due.pop(run, None)
-        self._runs.open.pop(run.id, None)
+        self._runs.forget(run)
         self._early_events -= (count := self._early.pop(run, 0))
         self._leave_out(count, _NO_START)
 
@@ -141,6 +140,9 @@ class TrajectoryObserver(FileObserver):
         redaction: RunRedaction = run.note or RunRedaction(self._redact, self._sink.warn)
         run.note = redaction
         return redaction
+
+    def _redacted(self, run: RunState, seen: ObservedEvent) -> contexts.LoopEvent:
+        return self._redaction(run).event(seen, seen.event)
 
     def _write(self, run: RunState) -> None:
         number = self._number(run)

@@ -18,13 +18,14 @@ from pyobserver import (
 from pyobserver.integrations.otel import names, values
 from pyobserver.integrations.otel.instruments import Instruments
 from pyobserver.integrations.otel.values import Attributes, Failure
+from pyobserver.runs import as_amount
 
 Ending = StreamContext | StreamFailureContext
 Report = Ending | ResponseContext | UsageContext
 
 
 @dataclass(eq=False)
-class ModelCall:
+class ChatSpan:
     """Its span is made at the end, since the model, the usage and the true start come last.
 
     `earliest_ns` is when its turn began, or when the call or tool before it in that turn ended.
@@ -41,6 +42,7 @@ class ModelCall:
     _duration_ns: int | None = None
     _first_token_ns: int | None = None
     _model: str = ""
+    _provider: str = ""
     _reported: set[str] = field(default_factory=set)
     _details: Attributes = field(default_factory=dict)
     _texts: dict[type, str] = field(default_factory=dict)
@@ -49,6 +51,9 @@ class ModelCall:
     def is_over(self) -> bool:
         """Whether what goes wrong in its turn from now on is not this call's fault."""
         return bool(self._reported) or self.has_led_to_tool
+
+    def name_model(self, model: str) -> None:
+        self._model = values.text(model) if model else self._model
 
     def tool_ended(self, time_ns: int) -> None:
         if self.latest_ns is None:
@@ -71,7 +76,7 @@ class ModelCall:
 
     def add_report(self, report: Report, time_ns: int, content: bool) -> None:
         self._reported.add(_sort_of(report))
-        self._model = values.text(report.model) if report.model else self._model
+        self.name_model(report.model)
         if isinstance(report, UsageContext):
             self.latest_ns = self.latest_ns or time_ns
             self._add_usage(report)
@@ -99,6 +104,9 @@ class ModelCall:
             names.GEN_AI_USAGE_REASONING_OUTPUT_TOKENS: usage.reasoning_tokens,
         }
         self._details |= values.attributes({key: values.count(n) for key, n in counts.items()})
+        self._provider = values.text(usage.provider or "")
+        if (cost := as_amount(usage.cost)) is not None:
+            self._details[names.COST] = float(cost)
 
     def write(
         self, to: Instruments, parent: Context | None, common: Attributes, end_ns: int
@@ -116,7 +124,7 @@ class ModelCall:
         else:
             start_ns = self.first_delta_ns or end_ns
             common = common | {names.START_UNSEEN: True}
-        attributes = common | self._identity(to, self._model) | self._details
+        attributes = common | self._identity(to, self._model, self._provider) | self._details
         if first_token_ns is not None:
             attributes[names.GEN_AI_RESPONSE_TIME_TO_FIRST_CHUNK] = first_token_ns / 1e9
         if self.query:
@@ -136,10 +144,11 @@ class ModelCall:
         self._measure(to, duration_ns, first_token_ns)
 
     @staticmethod
-    def _identity(to: Instruments, model: str) -> Attributes:
+    def _identity(to: Instruments, model: str, provider: str) -> Attributes:
+        is_given = to.provider != names.UNKNOWN
         identity = {
             names.GEN_AI_OPERATION_NAME: names.CHAT,
-            names.GEN_AI_PROVIDER_NAME: to.provider,
+            names.GEN_AI_PROVIDER_NAME: provider if provider and not is_given else to.provider,
         }
         # Events name one model, and back ends differ in which of the two they look for.
         models = {names.GEN_AI_REQUEST_MODEL: model, names.GEN_AI_RESPONSE_MODEL: model}
@@ -148,7 +157,8 @@ class ModelCall:
     def _measure(
         self, to: Instruments, duration_ns: int | None, first_token_ns: int | None
     ) -> None:
-        labels = self._identity(to, self._model and to.label("model", self._model))
+        model = self._model and to.label("model", self._model)
+        labels = self._identity(to, model, self._provider and to.label("provider", self._provider))
         for token_type, key in (
             ("input", names.GEN_AI_USAGE_INPUT_TOKENS),
             ("output", names.GEN_AI_USAGE_OUTPUT_TOKENS),
