@@ -302,7 +302,8 @@ class RunTracker(EventObserver):
         self._unwatch(run)
         is_pause = outcome == "success" and run.stop_reason == INTERRUPTED
         for call in run.calls:
-            call._cut_short = "waiting" if is_pause else UNFINISHED
+            # A call whose producer is gone waits for nothing.
+            call._cut_short = call._cut_short or ("waiting" if is_pause else UNFINISHED)
         # A run that was only given up may go on, and then its events are not late.
         if not run.was_given_up:
             for turn in list(run._turns.values()):

@@ -148,10 +148,11 @@ def test_show_has_requests_decisions_and_sub_agents(cli, store):
     path = store([*begun, *kin, *whole_run("stranger"), end])
     lines = [" ".join(line.split()) for line in cli("show", path, "parent").out.splitlines()]
     wanted = ["system be brief", "user hello", "tool 4", "gate denied (too risky)"]
-    wanted += ["query ask child", "query ask grandchild", "total cost $0.7500, with 2 sub-agents"]
+    wanted += ["query ask child", "query ask grandchild"]
+    wanted += ["total cost $0.7500 (1 model call could not be priced), with 2 sub-agents"]
     assert [line for line in lines if line in wanted] == wanted
     record = cli("show", path, "parent", "--json").json
-    assert record["turns"][1]["request"]["messages"][0] == hello
+    assert record["turns"][1]["request"]["kept"] == 1
     assert [one["run_id"] for one in record["sub_agents"]] == ["child", "grandchild"]
 
 

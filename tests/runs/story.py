@@ -5,12 +5,14 @@ import random
 from dataclasses import dataclass, field
 
 import pyobserver as po
+from pyobserver.events.reader import EventReader
 from tests.cli.helpers import START_NS
 
 ENDS = {
     "success": {"success": True},
     "failure": {"success": False, "error": "Boom: it broke"},
     "cancelled": {"success": False, "stop_reason": "cancelled"},
+    "pause": {"success": True, "stop_reason": "interrupted"},
 }
 
 
@@ -28,11 +30,17 @@ class Run:
     id: str
     producer: str
     outcome: str = "running"
+    parent: str | None = None
     texts: list = field(default_factory=list)
     calls: list = field(default_factory=list)
     tokens: int = 0
     cost: float = 0
     missed: int = 0
+    messages: int = 0
+    # Whether its turn has had a request or a delta that no usage has followed yet.
+    is_unbilled: bool = False
+    unpriced: int = 0
+    has_start: bool = True
     # Its end was missed, so it says no more.
     is_silent: bool = False
 
@@ -41,12 +49,45 @@ class Run:
         return len(self.texts) - 1
 
 
+class StoryReader(EventReader):
+    _source_name, missed, orphaned, cursor = "a story", 1, 0, ""
+
+    def __init__(self, events, closed, alive):
+        self._events, self._closed, self._alive = list(events), [closed], alive
+
+    def _take_batch(self, max_events):
+        batch, self._events = self._events[:max_events], self._events[max_events:]
+        return batch
+
+    def _is_over(self):
+        return not self._events
+
+    def _backlog(self):
+        return lambda: bool(self._events)
+
+    def _pause(self, seconds):
+        pass
+
+    async def _apause(self, seconds):
+        pass
+
+    def close(self):
+        self._events = []
+
+    def take_ended(self):
+        return [self._closed.pop()] if self._closed and not self._events else []
+
+    def open_runs(self, producer):
+        return None if self._events else self._alive
+
+
 class Story:
     def __init__(self, seed, steps=150):
         self.events, self.runs, self._open = [], [], {}
         self._random, self._producers = random.Random(seed), ["1-a", "2-b"]
         self._seq, self._losses = collections.Counter(), collections.Counter()
         acts = [self._speak, self._retry, self._bill, self._next_turn, self._ask, self._refuse]
+        acts += [self._request, self._respond, self._stop, self._delegate]
         acts += [self._call, self._finish] * 3 + [self._end]
         for _ in range(steps):
             talkers = [run for run in self._open.values() if not run.is_silent]
@@ -72,17 +113,30 @@ class Story:
         self.events.append(po.ObservedEvent(event, producer, self._seq[producer], time_ns, missed))
 
     def _close(self, run, outcome):
-        run.outcome = outcome
+        run.outcome = "success" if outcome == "pause" else outcome
+        run.unpriced += run.is_unbilled
         del self._open[run.id]
         for call in run.calls:
             if call.outcome in ("running", "waiting"):
-                call.outcome = "unfinished"
+                call.outcome = "waiting" if outcome == "pause" else "unfinished"
+
+    def reader(self):
+        """Also tells what no event does: one producer has closed, and which runs are open."""
+        closed = self._producers[0]
+        alive = {run.id for run in self._open.values() if not run.is_silent}
+        for run in list(self._open.values()):
+            if run.producer == closed or run.is_silent:
+                self._close(run, "lost")
+        return StoryReader(self.events, closed, alive)
 
     def _start(self):
         is_reused = self.runs and self._chance(0.3)
         run_id = self._random.choice(self.runs).id if is_reused else f"run-{len(self.runs)}"
         run = Run(run_id, self._random.choice(self._producers))
-        self._emit(run, po.RunStartContext(), is_missed=not is_reused and self._chance(0.1))
+        run.has_start = bool(is_reused) or self._chance(0.9)
+        if self._open and not is_reused and run.has_start and self._chance(0.4):
+            run.parent = self._random.choice(list(self._open))
+        self._emit(run, po.RunStartContext(parent_run_id=run.parent), is_missed=not run.has_start)
         if run_id in self._open:
             self._close(self._open[run_id], "lost")
         self._open[run_id] = run
@@ -96,35 +150,79 @@ class Story:
         if not run.is_silent:
             self._close(run, outcome)
 
+    def _tell_of_death(self, producer):
+        time_ns = START_NS + len(self.events) * 10**6
+        self.events.append(po.ObservedEvent(po.ProducerLostContext(1), producer, 0, time_ns))
+
     def _die(self):
         dead = self._producers.pop(0)
         self._producers.append(f"{len(self.events)}-c")
-        time_ns = START_NS + len(self.events) * 10**6
-        self.events.append(po.ObservedEvent(po.ProducerLostContext(1), dead, 0, time_ns))
+        self._tell_of_death(dead)
         for run in [run for run in self._open.values() if run.producer == dead]:
             self._close(run, "lost")
 
     def _next_turn(self, run):
         if run.texts:
             self._emit(run, po.TurnEndContext(run.turn, True))
+        run.unpriced += run.is_unbilled
+        run.is_unbilled = False
         run.texts.append("")
         self._emit(run, po.TurnStartContext(run.turn))
+
+    def _request(self, run):
+        """It has a turn of its own, which ends without a usage."""
+        self._next_turn(run)
+        self._emit(run, po.RequestContext(run.turn, messages=["SECRET"], kept=run.messages))
+        run.messages += 1
+        self._next_turn(run)
+        run.unpriced += 1
+
+    def _respond(self, run):
+        run.calls.append(call := Call(self._fresh_id(), run.turn, "requested"))
+        asked = [po.ToolCall(call.id, "t", {})]
+        self._emit(run, po.ResponseContext(run.turn, "whole", tool_calls=asked))
+        run.texts[-1] = "whole"
+        if self._chance(0.5):
+            self._emit(run, po.ToolPreContext(run.turn, call.id, "t", input={}))
+            call.outcome = "running"
+        if self._chance(0.5):
+            self._bill(run)
+        else:
+            run.is_unbilled = True
+            self._next_turn(run)
+
+    def _delegate(self, run):
+        """A child process runs a tool in its parent's run."""
+        run.calls.append(call := Call(self._fresh_id(), run.turn, "ok", has_result=True))
+        child = Run(run.id, f"{len(self.events)}-child")
+        self._emit(child, po.ToolPreContext(run.turn, call.id, "t"))
+        if self._chance(0.7):
+            self._emit(child, po.ToolPostContext(run.turn, call.id, "t"))
+        else:
+            self._tell_of_death(child.producer)
+            call.outcome, call.has_result = "unfinished", False
 
     def _speak(self, run):
         for letter in self._random.choices("abc", k=4):
             self._emit(run, po.TextDeltaContext(run.turn, letter), is_missed := self._chance(0.1))
             run.texts[-1] += "" if is_missed else letter
+            run.is_unbilled |= not is_missed
 
     def _retry(self, run):
         self._emit(run, po.StreamFailureContext(run.turn, "Overloaded: later"))
         self._emit(run, po.AttemptResetContext(run.turn))
         run.texts[-1] = ""
+        run.unpriced += run.is_unbilled
+        run.is_unbilled = False
 
     def _bill(self, run):
         tokens = self._random.randrange(1, 100)
+        self._emit(run, po.StreamContext(run.turn))
         self._emit(run, po.UsageContext(run.turn, tokens, 1, model="m", cost=tokens / 4))
         run.tokens += tokens
         run.cost += tokens / 4
+        run.is_unbilled = False
+        self._next_turn(run)
 
     def _fresh_id(self):
         return f"unique-{len(self.events)}-{self._random.random()}"
@@ -150,11 +248,14 @@ class Story:
             verdict = "allowed" if call.outcome == "running" else "confirmation_requested"
             self._emit(run, po.GateDecisionContext(run.turn, call.id, "t", verdict))
 
-    def _refuse(self, run):
+    def _stop(self, run):
+        self._refuse(run, "stopped", "stopped")
+
+    def _refuse(self, run, verdict="denied", outcome="refused"):
         # Beside an open call of its id, nothing could tell whose the refusal is.
-        run.calls.append(call := Call(self._fresh_id(), run.turn, "refused", has_result=True))
+        run.calls.append(call := Call(self._fresh_id(), run.turn, outcome, has_result=True))
         self._emit(run, po.ToolPreContext(run.turn, call.id, "t"), is_missed=self._chance(0.2))
-        self._emit(run, po.GateDecisionContext(run.turn, call.id, "t", "denied"))
+        self._emit(run, po.GateDecisionContext(run.turn, call.id, "t", verdict))
         self._emit(run, po.ToolPostContext(run.turn, call.id, "t", is_error=True))
 
     def _finish(self, run):

@@ -1,10 +1,11 @@
+import collections
 import json
 import threading
 
 import pytest
 
 import pyobserver as po
-from pyobserver.runs import RunTracker, folding, read_runs
+from pyobserver.runs import Prices, RunTracker, folding, read_runs
 from tests.cli.helpers import stamped, write_ledger
 from tests.support import wait_until
 
@@ -131,12 +132,86 @@ def test_a_request_is_whole_again():
     assert not any(turn.request.kept or turn.request_is_incomplete for turn in turns)
 
 
+def test_its_json_has_each_message_once():
+    # The second turn asks twice, and a record has only its latest request.
+    again = po.RequestContext(1, messages=["x"], kept=3)
+    record = json.loads(fold(in_run(START, *REQUESTS[:2], again, *REQUESTS[2:])).to_json())
+    requests = [turn["request"] for turn in record["turns"]]
+    assert [(r["kept"], "".join(r["messages"]), r["system"], r["tools"]) for r in requests] == [
+        *((0, "ab", "s", ["t"]), (2, "cx", None, None), (1, "d", "new", None)),
+        *((2, "e", None, None), (0, "z", "s", [])),
+    ]
+
+
 def test_a_request_that_builds_on_a_missed_one_is_incomplete():
     events = in_run(START, *REQUESTS)
     events[3:5] = [events[4].__replace__(missed=1)]
     *_, broken, fresh = fold(events).turns
     assert (broken.request, broken.request_is_incomplete) == (REQUESTS[3], True)
     assert not fresh.request_is_incomplete
+
+
+ASK, DELTA, BILL = (
+    po.RequestContext(0),
+    po.TextDeltaContext(0, "a"),
+    po.UsageContext(0, 1, 1, cost=1),
+)
+FAIL, RETRY = po.StreamFailureContext(0, "Busy: later"), po.AttemptResetContext(0)
+REPLY, TURN_END = po.ResponseContext(0, "a"), po.TurnEndContext(0, True)
+
+
+@pytest.mark.parametrize("history", [True, False])
+@pytest.mark.parametrize(
+    ("events", "unpriced"),
+    [
+        ([ASK, DELTA], 0),
+        ([TURN_END, END], 0),
+        ([ASK, TURN_END], 1),
+        ([ASK, DELTA, TURN_END, END], 1),
+        ([DELTA, po.ProducerLostContext(1)], 1),
+        ([DELTA, FAIL, po.ResponseContext(0, "a", stop_reason="error"), END], 1),
+        ([DELTA, FAIL, REPLY, BILL, END], 0),
+        ([DELTA, FAIL, RETRY, REPLY, BILL, END], 1),
+        ([DELTA, RETRY, DELTA, END], 2),
+        ([ASK, FAIL, RETRY, ASK, DELTA, po.StreamContext(0), REPLY, BILL, END], 0),
+        ([DELTA, BILL, DELTA, END], 0),
+    ],
+)
+def test_a_model_call_without_usage_is_unpriced(events, unpriced, history):
+    assert fold(in_run(START, *events), history=history).unpriced_calls == unpriced
+
+
+def test_without_history_the_totals_cover_every_turn(monkeypatch, tmp_path):
+    monkeypatch.setattr(folding, "_MAX_TURNS", 3)
+    (path := tmp_path / "prices.json").write_text('{"m": {"input_mtok": 1e6, "output_mtok": 0}}')
+    turn = BILL, po.UsageContext(0, 2, 1, model="m"), REPLY, REPLY, REPLY
+    events = in_run(START, *(one.__replace__(turn=n) for n in range(10) for one in turn))
+    for prices, cost, unpriced in (None, 10, 20), (Prices(path), 30, 10):
+        run = fold(events, history=False, prices=prices)
+        assert (len(run.turns), run.usage.input_tokens) == (3, 30)
+        assert (run.cost, run.unpriced_calls) == (cost, unpriced)
+
+
+def test_a_duration_that_nobody_reported_comes_from_the_events():
+    events = [po.TurnStartContext(0), start(), 5, result(), result(call_id="no start")]
+    events += [start("timed"), result(call_id="timed", duration_ms=70), 11, TURN_END, 20, END]
+    run = fold(in_run(START, *events))
+    assert (run.duration_ms, run.turns[0].duration_ms) == (20, 10)
+    assert [call.duration_ms for call in run.calls] == [3, None, 70]
+
+
+def test_a_producers_end_looks_at_its_own_runs_only():
+    class Unlisted(collections.OrderedDict):
+        __iter__ = values = items = None
+
+    tracker = RunTracker((ended := []).append)
+    tracker.open = Unlisted()
+    for name in "abc":
+        po.deliver(stamped(po.RunStartContext(run_id=name), producer=name), tracker)
+    tracker.forget(tracker.open["c"])
+    for name in "bc":
+        tracker.on_producer_end(name)
+    assert ([run.id for run in ended], list(tracker._runs_by_producer)) == (["b"], ["a"])
 
 
 def test_a_childs_early_events_outlast_the_childs_close():

@@ -47,6 +47,7 @@ def test_costs_are_those_of_the_library_for_every_model():
     [
         (usage(model="gpt-4o"), 0.0035),
         (usage(model="openai/gpt-4o"), 0.0035),
+        (usage(model="claude-sonnet-4-5-distill-local"), 0.0045),
         (usage(model="gpt-4o", cost=0.5), 0.5),
         (usage(model="gpt-4o", cost=float("nan")), 0.0035),
         (usage(model="gpt-4o", provider="ollama"), None),
@@ -80,6 +81,7 @@ def test_a_total_has_our_own_models_and_says_what_it_leaves_out(cli, tmp_path, e
     ("text", "cause"),
     [
         ("{", "no JSON"),
+        (json.dumps(OURS | {"OURS": OURS["Ours"]}), "both 'Ours' and 'OURS'"),
         ("[]", "a key for each model"),
         ('{"m": {"input_mtok": 1}}', "output_mtok"),
         ('{"m": {"input_mtok": 1, "output_mtok": "2"}}', "a number of dollars"),

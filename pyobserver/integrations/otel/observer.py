@@ -36,10 +36,10 @@ class OpenTelemetryObserver(EventObserver):
     """Makes a span of each run, model call and tool call, with the times of the events.
 
     Without providers it uses the global ones; it never flushes or shuts one down. Prompts, replies
-    and tools' inputs and outputs are left out unless `content` is set. `provider` names who serves the
-    models, as in "openai"; without it, a model call has that of its `usage`. Past `max_open_runs`,
-    the run that has been silent longest is ended as an error, as is every open run at `close`.
-    Threads may share it.
+    and tools' inputs and outputs are left out unless `content` is set. `provider` names who serves
+    the models, as in "openai"; without it, a model call has that of its `usage`. Past
+    `max_open_runs`, the run that has been silent longest is ended as an error, as is every open
+    run at `close`. Threads may share it.
     """
 
     def __init__(

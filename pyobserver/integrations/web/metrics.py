@@ -77,7 +77,7 @@ class Metrics:
         self._call_s = seconds("model_call_duration", "Length of a model call.", "model")
         self._tool_s = seconds("tool_duration", "Length of a tool call.", "tool")
         self._tracker = RunTracker(self._on_end, keep=None, history=False, max_open=MAX_OPEN_RUNS)
-        # For each run whose latest event was a delta, its turn. Further deltas tell the fold nothing.
+        # The turn of each run whose latest event was a delta. More of them tell the fold nothing.
         self._streaming: dict[str, int] = {}
         self._handlers: dict[type, Callable[[Any, Any], None]] = {
             po.StreamContext: self._on_stream_success,

@@ -1,4 +1,5 @@
 # ruff: noqa: E402
+import dataclasses
 import json
 import math
 
@@ -138,8 +139,10 @@ def test_a_call_that_fails_before_its_first_token_has_a_span():
     assert duration.attributes["error.type"] == "Timeout"
 
 
-def test_a_cancelled_run_is_no_error():
-    [span] = Scene().play(START, p.RunEndContext(False, stop_reason="cancelled")).spans()
+@pytest.mark.parametrize("error", [None, "CancelledError: "])
+def test_a_cancelled_run_is_no_error(error):
+    end = p.RunEndContext(False, error=error, stop_reason="cancelled")
+    [span] = Scene().play(START, end).spans()
     assert (span.status.is_ok, span.attributes[names.STOP_REASON]) == (True, "cancelled")
 
 
@@ -209,3 +212,42 @@ def test_every_kind_and_odd_values_can_be_encoded(content, caplog):
     assert 0 < encoder.encode_spans(scene.spans()).ByteSize() < 100_000
     assert "budget.warn" in [event.name for span in scene.spans() for event in span.events]
     assert caplog.records == []
+
+
+def test_without_content_no_kind_exports_a_prompt_or_a_value():
+    names_and_errors = {"run_id", "session_id", "parent_run_id", "model", "provider", "call_id"}
+    names_and_errors |= {"tool", "verdict", "rule", "actor", "surface", "args_digest", "name"}
+    names_and_errors |= {"from_model", "to_model", "budget", "action", "effect_id", "family"}
+    names_and_errors |= {"layer", "stop_reason", "error", "kind"}
+
+    def marked(event):
+        fields = (one for one in dataclasses.fields(event) if one.name not in names_and_errors)
+        texts = (one for one in fields if not one.type.startswith(("int", "float", "bool")))
+        return event.__replace__(
+            **{one.name: ["SECRET"] if "Sequence" in one.type else "SECRET" for one in texts}
+        )
+
+    def exported(content):
+        scene = Scene(content=content)
+        for event in EVERY_KIND:
+            scene.play(START, TURN, marked(event), END)
+        return "".join(span.to_json() for span in scene.spans())
+
+    assert p.RequestContext in map(type, EVERY_KIND)
+    assert "SECRET" in exported(True)
+    assert "SECRET" not in exported(False)
+
+
+def test_a_request_names_the_model_of_a_call_that_never_answers():
+    failed = p.TurnEndContext(0, False, error="Timeout: slow")
+    scene = Scene().play(START, TURN, p.RequestContext(0, model="m"), failed)
+    assert scene.outline() == [("chat m", 2, 4, "Timeout")]
+
+
+@pytest.mark.parametrize(("given", "shown"), [({}, "groq"), ({"provider": "ours"}, "ours")])
+def test_a_model_call_has_the_provider_and_the_cost_of_its_usage(given, shown):
+    usage = p.UsageContext(0, 1, None, provider="groq", cost=0.25)
+    scene = Scene(**given).play(START, TURN, usage, TURN_END)
+    [span], [tokens] = scene.spans(), scene.points("gen_ai.client.token.usage")
+    assert span.attributes[names.COST] == 0.25
+    assert {one.attributes[names.GEN_AI_PROVIDER_NAME] for one in (span, tokens)} == {shown}

@@ -13,6 +13,7 @@ from pyobserver import (
     RunStartContext,
     ToolCallReceivedContext,
     ToolPreContext,
+    UsageContext,
     deliver,
 )
 from pyobserver.integrations import (
@@ -145,6 +146,47 @@ def test_the_runs_of_a_lost_producer_are_forgotten(host):
     for observer in LoopDetector(host), ConvergenceDetector(host), *budgets:
         deliver(events, observer)
         assert list(observer._runs) == ["2-live"]
+        observer.on_producer_end("2-live")
+        assert not observer._runs
+
+
+@pytest.mark.parametrize("call_id", ["c", ""])
+def test_calls_are_told_apart_as_in_the_fold(call_id, host, log):
+    host.register(LoopDetector(host))
+    with host.run(run_id="loop") as run:
+        run.emit(ToolCallReceivedContext(0, call_id, "t", input={}))
+        for turn in range(3):
+            run.emit(ToolPreContext(turn, call_id, "t", input={}))
+    with host.run(run_id="retried") as run:
+        for _ in range(3):
+            run.emit(ToolCallReceivedContext(0, "c", "t", input={}))
+    assert [(loop.run_id, loop.turn) for loop in log.of(LoopDetectedContext)] == [("loop", 2)]
+
+
+def test_an_id_that_starts_again_is_another_run(host, log):
+    host.register(LoopDetector(host))
+    host.register(ConvergenceDetector(host))
+    for _ in range(3):
+        host.emit(RunStartContext(run_id="r"))
+        host.emit(ToolPreContext(0, "c", "t", run_id="r"))
+        host.emit(ResponseContext(0, "Again.", run_id="r"))
+    assert not {"loop.detected", "convergence.detected"} & set(log.kinds)
+
+
+def test_events_outside_any_run_are_watched_too(host, log):
+    host.register(LoopDetector(host))
+    host.register(TokenBudget(host, 5, warn_at=1))
+    for turn in range(3):
+        host.emit(ToolPreContext(turn, "c", "t"))
+        host.emit(UsageContext(turn, 1, 1))
+    assert (len(log.of(LoopDetectedContext)), warnings(log)) == (1, [("", 6)])
+
+
+def test_a_run_that_is_its_own_parent_counts_once(host, log):
+    host.register(TokenBudget(host, 5, warn_at=1))
+    host.emit(RunStartContext(run_id="r", parent_run_id="r"))
+    host.emit(UsageContext(0, 3, 3, run_id="r"))
+    assert warnings(log) == [("r", 6)]
 
 
 def say(host, *texts):

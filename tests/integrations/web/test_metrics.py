@@ -1,7 +1,10 @@
 import pytest
 
 import pyobserver as po
+from pyobserver.feed.history import History
+from tests.cli.helpers import stamped
 from tests.integrations.web.client import Reply
+from tests.runs.test_fold import in_run
 from tests.support import require, wait_until
 
 
@@ -86,3 +89,34 @@ def test_values_that_are_no_amounts_spoil_no_sum(scrape, host):
     found = scrape()
     assert found["tokens_total", "input", "m"] == 3
     assert found["tool_duration_seconds_sum", "t"] == 0.003
+
+
+def measured(events):
+    """A way to look up a sample, once the events have gone through a feed's history."""
+    require("prometheus_client")
+    require("starlette")
+    from pyobserver.integrations.web.metrics import Metrics
+
+    history, metrics = History(1 << 30, 60), Metrics()
+    history.add(events)
+    metrics.add(history.passed)
+    return lambda name, **labels: metrics.registry.get_sample_value(f"pyobserver_{name}", labels)
+
+
+def test_each_run_of_a_dead_producer_is_lost_once_and_has_no_duration():
+    starts = (po.RunStartContext(run_id=str(number)) for number in range(1100))
+    sample = measured(stamped(*starts, po.ProducerLostContext(1)))
+    assert sample("runs_total", outcome="lost") == 1100
+    assert sample("run_duration_seconds_count") == 0
+
+
+def test_times_that_nobody_reported_come_from_the_events():
+    events = [po.RunStartContext(), po.TurnStartContext(0), 251, po.TextDeltaContext(0, "a")]
+    events += [po.TextDeltaContext(0, "b"), po.StreamContext(0, model="m")]
+    events += [500, po.ToolPreContext(0, "c", "t"), 1000, po.ToolPostContext(0, "c", "t")]
+    events += [po.TurnEndContext(0, True), 2000, po.RunEndContext(True)]
+    sample = measured(in_run(*events))
+    assert sample("first_token_seconds_sum", model="m") == 0.25
+    assert sample("tool_duration_seconds_sum", tool="t") == 0.5
+    assert sample("run_duration_seconds_sum") == 2
+    assert sample("events_total", kind="text.delta") == 2
