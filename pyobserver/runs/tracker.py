@@ -81,16 +81,17 @@ class RunTracker(EventObserver):
     def add(self, seen: ObservedEvent) -> tuple[RunState | None, TurnState | CallState | None]:
         """Fold one event. Returns its run, and its call or else its turn."""
         event: Any = seen.event
-        kind, folding = type(event), self._folding
         if seen.missed:
             self._count_loss(seen)
-        if kind is contexts.ProducerLostContext:
-            error = f"ProducerLost: process {event.pid} died before the run ended"
-            self._lose_producer(seen.producer, error, is_final=True)
-            return None, None
         run = self.open.get(event.run_id)
-        if kind is contexts.RunStartContext and event.run_id:
-            return self._start(seen, run), None
+        # Nearly all events are deltas, so they pass the fewest tests.
+        if (name := _DELTAS.get(kind := type(event))) is None:
+            if kind is contexts.ProducerLostContext:
+                error = f"ProducerLost: process {event.pid} died before the run ended"
+                self._lose_producer(seen.producer, error, is_final=True)
+                return None, None
+            if kind is contexts.RunStartContext and event.run_id:
+                return self._start(seen, run), None
         if run is None:
             if (run := self._place(seen)) is None:
                 return None, None
@@ -98,8 +99,8 @@ class RunTracker(EventObserver):
             self._watch(run, seen)
         elif self._is_crowded and run.id in self.open:
             self.open.move_to_end(run.id)
-        if name := _DELTAS.get(kind):
-            turn = run._turns.get(event.turn) or folding.turn(run, event.turn)
+        if name is not None:
+            turn = run._turns.get(event.turn) or self._folding.turn(run, event.turn)
             if not turn._is_streaming:
                 turn._begin_streaming(seen.time_ns)
             if self._keeps_deltas:
@@ -110,9 +111,9 @@ class RunTracker(EventObserver):
             return run, None
         shown = self._show(run, seen) if self._show else event
         if kind in TURN_STEPS:
-            return run, folding.add_to_turn(run, seen, shown)
+            return run, self._folding.add_to_turn(run, seen, shown)
         if kind in CALL_STAGES:
-            return run, folding.add_to_call(run, seen, shown)
+            return run, self._folding.add_to_call(run, seen, shown)
         if self.open.get(run.id) is run:
             run.error, run.stop_reason, run.ended_ns = shown.error, shown.stop_reason, seen.time_ns
             run.duration_ms = run._reported_ms = as_amount(shown.duration_ms)

@@ -94,18 +94,15 @@ class Metrics:
 
     def add(self, batch: list[po.ObservedEvent]) -> None:
         text, streaming = po.TextDeltaContext, self._streaming
-        kinds: collections.Counter[str] = collections.Counter()
-        turn_of, others = streaming.get, 0
+        turn_of, others = streaming.get, []
         for seen in batch:
             event: Any = seen.event
-            if type(event) is text and turn_of(event.run_id) == event.turn and not seen.missed:
-                continue
-            others += 1
-            # Nobody published an event whose seq is 0: a reader made it.
-            if seen.seq:
-                kinds[event.kind] += 1
-            self._fold(seen)
-        kinds[text.kind] += len(batch) - others
+            if type(event) is not text or turn_of(event.run_id) != event.turn or seen.missed:
+                others.append(seen)
+                self._fold(seen)
+        # Nobody published an event whose seq is 0: a reader made it.
+        kinds = collections.Counter([seen.kind for seen in others if seen.seq])
+        kinds[text.kind] += len(batch) - len(others)
         for kind, count in (+kinds).items():
             self._events.labels(str(kind) if kind in _KINDS else "unknown").inc(count)
         if len(streaming) > MAX_OPEN_RUNS:
