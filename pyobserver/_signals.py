@@ -1,27 +1,69 @@
-"""Tells the exception of a signal handler, which is the application's, from one of ours."""
+"""Leaves signals to the application: its handlers' exceptions pass, and our threads take none."""
 
 from __future__ import annotations
 
+# The wrappers in `signal` make an enum of each number, which is slow and may call a `repr`.
+import _signal  # type: ignore[import-not-found]
 import inspect
-from types import FrameType, TracebackType
+import signal
+from collections.abc import Iterable
+from functools import partial
+from itertools import pairwise
+from types import CodeType, FrameType, TracebackType
+
+_SIGNALS: frozenset[int] = frozenset(_signal.valid_signals())
+# A fault that is blocked kills the process without asking its handler.
+_BLOCKABLE = tuple(_SIGNALS - {signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV})
+
+
+def block_signals() -> None:
+    """Call it first on a thread of ours."""
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, _BLOCKABLE)
+
+
+def signal_mask() -> frozenset[int]:
+    return frozenset(_signal.pthread_sigmask(_signal.SIG_BLOCK, ()))
+
+
+def set_signal_mask(mask: Iterable[int]) -> None:
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
 
 def is_from_handler(error: BaseException) -> bool:
-    """A handler shows in the traceback as a function that was given its caller's frame."""
+    """Whether a frame in its traceback is that of a signal handler."""
     entry = error.__traceback__
     while entry is not None:
-        if _was_given_its_caller(entry.tb_frame):
+        if _is_of_handler(entry.tb_frame):
             return True
         entry = entry.tb_next
     return False
 
 
-def _was_given_its_caller(frame: FrameType) -> bool:
+def _is_of_handler(frame: FrameType) -> bool:
+    """A handler is given a signal's number and then its caller's frame.
+
+    One that has let go of these is known by its code. That alone would not do, since a handler may
+    be taken out before we look, and shares the code of a decorator with other functions.
+    """
     found = inspect.getargvalues(frame)
     arguments = [found.locals.get(name) for name in found.args]
-    if type(rest := found.locals.get(found.varargs or "")) is tuple:
-        arguments += rest
-    return frame.f_back is not None and any(one is frame.f_back for one in arguments)
+    if found.varargs:
+        rest = found.locals.get(found.varargs)
+        arguments += rest if type(rest) is tuple else [None]
+    for number, given in pairwise(arguments):
+        is_number = type(number) in (int, signal.Signals) and number in _SIGNALS
+        if is_number and given is not None and given is frame.f_back:
+            return True
+    has_let_go = any(one is None or type(one) is FrameType for one in arguments)
+    return has_let_go and any(_code_of(_signal.getsignal(one)) is frame.f_code for one in _SIGNALS)
+
+
+def _code_of(handler: object) -> CodeType | None:
+    while isinstance(handler, partial):
+        handler = handler.func
+    if callable(handler) and not inspect.isroutine(handler):
+        handler = type(handler).__call__
+    return getattr(handler, "__code__", None)
 
 
 def let_handlers_pass(error: BaseException) -> None:

@@ -1,6 +1,7 @@
 /* The C base of ObserverHost: its methods, and the routes that Python sets. */
 #include "py_dispatcher.h"
 
+#include "py_dispatch.h"
 #include "py_finaliser.h"
 
 PyTypeObject *dispatcher_type, *host_class;
@@ -123,10 +124,10 @@ static PyObject *install_callbacks(PyObject *Py_UNUSED(module), PyObject *type) 
     return Py_NewRef(type);
 }
 
+/* A host that holds events is kept alive by py_dispatch_held.c, so `held` needs no visit. */
 static int dispatcher_traverse(Dispatcher *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(self));
     Py_VISIT(self->entries);
-    Py_VISIT(self->held);
     for (int i = 0; i < shape_count; i++) {
         Py_VISIT(self->routes[i].callbacks);
         Py_VISIT(self->routes[i].fan_out);
@@ -142,8 +143,6 @@ static int dispatcher_clear(PyObject *object) {
         Py_XDECREF(old.callbacks);
         Py_XDECREF(old.fan_out);
     }
-    self->is_holding = false;
-    Py_CLEAR(self->held);
     Py_CLEAR(self->entries);
     Py_CLEAR(self->open_runs);
     Py_CLEAR(self->only_run);
@@ -159,6 +158,8 @@ int add_dispatcher(PyObject *module) {
     static PyMethodDef methods[] = {
         {"_swap", METHOD(dispatcher_swap), METH_VARARGS, NULL},
         {"_release_held", METHOD(release_held), METH_NOARGS, NULL},
+        {"_finish_held", METHOD(finish_held), METH_NOARGS, NULL},
+        {"_after_held", METHOD(after_held), METH_O, NULL},
         {"_implied_run_id", METHOD(dispatcher_implied_run), METH_NOARGS, NULL},
         {"_postpones", METHOD(dispatcher_postpones), METH_NOARGS, NULL},
         {0},

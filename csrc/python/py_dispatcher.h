@@ -28,17 +28,27 @@ struct activity {
     Py_ssize_t echoes; /* how many came from the callbacks of such events; -1 before those run */
 };
 
+/* What finalisers have emitted, until a safe moment. */
+struct held {
+    PyObject *items;     /* a list of events, and of functions to call after them */
+    Py_ssize_t next;     /* the first of them that has not reached everyone */
+    PyObject *callbacks; /* its route, once its delivery has begun */
+    Py_ssize_t called;   /* how many of those have been called with it */
+    uint64_t generation; /* of the process that holds them */
+    uint64_t thread;     /* the one that delivers them, or 0 */
+    uint64_t shift;      /* goes up whenever that changes */
+    uint64_t calls_begun;
+};
+
 typedef struct {
     PyObject_HEAD
     union {
         struct {
             int activity_count;
-            int is_holding; /* whether `held` has a list */
+            int is_holding; /* whether `held` has items */
         };
         uint64_t is_busy; /* both in one load */
     };
-    PyObject *held; /* what finalisers have emitted, until a safe moment */
-    uint64_t held_generation;
     PyObject *entries; /* the registrations, which only Python reads */
     int activity_capacity;
     struct activity *activities;
@@ -48,6 +58,7 @@ typedef struct {
     bool raise_errors;
     bool has_scopes;
     struct route routes[MAX_KINDS];
+    struct held held;
 } Dispatcher;
 
 extern PyTypeObject *dispatcher_type;
@@ -62,8 +73,9 @@ PyObject *implied_run(Dispatcher *self);
 
 /* Notify every observer of a context. Returns None, or NULL with an exception.
  *
- * Every event of a host passes here, so this is where a stage that changes events belongs. The one
- * way round it is that of deltas along a route with `only_hubs`, which such a stage must clear. */
+ * Kinds with an empty route, and deltas along one with `only_hubs`, may never get here. So a stage
+ * that changes events stands in the routes: as the one callback of every kind it gets each event,
+ * in order and outside finalisers, and emits its own to a second host, which has the sinks. */
 PyObject *dispatch(Dispatcher *self, PyObject *context);
 
 /* Whether this thread is inside a callback, where events must wait their turn. */
@@ -73,9 +85,6 @@ bool is_dispatching(Dispatcher *self);
 static inline bool has_line(Dispatcher *self) {
     return self->is_holding || is_dispatching(self);
 }
-
-/* Notify the observers of what finalisers have emitted. */
-PyObject *release_held(Dispatcher *self, PyObject *unused);
 
 /* Defined in py_run.c. */
 PyObject *dispatcher_run(Dispatcher *self, FASTCALL_PARAMETERS);

@@ -47,3 +47,40 @@ void lock_free(struct lock *lock) {
     if (lock->generation == fork_generation)
         PyThread_free_lock(lock->native);
 }
+
+/* The lock for Python code, which is held for the length of a call and may be taken again there. */
+typedef struct {
+    PyObject_HEAD
+    struct lock lock;
+} Lock;
+
+static PyObject *call_holding(Lock *self, PyObject *const *args, Py_ssize_t count) {
+    if (!count)
+        return PyErr_Format(PyExc_TypeError, "call() takes a function and its arguments");
+    bool is_outermost = !lock_is_mine(&self->lock);
+    if (is_outermost && !lock_take(&self->lock))
+        return NULL;
+    PyObject *result = PyObject_Vectorcall(args[0], args + 1, (size_t)count - 1, NULL);
+    if (is_outermost)
+        lock_release(&self->lock);
+    return result;
+}
+
+static void lock_dealloc(Lock *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    lock_free(&self->lock);
+    type->tp_free(self);
+    Py_DECREF(type);
+}
+
+int add_lock(PyObject *module) {
+    static PyMethodDef methods[] = {{"call", METHOD(call_holding), METH_FASTCALL, NULL}, {0}};
+    static PyType_Slot slots[] = {
+        {Py_tp_new, PyType_GenericNew},
+        {Py_tp_dealloc, lock_dealloc},
+        {Py_tp_methods, methods},
+        {0, NULL},
+    };
+    static PyType_Spec spec = {"pyobserver._core.Lock", sizeof(Lock), 0, Py_TPFLAGS_DEFAULT, slots};
+    return add_type(module, &spec) ? 0 : -1;
+}

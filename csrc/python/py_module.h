@@ -23,6 +23,8 @@ int add_numbering(PyObject *module);
 int add_json(PyObject *module);
 int add_dispatch(PyObject *module);
 int add_dispatcher(PyObject *module);
+int add_held(PyObject *module);
+int add_lock(PyObject *module);
 int add_finaliser(PyObject *module);
 int add_snapshot(PyObject *module);
 int add_id(PyObject *module);

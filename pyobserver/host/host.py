@@ -1,4 +1,4 @@
-"""The host that a loop reports to. Registration is here, and dispatch is in py_dispatch.c."""
+"""The host that a loop reports to. Registration is here, and dispatch is in py_dispatch*.c."""
 
 from __future__ import annotations
 

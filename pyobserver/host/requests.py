@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pyobserver import _core
 from pyobserver._signals import let_handlers_pass
 from pyobserver.events.contexts import RequestContext
 from pyobserver.events.convert import to_json_value
@@ -25,7 +25,7 @@ class Requests:
 
     def __init__(self) -> None:
         # Held while emitting, so that the previous request here is also the previous to a reader.
-        self._lock = threading.RLock()
+        self._lock = _core.Lock()
         self._messages: list[int] = []
         self._system: int | None = None
         self._tools: int | None = None
@@ -40,7 +40,8 @@ class Requests:
             # One of them raises when it is looked at, which the run must not feel.
             model, system, messages, tools, params = _parts(to_json_value(arguments))
         hashes, system_hash, tools_hash = list(map(_hash, messages)), _hash(system), _hash(tools)
-        with self._lock:
+
+        def emit_what_is_new() -> None:
             pairs = enumerate(zip(hashes, self._messages, strict=False))
             shorter = min(len(hashes), len(self._messages))
             kept = next((at for at, (new, old) in pairs if new != old), shorter)
@@ -60,6 +61,8 @@ class Requests:
                 # Readers may lack this one, so the next leaves nothing out.
                 self._messages, self._system, self._tools = [], None, None
                 raise
+
+        self._lock.call(emit_what_is_new)
 
 
 def _parts(arguments: Mapping[str, Any]) -> tuple[str, Any, list[Any], list[Any], dict[str, Any]]:

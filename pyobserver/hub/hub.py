@@ -8,13 +8,12 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from pyobserver import _later
 from pyobserver._core import lib
 from pyobserver.events.deadline import Deadline
 from pyobserver.events.names import check_name
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.host.observers import EventObserver
-from pyobserver.host.waiting import after_waiting_events, events_are_waiting
+from pyobserver.host.waiting import close_in_turn, flush_in_turn
 from pyobserver.hub.cursor import parse_start
 from pyobserver.hub.folder import files_of, hub_folder
 from pyobserver.hub.members import count_subscribers
@@ -119,8 +118,7 @@ class EventHub(EventObserver):
         It is False after `timeout` seconds, after a loss, at once while the disk fails, and always
         without a journal.
         """
-        _later.catch_up(timeout)
-        return not events_are_waiting() and self._publisher.flush(timeout)
+        return flush_in_turn(self, self._publisher.flush, timeout)
 
     def wait_for_subscribers(self, n: int = 1, timeout: float | None = None) -> bool:
         """Block until `n` subscriptions are attached. False if `timeout` seconds pass first."""
@@ -136,9 +134,7 @@ class EventHub(EventObserver):
 
     def close(self) -> None:
         """End this process's ring, and save the rest of it. Closing twice is harmless."""
-        if not after_waiting_events(self._publisher.close):
-            _later.catch_up()
-            self._publisher.close()
+        close_in_turn(self, lambda _: self._publisher.close())
 
     def __enter__(self) -> Self:
         return self

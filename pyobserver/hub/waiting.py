@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from pyobserver._signals import block_signals
 from pyobserver.hub.channel import Channel
 
 if TYPE_CHECKING:
@@ -78,6 +79,7 @@ class AsyncPauser:
         self._requests.put(None)
 
     def _serve(self) -> None:
+        block_signals()
         while True:
             with contextlib.suppress(queue.Empty):
                 while self._serve_one():

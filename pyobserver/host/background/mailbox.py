@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING
 
 from pyobserver import _core, _later
 from pyobserver._log import Throttle
+from pyobserver._signals import block_signals, set_signal_mask, signal_mask
 from pyobserver.host.background.backlog import Backlog, Item, Order
 from pyobserver.host.background.exit import everyone
 from pyobserver.host.background.worker import Job, Worker
 from pyobserver.host.recipient import report_failure
-from pyobserver.host.waiting import after_waiting_events, events_are_waiting
+from pyobserver.host.waiting import close_in_turn, flush_in_turn
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -56,6 +57,9 @@ class Mailbox:
         if call_timeout is not None and not call_timeout > 0:
             raise ValueError(f"the timeout must be above 0 seconds, or None, not {call_timeout!r}")
         self.name = name
+        self.owner: Callable[[], object] = lambda: None  # gives what is registered with hosts
+        # A process that an observer starts inherits the mask, and must not be deaf to signals.
+        self.mask_for_calls = signal_mask()
         self._jobs_for = jobs_for
         self._call_timeout = call_timeout
         self.inbox = _core.Inbox()
@@ -161,7 +165,9 @@ class Mailbox:
             if has_jobs:
                 time.sleep(_HELD_POLL_S)
             else:
+                block_signals()
                 self._bell.get()
+                set_signal_mask(self.mask_for_calls)
 
     def next_async_job(self, worker: Worker) -> Job | None:
         """For the event loop, whose thread may be the one that gets Ctrl-C."""
@@ -243,6 +249,7 @@ class Mailbox:
             return self._callback_loop
 
     def _watch(self) -> None:
+        block_signals()
         while (job := self._next_overdue()) is not None:
             message = "observer %s is still in %s after %g s, and is no longer awaited"
             self._throttle.warning("overdue", message, self.name, job.name, self._call_timeout)
@@ -278,8 +285,9 @@ class Mailbox:
 
     def flush(self, timeout: float | None) -> bool:
         """Wait until what was put so far has been handled, dropped or given up on."""
-        if events_are_waiting():
-            return False
+        return flush_in_turn(self.owner(), self._flush, timeout)
+
+    def _flush(self, timeout: float | None) -> bool:
         mark = self.inbox.mark()
         return self._wait_for(lambda: self.inbox.has_passed(mark), timeout)
 
@@ -310,7 +318,10 @@ class Mailbox:
 
     def close(self, timeout: float | None) -> None:
         """Finish, and drop what is not handled in time. The observer is closed last."""
-        if self._given_up or after_waiting_events(lambda: self.close(timeout)):
+        close_in_turn(self.owner(), self._close, timeout)
+
+    def _close(self, timeout: float | None) -> None:
+        if self._given_up:
             return
         self.finish()
         if self._wait_for(lambda: self._ended, timeout) or self._would_wait_for_itself():

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from pyobserver._later import catch_up
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.table import KINDS, UNKNOWN
 from pyobserver.host.background.backlog import Item, Order, ProducerEnd
@@ -51,6 +50,7 @@ class BackgroundObserver(EventObserver):
             loop=loop,
             has_async=bool(jobs.async_ids),
         )
+        self._mailbox.owner = weakref.ref(self)
         if isinstance(obs, EventObserver):
             self._mailbox.loss_grace_s = obs._loss_grace_s
         self._enter = self._mailbox.inbox.entrance(self._numbering())
@@ -85,9 +85,8 @@ class BackgroundObserver(EventObserver):
         """Wait until `obs` has handled what is queued now. False if the time ran out.
 
         From a callback, or on the loop that runs the callbacks, it cannot wait and answers at once.
-        It is False while events of this thread wait their turn in a host.
+        It is False while events for it wait their turn in a host.
         """
-        catch_up(timeout)
         return self._mailbox.flush(timeout)
 
     def close(self, timeout: float | None = 2.0) -> None:
@@ -95,7 +94,6 @@ class BackgroundObserver(EventObserver):
 
         Where `flush` cannot wait, this returns at once too, and the queue drains behind it.
         """
-        catch_up(timeout)
         self._mailbox.close(timeout)
 
     async def aflush(self, timeout: float | None = None) -> bool:

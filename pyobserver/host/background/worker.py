@@ -9,6 +9,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
+from pyobserver._signals import set_signal_mask
 from pyobserver.host.recipient import Method
 
 if TYPE_CHECKING:
@@ -83,6 +84,7 @@ class Worker(threading.Thread):
         self._mailbox = mailbox
 
     def run(self) -> None:
+        set_signal_mask(self._mailbox.mask_for_calls)
         while (job := self._mailbox.next_job(self, wait=True)) is not None:
             try:
                 result = job.method(*job.args)

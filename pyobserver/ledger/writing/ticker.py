@@ -9,6 +9,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from pyobserver._signals import block_signals
+
 _LINGER_S = 1.0
 
 
@@ -55,6 +57,7 @@ class Ticker:
         return self.running
 
     def _launch(self, shift: _Shift) -> None:
+        block_signals()
         thread = threading.Thread(target=self._run, args=[shift], name=self._name, daemon=True)
         try:
             thread.start()

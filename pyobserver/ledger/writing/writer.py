@@ -9,10 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pyobserver._later import catch_up
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.host.observers import EventObserver
-from pyobserver.host.waiting import after_waiting_events, events_are_waiting
+from pyobserver.host.waiting import close_in_turn, flush_in_turn
 from pyobserver.ledger.writing.encoding import Redact, check_redact
 from pyobserver.ledger.writing.event_sink import EventSink
 from pyobserver.ledger.writing.sink import Sink
@@ -21,7 +20,7 @@ _Self = TypeVar("_Self", bound="FileObserver")
 
 
 class EventsStillWaitError(OSError):
-    """The file has all that it was given, but a host still holds events of the calling thread."""
+    """The file has all that it was given, but a host still has events for it."""
 
 
 class FileObserver(EventObserver):
@@ -50,9 +49,10 @@ class FileObserver(EventObserver):
         Raises OSError if rows still wait, or if one was dropped since the last flush. When it
         returns, every row that this thread has added since its own last flush is in the file.
         """
+        has_all = flush_in_turn(self, lambda _: True)
         self._sink.flush()
-        if events_are_waiting():
-            cause = "events that were emitted within an observer's callback still wait their turn"
+        if not has_all:
+            cause = "events that a callback or a finaliser has emitted still wait their turn"
             raise EventsStillWaitError(errno.EDEADLK, cause, self._sink.path)
 
     def close(self) -> None:
@@ -60,11 +60,8 @@ class FileObserver(EventObserver):
 
         Within an observer's callback, it stays open for the events that were emitted there.
         """
-        if after_waiting_events(self._close):
+        if not close_in_turn(self, lambda _: self._close()):
             self._sink.write_all()
-        else:
-            catch_up()
-            self._close()
 
     def _close(self) -> None:
         self._sink.close()
