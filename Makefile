@@ -28,9 +28,11 @@ lint: $(VENV)/.built $(VENV)/.extras $(VENV)/.group-lint
 bench: $(VENV)/.built $(VENV)/.extras $(VENV)/.group-bench
 	$(RUN) -m pytest bench --timeout=0 --benchmark-quiet --write-docs $(ARGS)
 
-soak: $(VENV)/.built
+soak: $(VENV)/.built $(VENV)/.group-core-test
 	$(RUN) tests/evidence/soak.py $(ARGS)
 	$(RUN) -m tests.evidence.journal_soak $(JOURNAL_ARGS)
+	EVERY_BYTECODE=1 $(RUN) -m pytest --timeout=3600 --show-capture=no \
+		$$(grep -rl --include='test_*.py' 'tests.interrupting' tests)
 
 FUZZ_SECONDS ?= 600
 fuzz: $(VENV)/.built $(VENV)/.group-core-test

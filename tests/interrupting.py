@@ -86,8 +86,11 @@ class Interruption:
 
 
 def every_point(handler=_raise, *, within=in_package, step=1):
-    """An `Interruption` for each bytecode of the frames that `within` accepts."""
-    for point in itertools.count(0, step):
+    """An `Interruption` for each bytecode of the frames that `within` accepts.
+
+    A `step` above 1 makes it a sample, unless EVERY_BYTECODE is set, as by `make soak`.
+    """
+    for point in itertools.count(0, 1 if os.environ.get("EVERY_BYTECODE") else step):
         yield (interruption := Interruption(point, handler, within))
         if interruption.where is None:
             assert point, "the block ran no bytecode that could be interrupted"

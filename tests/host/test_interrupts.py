@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import signal
 import sys
+import threading
 import types
 from collections import Counter
 
@@ -117,7 +118,10 @@ def test_the_request_after_an_interrupted_one_leans_only_on_what_was_told():
         turn = host.run().turn()
         with interruption:
             turn.request(["a"])
-        turn.request(["a", "b"])
+        # On another thread, since this one could take a lock that it has left held.
+        other = threading.Thread(target=turn.request, args=[["a", "b"]], daemon=True)
+        other.start()
+        other.join(10)
         messages = []
         for request in (ctx for ctx in told if type(ctx) is RequestContext):
             messages = messages[: request.kept] + list(request.messages)

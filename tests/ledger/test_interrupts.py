@@ -18,10 +18,8 @@ from tests.ledger.helpers import full_disk, host_of, note, notes, rows, stamped
 from tests.support import run_python
 
 
-def points(*args, step=1, **options):
-    """Set EVERY_BYTECODE to leave none out, which takes minutes."""
-    step = 1 if os.environ.get("EVERY_BYTECODE") else step
-    return enumerate(every_point(*args, step=step, **options))
+def points(*args, **options):
+    return enumerate(every_point(*args, **options))
 
 
 def in_writer(frame):
