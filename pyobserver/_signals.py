@@ -6,6 +6,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import inspect
 import signal
+import sys
 from collections.abc import Iterable
 from functools import partial
 from itertools import pairwise
@@ -32,11 +33,21 @@ def set_signal_mask(mask: Iterable[int]) -> None:
 def is_from_handler(error: BaseException) -> bool:
     """Whether a frame in its traceback is that of a signal handler."""
     entry = error.__traceback__
+    # Reading the locals of the frame that has caught it would tie the two into a cycle.
+    if entry is not None and _is_a_caller(entry.tb_frame):
+        entry = entry.tb_next
     while entry is not None:
         if _is_of_handler(entry.tb_frame):
             return True
         entry = entry.tb_next
     return False
+
+
+def _is_a_caller(frame: FrameType) -> bool:
+    caller: FrameType | None = sys._getframe(1)
+    while caller is not None and caller is not frame:
+        caller = caller.f_back
+    return caller is not None
 
 
 def _is_of_handler(frame: FrameType) -> bool:
