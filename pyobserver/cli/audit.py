@@ -17,7 +17,7 @@ from pyobserver.cli import options, reporting, terminal
 from pyobserver.cli.describe import OUTCOME_STYLES, rulings
 from pyobserver.cli.formats import counted, duration, preview, short_id, utc_time
 from pyobserver.cli.progress import progress
-from pyobserver.runs import CallState, RunTracker
+from pyobserver.runs import MAX_OPEN_RUNS, CallState, RunTracker
 
 _KINDS = (
     *("run.start", "run.end", "producer.lost"),
@@ -32,7 +32,6 @@ _FILTERS = ("run", "session", "since", "until", "tool", "verdict", "actor", "out
 _VALUE_CHARS = 500
 # So many later calls may wait for an earlier one, to be printed in the order they began.
 _REORDER = 4096
-_MAX_OPEN_RUNS = 50_000
 # What a spreadsheet would run as a formula, or change by reading it as a number.
 _NOT_PLAIN = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\n]|(0\d+|\d{16,}|[\d.]+[eE][+-]?\d+)\Z")
 
@@ -64,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
     tracker = RunTracker(
         keep=lambda value: None if value is None else preview(value, limit),
         history=False,
-        max_open=_MAX_OPEN_RUNS,
+        max_open=MAX_OPEN_RUNS,
     )
     waiting: list[CallState] = []
     missed, requests, calls, printed, crowded_at = 0, 0, 0, 0, 2 * _REORDER

@@ -6,8 +6,8 @@ import dataclasses
 from typing import NamedTuple
 
 import pyobserver as po
-from pyobserver.cli.formats import amount, duration, is_amount, preview
-from pyobserver.runs import CallState, RunState
+from pyobserver.cli.formats import amount, duration, preview
+from pyobserver.runs import CallState, RunState, as_amount
 
 OUTCOME_STYLES = {
     "ok": "green",
@@ -120,7 +120,7 @@ def describe(event: po.LoopEvent, limit: int | None) -> Line:
 
 def _took(event: object) -> str:
     ms = getattr(event, "duration_ms", None)
-    return f"in {duration(ms)}" if is_amount(ms) else ""
+    return "" if as_amount(ms) is None else f"in {duration(ms)}"
 
 
 def _tokens(usage: po.UsageContext) -> str:

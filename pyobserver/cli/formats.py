@@ -8,18 +8,12 @@ import re
 import time
 import unicodedata
 from collections.abc import Sequence
-from typing import TypeGuard
 
 from pyobserver import to_json_value
 from pyobserver.cli.terminal import harmless
+from pyobserver.runs import as_amount
 
 _NUMBER = re.compile(r"\$?[-\d,.]+( ?(%|[µm]?s|MB)|\+)?")
-_LARGEST = 1 << 63
-
-
-def is_amount(value: object) -> TypeGuard[float]:
-    """Whether a field holds a count or a time. Nothing checks what an emitter puts there."""
-    return isinstance(value, int | float) and 0 <= value < _LARGEST
 
 
 def preview(value: object, limit: int | None) -> str:
@@ -28,8 +22,8 @@ def preview(value: object, limit: int | None) -> str:
     return text if limit is None or len(text) <= limit else text[: limit - 1] + "…"
 
 
-def duration(ms: object) -> str:
-    if not is_amount(ms):
+def duration(value: object) -> str:
+    if (ms := as_amount(value)) is None:
         return "-"
     if ms < 1:
         return f"{ms * 1000:.1f} µs" if ms < 0.01 else f"{ms * 1000:.0f} µs"
@@ -37,7 +31,7 @@ def duration(ms: object) -> str:
 
 
 def amount(value: object) -> str:
-    return f"{value:,}" if is_amount(value) else "-"
+    return "-" if as_amount(value) is None else f"{value:,}"
 
 
 def counted(number: int, noun: str) -> str:

@@ -25,7 +25,7 @@ from pyobserver.cli.formats import (
 )
 from pyobserver.cli.progress import progress
 from pyobserver.cli.stretches import Stretches
-from pyobserver.runs import RunFilter, RunState, RunTracker
+from pyobserver.runs import RunFilter, RunState, RunTracker, sum_costs
 
 _QUERY_CHARS = 200
 _SHOWN_QUERY_CHARS = 48
@@ -107,9 +107,7 @@ def _events(
 
 
 def _summary(state: RunState) -> Summary:
-    turns, took_ms = state.turns, state.duration_ms
-    if took_ms is None and state.started_ns is not None and state.ended_ns is not None:
-        took_ms = max(state.ended_ns - state.started_ns, 0) / 1e6
+    turns = state.turns
     return {
         "run_id": state.id,
         "session_id": state.session_id,
@@ -118,7 +116,7 @@ def _summary(state: RunState) -> Summary:
         "error": state.error,
         "stop_reason": state.stop_reason,
         "started_at": None if state.started_ns is None else utc_time(state.started_ns),
-        "duration_ms": took_ms,
+        "duration_ms": state.duration_ms,
         "turns": len(turns),
         "tool_calls": len(state.calls),
         "usage": state.usage.to_record(),
@@ -146,9 +144,8 @@ def _print_table(runs: list[Summary]) -> None:
         for one in runs
     ]
     print(table(_HEADER, rows))
-    costs = [one["cost"] for one in runs if one["cost"] is not None]
     unpriced = sum(one["unpriced_calls"] for one in runs)
     # The total is a notice, so that each line of the output is a run.
-    total = total_cost(sum(costs) if costs else None, unpriced)
+    total = total_cost(sum_costs(one["cost"] for one in runs), unpriced)
     terminal.say(f"{counted(len(runs), 'run')}, cost {total}")
     reporting.advise_on_prices(unpriced)

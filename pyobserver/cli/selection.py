@@ -8,10 +8,9 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from pyobserver import GateDecisionContext, ObservedEvent, ProducerLostContext, RunStartContext
+from pyobserver.runs import MAX_OPEN_RUNS
 
 _NEVER_NS = (1 << 63) - 1
-# An ended run may still emit, so the latest runs are kept whether they have ended or not.
-_MAX_RUNS = 50_000
 
 
 class Selection:
@@ -42,7 +41,8 @@ class Selection:
             runs.pop(seen.run_id, None)
             if event.session_id == self._session:
                 runs[seen.run_id] = seen.producer
-                if len(runs) > _MAX_RUNS:
+                # An ended run may still emit, so only the longest silent is forgotten.
+                if len(runs) > MAX_OPEN_RUNS:
                     runs.popitem(last=False)
         elif type(event) is GateDecisionContext and event.session_id == self._session:
             return True

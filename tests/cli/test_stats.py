@@ -123,7 +123,7 @@ def test_percentiles_agree_with_numpy(values, exact):
 
 
 def test_runs_that_never_end_cost_a_few_bytes_each(monkeypatch):
-    monkeypatch.setattr(tally, "_MAX_OPEN", 50)
+    monkeypatch.setattr(tally, "MAX_OPEN_RUNS", 50)
     sums, runs = tally.Tally(), 3000
     tracemalloc.start()
     try:

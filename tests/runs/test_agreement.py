@@ -111,6 +111,7 @@ def test_stats_audit_and_runs(story, cli, path):
     assert (report["tool_calls"], report["tool_errors"]) == (len(calls(story)), failures(story))
     assert report["input_tokens"] == sum(run.tokens for run in story.runs)
     assert report["cost"] == sum(run.cost for run in story.runs)
+    assert report["unpriced_calls"] == sum(run.unpriced for run in story.runs)
     audited = cli("audit", path, "--json").json
     assert Counter((one["run_id"], one["call_id"], one["outcome"]) for one in audited) == Counter(
         (run.id, call.id, call.outcome)
@@ -122,6 +123,7 @@ def test_stats_audit_and_runs(story, cli, path):
     assert [(one["run_id"], one["outcome"], one["tool_calls"], one["cost"]) for one in listed] == [
         (run.id, run.outcome, len(run.calls), run.cost or None) for run in story.runs
     ]
+    assert [one["unpriced_calls"] for one in listed] == [run.unpriced for run in story.runs]
     last = story.runs[-1]
     shown = cli("show", path, last.id, "--json").json
     assert (shown["outcome"], shown["unpriced_calls"]) == (last.outcome, last.unpriced)

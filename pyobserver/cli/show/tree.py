@@ -9,7 +9,7 @@ from pyobserver import RequestContext
 from pyobserver.cli.describe import OUTCOME_STYLES, RUN_STYLES, verdict_style
 from pyobserver.cli.formats import counted, duration, preview, tokens, total_cost, utc_time
 from pyobserver.cli.show.family import Member
-from pyobserver.runs import CallState, RunState, TurnState
+from pyobserver.runs import CallState, RunState, TurnState, sum_costs
 
 # Sub-agents that are deeper than this are not indented further.
 _MAX_DEPTH = 30
@@ -30,9 +30,8 @@ def tree(family: list[Member], limit: int | None) -> Iterator[Line]:
         yield from _Writer(limit).run(member.run, depth)
         waiting += [(child, min(depth + 1, _MAX_DEPTH)) for child in reversed(member.children)]
     if len(family) > 1:
-        costs = [cost for member in family if (cost := member.run.cost) is not None]
         unpriced = sum(member.run.unpriced_calls for member in family)
-        total = total_cost(sum(costs) if costs else None, unpriced)
+        total = total_cost(sum_costs(member.run.cost for member in family), unpriced)
         yield Line(0, "total", f"cost {total}, with {counted(len(family) - 1, 'sub-agent')}")
 
 

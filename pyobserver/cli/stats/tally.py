@@ -12,18 +12,28 @@ import numpy as np
 
 import pyobserver as po
 from pyobserver.cli.describe import RUN_STYLES
-from pyobserver.cli.formats import is_amount, preview, utc_time
+from pyobserver.cli.formats import preview, utc_time
 from pyobserver.cli.selection import Selection
 from pyobserver.cli.stats.measures import Distribution
 from pyobserver.cli.stretches import Stretches
-from pyobserver.runs import CallState, Prices, RunState, RunTracker, TurnState, Usage
+from pyobserver.runs import (
+    MAX_OPEN_RUNS,
+    CallState,
+    Prices,
+    RunState,
+    RunTracker,
+    TurnState,
+    Usage,
+    as_amount,
+)
 
 TOKEN_FIELDS = tuple(Usage().to_record())
 _MAX_NAMES = 1000
 _OTHER = "(other)"
-_MAX_OPEN = 50_000
 _NO_RESULT = object()
 _DELTAS = (po.TextDeltaContext, po.ThinkingDeltaContext)
+# A turn is looked at after these and when its run ends, since it may belong to no run.
+_SETTLING = (po.TurnEndContext, po.StreamContext, po.ResponseContext, po.UsageContext)
 
 
 @dataclass
@@ -69,7 +79,7 @@ class Tally:
             on_call=lambda run, call: self._new_calls.append(call),
             keep=None,
             history=False,
-            max_open=_MAX_OPEN,
+            max_open=MAX_OPEN_RUNS,
         )
         self._calls_without_usage = 0
         self._missed = self._truncated = self._failed_runs = 0
@@ -91,7 +101,6 @@ class Tally:
             po.TurnEndContext: self._end_reply,
             po.StreamContext: self._end_reply,
             po.AttemptResetContext: self._retry,
-            po.ResponseContext: self._count_missing_usage,
             po.UsageContext: self._add_usage,
             po.GateDecisionContext: self._add_decision,
             po.ToolPostContext: self._add_result,
@@ -137,7 +146,7 @@ class Tally:
         event, time_ns, streaming = seen.event, seen.time_ns, self._streaming
         kind, selection = type(event), self._selection
         run, part = self.tracker.add(seen)
-        if seen.missed or len(streaming) > _MAX_OPEN:
+        if seen.missed or len(streaming) > MAX_OPEN_RUNS:
             self._missed += seen.missed if not selection or selection.is_in_time(time_ns) else 0
             streaming.clear()
         if type(part) is TurnState and kind is not po.UsageContext:
@@ -164,7 +173,13 @@ class Tally:
         self._kinds[name if name in self._kinds else _name_in(self._kinds, str(name))] += count
         if step := self._steps.get(kind):
             step(event, part, time_ns)
-        elif type(part) is TurnState and kind in _DELTAS:
+        if type(part) is not TurnState:
+            return True
+        if part.note is None:
+            part.note = 0
+        if kind in _SETTLING:
+            self._count_missing_usage(part)
+        elif kind in _DELTAS:
             streaming[key] = [last_ns]
             if before is None:
                 self._note_first_token(part)
@@ -173,25 +188,22 @@ class Tally:
         return True
 
     def _note_first_token(self, turn: TurnState) -> None:
-        if turn.first_token_ms is not None:
-            self._first_tokens[turn] = turn.first_token_ms
-            if len(self._first_tokens) > _MAX_OPEN:
+        if (waited_ms := turn.take_first_token_ms()) is not None:
+            self._first_tokens[turn] = waited_ms
+            if len(self._first_tokens) > MAX_OPEN_RUNS:
                 self._end_reply(None, next(iter(self._first_tokens)), 0)
 
     def _end_reply(self, event: Any, turn: TurnState, _: int) -> None:
         waited_ms = self._first_tokens.pop(turn, None)
-        if type(event) is po.StreamContext:
-            self._count_missing_usage(event, turn, 0)
-            waited_ms = turn.first_token_ms if is_amount(event.first_token_ms) else waited_ms
+        if type(event) is po.StreamContext and as_amount(event.first_token_ms) is not None:
+            waited_ms = turn.take_first_token_ms()
         if waited_ms is not None:
             self._first_token_ms.add(waited_ms)
-            # A later reply in the turn must not count it again.
-            turn.first_token_ms = None
 
     def _retry(self, event: po.AttemptResetContext, turn: TurnState, _: int) -> None:
         self._first_tokens.pop(turn, None)
 
-    def _count_missing_usage(self, event: object, turn: TurnState, _: int) -> None:
+    def _count_missing_usage(self, turn: TurnState) -> None:
         counted, turn.note = turn.note or 0, turn.calls_without_usage
         self._calls_without_usage += turn.note - counted
 
@@ -202,7 +214,6 @@ class Tally:
         model.usage.add(usage)
         model.cost += cost or 0
         model.unpriced_calls += cost is None
-        self._count_missing_usage(usage, turn, 0)
 
     def _add_decision(self, decision: po.GateDecisionContext, call: CallState, _: int) -> None:
         self._verdicts[_name_in(self._verdicts, str(decision.verdict))] += 1
@@ -223,12 +234,13 @@ class Tally:
         call.note = call.has_failed
         if is_first and call.duration_ms is not None:
             tool.duration_ms.add(call.duration_ms)
-        elif is_first and call.began_ns is not None and time_ns > call.began_ns:
-            tool.duration_ms.add((time_ns - call.began_ns) / 1e6)
 
     def _count_run(self, run: RunState) -> None:
         if not run.note:
             return
+        for turn in run.turns:
+            if turn.note is not None:
+                self._count_missing_usage(turn)
         self._outcomes["running" if run.was_given_up else run.outcome] += 1
         self._failed_runs += run.ended_ns is not None and run.outcome != "success"
         if run.started_ns is None and hash(run.id) in self._given_up:

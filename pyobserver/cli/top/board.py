@@ -12,13 +12,12 @@ import numpy as np
 import pyobserver as po
 from pyobserver.cli.describe import describe
 from pyobserver.cli.stretches import Stretches
-from pyobserver.runs import CallState, RunState, RunTracker, TurnState
+from pyobserver.runs import MAX_OPEN_RUNS, CallState, RunState, RunTracker, TurnState
 
 HISTORY_S = 60
 MAX_RUNS = 2000
 KEPT_CHARS = 8000
 
-_MAX_OPEN_RUNS = 50_000
 _MAX_PRODUCERS = 200
 _MAX_CALLS = 100
 _MAX_VERDICTS = 20
@@ -70,7 +69,7 @@ class Board:
         self.verdicts: collections.Counter[str] = collections.Counter()
         self._ended: dict[str, Run] = {}
         self.tracker = RunTracker(
-            self._end, on_call=self._add_call, keep=None, history=False, max_open=_MAX_OPEN_RUNS
+            self._end, on_call=self._add_call, keep=None, history=False, max_open=MAX_OPEN_RUNS
         )
         self._tokens_by_second: collections.Counter[int] = collections.Counter()
         self._newest_ns, self._newest_came_ns = 0, time.monotonic_ns()
