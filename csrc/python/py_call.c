@@ -3,70 +3,130 @@
 
 typedef struct {
     Span span;
-    Turn *turn;
+    PyObject *turn;
     PyObject *id;
     PyObject *name;
+    PyObject *why_cut_short; /* a stop reason, borrowed, while it ends with its turn */
 } Call;
 
 PyTypeObject *call_type;
-static PyObject *unfinished, *interrupted, *cancelled_output;
+static PyObject *cancelled_output;
+
+static PyObject *index_of_turn(PyObject *turn) {
+    PyObject *given = FIELD(turn, turn_class, Turn, index);
+    if (likely(Py_IS_TYPE(turn, turn_class)) || !given)
+        return given;
+    PyObject *index = checked_turn(given);
+    Py_DECREF(given);
+    return index;
+}
 
 static PyObject *emit_result(Call *self, PyObject *output, PyObject *is_error,
                              PyObject *stop_reason) {
-    PyObject *duration = span_elapsed_ms(&self->span);
-    PyObject *result = duration ? EMIT(self->turn->run, tool_result, self->turn->index, self->id,
-                                       self->name, output, is_error, duration, stop_reason)
+    PyObject *turn = FIELD(self, call_class, Call, turn);
+    PyObject *index = turn ? index_of_turn(turn) : NULL;
+    PyObject *id = index ? FIELD(self, call_class, Call, id) : NULL;
+    PyObject *name = id ? FIELD(self, call_class, Call, name) : NULL;
+    PyObject *duration = name ? span_elapsed_ms(&self->span) : NULL;
+    PyObject *result = duration ? EMIT(emit_by_turn, turn, tool_result, index, id, name, output,
+                                       is_error, duration, stop_reason)
                                 : NULL;
+    Py_XDECREF(turn);
+    Py_XDECREF(index);
+    Py_XDECREF(id);
+    Py_XDECREF(name);
     Py_XDECREF(duration);
     return result;
 }
 
 /* The `stop_reason` of a call whose turn ended so. Ctrl-C is an error, and so no pause. */
 static PyObject *why_cut_short(struct outcome outcome) {
-    return outcome.error == Py_None && is_text(outcome.stop_reason, "interrupted") ? interrupted
-                                                                                   : unfinished;
+    bool is_pause = outcome.error == Py_None && is_reason(outcome.stop_reason, reason_interrupted);
+    return is_pause ? reason_interrupted : reason_unfinished;
 }
 
 static bool says_something(PyObject *text) {
-    return text != Py_None && !is_text(text, "");
+    return text != Py_None && !(PyUnicode_Check(text) && !PyUnicode_GET_LENGTH(text));
+}
+
+static PyObject *describe_unfinished(struct outcome outcome, PyObject **to_raise) {
+    if (says_something(outcome.error))
+        return Py_NewRef(outcome.error);
+    PyObject *reason = outcome.stop_reason, *named = NULL;
+    if (says_something(reason) &&
+        !(named = PyUnicode_Check(reason) ? Py_NewRef(reason) : PyObject_Str(reason))) {
+        if (PyErr_ExceptionMatches(PyExc_Exception))
+            PyErr_Clear();
+        else
+            keep_exception(to_raise);
+    }
+    PyObject *text =
+        PyUnicode_FromFormat("Unfinished: its turn ended first (%V)", named, "no result");
+    Py_XDECREF(named);
+    return text;
 }
 
 /* Nobody saw it finish, so it must not read as a success. */
-static PyObject *emit_unfinished(Call *self, struct outcome outcome) {
-    PyObject *reason = outcome.stop_reason;
-    PyObject *text =
-        says_something(outcome.error)
-            ? Py_NewRef(outcome.error)
-            : PyUnicode_FromFormat(
-                  "Unfinished: its turn ended first (%V)",
-                  PyUnicode_Check(reason) && says_something(reason) ? reason : NULL, "no result");
-    PyObject *result = text ? emit_result(self, text, Py_True, why_cut_short(outcome)) : NULL;
-    Py_XDECREF(text);
-    return result;
+static void end_with_turn(Span *span, struct outcome outcome, PyObject **to_raise) {
+    Call *self = (Call *)span;
+    PyObject *text = describe_unfinished(outcome, to_raise);
+    if (!text) {
+        keep_exception(to_raise);
+        return;
+    }
+    self->why_cut_short = why_cut_short(outcome);
+    span_end(span, text, NULL, to_raise);
+    self->why_cut_short = NULL;
+    Py_DECREF(text);
 }
 
-static PyObject *emit_call_end(Span *span, struct outcome outcome, bool is_with_parent) {
+static PyObject *emit_call_end(Span *span, struct outcome outcome) {
     Call *self = (Call *)span;
-    if (is_with_parent)
-        return emit_unfinished(self, outcome);
-    if (outcome.error == Py_None && is_text(outcome.stop_reason, "cancelled"))
-        return emit_result(self, cancelled_output, Py_True, unfinished);
-    return emit_result(self, outcome.error, outcome.error == Py_None ? Py_False : Py_True, Py_None);
+    if (outcome.error != Py_None)
+        return emit_result(self, outcome.error, Py_True,
+                           self->why_cut_short ? self->why_cut_short : Py_None);
+    if (is_reason(outcome.stop_reason, reason_cancelled))
+        return emit_result(self, cancelled_output, Py_True, reason_unfinished);
+    return emit_result(self, Py_None, Py_False, Py_None);
+}
+
+static struct span_kind call_kind = {{&call_class, &end_name, 0}, emit_call_end, end_with_turn};
+
+static int begin_call(Call *self, PyObject *turn, PyObject *name, PyObject *input, PyObject *id) {
+    PyObject *index = index_of_turn(turn);
+    PyObject *run = index ? FIELD(turn, turn_class, Turn, run) : NULL;
+    int status = run ? span_open(&self->span, turn, &call_kind) : -1;
+    if (status == 0) {
+        Py_XSETREF(self->turn, Py_NewRef(turn));
+        Py_XSETREF(self->name, Py_NewRef(name));
+        Py_XSETREF(self->id, Py_NewRef(id));
+        status =
+            span_started(&self->span, EMIT(emit_start, run, tool_call, index, id, name, input));
+    }
+    Py_XDECREF(index);
+    Py_XDECREF(run);
+    return status;
+}
+
+static int call_init(PyObject *self, PyObject *args, PyObject *keywords) {
+    static char *names[] = {"turn", "name", "input", "call_id", NULL};
+    PyObject *turn, *name, *input, *id;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "OOOO:Call", names, &turn, &name, &input, &id))
+        return -1;
+    return begin_call((Call *)self, turn, name, input, id);
 }
 
 PyObject *start_call(Turn *turn, PyObject *name, PyObject *input, PyObject *call_id) {
-    Call *self = (Call *)call_class->tp_alloc(call_class, 0);
-    if (!self)
+    PyObject *id = call_id == Py_None ? new_id("call_") : Py_NewRef(call_id), *self;
+    if (!id)
         return NULL;
-    self->turn = (Turn *)Py_NewRef(turn);
-    self->name = Py_NewRef(name);
-    self->id = call_id == Py_None ? new_id("call_") : Py_NewRef(call_id);
-    if (!self->id || span_open(&self->span, &turn->span, emit_call_end) < 0) {
-        Py_DECREF(self);
-        return NULL;
-    }
-    return span_started(&self->span,
-                        EMIT(turn->run, tool_call, turn->index, self->id, name, input));
+    if (unlikely(call_class->tp_init != call_init))
+        self = PyObject_CallFunctionObjArgs((PyObject *)call_class, turn, name, input, id, NULL);
+    else if ((self = call_class->tp_alloc(call_class, 0)) &&
+             begin_call((Call *)self, (PyObject *)turn, name, input, id) < 0)
+        Py_CLEAR(self);
+    Py_DECREF(id);
+    return self;
 }
 
 static PyObject *call_result(Call *self, FASTCALL_PARAMETERS) {
@@ -93,19 +153,6 @@ static PyObject *py_why_cut_short(PyObject *Py_UNUSED(module), PyObject *args) {
     return Py_NewRef(why_cut_short(outcome));
 }
 
-static PyObject **field_at(Call *self, void *offset) {
-    return (PyObject **)((char *)self + (size_t)offset);
-}
-
-static PyObject *get_field(Call *self, void *offset) {
-    return Py_NewRef(*field_at(self, offset));
-}
-
-static int set_field(Call *self, PyObject *value, void *offset) {
-    bool is_turn = (size_t)offset == offsetof(Call, turn);
-    return replace_field(field_at(self, offset), value, is_turn ? turn_type : &PyBaseObject_Type);
-}
-
 static int call_traverse(Call *self, visitproc visit, void *arg) {
     Py_VISIT(self->turn);
     Py_VISIT(self->id);
@@ -113,31 +160,37 @@ static int call_traverse(Call *self, visitproc visit, void *arg) {
     return span_traverse(&self->span, visit, arg);
 }
 
+static int call_clear(Call *self) {
+    Py_CLEAR(self->turn);
+    Py_CLEAR(self->id);
+    Py_CLEAR(self->name);
+    return 0;
+}
+
 static void call_dealloc(Call *self) {
     PyObject_GC_UnTrack(self);
-    Py_XDECREF(self->turn);
-    Py_XDECREF(self->id);
-    Py_XDECREF(self->name);
+    call_clear(self);
     span_release(&self->span);
 }
 
 int add_call(PyObject *module) {
-    static PyGetSetDef getset[] = {
-        {"turn", (getter)get_field, (setter)set_field, NULL, (void *)offsetof(Call, turn)},
-        {"id", (getter)get_field, (setter)set_field, NULL, (void *)offsetof(Call, id)},
-        {"name", (getter)get_field, (setter)set_field, NULL, (void *)offsetof(Call, name)},
+    static PyMemberDef members[] = {
+        {"turn", T_OBJECT_EX, offsetof(Call, turn), 0, NULL},
+        {"id", T_OBJECT_EX, offsetof(Call, id), 0, NULL},
+        {"name", T_OBJECT_EX, offsetof(Call, name), 0, NULL},
         {0},
     };
     static PyType_Slot slots[] = {
+        {Py_tp_doc, "CallCore(turn, name, input, call_id)\n--\n\n"},
+        {Py_tp_init, call_init},
+        {Py_tp_clear, call_clear},
         {Py_tp_dealloc, call_dealloc},
         {Py_tp_traverse, call_traverse},
-        {Py_tp_getset, getset},
+        {Py_tp_members, members},
         {0, NULL},
     };
     static PyMethodDef functions[] = {{"why_cut_short", py_why_cut_short, METH_VARARGS, NULL}, {0}};
-    if (!(unfinished = PyUnicode_InternFromString("unfinished")) ||
-        !(interrupted = PyUnicode_InternFromString("interrupted")) ||
-        !(cancelled_output = PyUnicode_FromString("Cancelled: the call was cancelled")) ||
+    if (!(cancelled_output = PyUnicode_FromString("Cancelled: the call was cancelled")) ||
         !(call_type = add_span_type(module, "pyobserver._core.CallCore", sizeof(Call), slots)))
         return -1;
     return PyModule_AddFunctions(module, functions);

@@ -1,14 +1,30 @@
-/* The `__exit__` of a handle, which does its work even if the interpreter never calls it.
+/* The `__exit__` that a `with` statement holds, which does its work even if it is never called.
  *
  * A signal's exception can come just after `__enter__` has returned (3.14) or just before
  * `__exit__` is called (3.10), where no `with` covers it. The interpreter then drops the bound
  * `__exit__` while that exception is being raised, and that is how we learn of it. */
+#include "py_finaliser.h"
 #include "py_span.h"
+
+#include <frameobject.h>
+#include <opcode.h>
+
+#if PY_VERSION_HEX >= 0x030E0000
+#define LOOKS_UP_EXIT LOAD_SPECIAL
+#elif PY_VERSION_HEX >= 0x030B0000
+#define LOOKS_UP_EXIT BEFORE_WITH
+#else
+#define LOOKS_UP_EXIT SETUP_WITH
+#define PyCode_GetCode(code) Py_NewRef((code)->co_code)
+#define PyFrame_GetLasti(frame) ((frame)->f_lasti * 2)
+#define PyFrame_GetGenerator(frame) Py_XNewRef((frame)->f_gen)
+#endif
 
 typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
-    PyObject *target; /* a span; or, for the one that stands in a class, the plain method */
+    Span *span;
+    PyObject *generator; /* a weak reference to the one that the `with` is in, or NULL */
     bool is_due;
 } Exit;
 
@@ -16,11 +32,11 @@ static PyTypeObject *exit_type;
 
 static void leave(Span *span, PyObject *error, PyObject **to_raise) {
     span_leave(span, error, to_raise);
-    if (Py_IS_TYPE(span, run_class))
+    if (is_run(span))
         scope_leave((Run *)span);
 }
 
-static PyObject *span_exit(Span *self, FASTCALL_PARAMETERS) {
+PyObject *span_exit(Span *self, FASTCALL_PARAMETERS) {
     static const struct signature signature = {"__exit__", 3, 3, {"kind", "error", "traceback"}};
     PyObject *values[3] = {0}, *to_raise = NULL;
     if (bind_arguments(&signature, args, count, keywords, values) < 0)
@@ -28,9 +44,6 @@ static PyObject *span_exit(Span *self, FASTCALL_PARAMETERS) {
     leave(self, values[1], &to_raise);
     return none_or_raise(to_raise);
 }
-
-static PyMethodDef definition = {"__exit__", METHOD(span_exit), FASTCALL_FLAGS,
-                                 "__exit__($self, /, kind, error, traceback)\n--\n\n"};
 
 void span_leave_by_raised_exception(Span *span) {
     PyObject *type, *error, *traceback, *to_raise = NULL;
@@ -41,77 +54,108 @@ void span_leave_by_raised_exception(Span *span) {
     PyErr_Restore(type, error, traceback);
 }
 
-static PyObject *call_exit(PyObject *object, PyObject *const *args, size_t count,
-                           PyObject *keywords) {
-    Exit *self = (Exit *)object;
-    self->is_due = false;
-    if (!PyObject_TypeCheck(self->target, span_type))
-        return PyObject_Vectorcall(self->target, args, count, keywords);
-    return span_exit((Span *)self->target, args, PyVectorcall_NARGS(count), keywords);
+/* Python clears the weak references to a generator before its finaliser closes it. Nothing else
+ * tells that from a call of `close`, whose events must not wait. */
+static bool was_dropped(PyObject *reference) {
+    return ((PyWeakReference *)reference)->wr_object == Py_None;
 }
 
-static PyObject *new_exit(PyObject *target, bool is_due) {
-    Exit *self = PyObject_GC_New(Exit, exit_type);
-    if (!self)
+static NOINLINE PyObject *exit_as_finaliser(Exit *self, PyObject *error) {
+    Py_CLEAR(self->generator);
+    PyObject *result = PyObject_CallMethod((PyObject *)self->span, "_holding_events", "OOOO", self,
+                                           Py_None, error, Py_None);
+    if (!result && self->is_due) {
+        self->is_due = false;
+        enter_finaliser();
+        span_leave_by_raised_exception(self->span);
+        leave_finaliser();
+    }
+    return result;
+}
+
+static PyObject *call_exit(PyObject *object, PyObject *const *args, size_t flagged_count,
+                           PyObject *keywords) {
+    Exit *self = (Exit *)object;
+    Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
+    if (unlikely(self->generator && was_dropped(self->generator)) && count == 3 &&
+        !is_in_finaliser() && Py_IsInitialized())
+        return exit_as_finaliser(self, args[1]);
+    self->is_due = false;
+    return span_exit(self->span, args, count, keywords);
+}
+
+/* 1 if the frame is entering a `with`, 0 if not, and -1 after an error. */
+static int is_at_with(PyFrameObject *frame, PyCodeObject *code) {
+    PyObject *bytes = PyCode_GetCode(code);
+    if (!bytes)
+        return -1;
+    int place = PyFrame_GetLasti(frame);
+    bool is = place >= 0 && (unsigned char)PyBytes_AS_STRING(bytes)[place] == LOOKS_UP_EXIT;
+    Py_DECREF(bytes);
+    return is;
+}
+
+static PyObject *new_exit(Span *span, PyFrameObject *frame, PyCodeObject *code) {
+    /* Not an async generator, which the event loop closes at a safe moment. */
+    PyObject *generator =
+        code->co_flags & (CO_GENERATOR | CO_COROUTINE) ? PyFrame_GetGenerator(frame) : NULL;
+    PyObject *reference = generator ? PyWeakref_NewRef(generator, NULL) : NULL;
+    Exit *self = generator && !reference ? NULL : PyObject_GC_New(Exit, exit_type);
+    Py_XDECREF(generator);
+    if (!self) {
+        Py_XDECREF(reference);
         return NULL;
+    }
     self->call = call_exit;
-    self->target = Py_NewRef(target);
-    self->is_due = is_due;
+    self->span = (Span *)Py_NewRef(span);
+    self->generator = reference;
+    self->is_due = true;
     PyObject_GC_Track(self);
     return (PyObject *)self;
 }
 
-static PyObject *bind_exit(Exit *self, PyObject *span, PyObject *Py_UNUSED(type)) {
-    if (!Py_IS_TYPE(self->target, &PyMethodDescr_Type))
-        return Py_NewRef(self);
-    return span && PyObject_TypeCheck(span, span_type) ? new_exit(span, true)
-                                                       : Py_NewRef(self->target);
-}
-
-/* `inspect.signature` looks here. */
-static PyObject *get_wrapped(Exit *self, void *Py_UNUSED(closure)) {
-    return PyObject_TypeCheck(self->target, span_type) ? PyCFunction_New(&definition, self->target)
-                                                       : Py_NewRef(self->target);
+/* Whoever else asks for `__exit__` gets an ordinary method, and may drop it. */
+PyObject *bind_exit(PyObject *method, PyObject *object, PyObject *type) {
+    PyFrameObject *frame =
+        object && PyObject_TypeCheck(object, span_type) ? PyEval_GetFrame() : NULL;
+    if (!frame)
+        return bind_method(method, object, type);
+    PyCodeObject *code = PyFrame_GetCode(frame);
+    int is_with = is_at_with(frame, code);
+    PyObject *bound = is_with > 0    ? new_exit((Span *)object, frame, code)
+                      : is_with == 0 ? bind_method(method, object, type)
+                                     : NULL;
+    Py_DECREF(code);
+    return bound;
 }
 
 static int exit_traverse(Exit *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(self));
-    Py_VISIT(self->target);
+    Py_VISIT(self->span);
+    Py_VISIT(self->generator);
     return 0;
 }
 
 static void exit_dealloc(Exit *self) {
     PyObject_GC_UnTrack(self);
     if (unlikely(self->is_due) && PyErr_Occurred())
-        span_leave_by_raised_exception((Span *)self->target);
-    Py_DECREF(self->target);
+        span_leave_by_raised_exception(self->span);
+    Py_DECREF(self->span);
+    Py_XDECREF(self->generator);
     PyObject_GC_Del(self);
     Py_DECREF(exit_type);
-}
-
-int install_exit(PyObject *type) {
-    PyObject *method = PyDescr_NewMethod((PyTypeObject *)type, &definition);
-    PyObject *descriptor = method ? new_exit(method, false) : NULL;
-    int status = descriptor ? PyObject_SetAttrString(type, "__exit__", descriptor) : -1;
-    Py_XDECREF(method);
-    Py_XDECREF(descriptor);
-    return status;
 }
 
 int add_exit(PyObject *module) {
     static PyMemberDef members[] = {
         {"__vectorcalloffset__", T_PYSSIZET, offsetof(Exit, call), READONLY, NULL},
-        {"__self__", T_OBJECT_EX, offsetof(Exit, target), READONLY, NULL},
         {0},
     };
-    static PyGetSetDef getset[] = {{"__wrapped__", (getter)get_wrapped, NULL, NULL, NULL}, {0}};
     static PyType_Slot slots[] = {
         {Py_tp_dealloc, exit_dealloc},
         {Py_tp_traverse, exit_traverse},
         {Py_tp_call, PyVectorcall_Call},
-        {Py_tp_descr_get, bind_exit},
         {Py_tp_members, members},
-        {Py_tp_getset, getset},
         {0, NULL},
     };
     static PyType_Spec spec = {"pyobserver._core.Exit", sizeof(Exit), 0,

@@ -4,54 +4,119 @@
 
 PyTypeObject *run_type;
 
-/* A subclass of the host may have an `emit` of its own. */
-static inline bool is_plain_host(const Dispatcher *host) {
-    return Py_IS_TYPE(host, host_class);
-}
+static struct shortcut host_emit = {&host_class, &emit_name, 0};
+static struct shortcut run_emit = {&run_class, &emit_name, 0};
 
-bool run_wants(const Run *self, const struct shape *shape) {
-    return self->host->routes[shape->index].callbacks || opens_or_ends_a_run(shape) ||
-           !is_plain_host(self->host);
+/* Whether an event of that kind would reach anything, and so is worth building. */
+static inline bool is_wanted(PyObject *host, const struct shape *shape) {
+    return !can_take(&host_emit, host) || ((Dispatcher *)host)->routes[shape->index].callbacks ||
+           opens_or_ends_a_run(shape);
 }
 
 /* Steals the context, which may be NULL. */
-static PyObject *hand_to_host(Run *self, PyObject *context) {
-    if (!context)
-        return NULL;
-    PyObject *host = Py_NewRef(self->host);
-    PyObject *result = is_plain_host(self->host) ? dispatch(self->host, context)
-                                                 : PyObject_CallMethod(host, "emit", "O", context);
-    Py_DECREF(host);
-    Py_DECREF(context);
+static PyObject *hand_to_host(PyObject *run, PyObject *context) {
+    PyObject *host = context ? FIELD(run, run_class, Run, host) : NULL, *result = NULL;
+    if (host)
+        result = can_take(&host_emit, host) ? dispatch((Dispatcher *)host, context)
+                                            : PyObject_CallMethodOneArg(host, emit_name, context);
+    Py_XDECREF(host);
+    Py_XDECREF(context);
     return result;
 }
 
-PyObject *run_emit_new(Run *self, const struct shape *shape, PyObject *turn, PyObject *const *data,
-                       int count) {
-    if (!run_wants(self, shape))
-        Py_RETURN_NONE;
-    return hand_to_host(self, build_context(shape, self->id, turn, data, count));
+PyObject *id_of_run(PyObject *run) {
+    PyObject *id = FIELD(run, run_class, Run, id);
+    if (unlikely(!is_run_id(id)) && id && check_run_id(id) < 0)
+        Py_CLEAR(id);
+    return id;
 }
 
-PyObject *run_emit(Run *self, PyObject *context) {
+PyObject *emit_start(PyObject *run, const struct shape *shape, PyObject *turn,
+                     PyObject *const *data, int count) {
+    if (Py_IS_TYPE(run, run_class) && !is_wanted(((Run *)run)->host, shape))
+        Py_RETURN_NONE;
+    PyObject *id = id_of_run(run);
+    PyObject *context = id ? build_context(shape, id, turn, data, count) : NULL;
+    Py_XDECREF(id);
+    return hand_to_host(run, context);
+}
+
+PyObject *emit_by_name(PyObject *handle, const struct shape *shape, PyObject *turn,
+                       PyObject *const *data, int count) {
+    PyObject *context = build_context(shape, empty_text, turn, data, count);
+    PyObject *result = context ? PyObject_CallMethodOneArg(handle, emit_name, context) : NULL;
+    Py_XDECREF(context);
+    return result;
+}
+
+PyObject *emit_by_run(PyObject *run, const struct shape *shape, PyObject *turn,
+                      PyObject *const *data, int count) {
+    return (can_take(&run_emit, run) ? emit_start : emit_by_name)(run, shape, turn, data, count);
+}
+
+/* Emit a context, under this run unless it names another. */
+static PyObject *emit_context(Run *self, PyObject *context) {
     if (check_context(context) < 0)
         return NULL;
-    if (!run_wants(self, shape_of(context)))
+    if (!is_wanted(self->host, shape_of(context)))
         Py_RETURN_NONE;
-    bool names_a_run = PyUnicode_GET_LENGTH(context_slot(context, RUN_ID_SLOT));
-    return hand_to_host(self,
-                        names_a_run ? Py_NewRef(context) : context_with_run(context, self->id));
+    if (PyUnicode_GET_LENGTH(context_slot(context, RUN_ID_SLOT)))
+        return hand_to_host((PyObject *)self, Py_NewRef(context));
+    PyObject *id = id_of_run((PyObject *)self);
+    PyObject *filled = id ? context_with_run(context, id) : NULL;
+    Py_XDECREF(id);
+    return hand_to_host((PyObject *)self, filled);
 }
 
-static PyObject *emit_run_end(Span *span, struct outcome outcome, bool Py_UNUSED(is_with_parent)) {
+PyObject *pass_to_run(PyObject *run, PyObject *context) {
+    return can_take(&run_emit, run) ? emit_context((Run *)run, context)
+                                    : PyObject_CallMethodOneArg(run, emit_name, context);
+}
+
+static PyObject *emit_run_end(Span *span, struct outcome outcome) {
     Run *self = (Run *)span;
     PyObject *turns = PyLong_FromLong(self->turn_count), *duration = span_elapsed_ms(span);
-    PyObject *result = turns && duration ? EMIT(self, run_end, Py_None, is_success(outcome),
-                                                outcome.error, outcome.stop_reason, turns, duration)
-                                         : NULL;
+    PyObject *result = turns && duration
+                           ? EMIT(emit_by_run, self, run_end, Py_None, is_success(outcome),
+                                  outcome.error, outcome.stop_reason, turns, duration)
+                           : NULL;
     Py_XDECREF(turns);
     Py_XDECREF(duration);
     return result;
+}
+
+static struct span_kind run_kind = {{&run_class, &end_name, 0}, emit_run_end, NULL};
+
+static int begin_run(Run *self, PyObject *host, PyObject *start, PyObject *session_id) {
+    if (span_open(&self->span, Py_None, &run_kind) < 0)
+        return -1;
+    Py_XSETREF(self->host, Py_NewRef(host));
+    Py_XSETREF(self->id, Py_NewRef(context_slot(start, RUN_ID_SLOT)));
+    Py_XSETREF(self->session_id, Py_NewRef(session_id));
+    return span_started(&self->span, hand_to_host((PyObject *)self, Py_NewRef(start)));
+}
+
+static int run_init(PyObject *self, PyObject *args, PyObject *keywords) {
+    static char *names[] = {"host", "start", NULL};
+    PyObject *host, *start;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "OO!:Run", names, &host,
+                                     handle_shapes.run_start->type, &start))
+        return -1;
+    PyObject *session_id = PyObject_GetAttrString(start, "session_id");
+    if (!session_id)
+        return -1;
+    int status = begin_run((Run *)self, host, start, session_id);
+    Py_DECREF(session_id);
+    return status;
+}
+
+static PyObject *start_run(PyObject *host, PyObject *start, PyObject *session_id) {
+    if (unlikely(run_class->tp_init != run_init))
+        return PyObject_CallFunctionObjArgs((PyObject *)run_class, host, start, NULL);
+    Run *self = (Run *)run_class->tp_alloc(run_class, 0);
+    if (self && begin_run(self, host, start, session_id) < 0)
+        Py_CLEAR(self);
+    return (PyObject *)self;
 }
 
 static PyObject *id_of_new_run(PyObject *given) {
@@ -64,9 +129,9 @@ static PyObject *id_of_parent(PyObject *parent) {
     if (parent == Py_None || PyUnicode_Check(parent))
         return Py_NewRef(parent);
     /* A proxy or a mock of a run will do. */
-    int is_run = PyObject_IsInstance(parent, (PyObject *)run_class);
-    if (is_run)
-        return is_run < 0 ? NULL : PyObject_GetAttrString(parent, "id");
+    int is_a_run = PyObject_IsInstance(parent, (PyObject *)run_class);
+    if (is_a_run)
+        return is_a_run < 0 ? NULL : PyObject_GetAttrString(parent, "id");
     const char *name = Py_TYPE(parent)->tp_name, *dot = strrchr(name, '.');
     return PyErr_Format(PyExc_TypeError, "parent must be a run or its id, not %s",
                         dot ? dot + 1 : name);
@@ -81,19 +146,13 @@ PyObject *dispatcher_run(Dispatcher *host, FASTCALL_PARAMETERS) {
         return NULL;
     PyObject *parent = id_of_parent(values[PARENT]);
     PyObject *id = parent ? id_of_new_run(values[RUN_ID]) : NULL;
-    Run *self = id ? (Run *)run_class->tp_alloc(run_class, 0) : NULL;
-    if (!self) {
-        Py_XDECREF(parent);
-        Py_XDECREF(id);
-        return NULL;
-    }
-    self->host = (Dispatcher *)Py_NewRef(host);
-    self->id = id;
-    self->session_id = Py_NewRef(values[SESSION_ID]);
-    span_open(&self->span, NULL, emit_run_end);
-    PyObject *emitted = EMIT(self, run_start, Py_None, self->session_id, parent, values[METADATA]);
-    Py_DECREF(parent);
-    return span_started(&self->span, emitted);
+    PyObject *data[] = {values[SESSION_ID], parent, values[METADATA]};
+    PyObject *start = id ? build_context(handle_shapes.run_start, id, Py_None, data, 3) : NULL;
+    PyObject *self = start ? start_run((PyObject *)host, start, values[SESSION_ID]) : NULL;
+    Py_XDECREF(parent);
+    Py_XDECREF(id);
+    Py_XDECREF(start);
+    return self;
 }
 
 static PyObject *run_turn(Run *self, FASTCALL_PARAMETERS) {
@@ -109,7 +168,7 @@ static PyObject *run_emit_method(Run *self, FASTCALL_PARAMETERS) {
     PyObject *context = NULL;
     if (bind_arguments(&signature, args, count, keywords, &context) < 0)
         return NULL;
-    return run_emit(self, context);
+    return emit_context(self, context);
 }
 
 PyMethodDef run_methods[] = {
@@ -130,59 +189,55 @@ static void run_finalize(Run *self) {
     leave_finaliser();
 }
 
-static PyObject *get_host(Run *self, void *Py_UNUSED(closure)) {
-    return Py_NewRef(self->host);
-}
-
-static int set_host(Run *self, PyObject *host, void *Py_UNUSED(closure)) {
-    return replace_field(&self->host, host, dispatcher_type);
-}
-
-static PyObject *get_id(Run *self, void *Py_UNUSED(closure)) {
-    return Py_NewRef(self->id);
-}
-
-static int set_id(Run *self, PyObject *id, void *Py_UNUSED(closure)) {
-    return id && check_run_id(id) < 0 ? -1 : replace_field(&self->id, id, &PyUnicode_Type);
-}
-
 static PyObject *get_requests(Run *self, void *Py_UNUSED(closure)) {
     return Py_XNewRef(lazy_dict(&self->requests));
 }
 
 static int run_traverse(Run *self, visitproc visit, void *arg) {
     Py_VISIT(self->host);
+    Py_VISIT(self->id);
     Py_VISIT(self->session_id);
     Py_VISIT(self->scope);
     Py_VISIT(self->requests);
     return span_traverse(&self->span, visit, arg);
 }
 
+static int run_clear(Run *self) {
+    Py_CLEAR(self->host);
+    Py_CLEAR(self->id);
+    Py_CLEAR(self->session_id);
+    Py_CLEAR(self->scope);
+    Py_CLEAR(self->requests);
+    return 0;
+}
+
 static void run_dealloc(Run *self) {
     PyObject_GC_UnTrack(self);
-    Py_XDECREF(self->host);
-    Py_XDECREF(self->id);
-    Py_XDECREF(self->session_id);
-    Py_XDECREF(self->scope);
-    Py_XDECREF(self->requests);
+    run_clear(self);
     span_release(&self->span);
 }
 
 int add_run(PyObject *module) {
     static PyMemberDef members[] = {
+        {"host", T_OBJECT_EX, offsetof(Run, host), 0, NULL},
+        {"id", T_OBJECT_EX, offsetof(Run, id), 0, NULL},
         {"session_id", T_OBJECT_EX, offsetof(Run, session_id), 0, NULL},
         {0},
     };
     static PyGetSetDef getset[] = {
-        {"host", (getter)get_host, (setter)set_host, NULL, NULL},
-        {"id", (getter)get_id, (setter)set_id, NULL, NULL},
         {"_requests", (getter)get_requests, NULL, NULL, NULL},
         {0},
     };
     static PyType_Slot slots[] = {
-        {Py_tp_dealloc, run_dealloc},   {Py_tp_finalize, run_finalize},
-        {Py_tp_traverse, run_traverse}, {Py_tp_members, members},
-        {Py_tp_getset, getset},         {0, NULL},
+        {Py_tp_doc, "RunCore(host, start)\n--\n\n"},
+        {Py_tp_init, run_init},
+        {Py_tp_clear, run_clear},
+        {Py_tp_dealloc, run_dealloc},
+        {Py_tp_finalize, run_finalize},
+        {Py_tp_traverse, run_traverse},
+        {Py_tp_members, members},
+        {Py_tp_getset, getset},
+        {0, NULL},
     };
     run_type = add_span_type(module, "pyobserver._core.RunCore", sizeof(Run), slots);
     return run_type ? 0 : -1;

@@ -13,7 +13,7 @@ static inline bool is_scope(PyObject *scope) {
 
 static inline Run *run_of(PyObject *scope) {
     PyObject *run = PyList_GET_ITEM(scope, RUN);
-    return Py_IS_TYPE(run, run_class) ? (Run *)run : NULL;
+    return PyObject_TypeCheck(run, run_type) ? (Run *)run : NULL;
 }
 
 /* Borrowed from the context, or NULL. */
@@ -35,7 +35,8 @@ static PyObject *innermost_open_scope(void) {
 PyObject *implied_run(Dispatcher *self) {
     for (PyObject *scope = self->has_scopes ? innermost_scope() : NULL; is_scope(scope);
          scope = PyList_GET_ITEM(scope, OUTER))
-        if (run_of(scope) && run_of(scope)->host == self)
+        if (run_of(scope) && run_of(scope)->host == (PyObject *)self &&
+            is_run_id(run_of(scope)->id))
             return run_of(scope)->id;
     return self->only_run;
 }
@@ -50,7 +51,8 @@ int scope_enter(Run *run) {
     PyList_SET_ITEM(scope, TOKEN, Py_NewRef(Py_None));
     PyList_SET_ITEM(scope, EARLIER, run->scope ? run->scope : Py_NewRef(Py_None));
     run->scope = Py_NewRef(scope);
-    run->host->has_scopes = true;
+    if (run->host && PyObject_TypeCheck(run->host, dispatcher_type))
+        ((Dispatcher *)run->host)->has_scopes = true;
     /* The collector may be in the middle of changing this context. */
     PyObject *token =
         is_in_collector() ? Py_NewRef(Py_None) : PyContextVar_Set(current_scope, scope);

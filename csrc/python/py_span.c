@@ -3,31 +3,48 @@
 
 PyTypeObject *span_type, *run_class, *turn_class, *call_class;
 struct handle_shapes handle_shapes;
+PyObject *reason_cancelled, *reason_interrupted, *reason_unfinished, *end_name, *emit_name;
 
-int span_open(Span *self, Span *parent, emit_end_function *emit_end) {
-    if (parent) {
-        PyObject *siblings = lazy_dict(&parent->children);
-        if (!siblings || PyDict_SetItem(siblings, (PyObject *)self, Py_None) < 0)
-            return -1;
-        Py_XSETREF(self->siblings, Py_NewRef(siblings));
+static PyObject *children_of(PyObject *parent) {
+    if (likely(PyObject_TypeCheck(parent, span_type)))
+        return Py_XNewRef(lazy_dict(&((Span *)parent)->children));
+    /* A proxy gives the dict of its span. A mock gives something else, and ends no child. */
+    return PyObject_GetAttrString(parent, "_children");
+}
+
+int span_open(Span *self, PyObject *parent, struct span_kind *kind) {
+    if (self->generation) {
+        PyErr_SetString(PyExc_TypeError, "a run, turn or call begins only once");
+        return -1;
     }
-    self->emit_end = emit_end;
+    if (parent != Py_None) {
+        PyObject *siblings = children_of(parent);
+        if (siblings && !PyDict_Check(siblings)) {
+            Py_DECREF(siblings);
+        } else if (siblings && PyDict_SetItem(siblings, (PyObject *)self, Py_None) == 0) {
+            Py_XSETREF(self->siblings, siblings);
+        } else {
+            Py_XDECREF(siblings);
+            return -1;
+        }
+    }
+    self->kind = kind;
     self->began_ns = clock_monotonic_ns();
     self->generation = fork_generation;
     self->is_open = true;
     return 0;
 }
 
-PyObject *span_started(Span *self, PyObject *emitted) {
+int span_started(Span *self, PyObject *emitted) {
     if (likely(emitted)) {
         Py_DECREF(emitted);
-        return (PyObject *)self;
+        return 0;
     }
     PyObject *to_raise = take_exception(), *error = Py_NewRef(to_raise);
-    span_end(self, error, Py_None, &to_raise);
+    span_end(self, error, NULL, &to_raise);
     Py_DECREF(error);
-    Py_DECREF(self);
-    return none_or_raise(to_raise);
+    restore_exception(to_raise);
+    return -1;
 }
 
 bool span_claim_end(Span *self) {
@@ -75,12 +92,9 @@ static NOINLINE struct outcome outcome_of_exception(Span *self, PyObject *error,
     return (struct outcome){name ? name : Py_NewRef(empty_text), Py_NewRef(stop_reason)};
 }
 
-static Span *native_span(PyObject *object) {
-    return PyObject_TypeCheck(object, span_type) && ((Span *)object)->emit_end ? (Span *)object
-                                                                               : NULL;
+static bool is_native(PyObject *object) {
+    return PyObject_TypeCheck(object, span_type) && ((Span *)object)->kind;
 }
-
-static void end_as(Span *self, struct outcome outcome, bool is_with_parent, PyObject **to_raise);
 
 /* A child in Python takes itself out of `children`. If it is interrupted before, it goes again. */
 static void end_python_child(Span *self, PyObject *child, struct outcome outcome,
@@ -102,40 +116,46 @@ static PyObject *list_children(Span *self, PyObject **to_raise) {
     return children;
 }
 
-static void end_as(Span *self, struct outcome outcome, bool is_with_parent, PyObject **to_raise) {
+static void end_as(Span *self, struct outcome outcome, PyObject **to_raise) {
     if (!span_claim_end(self))
         return;
     PyObject *children = list_children(self, to_raise);
     for (Py_ssize_t i = children ? PyList_GET_SIZE(children) : 0; i-- > 0;) {
         PyObject *child = PyList_GET_ITEM(children, i);
-        if (native_span(child))
-            end_as((Span *)child, outcome, true, to_raise);
+        if (is_native(child))
+            ((Span *)child)->kind->end_with_parent((Span *)child, outcome, to_raise);
         else
             end_python_child(self, child, outcome, to_raise);
     }
     Py_XDECREF(children);
-    keep_error(self->emit_end(self, outcome, is_with_parent), to_raise);
+    keep_error(self->kind->emit_end(self, outcome), to_raise);
 }
 
-void span_end(Span *self, PyObject *error, PyObject *stop_reason, PyObject **to_raise) {
-    if (!self->is_open || !self->emit_end)
+static void end_natively(Span *self, PyObject *error, PyObject *stop_reason, PyObject **to_raise) {
+    if (!self->is_open || !self->kind)
         return;
     if (likely(!PyExceptionInstance_Check(error))) {
-        end_as(self, (struct outcome){error, stop_reason}, false, to_raise);
+        end_as(self, (struct outcome){error, stop_reason}, to_raise);
         return;
     }
     struct outcome outcome = outcome_of_exception(self, error, stop_reason, to_raise);
-    end_as(self, outcome, false, to_raise);
+    end_as(self, outcome, to_raise);
     Py_DECREF(outcome.error);
     Py_DECREF(outcome.stop_reason);
 }
 
+void span_end(Span *self, PyObject *error, PyObject *stop_reason, PyObject **to_raise) {
+    bool is_ours = self->kind && can_take(&self->kind->end, (PyObject *)self);
+    /* A user's `end` that raises may not have reached ours, and the start still needs its end. */
+    if (likely(is_ours) || !keep_error(PyObject_CallMethodObjArgs((PyObject *)self, end_name, error,
+                                                                  stop_reason, NULL),
+                                       to_raise))
+        end_natively(self, error, stop_reason ? stop_reason : Py_None, to_raise);
+}
+
 void span_leave(Span *self, PyObject *error, PyObject **to_raise) {
     if (likely(self->generation == fork_generation)) {
-        if (self->emit_end)
-            span_end(self, error, Py_None, to_raise);
-        else
-            keep_error(PyObject_CallMethod((PyObject *)self, "end", "(O)", error), to_raise);
+        span_end(self, error, NULL, to_raise);
         return;
     }
     /* The child of a fork unwinds its parent's `with` blocks, but ends only what it began. */
@@ -151,12 +171,12 @@ static PyObject *span_end_method(Span *self, FASTCALL_PARAMETERS) {
     PyObject *values[] = {Py_None, Py_None}, *to_raise = NULL;
     if (bind_arguments(&signature, args, count, keywords, values) < 0)
         return NULL;
-    span_end(self, values[0], values[1], &to_raise);
+    end_natively(self, values[0], values[1], &to_raise);
     return none_or_raise(to_raise);
 }
 
 static PyObject *span_enter(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    if (Py_IS_TYPE(self, run_class) && scope_enter((Run *)self) < 0)
+    if (is_run((Span *)self) && scope_enter((Run *)self) < 0)
         return NULL;
     return Py_NewRef(self);
 }
@@ -166,19 +186,17 @@ PyMethodDef span_methods[] = {
      "end($self, /, error=None, stop_reason=None)\n--\n\n"
      "End it, and first what is open under it. Only the first call counts."},
     {"__enter__", span_enter, METH_NOARGS, "__enter__($self, /)\n--\n\n"},
+    {"__exit__", METHOD(span_exit), FASTCALL_FLAGS,
+     "__exit__($self, /, kind, error, traceback)\n--\n\n"},
     {0},
 };
 
-/* For a subclass in Python: open it, and call `emit_start`, with no gap between the two. */
+/* For a subclass in Python: open it, and call `report_start`, with no gap between the two. */
 static PyObject *span_begin(Span *self, PyObject *args) {
-    PyObject *parent, *emit_start;
-    if (!PyArg_ParseTuple(args, "OO", &parent, &emit_start))
+    PyObject *parent, *report_start;
+    if (!PyArg_ParseTuple(args, "OO", &parent, &report_start) || span_open(self, parent, NULL) < 0)
         return NULL;
-    if (self->generation || (parent != Py_None && !PyObject_TypeCheck(parent, span_type)))
-        return PyErr_Format(PyExc_TypeError, "a span begins once, under a span or None");
-    if (span_open(self, parent == Py_None ? NULL : (Span *)parent, NULL) < 0)
-        return NULL;
-    return PyObject_CallNoArgs(emit_start);
+    return PyObject_CallNoArgs(report_start);
 }
 
 static PyObject *call_all(PyObject *Py_UNUSED(module), PyObject *const *steps, Py_ssize_t count) {
@@ -205,20 +223,7 @@ static PyObject *get_children(Span *self, void *Py_UNUSED(closure)) {
     return Py_XNewRef(lazy_dict(&self->children));
 }
 
-int replace_field(void *field, PyObject *value, PyTypeObject *type) {
-    if (!value || !PyObject_TypeCheck(value, type)) {
-        PyErr_Format(PyExc_TypeError, "this attribute must be a %s", type->tp_name);
-        return -1;
-    }
-    PyObject *old;
-    memcpy(&old, field, sizeof old);
-    memcpy(field, &value, sizeof value);
-    Py_INCREF(value);
-    Py_DECREF(old);
-    return 0;
-}
-
-/* No tp_clear: a cycle passes through a dict, a list or the host, so no field is ever missing. */
+/* These two are dicts, which the collector clears itself. */
 int span_traverse(Span *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(self));
     Py_VISIT(self->children);
@@ -242,7 +247,7 @@ static void span_dealloc(Span *self) {
 #define SPAN_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC)
 
 PyTypeObject *add_span_type(PyObject *module, const char *name, int size, PyType_Slot *slots) {
-    PyType_Spec spec = {name, size, 0, SPAN_FLAGS | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+    PyType_Spec spec = {name, size, 0, SPAN_FLAGS, slots};
     PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(&spec, (PyObject *)span_type);
     if (type && PyModule_AddType(module, type) < 0)
         Py_CLEAR(type);
@@ -258,8 +263,7 @@ static PyObject *install_handles(PyObject *Py_UNUSED(module), PyObject *args) {
         install_methods(call, call_type, call_methods) < 0 ||
         install_methods(run, span_type, span_methods) < 0 ||
         install_methods(turn, span_type, span_methods) < 0 ||
-        install_methods(call, span_type, span_methods) < 0 || install_exit(run) < 0 ||
-        install_exit(turn) < 0 || install_exit(call) < 0 ||
+        install_methods(call, span_type, span_methods) < 0 ||
         !(found->run_start = shape_named("run.start")) ||
         !(found->run_end = shape_named("run.end")) ||
         !(found->turn_start = shape_named("turn.start")) ||
@@ -272,6 +276,11 @@ static PyObject *install_handles(PyObject *Py_UNUSED(module), PyObject *args) {
     turn_class = (PyTypeObject *)Py_NewRef(turn);
     call_class = (PyTypeObject *)Py_NewRef(call);
     Py_RETURN_NONE;
+}
+
+static int add_reason(PyObject *module, const char *name, const char *text, PyObject **reason) {
+    *reason = PyUnicode_InternFromString(text);
+    return PyModule_AddObjectRef(module, name, *reason);
 }
 
 int add_span(PyObject *module) {
@@ -297,7 +306,12 @@ int add_span(PyObject *module) {
         {"call_all", METHOD(call_all), METH_FASTCALL, NULL},
         {0},
     };
-    if (!(span_type = add_type(module, &spec)) || add_exit(module) < 0)
+    if (!(span_type = add_type(module, &spec)) || add_exit(module) < 0 || add_method(module) < 0 ||
+        !(end_name = PyUnicode_InternFromString("end")) ||
+        !(emit_name = PyUnicode_InternFromString("emit")) ||
+        add_reason(module, "CANCELLED", "cancelled", &reason_cancelled) < 0 ||
+        add_reason(module, "INTERRUPTED", "interrupted", &reason_interrupted) < 0 ||
+        add_reason(module, "UNFINISHED", "unfinished", &reason_unfinished) < 0)
         return -1;
     return PyModule_AddFunctions(module, functions);
 }

@@ -1,12 +1,15 @@
 /* Runs, turns and calls: each has a start, one end, and children that end with it.
  *
  * Python can raise between any two of its own instructions, but not between ours. So whatever a
- * call into Python raises is kept in `to_raise`, and the work goes on to its end. */
+ * call into Python raises is kept in `to_raise`, and the work goes on to its end.
+ *
+ * Users may assign anything to a handle's public fields, or delete them, as `mock.patch` does. */
 #ifndef PYOBSERVER_PY_SPAN_H
 #define PYOBSERVER_PY_SPAN_H
 
 #include "py_arguments.h"
 #include "py_dispatcher.h"
+#include "py_method.h"
 
 /* How something ended. Each is None where there is none. */
 struct outcome {
@@ -15,13 +18,19 @@ struct outcome {
 };
 
 typedef struct Span Span;
-typedef PyObject *emit_end_function(Span *self, struct outcome outcome, bool is_with_parent);
+
+/* What sets runs, turns and calls apart. */
+struct span_kind {
+    struct shortcut end;
+    PyObject *(*emit_end)(Span *self, struct outcome outcome);
+    void (*end_with_parent)(Span *self, struct outcome outcome, PyObject **to_raise);
+};
 
 struct Span {
     PyObject_HEAD
-    emit_end_function *emit_end; /* NULL for a subclass in Python, which has its own `end` */
-    PyObject *children;          /* the keys of a dict, oldest first; NULL before the first */
-    PyObject *siblings;          /* its parent's `children`, while it is open */
+    struct span_kind *kind; /* NULL until it begins, and for a span that is written in Python */
+    PyObject *children;     /* the keys of a dict, oldest first; NULL before the first */
+    PyObject *siblings;     /* its parent's `children`, while it is open */
     int64_t began_ns;
     uint64_t generation;
     bool is_open;
@@ -29,7 +38,7 @@ struct Span {
 
 typedef struct {
     Span span;
-    Dispatcher *host;
+    PyObject *host;
     PyObject *id;
     PyObject *session_id;
     PyObject *scope;    /* that of its innermost `with`, or NULL */
@@ -39,11 +48,11 @@ typedef struct {
 
 typedef struct {
     Span span;
-    Dispatcher *host;
+    Dispatcher *host; /* of its deltas; never NULL */
     PyObject *run_id;
     PyObject *index;
     struct delta_header header;
-    Run *run;
+    PyObject *run;
     struct outcome outcome; /* while it is open, that of a tapped stream that did not finish */
 } Turn;
 
@@ -52,27 +61,30 @@ extern PyTypeObject *span_type, *run_type, *turn_type, *call_type;
 /* The subclasses in host/handles.py, which are what users get. */
 extern PyTypeObject *run_class, *turn_class, *call_class;
 
+/* Stop reasons, which Python takes from here, and the names of methods. */
+extern PyObject *reason_cancelled, *reason_interrupted, *reason_unfinished, *end_name, *emit_name;
+
 /* The kinds that handles emit. */
 extern struct handle_shapes {
     const struct shape *run_start, *run_end, *turn_start, *turn_end, *usage, *attempt_reset,
         *tool_call, *tool_result;
 } handle_shapes;
 
-/* Make a subtype of Span, which Python cannot construct. */
 PyTypeObject *add_span_type(PyObject *module, const char *name, int size, PyType_Slot *slots);
 int span_traverse(Span *self, visitproc visit, void *arg);
 void span_release(Span *self);
 
-/* Opens it, before its start is emitted. */
-int span_open(Span *self, Span *parent, emit_end_function *emit_end);
+/* Opens it, before its start is emitted. `parent` is None, a span, or a stand-in for one. */
+int span_open(Span *self, PyObject *parent, struct span_kind *kind);
 
-/* Steals `self`, and what emitting its start returned. If that failed, it ends the span, since the
- * observers have seen a start and the caller gets no handle. */
-PyObject *span_started(Span *self, PyObject *emitted);
+/* Steals what emitting its start returned. If that failed, it ends the span, since the observers
+ * have seen a start and the caller gets no handle. */
+int span_started(Span *self, PyObject *emitted);
 
 /* True only for the first caller, who must then emit the end. */
 bool span_claim_end(Span *self);
 
+/* Calls its `end`, which a user may have replaced. `stop_reason` is NULL to pass none. */
 void span_end(Span *self, PyObject *error, PyObject *stop_reason, PyObject **to_raise);
 
 /* The end of a `with` block. */
@@ -80,30 +92,46 @@ void span_leave(Span *self, PyObject *error, PyObject **to_raise);
 
 PyObject *span_elapsed_ms(Span *self);
 
-static inline bool is_text(PyObject *value, const char *text) {
-    return PyUnicode_Check(value) && PyUnicode_CompareWithASCIIString(value, text) == 0;
+static inline bool is_run(Span *span) {
+    return span->kind ? span->kind->end.class == &run_class : PyObject_TypeCheck(span, run_type);
+}
+
+static inline bool is_reason(PyObject *value, PyObject *reason) {
+    return PyUnicode_Check(value) && PyUnicode_Compare(value, reason) == 0;
 }
 
 static inline PyObject *is_success(struct outcome outcome) {
-    bool is = outcome.error == Py_None && !is_text(outcome.stop_reason, "cancelled");
+    bool is = outcome.error == Py_None && !is_reason(outcome.stop_reason, reason_cancelled);
     return is ? Py_True : Py_False;
 }
 
-/* Whether an event of that kind would reach anything, and so is worth building. */
-bool run_wants(const Run *self, const struct shape *shape);
+static inline bool is_run_id(PyObject *id) {
+    return id && PyUnicode_Check(id) && PyUnicode_GET_LENGTH(id) <= MAX_RUN_ID_CHARS;
+}
 
-/* Emit an event of the run. `data` is as for `build_context`. */
-PyObject *run_emit_new(Run *self, const struct shape *shape, PyObject *turn, PyObject *const *data,
-                       int count);
-#define EMIT(run, shape, turn, ...)                                                                \
-    run_emit_new(run, handle_shapes.shape, turn, (PyObject *[]){__VA_ARGS__},                      \
-                 sizeof((PyObject *[]){__VA_ARGS__}) / sizeof(PyObject *))
+/* A new reference to a field of a handle, or of whatever stands in for one. */
+#define FIELD(object, class, Struct, name)                                                         \
+    (likely(Py_IS_TYPE(object, class) && ((Struct *)(object))->name)                               \
+         ? Py_NewRef(((Struct *)(object))->name)                                                   \
+         : PyObject_GetAttrString((PyObject *)(object), #name))
 
-/* Emit a context, under this run unless it names another. */
-PyObject *run_emit(Run *self, PyObject *context);
+/* Each of these emits a new event, with `data` as for `build_context`. A start goes straight to the
+ * host of `run`. The others pass each `emit` on their way that is not ours. */
+typedef PyObject *emit_function(PyObject *handle, const struct shape *shape, PyObject *turn,
+                                PyObject *const *data, int count);
+emit_function emit_start, emit_by_run, emit_by_turn;
+#define EMIT(function, handle, shape, turn, ...)                                                   \
+    function((PyObject *)(handle), handle_shapes.shape, turn, (PyObject *[]){__VA_ARGS__},         \
+             sizeof((PyObject *[]){__VA_ARGS__}) / sizeof(PyObject *))
 
-/* For the setter of a field that C relies on: `value` must be of that type. */
-int replace_field(void *field, PyObject *value, PyTypeObject *type);
+/* Builds the event with no run, and gives it to the `emit` of `handle`. */
+emit_function emit_by_name;
+
+/* `run.emit(context)`. */
+PyObject *pass_to_run(PyObject *run, PyObject *context);
+
+/* A new reference to the id of a run or its stand-in, which raises unless events can bear it. */
+PyObject *id_of_run(PyObject *run);
 
 PyObject *start_turn(Run *run, PyObject *query);
 PyObject *start_call(Turn *turn, PyObject *name, PyObject *input, PyObject *call_id);
@@ -112,9 +140,9 @@ PyObject *start_call(Turn *turn, PyObject *name, PyObject *input, PyObject *call
 PyObject *turn_text(Turn *self, PyObject *delta);
 PyObject *turn_thinking(Turn *self, PyObject *delta);
 
-/* Defined in py_exit.c. The exception stays raised. */
-void span_leave_by_raised_exception(Span *span);
-int install_exit(PyObject *type);
+/* Defined in py_exit.c. */
+PyObject *span_exit(Span *self, FASTCALL_PARAMETERS);
+void span_leave_by_raised_exception(Span *span); /* The exception stays raised. */
 int add_exit(PyObject *module);
 
 /* Defined in py_scope.c. */

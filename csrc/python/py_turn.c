@@ -2,6 +2,7 @@
 #include "py_span.h"
 
 PyTypeObject *turn_type;
+static struct shortcut turn_emit_shortcut = {&turn_class, &emit_name, 0};
 
 static void set_outcome(Turn *self, struct outcome outcome) {
     struct outcome old = self->outcome;
@@ -10,38 +11,79 @@ static void set_outcome(Turn *self, struct outcome outcome) {
     Py_XDECREF(old.stop_reason);
 }
 
-static PyObject *emit_turn_end(Span *span, struct outcome outcome, bool Py_UNUSED(is_with_parent)) {
+PyObject *emit_by_turn(PyObject *turn, const struct shape *shape, PyObject *index,
+                       PyObject *const *data, int count) {
+    if (unlikely(!can_take(&turn_emit_shortcut, turn)))
+        return emit_by_name(turn, shape, index, data, count);
+    PyObject *run = FIELD(turn, turn_class, Turn, run);
+    PyObject *result = run ? emit_by_run(run, shape, index, data, count) : NULL;
+    Py_XDECREF(run);
+    return result;
+}
+
+static PyObject *emit_turn_end(Span *span, struct outcome outcome) {
     Turn *self = (Turn *)span;
     if (outcome.error != Py_None || outcome.stop_reason != Py_None)
         set_outcome(self, outcome);
-    if (!run_wants(self->run, handle_shapes.turn_end))
-        Py_RETURN_NONE;
     PyObject *duration = span_elapsed_ms(span);
-    PyObject *result = duration ? EMIT(self->run, turn_end, self->index, is_success(self->outcome),
-                                       self->outcome.error, self->outcome.stop_reason, duration)
-                                : NULL;
+    PyObject *result =
+        duration ? EMIT(emit_by_turn, self, turn_end, self->index, is_success(self->outcome),
+                        self->outcome.error, self->outcome.stop_reason, duration)
+                 : NULL;
     Py_XDECREF(duration);
     return result;
+}
+
+static void end_with_run(Span *self, struct outcome outcome, PyObject **to_raise) {
+    span_end(self, outcome.error, outcome.stop_reason, to_raise);
+}
+
+static struct span_kind turn_kind = {{&turn_class, &end_name, 0}, emit_turn_end, end_with_run};
+
+/* It can emit deltas, but has no run and no start yet. `run_id` and `index` have been checked. */
+static Turn *new_turn(PyTypeObject *type, PyObject *host, PyObject *run_id, PyObject *index) {
+    if (!PyObject_TypeCheck(host, dispatcher_type))
+        return (Turn *)PyErr_Format(PyExc_TypeError,
+                                    "the host of a turn must be an ObserverHost, not %s",
+                                    Py_TYPE(host)->tp_name);
+    Turn *self = (Turn *)type->tp_alloc(type, 0);
+    if (!self)
+        return NULL;
+    self->host = (Dispatcher *)Py_NewRef(host);
+    self->run_id = Py_NewRef(run_id);
+    self->index = Py_NewRef(index);
+    set_outcome(self, (struct outcome){Py_None, Py_None});
+    delta_header_init(&self->header, run_id, turn_number(index));
+    return self;
+}
+
+static PyObject *turn_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *host, *run_id, *index;
+    if (!PyArg_ParseTuple(args, "OOO:Turn", &host, &run_id, &index) || check_run_id(run_id) < 0 ||
+        !(index = checked_turn(index)))
+        return NULL;
+    Turn *self = new_turn(type, host, run_id, index);
+    Py_DECREF(index);
+    return (PyObject *)self;
 }
 
 PyObject *start_turn(Run *run, PyObject *query) {
     if (run->turn_count > INT32_MAX)
         return PyErr_Format(PyExc_ValueError, "turn must be from 0 to %d", INT32_MAX);
-    Turn *self = (Turn *)turn_class->tp_alloc(turn_class, 0);
+    PyObject *host = FIELD(run, run_class, Run, host);
+    PyObject *run_id = host ? id_of_run((PyObject *)run) : NULL;
+    PyObject *index = run_id ? PyLong_FromLong(run->turn_count++) : NULL;
+    Turn *self = index ? new_turn(turn_class, host, run_id, index) : NULL;
+    Py_XDECREF(host);
+    Py_XDECREF(run_id);
+    Py_XDECREF(index);
     if (!self)
         return NULL;
-    long index = run->turn_count++;
-    self->host = (Dispatcher *)Py_NewRef(run->host);
-    self->run_id = Py_NewRef(run->id);
-    self->run = (Run *)Py_NewRef(run);
-    set_outcome(self, (struct outcome){Py_None, Py_None});
-    delta_header_init(&self->header, run->id, (int32_t)index);
-    if (!(self->index = PyLong_FromLong(index)) ||
-        span_open(&self->span, &run->span, emit_turn_end) < 0) {
-        Py_DECREF(self);
-        return NULL;
-    }
-    return span_started(&self->span, EMIT(run, turn_start, self->index, query));
+    self->run = Py_NewRef(run);
+    if (span_open(&self->span, (PyObject *)run, &turn_kind) < 0 ||
+        span_started(&self->span, EMIT(emit_start, run, turn_start, self->index, query)) < 0)
+        Py_CLEAR(self);
+    return (PyObject *)self;
 }
 
 static PyObject *turn_tool(Turn *self, FASTCALL_PARAMETERS) {
@@ -64,7 +106,7 @@ static PyObject *turn_usage(Turn *self, FASTCALL_PARAMETERS) {
                           Py_None, empty_text, Py_None, Py_None};
     if (bind_arguments(&signature, args, count, keywords, values) < 0)
         return NULL;
-    return run_emit_new(self->run, handle_shapes.usage, self->index, values,
+    return emit_by_turn((PyObject *)self, handle_shapes.usage, self->index, values,
                         sizeof values / sizeof *values);
 }
 
@@ -75,7 +117,10 @@ static PyObject *turn_emit(Turn *self, FASTCALL_PARAMETERS) {
         return NULL;
     if (Py_IS_TYPE(context, handle_shapes.attempt_reset->type))
         set_outcome(self, (struct outcome){Py_None, Py_None});
-    return run_emit(self->run, context);
+    PyObject *run = FIELD(self, turn_class, Turn, run);
+    PyObject *result = run ? pass_to_run(run, context) : NULL;
+    Py_XDECREF(run);
+    return result;
 }
 
 static PyObject *turn_set_default_outcome(Turn *self, PyObject *args) {
@@ -111,20 +156,20 @@ static PyObject *get_outcome(Turn *self, void *Py_UNUSED(closure)) {
                          Py_NewRef(self->outcome.stop_reason));
 }
 
-static PyObject *get_run(Turn *self, void *Py_UNUSED(closure)) {
-    return Py_NewRef(self->run);
-}
-
-static int set_run(Turn *self, PyObject *run, void *Py_UNUSED(closure)) {
-    return replace_field(&self->run, run, run_type);
-}
-
 static int turn_traverse(Turn *self, visitproc visit, void *arg) {
     Py_VISIT(self->host);
+    Py_VISIT(self->run_id);
     Py_VISIT(self->run);
     Py_VISIT(self->outcome.error);
     Py_VISIT(self->outcome.stop_reason);
     return span_traverse(&self->span, visit, arg);
+}
+
+/* The host stays, so that a delta need not look for it. A cycle through it is broken there. */
+static int turn_clear(Turn *self) {
+    Py_CLEAR(self->run);
+    set_outcome(self, (struct outcome){Py_None, Py_None});
+    return 0;
 }
 
 static void turn_dealloc(Turn *self) {
@@ -141,16 +186,19 @@ static void turn_dealloc(Turn *self) {
 int add_turn(PyObject *module) {
     static PyMemberDef members[] = {
         {"index", T_OBJECT_EX, offsetof(Turn, index), READONLY, "Its place in its run, from 0."},
+        {"run", T_OBJECT_EX, offsetof(Turn, run), 0, NULL},
         {0},
     };
     static PyGetSetDef getset[] = {
-        {"run", (getter)get_run, (setter)set_run, NULL, NULL},
         {"outcome", (getter)get_outcome, NULL,
          "Its error and stop reason. While it is open, those of a tapped stream that broke off.",
          NULL},
         {0},
     };
     static PyType_Slot slots[] = {
+        {Py_tp_doc, "TurnCore(host, run_id, index, /)\n--\n\n"},
+        {Py_tp_new, turn_new},
+        {Py_tp_clear, turn_clear},
         {Py_tp_dealloc, turn_dealloc},
         {Py_tp_traverse, turn_traverse},
         {Py_tp_members, members},

@@ -5,17 +5,19 @@ They are written in C (csrc/python/py_span.h), where no exception can stop them 
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
+import types
 from typing import Any
 
-from pyobserver import _core
+from pyobserver import _core, _later
 from pyobserver.events import contexts  # noqa: F401 - it defines the kinds that handles emit
 from pyobserver.events.values import describe_error
 
-CANCELLED = "cancelled"
-INTERRUPTED = "interrupted"
-UNFINISHED = "unfinished"
+CANCELLED = _core.CANCELLED
+INTERRUPTED = _core.INTERRUPTED
+UNFINISHED = _core.UNFINISHED
 
 Span = _core.Span
 why_cut_short = _core.why_cut_short
@@ -43,6 +45,7 @@ def outcome_of(error: BaseException, stop_reason: str | None) -> tuple[str | Non
 class _Handle:
     __slots__ = ()
     _outcome = staticmethod(outcome_of)
+    _holding_events = staticmethod(_later.holding_events)
 
     def __copy__(self) -> Any:
         """There is only one end to emit."""
@@ -92,7 +95,27 @@ class Call(_core.CallCore, _Handle):
         return f"<Call {self.id} of {self.name}{' (ended)' if self.ended else ''}>"
 
 
-_core.install_handles(Run, Turn, Call)
+def show_as_function(cls: type, name: str) -> None:
+    """Let `mock` and `weakref` take a C method for a Python one. A call still runs only C."""
+    native = vars(cls)[name]
+
+    @functools.wraps(native)
+    def face(*args: Any, **keywords: Any) -> Any:
+        return native(*args, **keywords)
+
+    setattr(cls, name, _core.with_face(native, face))
+
+
+def _install(*classes: Any) -> None:
+    _core.install_handles(*classes)
+    for cls in classes:
+        for name, member in list(vars(cls).items()):
+            # The interpreter calls a bare C method faster, which counts for deltas.
+            if isinstance(member, types.MethodDescriptorType) and name not in ("text", "thinking"):
+                show_as_function(cls, name)
+
+
+_install(Run, Turn, Call)
 
 
 def current_run() -> Run | None:

@@ -13,6 +13,7 @@ from pyobserver import (
     EventLedgerObserver,
     EventObserver,
     ObserverHost,
+    current_run,
     read_ledger,
 )
 from pyobserver.effects import Dispatcher, Effect, Recording
@@ -93,6 +94,30 @@ def test_a_tap_may_be_dropped_under_the_lock_of_an_observer():
         del tapped
     wait_until(lambda: ("response", "live") in observer.seen)
     assert host.errors == 0
+
+
+async def waiting_agent(host):
+    with host.run(run_id="abandoned"):
+        await types.coroutine(lambda: (yield))()
+
+
+@pytest.mark.parametrize("make", [agent, waiting_agent])
+def test_a_generator_may_be_dropped_under_the_lock_of_an_observer(make):
+    host, observer = ObserverHost(), Locking()
+    host.register(observer)
+    sessions = {"a": make(host)}
+    sessions["a"].send(None)
+    with observer.lock:
+        del sessions["a"]
+    wait_until(lambda: ("run.end", "abandoned") in observer.seen)
+    assert (host.errors, current_run()) == (0, None)
+
+
+def test_closing_a_generator_ends_its_run_at_once_on_the_callers_thread():
+    host, threads = ObserverHost(), []
+    host.register(types.SimpleNamespace(on_run_end=lambda _: threads.append(threading.get_ident())))
+    started(agent(host)).close()
+    assert threads == [threading.get_ident()]
 
 
 def test_a_break_ends_the_reply_at_once_on_the_loops_own_thread():

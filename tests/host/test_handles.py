@@ -249,8 +249,6 @@ def test_every_argument_may_be_given_by_name(host, log):
         (lambda turn: turn.usage(1, input_tokens=1), "multiple values for argument 'input_tokens'"),
         (lambda turn: turn.usage(tokens=1), "unexpected keyword argument 'tokens'"),
         (lambda turn: turn.emit("text"), "expected a context"),
-        (lambda turn: setattr(turn.run, "id", 1), "must be a str"),
-        (lambda turn: setattr(turn, "run", None), "must be a"),
         (pickle.dumps, "cannot pickle"),
     ],
 )
