@@ -13,6 +13,10 @@ static inline bool is_wanted(PyObject *host, const struct shape *shape) {
            opens_or_ends_a_run(shape);
 }
 
+bool run_wants(PyObject *run, const struct shape *shape) {
+    return !can_take(&run_emit, run) || is_wanted(((Run *)run)->host, shape);
+}
+
 /* Steals the context, which may be NULL. */
 static PyObject *hand_to_host(PyObject *run, PyObject *context) {
     PyObject *host = context ? FIELD(run, run_class, Run, host) : NULL, *result = NULL;

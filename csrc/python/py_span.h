@@ -127,6 +127,9 @@ emit_function emit_start, emit_by_run, emit_by_turn;
 /* Builds the event with no run, and gives it to the `emit` of `handle`. */
 emit_function emit_by_name;
 
+/* Whether an event of that kind would reach anything through `run.emit`. */
+bool run_wants(PyObject *run, const struct shape *shape);
+
 /* `run.emit(context)`. */
 PyObject *pass_to_run(PyObject *run, PyObject *context);
 

@@ -25,6 +25,9 @@ static PyObject *emit_turn_end(Span *span, struct outcome outcome) {
     Turn *self = (Turn *)span;
     if (outcome.error != Py_None || outcome.stop_reason != Py_None)
         set_outcome(self, outcome);
+    if (can_take(&turn_emit_shortcut, (PyObject *)self) &&
+        !run_wants(self->run, handle_shapes.turn_end))
+        Py_RETURN_NONE;
     PyObject *duration = span_elapsed_ms(span);
     PyObject *result =
         duration ? EMIT(emit_by_turn, self, turn_end, self->index, is_success(self->outcome),
