@@ -97,7 +97,7 @@ class Call(_core.CallCore, _Handle):
 
 def show_as_function(cls: type, name: str) -> None:
     """Let `mock` and `weakref` take a C method for a Python one. A call still runs only C."""
-    native = vars(cls)[name]
+    native = getattr(cls, name)
 
     @functools.wraps(native)
     def face(*args: Any, **keywords: Any) -> Any:

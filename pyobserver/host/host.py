@@ -9,7 +9,7 @@ from pyobserver._log import Throttle
 from pyobserver._signals import is_from_handler
 from pyobserver.events.contexts import LoopEvent
 from pyobserver.events.table import KIND_OF_TYPE
-from pyobserver.host import handles  # noqa: F401 - it installs what `run` returns
+from pyobserver.host import handles
 from pyobserver.host.callbacks import Callbacks
 from pyobserver.host.fan_out import fan_out
 from pyobserver.host.recipient import Method, Recipient, report_failure
@@ -109,3 +109,6 @@ class ObserverHost(_core.Dispatcher, Callbacks):
 
     def __repr__(self) -> str:
         return f"<ObserverHost of [{', '.join(entry.recipient.name for entry in self._entries)}]>"
+
+
+handles.show_as_function(ObserverHost, "run")

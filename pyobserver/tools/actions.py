@@ -7,6 +7,7 @@ import itertools
 import os
 import threading
 import time
+import weakref
 from collections.abc import Awaitable, Iterator
 from typing import Any
 
@@ -63,6 +64,7 @@ class ActionHandle:
             call_timeout=timeout,
             has_async=any(is_awaited for _, is_awaited in self._methods.values()),
         )
+        self._mailbox.owner = weakref.ref(self)
 
     def _jobs_for(self, item: Item) -> Iterator[Job]:
         if isinstance(item, ObservedEvent):

@@ -203,3 +203,9 @@ def test_a_cycle_through_a_handles_own_fields_is_collected():
     del call, turn, run
     gc.collect()
     assert not [one for one in gc.get_objects() if id(one) in places and type(one) in HANDLES]
+
+
+def test_an_autospec_of_the_hosts_run_gets_the_host(host):
+    with mock.patch.object(type(host), "run", autospec=True) as run:
+        host.run(run_id="r")
+    run.assert_called_once_with(host, run_id="r")
