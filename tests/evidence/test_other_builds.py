@@ -57,6 +57,11 @@ def test_the_extension_is_clean_under_address_sanitizer(copy):
     libraries = (
         run("gcc", f"-print-file-name={n}").stdout.strip() for n in ("libasan.so", "libstdc++.so")
     )
+    # The sanitizer does not guard its locks against a fork, and a starting thread holds one. The
+    # child's first thread would hang on it, so each fork lets the parent's threads settle.
+    (copy / "sitecustomize.py").write_text(
+        "import os, time\nos.register_at_fork(before=lambda: time.sleep(0.1))\n"
+    )
     build_and_test(
         copy,
         ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g"],
