@@ -15,6 +15,7 @@ from pyobserver._log import Throttle
 from pyobserver.effects import objects
 from pyobserver.events.convert import to_json_value
 from pyobserver.events.jsontext import dumps
+from pyobserver.events.values import forgive_value
 
 TAG = "$"
 # `jsontext.dumps` writes 200 levels. This leaves room for the line around a value, and for tags.
@@ -48,7 +49,8 @@ def encode_request(value: Any) -> Any:
 def _encode_whole(value: Any, is_request: bool) -> Any:
     try:
         return _encode(value, 0, is_request)
-    except Exception as error:  # a cycle, or a container that another thread is changing
+    except BaseException as error:  # a cycle, or a container that another thread is changing
+        forgive_value(error)
         _throttle.warning("whole", "a value is recorded only as its JSON text: %s", error)
         return dumps(value).decode()
 

@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 import threading
+from functools import partial
 from typing import Any
 
 from pyobserver._log import Throttle
+from pyobserver._signals import let_handlers_pass
 from pyobserver.effects.observe import Observe, WorldObserver
 from pyobserver.effects.values import CutShort, Effect, Failure, Origin, Subject, fold
+from pyobserver.host.steps import Step, call_all, once
 
 _throttle = Throttle()
 _UNRESOLVED: Any = object()
+
+
+def _see_through(steps: list[Step]) -> None:
+    """Make all of the steps or none. One that an exception interrupts is made again."""
+    try:
+        while steps:
+            steps[0]()
+            del steps[0]
+    except BaseException:
+        call_all(*steps)
+        raise
 
 
 class Dispatch:
@@ -32,6 +46,7 @@ class Dispatch:
         self._items: list[Any] = []
         self._resolved = _UNRESOLVED
         self._answered = False
+        self._has_begun = False
         self._over = False
         self.adapter = world.adapter
         if self.adapter is None:
@@ -72,12 +87,15 @@ class Dispatch:
                 self._resolved = Failure(outcome) if isinstance(outcome, Exception) else outcome
 
     def _begin(self, effect: Effect, subject: Subject) -> None:
-        self._tell("begin", effect, subject, self.streamed)
+        steps = [
+            partial(self._call, self._world, "begin", effect, subject, self.streamed),
+            *self._telling_other("begin", effect, subject, self.streamed),
+        ]
+        _see_through([partial(setattr, self, "_has_begun", True), *steps])
 
     def _discard(self, layer: str) -> None:
-        self._over = True
-        self._tell("discard", layer)
-        self._tell("close", None)
+        steps = [partial(self._call, self._world, "discard", layer)]
+        self._close([*steps, *self._telling_other("discard", layer)], None)
 
     def _item(self, item: Any) -> None:
         with self._lock:
@@ -115,7 +133,7 @@ class Dispatch:
     def _stopped(self, error: BaseException | None) -> None:
         """End with the handler's error. With none, or a cancellation, the caller has left."""
         with self._lock:
-            if self._over:
+            if self._over or not self._has_begun:
                 return
             so_far = fold(self._items) if self.streamed else None
             if not isinstance(error, Exception):
@@ -129,10 +147,22 @@ class Dispatch:
         with self._lock:
             if self._over:
                 return
-            self._over, self._items = True, []
+            outcome = outcome if self._resolved is _UNRESOLVED else self._resolved
+            steps: list[Step] = []
+            if not self._world.observed.answered:
+                steps.append(partial(self._call, self._world, "outcome", outcome))
             if not self._answered:
-                self._tell("outcome", outcome if self._resolved is _UNRESOLVED else self._resolved)
-            self._tell("close", error)
+                steps += self._telling_other("outcome", outcome)
+            self._close(steps, error)
+
+    def _close(self, steps: list[Step], error: Exception | None) -> None:
+        steps = [*steps, partial(self._call, self._world, "close", error)]
+        steps += self._telling_other("close", error)
+        _see_through([partial(vars(self).update, _over=True, _items=[]), *steps])
+
+    def _telling_other(self, method: str, *args: Any) -> list[Step]:
+        """The world can be told a thing again if it was interrupted, but no other watcher."""
+        return [once(lambda one: self._call(one, method, *args), one) for one in self._watchers[1:]]
 
     def _tell_item(self, method: str, item: Any) -> None:
         for watcher in self._watchers:
@@ -150,6 +180,7 @@ class Dispatch:
             bound = getattr(watcher, method, None)
             return None if bound is None else bound(*args)
         except Exception as error:
+            let_handlers_pass(error)
             name = type(watcher).__name__
             _throttle.error((name, method), "%s.%s failed", name, method, exc_info=error)
             return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import AsyncIterable, Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from pyobserver.effects.dispatch import Dispatch
 from pyobserver.effects.observe import Observe, WorldObserver, check_family
@@ -15,6 +15,7 @@ from pyobserver.host.handles import Turn, current_run
 from pyobserver.host.host import ObserverHost
 
 Handler: TypeAlias = Callable[[Effect, Dispatch], Any]
+_Stream = TypeVar("_Stream", EffectStream, AsyncEffectStream)
 
 
 class Dispatcher:
@@ -56,8 +57,11 @@ class Dispatcher:
     ) -> Any:
         """Return the answer, or raise the handler's error."""
         dispatch = self._open(adapter, observe, streamed=False, is_async=False)
-        answer = self._serve(effect, _subject(turn, call_id), dispatch)
-        return dispatch._returned(answer)
+        try:
+            return dispatch._returned(self._serve(effect, _subject(turn, call_id), dispatch))
+        except BaseException as error:
+            dispatch._stopped(error)
+            raise
 
     async def acall(
         self,
@@ -70,18 +74,19 @@ class Dispatcher:
     ) -> Any:
         """As `call`. The handler may be sync or async."""
         dispatch = self._open(adapter, observe, streamed=False, is_async=True)
-        answer = self._serve(effect, _subject(turn, call_id), dispatch)
-        if inspect.isawaitable(answer):
-            outer = serving.get()
-            serving.set(dispatch._world._draft)
-            try:
-                answer = await answer
-            except BaseException as error:
-                dispatch._stopped(error)
-                raise
-            finally:
-                serving.set(outer)  # not `reset`: a dropped coroutine is closed in any context
-        return dispatch._returned(answer)
+        outer = serving.get()
+        try:
+            answer = self._serve(effect, _subject(turn, call_id), dispatch)
+            if inspect.isawaitable(answer):
+                try:
+                    serving.set(dispatch._world._draft)
+                    answer = await answer
+                finally:
+                    serving.set(outer)  # not `reset`: a dropped coroutine is closed in any context
+            return dispatch._returned(answer)
+        except BaseException as error:
+            dispatch._stopped(error)
+            raise
 
     def stream(
         self,
@@ -94,7 +99,7 @@ class Dispatcher:
     ) -> EffectStream:
         """Begin now, and pull each item when it is asked for. Errors come with the pull."""
         dispatch = self._open(adapter, observe, streamed=True, is_async=False)
-        return EffectStream(dispatch, self._source(effect, _subject(turn, call_id), dispatch))
+        return self._start(EffectStream(dispatch), effect, _subject(turn, call_id))
 
     def astream(
         self,
@@ -107,7 +112,7 @@ class Dispatcher:
     ) -> AsyncEffectStream:
         """As `stream`, for `async for`. The handler and its iterator may be sync or async."""
         dispatch = self._open(adapter, observe, streamed=True, is_async=True)
-        return AsyncEffectStream(dispatch, self._source(effect, _subject(turn, call_id), dispatch))
+        return self._start(AsyncEffectStream(dispatch), effect, _subject(turn, call_id))
 
     def _open(
         self, adapter: Any, observe: Observe | None, *, streamed: bool, is_async: bool
@@ -124,11 +129,16 @@ class Dispatcher:
             world.adapter = adapter
         return Dispatch(world, observe, streamed, is_async)
 
-    def _source(self, effect: Effect, subject: Subject, dispatch: Dispatch) -> Any:
+    def _start(self, stream: _Stream, effect: Effect, subject: Subject) -> _Stream:
+        """The stream is made first, so that it ends the dispatch if its caller never gets it."""
         try:
-            return self._serve(effect, subject, dispatch)
-        except Exception as error:
-            return raising(error)
+            stream._source = self._serve(effect, subject, stream._dispatch)
+        except BaseException as error:
+            stream._dispatch._stopped(error)
+            if not isinstance(error, Exception):
+                raise
+            stream._source = raising(error)
+        return stream
 
     def _serve(self, effect: Effect, subject: Subject, dispatch: Dispatch) -> Any:
         if not isinstance(effect, Effect):
@@ -144,9 +154,6 @@ class Dispatcher:
             answer = self.handler(served, dispatch)
             if not dispatch.is_async:
                 _refuse_async(answer, "the handler is async: use acall or astream")
-        except BaseException as error:
-            dispatch._stopped(error)
-            raise
         finally:
             serving.reset(token)
         return answer

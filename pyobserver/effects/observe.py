@@ -13,6 +13,7 @@ from pyobserver.effects.recording import Draft, Recording
 from pyobserver.effects.values import CutShort, Effect, Failure, Origin, Subject
 from pyobserver.events.contexts import EffectContext, new_id
 from pyobserver.host.host import ObserverHost
+from pyobserver.host.steps import Step, once
 
 _NOBODY = Subject()
 
@@ -109,6 +110,8 @@ class WorldObserver(Observe):
         self._redact: Mask | None = None
         self._draft: Draft | None = None
         self._lock = threading.RLock()
+        self._last_words: list[Step] = []  # appending is atomic, and only the first counts
+        self._discarded_by: str | None = None
         if effect is not None:
             self.begin(effect, _NOBODY, streamed=False)
 
@@ -119,14 +122,16 @@ class WorldObserver(Observe):
         return self.recording is not None and self.recording.keep_events
 
     def begin(self, effect: Effect, subject: Subject, streamed: bool) -> None:
-        self.observed.effect, self.observed.subject = effect, subject
+        self.observed.subject, self.observed.effect = subject, effect
         if self.recording is None:
             self.id = self.id or new_id()
             return
         # One lock for the writers and the snapshot, which thus sees each step whole or not at all.
         self._lock = self.recording._lock
-        self._draft = Draft(self.recording, effect, self.id, self._redact)
+        if self._draft is None:
+            self._draft = Draft(self.recording, effect, self._redact)
         self._draft.stored.streamed = streamed
+        self.recording._add(self._draft, self.id)
         self.id = self._draft.stored.id
 
     def origin(self, origin: Origin) -> None:
@@ -147,15 +152,14 @@ class WorldObserver(Observe):
     def stream_item(self, item: Any, outcome: Any) -> None:
         with self._lock:
             self._add(item)
-            is_first = outcome is not None and self._answer(outcome)
-        if is_first:
-            self._tell_outcome()
+            if outcome is not None:
+                self._answer(outcome)
+        self._tell_end()
 
     def outcome(self, outcome: Any) -> None:
         with self._lock:
-            is_first = self._answer(outcome)
-        if is_first:
-            self._tell_outcome()
+            self._answer(outcome)
+        self._tell_end()
 
     def publish(self, output: Any) -> None:
         with self._lock:
@@ -172,23 +176,23 @@ class WorldObserver(Observe):
             self.observed.effect = effect
             if self._draft:
                 self._draft.patch(effect)
-        self._tell("patched", layer=self.observed.layer)
+        self._telling("patched", layer=self.observed.layer)()
 
     def discard(self, layer: str) -> None:
         with self._lock:
-            if self.observed.closed or self.observed.answered:
-                return
-            self.observed.closed = True
-            if self._draft:
-                self._draft.forget()
-        self._tell("discarded", layer=layer)
+            if not (self.observed.closed or self.observed.answered):
+                if self._draft:
+                    self._draft.forget()
+                self._discarded_by, self.observed.closed = layer, True
+        self._tell_end()
 
     def close(self, error: BaseException | None = None) -> None:
         with self._lock:
             if not self.observed.closed:
-                self.observed.closed = True
                 if self._draft:
                     self._draft.close(error)
+                self.observed.closed = True
+        self._tell_end()
 
     def _add(self, item: Any) -> None:
         if not self.observed.closed:
@@ -196,41 +200,45 @@ class WorldObserver(Observe):
             if self._draft:
                 self._draft.item(item)
 
-    def _answer(self, outcome: Any) -> bool:
-        if self.observed.closed or self.observed.answered:
-            return False
-        self.observed.answered, self.observed.outcome = True, outcome
-        if self._draft:
-            self._draft.outcome(outcome, self.observed.is_fold)
-        return True
+    def _answer(self, outcome: Any) -> None:
+        if not (self.observed.closed or self.observed.answered):
+            if self._draft:
+                self._draft.outcome(outcome, self.observed.is_fold)
+            self.observed.outcome, self.observed.answered = outcome, True
 
-    def _tell_outcome(self) -> None:
+    def _tell_end(self) -> None:
+        """The witness hears it once, also if an earlier try was interrupted."""
+        if not self._last_words:
+            if self._discarded_by is not None:
+                self._last_words.append(self._telling("discarded", layer=self._discarded_by))
+            elif self.observed.answered:
+                self._last_words.append(self._telling("answered", error=self._error()))
+            else:
+                return
+        self._last_words[0]()
+
+    def _error(self) -> str | None:
         outcome = self.observed.outcome
-        if isinstance(outcome, CutShort):
-            self._tell("answered", error="Cancelled: the dispatch was cut short")
-        elif isinstance(outcome, Failure):
+        if isinstance(outcome, Failure):
             error = str(outcome)
-            self._tell("answered", error=self._redact(error) if self._redact else error)
-        else:
-            self._tell("answered")
+            return self._redact(error) if self._redact else error
+        return "Cancelled: the dispatch was cut short" if isinstance(outcome, CutShort) else None
 
-    def _tell(self, action: str, layer: str = "", error: str | None = None) -> None:
+    def _telling(self, action: str, layer: str = "", error: str | None = None) -> Step:
         if self.witness is None:
-            return
+            return lambda: None
         effect, (run_id, turn, call_id) = self.observed.effect, self.observed.subject
-        family = effect.family if effect else ""
-        self.witness.emit(
-            EffectContext(
-                self.id,
-                family,
-                action,
-                layer=layer,
-                error=error,
-                turn=turn,
-                call_id=call_id,
-                run_id=run_id,
-            )
+        event = EffectContext(
+            self.id,
+            effect.family if effect else "",
+            action,
+            layer=layer,
+            error=error,
+            turn=turn,
+            call_id=call_id,
+            run_id=run_id,
         )
+        return once(self.witness.emit, event)
 
 
 def check_family(before: Effect, after: Effect, layer: str) -> None:

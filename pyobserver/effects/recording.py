@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from pyobserver.effects.codec import decode, encode, encode_request
 from pyobserver.effects.credentials import Mask
 from pyobserver.effects.record import ANSWER, CUT_SHORT, ERROR, FOLD, Record, Stored
 from pyobserver.effects.values import CutShort, Effect, Failure, Origin, merge
+from pyobserver.host.steps import call_all
 
 # The record whose handler is running in this task or thread.
 serving: ContextVar[Draft | None] = ContextVar("pyobserver_serving", default=None)
@@ -61,14 +63,17 @@ class Recording:
         recording._begun = len(records)
         return recording
 
-    def _add(self, draft: Draft, wanted_id: str) -> str:
+    def _add(self, draft: Draft, wanted_id: str) -> None:
+        """Twice is harmless."""
         # Ids count up, so that recording the same run again changes none of them.
         with self._lock:
-            while not wanted_id or wanted_id in self._entries:
-                self._begun += 1
-                wanted_id = str(self._begun)
-            self._entries[wanted_id] = draft
-        return wanted_id
+            while not draft.stored.id:
+                if wanted_id and wanted_id not in self._entries:
+                    draft.stored.id = wanted_id
+                else:
+                    self._begun += 1
+                    wanted_id = str(self._begun)
+            self._entries[draft.stored.id] = draft
 
     def __repr__(self) -> str:
         return f"<Recording of {len(self._entries)} records>"
@@ -77,13 +82,7 @@ class Recording:
 class Draft:
     """A record that is being written. Its `WorldObserver` holds the recording's lock around it."""
 
-    def __init__(
-        self,
-        recording: Recording,
-        effect: Effect,
-        wanted_id: str,
-        redact: Mask | None,
-    ) -> None:
+    def __init__(self, recording: Recording, effect: Effect, redact: Mask | None) -> None:
         self._recording = recording
         self._redact = redact
         self._began = time.perf_counter()
@@ -92,8 +91,6 @@ class Draft:
         outer = serving.get()
         if outer is not None and outer._is_open and outer._recording is recording:
             self.stored.within = outer.stored.id
-        with recording._lock:
-            self.stored.id = recording._add(self, wanted_id)
 
     def _keep(self, value: Any) -> Any:
         stored = encode(value)
@@ -114,8 +111,8 @@ class Draft:
     def item(self, item: Any) -> None:
         stored, at_ms = self._keep(item), round((time.perf_counter() - self._began) * 1000, 1)
         self.stored.streamed = True
-        self.stored.sent.append(stored)
-        self.stored.at_ms.append(at_ms)
+        # As one step, since a signal handler may save between any two.
+        call_all(partial(self.stored.sent.append, stored), partial(self.stored.at_ms.append, at_ms))
 
     def outcome(self, outcome: Any, is_fold: bool) -> None:
         if isinstance(outcome, Failure):
@@ -145,4 +142,4 @@ class Draft:
 
     def forget(self) -> None:
         self._is_open = False
-        del self._recording._entries[self.stored.id]
+        self._recording._entries.pop(self.stored.id, None)

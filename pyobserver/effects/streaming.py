@@ -27,7 +27,9 @@ def _items_of(answer: Any) -> Iterator[Any]:
 
 
 class _Stream:
-    def __init__(self, dispatch: Dispatch, source: Any) -> None:
+    _done = True  # until it is made
+
+    def __init__(self, dispatch: Dispatch, source: Any = None) -> None:
         self._dispatch = dispatch
         self._source = source
         self._items: Any = None
@@ -48,11 +50,12 @@ class _Stream:
         return self._dispatch.published
 
     def _finish(self, error: BaseException | None) -> None:
-        self._done = True
         if isinstance(error, StopIteration | StopAsyncIteration):
             self._dispatch._exhausted()
         else:
             self._dispatch._stopped(error)
+        # Last, so that the finaliser ends what an exception has kept from ending here.
+        self._done = True
 
     def _to_close(self) -> list[Any]:
         """The iterator, and the iterable behind it, which for an SDK holds the connection."""
@@ -61,7 +64,7 @@ class _Stream:
         return [source] if items is source else [items, source]
 
     def __del__(self) -> None:
-        if not self._done:
+        if not (self._done or self._dispatch._over):
             finalise(lambda: self._finish(None))
 
 

@@ -14,8 +14,7 @@ from collections.abc import Iterable, Mapping, Set, ValuesView
 from typing import Any, NamedTuple
 
 from pyobserver._core import MAX_JSON_DEPTH, MAX_JSON_VALUES, is_plain_json
-from pyobserver._signals import let_handlers_pass
-from pyobserver.events.values import describe_error
+from pyobserver.events.values import describe_error, forgive_value
 
 # Python itself refuses to read or write more than 4,300 digits.
 _MAX_INT_BITS = 13_288
@@ -84,8 +83,8 @@ class _Conversion:
             return self._array(simpler) if isinstance(simpler, list) else self.convert(simpler)
         except RecursionError:
             return "<too deep>"
-        except Exception as error:
-            let_handlers_pass(error)
+        except BaseException as error:
+            forgive_value(error)
             return _printed(value)
         finally:
             self._path.discard(id(value))
@@ -191,14 +190,14 @@ def _attributes(value: object, names: Iterable[str]) -> dict[str, Any]:
 def _in_stable_order(items: Set[Any]) -> list[Any]:
     try:
         return sorted(items)
-    except Exception as error:
-        let_handlers_pass(error)
+    except BaseException as error:
+        forgive_value(error)
         return sorted(items, key=_printed)
 
 
 def _printed(value: object) -> str:
     try:
         return str.__str__(repr(value))
-    except Exception as error:
-        let_handlers_pass(error)
+    except BaseException as error:
+        forgive_value(error)
         return f"<{type(value).__name__}>"

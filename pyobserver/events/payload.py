@@ -8,12 +8,18 @@ from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
 from pyobserver import _core
-from pyobserver._signals import let_handlers_pass
 from pyobserver.events.contexts import LoopEvent
 from pyobserver.events.convert import to_json_value
 from pyobserver.events.kinds import Verdict
 from pyobserver.events.table import KIND_OF_TYPE, KINDS, UNKNOWN
-from pyobserver.events.values import PartialResult, Progress, Structured, SubAgent, ToolCall
+from pyobserver.events.values import (
+    PartialResult,
+    Progress,
+    Structured,
+    SubAgent,
+    ToolCall,
+    forgive_value,
+)
 
 Event = TypeVar("Event", bound=LoopEvent)
 
@@ -119,8 +125,8 @@ def copy_of(value: Any) -> Any:
     """A deep copy, or the JSON value of what cannot be copied. Never raises."""
     try:
         return _copy_json(value) if _core.is_plain_json(value) else copy.deepcopy(value)
-    except Exception as error:
-        let_handlers_pass(error)
+    except BaseException as error:
+        forgive_value(error)
         return _copy_parts(value)
 
 

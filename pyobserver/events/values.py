@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -52,11 +53,22 @@ class SubAgent:
 UserEvent: TypeAlias = Progress | PartialResult | Structured | SubAgent
 
 
+def forgive_value(error: BaseException) -> None:
+    """Call it first in an `except` around a look into a user's value. It raises what must pass.
+
+    Nothing is awaited there, so a `CancelledError` is the value's own, as from a cancelled future.
+    """
+    cancelled = getattr(sys.modules.get("asyncio"), "CancelledError", Exception)
+    if not isinstance(error, (Exception, cancelled)):
+        raise error
+    let_handlers_pass(error)
+
+
 def describe_error(error: BaseException) -> str:
     """An exception as the `error` field has it: "TypeName: message"."""
     try:
         message = str(error)
-    except Exception as failure:
-        let_handlers_pass(failure)
+    except BaseException as failure:
+        forgive_value(failure)
         message = "<its message could not be made>"
     return f"{type(error).__name__}: {message}"

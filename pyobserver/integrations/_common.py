@@ -56,20 +56,25 @@ def field(item: object, name: str) -> Any:
     return item.get(name) if isinstance(item, Mapping) else getattr(item, name, None)
 
 
-def text_of(content: object) -> str:
+def text_of(content: object, separator: str = "") -> str:
     """The text of a message's content: a string, or a list of strings and blocks."""
     if isinstance(content, str):
         return content
     # Reading an iterator would take its items from the request.
     blocks = content if isinstance(content, list | tuple) else ()
     texts = (block if isinstance(block, str) else field(block, "text") for block in blocks)
-    return "".join(text for text in texts if isinstance(text, str))
+    return separator.join(text for text in texts if isinstance(text, str) and text)
+
+
+def query_in(content: object) -> str:
+    """The parts of a user's message are texts of their own, unlike the pieces of a reply."""
+    return text_of(content, " ")
 
 
 def query_of(messages: object) -> str:
     """What the user has just said, in OpenAI's or Anthropic's form. Empty after a tool's result."""
     if isinstance(messages, list | tuple) and messages and field(messages[-1], "role") == "user":
-        return text_of(field(messages[-1], "content"))
+        return query_in(field(messages[-1], "content"))
     return messages if isinstance(messages, str) else ""
 
 

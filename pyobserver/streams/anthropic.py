@@ -76,16 +76,16 @@ class AnthropicFold(Fold):
         elif kind == "message_start":
             self.take_whole(fields(event.get("message")))
         elif kind == "message_delta":
+            self._output_is_final |= self._take_usage(fields(event.get("usage")))
             reason = fields(event.get("delta")).get("stop_reason")
             self.stop_reason = string(reason) or self.stop_reason
-            self._output_is_final |= self._take_usage(fields(event.get("usage")))
         elif kind == "message_stop":
             self.saw_last_event = True
 
     def take_whole(self, reply: Fields) -> None:
         self.model = string(reply.get("model"))
-        self.stop_reason = string(reply.get("stop_reason"))
         self._take_usage(fields(reply.get("usage")))
+        self.stop_reason = string(reply.get("stop_reason"))
         for index, block in enumerate(items(reply.get("content"))):
             self._take_block(index, fields(block))
 

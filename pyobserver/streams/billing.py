@@ -6,7 +6,7 @@ import functools
 import re
 from typing import Any
 
-from pyobserver._signals import let_handlers_pass
+from pyobserver.events.values import forgive_value
 from pyobserver.streams.shapes import Fields, fields
 
 _TICKS_PER_DOLLAR = 10**10
@@ -84,8 +84,8 @@ def provider_of_source(source: Any) -> str | None:
         return provider_id(hidden.get("api_base") or name)
     try:
         return provider_id(getattr(source, "_raw_stream", source).response.url)
-    except Exception as error:  # it is the user's object, and may be anything
-        let_handlers_pass(error)
+    except BaseException as error:  # it is the user's object, and may be anything
+        forgive_value(error)
         return None
 
 

@@ -25,6 +25,10 @@ class Usage(NamedTuple):
 NO_USAGE = Usage()
 
 
+def ignore(delta: str) -> None:
+    pass
+
+
 class Fold:
     """Takes the events of one reply, passes its deltas on at once, and keeps the rest."""
 
@@ -49,7 +53,11 @@ class Fold:
         """Whether only this format has such an event, or such a whole reply."""
         raise NotImplementedError
 
+    def mute(self) -> None:
+        self._emit_text = self._emit_thinking = ignore
+
     def take(self, event: Fields) -> None:
+        """It takes the usage before the finish reason, since Ctrl-C may come between the two."""
         raise NotImplementedError
 
     def skim(self, item: Any) -> bool:

@@ -38,16 +38,16 @@ class GeminiFold(Fold):
         self._response_id = response_id
         if model := get("modelVersion") or get("model_version"):
             self.model = string(model)
-        for candidate in map(fields, items(get("candidates"))):
-            if not candidate.get("index"):
-                self._take_candidate(candidate)
-                break
         if usage := get("usageMetadata") or get("usage_metadata"):
             sent = fields(usage)
             if not self._usage or sent.get("totalTokenCount") or sent.get("total_token_count"):
                 self._usage = sent
             else:
                 self._usage = {**self._usage, **{k: v for k, v in sent.items() if v is not None}}
+        for candidate in map(fields, items(get("candidates"))):
+            if not candidate.get("index"):
+                self._take_candidate(candidate)
+                break
         if feedback := fields(get("promptFeedback") or get("prompt_feedback")):
             self._stop(feedback.get("blockReason") or feedback.get("block_reason"))
 

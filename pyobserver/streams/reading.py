@@ -37,10 +37,12 @@ def read_sse(
     try:
         if not any(map(parser.feed, source)):
             parser.flush()
+        return parser.finish()
     except BaseException as error:
         reply.interrupt(error)
         raise
-    return parser.finish()
+    finally:
+        reply.cancel()  # in case its end was interrupted
 
 
 async def aread_sse(
@@ -60,10 +62,12 @@ async def aread_sse(
                 break
         else:
             parser.flush()
+        return parser.finish()
     except BaseException as error:
         reply.interrupt(error)
         raise
-    return parser.finish()
+    finally:
+        reply.cancel()  # in case its end was interrupted
 
 
 def read_reply(reply: object, turn: Turn, *, provider: str | None = None) -> ResponseContext:
@@ -80,7 +84,11 @@ def read_reply(reply: object, turn: Turn, *, provider: str | None = None) -> Res
             reply = loads(data)
         except ValueError:
             whole.fail(f"not a model reply: {looks_like(data)}")
-    whole.take(reply)
-    whole.fold.saw_last_event = whole.is_detected
-    whole.end()
+    try:
+        whole.take(reply)
+        whole.fold.saw_last_event = whole.is_detected
+        whole.end()
+    except BaseException as error:
+        whole.interrupt(error)
+        raise
     return whole.result()

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
+from typing import Any, NamedTuple
 
 from pyobserver.events import contexts
-from pyobserver.events.contexts import ResponseContext
+from pyobserver.events.contexts import LoopEvent, ResponseContext, UsageContext
 from pyobserver.events.values import ToolCall, describe_error
 from pyobserver.host.handles import CANCELLED, Turn, is_cancellation
+from pyobserver.host.steps import Step, once, together
 from pyobserver.streams.anthropic import AnthropicFold
 from pyobserver.streams.billing import provider_of_usage, reported_cost
 from pyobserver.streams.blame import forgive, passing_errors
-from pyobserver.streams.fold import NO_USAGE, Emit, Fold, Usage
+from pyobserver.streams.fold import NO_USAGE, Emit, Fold, Usage, ignore
 from pyobserver.streams.gemini import GeminiFold
 from pyobserver.streams.openai.chat import ChatFold
 from pyobserver.streams.openai.responses import ResponsesFold
@@ -37,8 +40,19 @@ class _Undetected(Fold):
         return NO_USAGE
 
 
+class Ending(NamedTuple):
+    response: ResponseContext
+    usage: UsageContext | None
+    failure: str | None
+    was_cancelled: bool
+    tell: Step  # emits those of its events that are not out yet
+
+
 class Reply:
-    response: ResponseContext  # once it has ended
+    """Its end is first prepared and then told from C, so an exception finds it not begun or whole.
+
+    Whoever is interrupted while ending it ends it again.
+    """
 
     def __init__(
         self,
@@ -60,13 +74,16 @@ class Reply:
         self._wanted_format = format
         self._streamed = streamed
         self._began = time.perf_counter()
-        self._open = [True]  # popping is atomic, so of two threads that end it only one does
+        self._endings: list[Ending] = []  # appending is atomic, and only the first counts
+        self._usage_tellers: list[Step] = []
         self._first_stranger = ""
-        self.fold: Fold = _Undetected(_ignore, _ignore)
+        self.fold: Fold = _Undetected(ignore, ignore)
         self.is_detected = False
-        self.failure: str | None = None
-        self.was_cancelled = False
         set_default_outcome(turn, None, None)
+
+    @property
+    def ending(self) -> Ending | None:
+        return self._endings[0] if self._endings else None
 
     @property
     def is_complete(self) -> bool:
@@ -106,8 +123,8 @@ class Reply:
                 f"expected the format {self._wanted_format}, but it looks like {found.format}"
             )
         else:
-            turn = self.turn
-            emitters: list[Emit] = [turn.text, turn.thinking] if self._streamed else [_ignore] * 2
+            turn, is_heard = self.turn, self._streamed and not self._endings
+            emitters: list[Emit] = [turn.text, turn.thinking] if is_heard else [ignore] * 2
             if turn.run.host._raise_errors:
                 emitters = list(map(passing_errors, emitters))
             self.fold = found(*emitters)
@@ -142,22 +159,29 @@ class Reply:
 
     def result(self) -> ResponseContext:
         """The response of a reply that has ended well."""
-        if self.failure is not None:
-            raise StreamError(self.failure.removeprefix("StreamError: "), self.response)
-        return self.response
+        response, _, failure, _, _ = self._endings[0]
+        if failure is not None:
+            raise StreamError(failure.removeprefix("StreamError: "), response)
+        return response
+
+    def tell_late_usage(self) -> None:
+        """Report what was used beyond the `usage` of its end, if it was read on after that."""
+        if not self._usage_tellers and (usage := _beyond(self._usage(), self._endings[0].usage)):
+            self._usage_tellers.append(once(self.turn.run.host.emit, usage))
+        if self._usage_tellers:
+            self._usage_tellers[0]()
 
     def _end(self, failure: str | None, reason_if_failed: str) -> None:
-        try:
-            self._open.pop()
-        except IndexError:
-            return
+        if not self._endings:
+            self._endings.append(self._prepare_ending(failure, reason_if_failed))
+        self._endings[0].tell()
+
+    def _prepare_ending(self, failure: str | None, reason_if_failed: str) -> Ending:
         fold, turn = self.fold, self.turn
         if fold.error:
             failure = f"StreamError: {fold.error}"
             reason_if_failed = CANCELLED if fold.stop_reason == CANCELLED else "error"
-        self.failure = failure
-        self.was_cancelled = failure is not None and reason_if_failed == CANCELLED
-        self.response = ResponseContext(
+        response = ResponseContext(
             turn.index,
             joined(fold.text),
             thinking=joined(fold.thinking),
@@ -166,7 +190,14 @@ class Reply:
             model=fold.model,
             run_id=turn.run.id,
         )
-        self._emit_end()
+        events = self._events_of(response, failure)
+        if usage := self._usage():
+            events.append(usage)
+        # Straight to the host: `Turn.emit` would copy each context to fill in its run.
+        emit = turn.run.host.emit
+        tell = together([once(emit, event) for event in events])
+        was_cancelled = failure is not None and reason_if_failed == CANCELLED
+        return Ending(response, usage, failure, was_cancelled, tell)
 
     def _tool_calls(self) -> tuple[ToolCall, ...]:
         calls: list[ToolCall] = []
@@ -179,50 +210,48 @@ class Reply:
             last_with_id[call.call_id] = call
         return tuple(calls)
 
-    def _emit_end(self) -> None:
-        # Straight to the host: `Turn.emit` would copy each context to fill in its run.
-        fold, response, emit = self.fold, self.response, self.turn.run.host.emit
-        index, run_id, model = response.turn, response.run_id, fold.model
-        if self.failure is None:
-            emit(
-                contexts.StreamContext(
-                    index,
-                    model=model,
-                    duration_ms=self._ms_until(time.perf_counter()),
-                    first_token_ms=self._ms_until(fold.first_token_at),
-                    run_id=run_id,
-                )
+    def _events_of(self, response: ResponseContext, failure: str | None) -> list[LoopEvent]:
+        index, run_id, model = response.turn, response.run_id, response.model
+        if failure is not None:
+            failed = contexts.StreamFailureContext(index, failure, model=model, run_id=run_id)
+            return [failed, response]
+        success = contexts.StreamContext(
+            index,
+            model=model,
+            duration_ms=self._ms_until(time.perf_counter()),
+            first_token_ms=self._ms_until(self.fold.first_token_at),
+            run_id=run_id,
+        )
+        calls = [
+            contexts.ToolCallReceivedContext(
+                index, call.call_id, call.name, input=call.input, run_id=run_id
             )
-        else:
-            emit(contexts.StreamFailureContext(index, self.failure, model=model, run_id=run_id))
-        emit(response)
-        for call in response.tool_calls if self.failure is None else ():
-            emit(
-                contexts.ToolCallReceivedContext(
-                    index, call.call_id, call.name, input=call.input, run_id=run_id
-                )
-            )
+            for call in response.tool_calls
+        ]
+        return [success, response, *calls]
+
+    def _usage(self) -> UsageContext | None:
+        fold = self.fold
         try:
             usage, cost = fold.usage(), reported_cost(fold.sent_usage)
             provider = self.provider or fold.provider or provider_of_usage(fold.sent_usage)
         except Exception as error:  # the usage is still the user's object
             forgive(error)
-            return
-        if usage != NO_USAGE or cost is not None:
-            emit(
-                contexts.UsageContext(
-                    index,
-                    usage.input_tokens,
-                    usage.output_tokens,
-                    cached_input_tokens=usage.cached_input_tokens,
-                    cache_write_tokens=usage.cache_write_tokens,
-                    reasoning_tokens=usage.reasoning_tokens,
-                    model=model,
-                    cost=self.sdk_cost if cost is None else cost,
-                    provider=provider,
-                    run_id=run_id,
-                )
-            )
+            return None
+        if usage == NO_USAGE and cost is None:
+            return None
+        return UsageContext(
+            self.turn.index,
+            usage.input_tokens,
+            usage.output_tokens,
+            cached_input_tokens=usage.cached_input_tokens,
+            cache_write_tokens=usage.cache_write_tokens,
+            reasoning_tokens=usage.reasoning_tokens,
+            model=fold.model,
+            cost=self.sdk_cost if cost is None else cost,
+            provider=provider,
+            run_id=self.turn.run.id,
+        )
 
     def _ms_until(self, moment: float | None) -> float | None:
         if moment is None or not self._streamed:
@@ -235,8 +264,14 @@ def set_default_outcome(turn: Turn, error: str | None, stop_reason: str | None) 
     turn._set_default_outcome(error, stop_reason)
 
 
-def _ignore(delta: str) -> None:
-    pass
+def _beyond(whole: UsageContext | None, told: UsageContext | None) -> UsageContext | None:
+    if whole is None or told is None:
+        return whole
+    rest: dict[str, Any] = {}
+    for name in (*Usage._fields, "cost"):
+        amount = getattr(whole, name)
+        rest[name] = amount and max(amount - (getattr(told, name) or 0), 0)
+    return dataclasses.replace(whole, **rest) if any(rest.values()) else None
 
 
 def _describe(event: Fields, item: object) -> str:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from pyobserver._log import Throttle
-from pyobserver._signals import let_handlers_pass
 from pyobserver.events.jsontext import loads
+from pyobserver.events.values import forgive_value
 from pyobserver.host.handles import Turn
 
 _throttle = Throttle()
@@ -16,8 +16,8 @@ def report_request(source: Any, turn: Turn) -> None:
     """`source` is a stream, or the error that came in its place."""
     try:
         arguments = dict(_arguments_of(source))
-    except Exception as error:  # it is the user's object, and may be anything
-        let_handlers_pass(error)
+    except BaseException as error:  # it is the user's object, and may be anything
+        forgive_value(error)
         if not isinstance(source, BaseException):
             name = type(source).__name__
             message = "tap() finds no request in a %s: report it with turn.request()"

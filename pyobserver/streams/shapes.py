@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from pyobserver.events.values import forgive_value
+
 Fields: TypeAlias = Mapping[str, Any]
 _NO_FIELDS: Fields = {}
 
@@ -68,7 +70,11 @@ def joined(pieces: list[str]) -> str:
 def error_message(error: object) -> str:
     """What a provider's error object says, after its type or code."""
     details = fields(error)
-    message = string(details.get("message")) or (str(dict(details)) if details else str(error))
     labels = (details.get(key) for key in ("type", "status", "code"))
     label = next((label for label in labels if label and label != "error"), None)
-    return f"{message} ({label})" if label else message
+    try:
+        message = string(details.get("message")) or (str(dict(details)) if details else str(error))
+        return f"{message} ({label})" if label else message
+    except BaseException as failure:
+        forgive_value(failure)
+        return f"<{type(error).__name__}>"

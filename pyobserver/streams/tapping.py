@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import AsyncIterator, Iterator
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 from pyobserver.host.handles import Turn
@@ -13,6 +15,8 @@ from pyobserver.streams.watch import Watch
 
 Stream = TypeVar("Stream")
 _set = object.__setattr__
+# A tap that was never read may yet be read untapped, so dropping it does nothing.
+_UNREAD = SimpleNamespace(abandon=int)
 
 
 def tap(
@@ -83,13 +87,22 @@ def _proxy(stream: Any, watch: Watch, *, folds: bool) -> _Proxy:
 class _Proxy:
     """Forwards attributes, `with` and closing. Alone, it stands for a helper not yet entered."""
 
-    __slots__ = ("__weakref__", "_tap_folds", "_tap_items", "_tap_source", "_tap_watch")
+    __slots__ = (
+        "__weakref__",
+        "_tap_folds",
+        "_tap_items",
+        "_tap_reading",
+        "_tap_source",
+        "_tap_watch",
+    )
     _tap_source: Any
     _tap_watch: Watch
     _tap_folds: bool  # False around a helper, whose raw stream has the tap that does
     _tap_items: Any
+    _tap_reading: Watch | SimpleNamespace
 
     def __init__(self, source: Any, watch: Watch, folds: bool) -> None:
+        _set(self, "_tap_reading", _UNREAD)
         _set(self, "_tap_source", source)
         _set(self, "_tap_watch", watch)
         _set(self, "_tap_folds", folds)
@@ -112,10 +125,16 @@ class _Proxy:
     def __repr__(self) -> str:
         return f"<tap of {self._tap_source!r}>"
 
+    def _tap_begin(self, items: object) -> None:
+        _set(self, "_tap_items", items)
+        if self._tap_folds:
+            _set(self, "_tap_reading", self._tap_watch)
+
     def _tap_entered(self, entered: Any) -> Any:
         if entered is self._tap_source or not _is_iterable(entered):
             return self
         _set(self, "_tap_folds", False)
+        _set(self, "_tap_reading", _UNREAD)
         return _wrap(entered, self._tap_watch)
 
     def __enter__(self) -> Any:
@@ -166,12 +185,8 @@ class _Proxy:
             result = close() if close else None
         return result
 
-    def __del__(self) -> None:
-        # As after `for chunk in tap(...): break`. One that was never read may yet be read untapped.
-        if self._tap_folds and self._tap_items is not None and not sys.is_finalizing():
-            watch = self._tap_watch
-            if watch.is_open:
-                watch.abandon()
+    # Found without running Python, so that dropping a finished tap cannot swallow Ctrl-C.
+    __del__ = property(attrgetter("_tap_reading.abandon"))
 
 
 class _SyncTap(_Proxy):
@@ -182,7 +197,7 @@ class _SyncTap(_Proxy):
         watch.loop_was_left = False
         try:
             if self._tap_items is None:
-                _set(self, "_tap_items", iter(self._tap_source))
+                self._tap_begin(iter(self._tap_source))
             for item in self._tap_items:
                 try:
                     is_taken = not folds or watch.skim(item)
@@ -194,7 +209,8 @@ class _SyncTap(_Proxy):
                 yield item
         except GeneratorExit:
             # This closes nothing yet, since another loop may take up where this one stopped.
-            watch.leave_loop()
+            if watch.is_open:
+                watch.leave_loop(sys._getframe())
             raise
         except BaseException as error:
             watch.stop(error)
@@ -207,7 +223,7 @@ class _SyncTap(_Proxy):
         watch.loop_was_left = False
         try:
             if self._tap_items is None:
-                _set(self, "_tap_items", iter(self._tap_source))
+                self._tap_begin(iter(self._tap_source))
             item = next(self._tap_items)
             try:
                 is_taken = not self._tap_folds or watch.skim(item)
@@ -265,7 +281,7 @@ class _AsyncReader:
         watch.is_async, watch.loop_was_left = True, False
         if tapped._tap_items is None:
             source = tapped._tap_source
-            _set(tapped, "_tap_items", source if hasattr(source, "__anext__") else aiter(source))
+            tapped._tap_begin(source if hasattr(source, "__anext__") else aiter(source))
         self._step = tapped._tap_items.__anext__
 
     def __aiter__(self) -> _AsyncReader:
@@ -303,5 +319,4 @@ class _AsyncLoop(_AsyncReader):
 
     __slots__ = ()
 
-    def __del__(self) -> None:
-        self._watch.leave_loop()
+    __del__ = property(attrgetter("_watch.leave_loop"))

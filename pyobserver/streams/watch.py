@@ -5,11 +5,14 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Awaitable, Callable
+from functools import partial
+from types import FrameType
 from typing import Any
 
 from pyobserver import _later
 from pyobserver._signals import suppress_own
 from pyobserver.host.handles import CANCELLED, Turn
+from pyobserver.host.steps import Step, call_all
 from pyobserver.streams.billing import provider_of_source
 from pyobserver.streams.reply import Reply, set_default_outcome
 from pyobserver.streams.request import report_request
@@ -22,9 +25,9 @@ def _skip(item: object) -> bool:
     return True
 
 
-def _place_of_drop() -> tuple[int, int]:
-    """The frame and instruction that set off the finaliser which has called our caller."""
-    frame = sys._getframe(2).f_back
+def _place_of_drop(finaliser: FrameType) -> tuple[int, int]:
+    """The frame and instruction that set off a finaliser."""
+    frame = finaliser.f_back
     return id(frame), frame.f_lasti if frame else 0
 
 
@@ -35,8 +38,8 @@ class Watch:
         self._reply = Reply(turn, format, provider)
         self._owes_request = requests
         self._siblings = turn._children
-        self._siblings[self] = None
         self.is_over = False
+        self._outlives_turn = False
         self.is_open = True
         self.source: Any = None
         self.is_async = False
@@ -44,6 +47,8 @@ class Watch:
         self._left_at: tuple[int, int] | None = None
         # Each item goes to `skim`, and to `see` if that returns False.
         self.skim: Callable[[Any], bool] = self._reply.fold.skim
+        # Last, since from here on the turn may end it.
+        self._siblings[self] = None
 
     def attach(self, source: Any) -> None:
         self.source = source
@@ -63,7 +68,7 @@ class Watch:
             report_request(source, self._reply.turn)
 
     def see(self, item: object) -> None:
-        if self.is_over:
+        if self.is_over and not self._outlives_turn:
             return
         if self._reply.take(item):
             self.stop(None)
@@ -71,69 +76,83 @@ class Watch:
             self.skim = self._reply.fold.skim
 
     def run_dry(self) -> None:
-        self.is_open = False
         self.stop(None)
+        self._let_go()
 
     def stop(self, error: BaseException | None) -> None:
         """The source has ended, or has raised."""
-        try:
-            if error is None:
-                self._reply.end()
-            else:
-                self._reply.interrupt(error)
-        finally:
-            self._leave_turn()
+        self._end(self._reply.end if error is None else partial(self._reply.interrupt, error))
 
     def cancel(self) -> None:
         """The caller wants no more."""
-        try:
-            self._reply.cancel()
-        finally:
-            self._leave_turn()
+        self._end(self._reply.cancel)
 
     def cancel_to_close(self) -> None:
         """The caller is about to close the source itself."""
-        self.is_open = False
+        self._let_go()
         self.cancel()
 
-    def leave_loop(self) -> None:
-        """Called by the finaliser of a loop's iterator."""
-        self.loop_was_left, self._left_at = True, _place_of_drop()
+    def _let_go(self) -> None:
+        """The source needs no closing, so the finalisers have no work."""
+        self.is_open = False
+        # Python drops an exception that arrives in a finaliser, but none arrives in a builtin.
+        vars(self).update(abandon=int, leave_loop=int)
+
+    def leave_loop(self, finaliser: FrameType | None = None) -> None:
+        """The finaliser of a loop's iterator, or called by it."""
+        self.loop_was_left, self._left_at = True, _place_of_drop(finaliser or sys._getframe())
 
     def abandon(self) -> None:
-        """Called by the finaliser of its tap."""
-        if not _later.is_in_finaliser() and self._left_at == _place_of_drop():
+        """The finaliser of a tap that was read from, as after `for chunk in tap(...): break`."""
+        if sys.is_finalizing():
+            return
+        if not _later.is_in_finaliser() and self._left_at == _place_of_drop(sys._getframe()):
             # It goes with the loop that has just read it, which is as safe a moment as a read.
             self.cancel()
         else:
             _later.holding_events(self.cancel)
-        if _later.is_collecting() and not self.is_async:
-            # Closing a response takes the lock of its pool of connections.
-            _later.leave(self.close_soon)
-        else:
-            self.close_soon()
+        self.close_soon()
+
+    def _end(self, end_reply: Step) -> None:
+        leave = self._tell_late_usage if self._outlives_turn else self._leave_turn
+        try:
+            end_reply()
+            leave()
+        except BaseException:
+            call_all(end_reply, leave)
+            raise
 
     def _leave_turn(self) -> None:
         if self.is_over:
             return
-        self.is_over = True
+        ending, turn = self._reply.ending, self._reply.turn
+        if ending and ending.was_cancelled:
+            set_default_outcome(turn, None, CANCELLED)
+        elif ending and ending.failure is not None:
+            set_default_outcome(turn, ending.failure, None)
         self.skim = _skip
         self._siblings.pop(self, None)
-        reply = self._reply
-        if reply.was_cancelled:
-            set_default_outcome(reply.turn, None, CANCELLED)
-        elif reply.failure is not None:
-            set_default_outcome(reply.turn, reply.failure, None)
+        self.is_over = True
+
+    def _tell_late_usage(self) -> None:
+        self._reply.tell_late_usage()
+        self.skim, self._outlives_turn = _skip, False
 
     def _end_with_parent(self, error: str | None, stop_reason: str | None) -> None:
+        reply = self._reply
+        is_cut = reply.ending is None
         self.cancel()
-        # Otherwise its owner may still be reading, and closing it would change their run.
-        if self.loop_was_left and self.is_open:
+        if self.is_open and self.loop_was_left:
             self.close_soon()
+        elif self.is_open and is_cut:
+            # Its owner may still be reading. Closing it would change their run, and what they go
+            # on to read is paid for.
+            reply.fold.mute()
+            self.skim, self._outlives_turn = reply.fold.skim, True
 
     def close(self) -> Awaitable[object] | None:
         """Close the source. An async one returns what is left to await."""
-        self.is_open = False
+        self._let_go()
         names = ("aclose", "close") if self.is_async else ("close", "aclose")
         method = next(filter(None, (getattr(self.source, name, None) for name in names)), None)
         result = method() if method else None
@@ -149,6 +168,14 @@ class Watch:
 
     def close_soon(self) -> None:
         """Close the source from where nothing can be awaited and no error is of use."""
+        if _later.is_collecting() and not self.is_async:
+            # Closing a response takes the lock of its pool of connections.
+            _later.leave(self._close_quietly)
+            self._let_go()
+        else:
+            self._close_quietly()
+
+    def _close_quietly(self) -> None:
         with suppress_own(Exception):
             if self.is_async:
                 task = sys.modules["asyncio"].get_running_loop().create_task(self.aclose_quietly())

@@ -34,9 +34,8 @@ def audit_of(store: AuditLedger | EventHub) -> Audit | JournalAudit:
     return JournalAudit(store) if isinstance(store, EventHub) else Audit(store)
 
 
-def _is_reached_by(host: ObserverHost, observer: object) -> bool:
-    # Inside a callback or a finaliser a host postpones events, which is too late for the audit.
-    return not host._postpones() and any(
+def _is_registered(host: ObserverHost, observer: object) -> bool:
+    return any(
         entry.recipient.observer is observer and GateDecisionContext in entry.callbacks
         for entry in host._entries
     )
@@ -54,9 +53,11 @@ class JournalAudit:
         self._hub = hub
         self._throttle = Throttle()
 
-    def writing(self, decision: GateDecisionContext, host: ObserverHost) -> Step | None:
-        """The step that publishes the decision, or None if telling the host does."""
-        return None if _is_reached_by(host, self._hub) else once(self._hub._publisher, decision)
+    def is_on(self, host: ObserverHost) -> bool:
+        return _is_registered(host, self._hub)
+
+    def writing(self, decision: GateDecisionContext) -> Step:
+        return once(self._hub._publisher, decision)
 
     def record(
         self, decision: GateDecisionContext, host: ObserverHost, tell_host: Step, write: Step | None
@@ -94,9 +95,11 @@ class Audit:
             self._write = ledger._inline()  # its callback might filter the decision out
         self._throttle = Throttle()
 
-    def writing(self, decision: GateDecisionContext, host: ObserverHost) -> Step | None:
-        """The step that writes the decision, or None if telling the host does."""
-        return None if _is_reached_by(host, self._ledger) else once(self._write, decision)
+    def is_on(self, host: ObserverHost) -> bool:
+        return _is_registered(host, self._ledger)
+
+    def writing(self, decision: GateDecisionContext) -> Step:
+        return once(self._write, decision)
 
     def record(
         self, decision: GateDecisionContext, host: ObserverHost, tell_host: Step, write: Step | None
@@ -112,7 +115,7 @@ class Audit:
             tell_host()
             # The host keeps errors to itself, and a subclass's own code may be what raised.
             if host.errors != errors and type(ledger) is not EventLedgerObserver:
-                write = once(self._write, decision)
+                write = self.writing(decision)
         return self._settle(write, dropped)
 
     def _settle(self, write: Step | None, dropped: int) -> str | None:

@@ -6,9 +6,10 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
+from pyobserver import _later
 from pyobserver._log import logger
 from pyobserver._signals import let_handlers_pass
-from pyobserver.host.steps import call_all
+from pyobserver.host.steps import call_all, together
 
 
 class ToolCancelled(Exception):
@@ -34,7 +35,11 @@ class CancellationToken:
 
     def cancel(self) -> None:
         self._cancelled = True
-        call_all(*self._callbacks)
+        if self._callbacks and _later.is_in_finaliser():
+            # A callback may need a lock whose holder the finaliser has interrupted.
+            _later.leave(together(self._callbacks))
+        else:
+            call_all(*self._callbacks)
 
     @property
     def cancelled(self) -> bool:

@@ -9,10 +9,9 @@ from functools import partial
 from typing import Any, cast
 
 from pyobserver._log import Throttle
-from pyobserver._signals import let_handlers_pass
 from pyobserver.events.contexts import ToolPostContext
 from pyobserver.events.kinds import Verdict
-from pyobserver.events.values import ToolCall, describe_error
+from pyobserver.events.values import ToolCall, describe_error, forgive_value
 from pyobserver.host.handles import Turn
 from pyobserver.hub.hub import EventHub
 from pyobserver.tools.audit import AuditLedger, audit_of
@@ -114,8 +113,8 @@ class ToolGate:
             fault = None if is_object else f"the input is {type(call.input).__name__}, no object"
         except RecursionError:
             fault = f"the input is nested too deeply: the limit is {_MAX_INPUT_DEPTH} levels"
-        except Exception as error:
-            let_handlers_pass(error)
+        except BaseException as error:
+            forgive_value(error)
             fault = f"the input cannot be read: {describe_error(error)}"
         gated = GatedCall(call, ctx, turn, actor, self.surface, self._audit)
         try:
@@ -244,6 +243,6 @@ def _copy(value: Any, levels: int) -> Any:
         return copy.deepcopy(value)
     except RecursionError:
         raise
-    except Exception as error:
-        let_handlers_pass(error)
+    except BaseException as error:
+        forgive_value(error)
         return value

@@ -8,18 +8,16 @@ import time
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from pyobserver import _later
-from pyobserver._signals import let_handlers_pass
 from pyobserver.events.contexts import GateDecisionContext, ToolPostContext, ToolPreContext
 from pyobserver.events.convert import to_json_value
 from pyobserver.events.kinds import Verdict
 from pyobserver.events.payload import copy_of
-from pyobserver.events.values import ToolCall
+from pyobserver.events.values import ToolCall, forgive_value
 from pyobserver.host.handles import Span, Turn, current_run, outcome_of, why_cut_short
 from pyobserver.host.host import ObserverHost
 from pyobserver.host.steps import Step, call_all, once, together
-from pyobserver.tools.actions import announcement
 from pyobserver.tools.context import ToolContext
+from pyobserver.tools.report import Report
 from pyobserver.tools.texts import TEXTS
 
 if TYPE_CHECKING:
@@ -64,6 +62,9 @@ class GatedCall(Span):
         self._subject = bound.turn, call.call_id, call.name
         self._run_id = bound.run_id
         self._results: list[ToolPostContext] = []
+        self._siblings = {} if turn is None else turn._children
+        self._unfinished: Report | None = None  # of a decision that is not the last
+        self._rest: list[Step] = []  # of its end
         self.token = bound.cancel_token
 
     def begin(self, call: ToolCall, turn: Turn | None) -> None:
@@ -72,14 +73,16 @@ class GatedCall(Span):
 
     def step(self, verdict: Verdict, reason: str = "") -> str | None:
         """Report a decision that is not the last. Returns why the audit lacks it, if it does."""
-        if self.ended:
-            return None
-        faults: list[str | None] = []
-        call_all(*self._deciding(verdict, reason, faults))
-        return faults[0] if faults else None
+        self._unfinished = report = self._report(verdict, reason, is_last=False)
+        try:
+            # An end that comes after this test finds the report, and completes it first.
+            if not self.ended:
+                call_all(*report.steps())
+        finally:
+            self._unfinished = None
+        return report.fault
 
-    def _deciding(self, verdict: Verdict, reason: str, faults: list[str | None]) -> list[Step]:
-        """The steps that report a decision. They add the audit's answer to `faults`."""
+    def _report(self, verdict: Verdict, reason: str, *, is_last: bool) -> Report:
         decision = GateDecisionContext(
             *self._subject,
             verdict,
@@ -92,19 +95,7 @@ class GatedCall(Span):
             time_ns=time.time_ns(),
             run_id=self._run_id,
         )
-        host, audit = self._host, self._audit
-        announce, tell_host = announcement(decision), once(host.on_gate_decision, decision)
-        if audit is None:
-            return [announce, tell_host]
-        write = audit.writing(decision, host)
-
-        def record() -> None:
-            faults.append(audit.record(decision, host, tell_host, write))
-
-        if _later.is_in_finaliser():
-            return [announce, partial(_later.leave, record), tell_host]
-        # The audit first, since an observer may raise. What `record` has done is not done again.
-        return [announce, record, *filter(None, [write]), tell_host]
+        return Report(decision, self._host, self._audit, is_last=is_last)
 
     def finish(self, verdict: Verdict, reason: str, output: Any) -> ToolPostContext:
         """Report the last decision and the result, unless the call has ended already."""
@@ -125,6 +116,8 @@ class GatedCall(Span):
 
     def _end_with_parent(self, error: str | None, stop_reason: str | None) -> None:
         self._cut_short(error, stop_reason, why_cut_short(error, stop_reason))
+        # If the turn has come in the middle of this call's end, the rest of that goes first.
+        call_all(*self._rest)
 
     def _cut_short(self, error: str | None, stop_reason: str | None, why: str | None) -> None:
         if not self.ended:
@@ -135,8 +128,26 @@ class GatedCall(Span):
 
     def _ending(self, verdict: Verdict, reason: str, output: Any, why: str | None = None) -> Step:
         result = self._post(output, verdict is not Verdict.EXECUTED, why)
-        keep, tell = partial(self._results.append, result), partial(self._host.on_tool_post, result)
-        return together([keep, *self._deciding(verdict, reason, []), tell])
+        report = self._report(verdict, reason, is_last=True)
+        earlier = once(GatedCall._complete_unfinished, self)
+        tell = once(self._host.on_tool_post, result)
+        return together(
+            [
+                partial(self._results.append, result),
+                partial(self._rest.extend, [earlier, report.complete, tell]),
+                # It stays a child of its turn until all is told.
+                partial(self._siblings.setdefault, self, None),
+                earlier,
+                *report.steps(),
+                tell,
+                partial(self._siblings.pop, self, None),
+                self._rest.clear,
+            ]
+        )
+
+    def _complete_unfinished(self) -> None:
+        if report := self._unfinished:
+            report.complete()
 
     def _stopped_text(self) -> str:
         text = self.texts.stopped_during if self.has_started else self.texts.stopped_before
@@ -156,8 +167,8 @@ class GatedCall(Span):
 def _digest(given: object) -> str:
     try:
         text = _canonical(given)
-    except Exception as error:  # it is no JSON
-        let_handlers_pass(error)
+    except BaseException as error:  # it is no JSON
+        forgive_value(error)
         text = _canonical(to_json_value(given))
     return hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()
 

@@ -7,8 +7,16 @@ import types
 
 import pytest
 
-from pyobserver import GateDecisionContext
-from pyobserver.tools import Allow, ToolCall, ToolContext, ToolGate, add_action_observer
+from pyobserver import EventLedgerObserver, GateDecisionContext, read_ledger
+from pyobserver.streams import tap
+from pyobserver.tools import (
+    Allow,
+    CancellationToken,
+    ToolCall,
+    ToolContext,
+    ToolGate,
+    add_action_observer,
+)
 from tests.host.test_handles import Untouchable, UntouchableDict
 from tests.host.test_interrupts import assert_each_start_has_its_end, witnessed
 from tests.interrupting import every_point
@@ -82,3 +90,65 @@ def test_no_input_or_output_raises_out_of_the_gate(make, host):
     payload = make()
     assert gate.run(lambda _: None, ToolCall("c", "t", payload), ctx).is_error
     assert gate.run(lambda _, x: x, ToolCall("c", "t", {"x": payload}), ctx).output is payload
+
+
+def test_a_handler_that_ends_the_run_has_the_last_word():
+    def is_reporting(frame):
+        return frame.f_code.co_filename.endswith(("gated_call.py", "report.py"))
+
+    for interruption in every_point(lambda: run.end(), within=is_reporting):
+        (host, told), audited = witnessed(), []
+        ledger = types.SimpleNamespace(on_gate_decision=audited.append, flush=int)
+        gate = ToolGate(lambda _: Allow(), audit=ledger)
+        with host.run() as run, run.turn() as turn, interruption:
+            gate.run(lambda _, x: x, CALL, ToolContext("s"), turn=turn)
+        assert verdicts(told) == verdicts(audited), interruption
+        assert verdicts(told) in (["stopped"], ["allowed", "stopped"], ["allowed", "executed"])
+        if told[2].kind == "tool.call":
+            kinds = [ctx.kind for ctx in told[-3:]]
+            assert kinds == ["tool.result", "turn.end", "run.end"], interruption
+
+
+def test_a_run_that_ends_inside_a_callback_leaves_each_decision_once(host, tmp_path):
+    host.register(types.SimpleNamespace(on_gate_decision=lambda _: run.end()))
+    with EventLedgerObserver(tmp_path) as ledger:
+        host.register(ledger)
+        with host.run() as run:
+            gate = ToolGate(lambda _: Allow(), audit=ledger)
+            gate.run(lambda _, x: x, CALL, ToolContext("s"), turn=run.turn())
+    assert verdicts(seen.event for seen in read_ledger(tmp_path)) == ["allowed", "stopped"]
+
+
+def test_the_collector_cancels_a_token_and_leaves_its_callbacks_to_another_thread():
+    class Abandoned:
+        def __del__(self):
+            token.cancel()
+
+    token, callers, cycle = CancellationToken(), [], Abandoned()
+    cycle.itself = cycle
+    with token.on_cancel(lambda: callers.append(threading.current_thread())):
+        del cycle
+        gc.collect()
+        assert token.cancelled
+        wait_until(lambda: callers)
+    assert threading.current_thread() not in callers
+
+
+def test_a_payloads_own_cancelled_error_does_not_reach_the_run(host, tmp_path):
+    class Cancelled:
+        def __repr__(self, *_):
+            raise asyncio.CancelledError
+
+        __deepcopy__ = __repr__
+
+    payload, gate = Cancelled(), ToolGate(lambda _: Allow())
+    with EventLedgerObserver(tmp_path) as ledger:
+        host.register(ledger)
+        with host.run() as run, run.turn() as turn:
+            call, ctx = ToolCall("c", "t", {"x": payload}), ToolContext("s", max_output_chars=99)
+            assert gate.run(lambda _, x: x, call, ctx, turn=turn).output is payload
+            assert len(list(tap([{"error": {"detail": payload}}], turn))) == 1
+            turn.end(ValueError(payload))
+    rows = {seen.kind: seen.event for seen in read_ledger(tmp_path)}
+    assert rows["tool.result"].output == "<Cancelled>"
+    assert rows["turn.end"].error == "ValueError: <its message could not be made>"

@@ -150,11 +150,10 @@ class ClientModelCall:
         turn = self._turn
         outcome: tuple[Any, Any] = error, None
         try:
-            if turn.ended:
-                return
+            # A reply that comes after its turn has ended is paid for all the same.
             if whole_reply is not None:
                 read_reply(whole_reply, turn, provider=self._provider)
-            else:
+            elif self._streamed or not turn.ended:
                 self._feed.stop(self._tap or tap(self._feed, turn), error)
                 outcome = turn.outcome  # how the tap found that the reply ended
         except StreamError as failure:

@@ -10,14 +10,14 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMe
 from langchain_core.outputs import LLMResult
 
 from pyobserver import ToolCall
-from pyobserver.integrations._common import text_of
+from pyobserver.integrations._common import query_in, text_of
 from pyobserver.integrations._model_call import Reply, Tokens
 from pyobserver.streams import reported_cost
 
 
 def query_of(messages: Sequence[BaseMessage]) -> str:
     last = messages[-1] if messages else None
-    return text_of(last.content) if isinstance(last, HumanMessage) else ""
+    return query_in(last.content) if isinstance(last, HumanMessage) else ""
 
 
 def call_ids(messages: Sequence[BaseMessage]) -> set[str]:

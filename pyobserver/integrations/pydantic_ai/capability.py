@@ -21,6 +21,7 @@ from pyobserver.integrations._common import (
     harmless,
     needs_extra,
     parsed_input,
+    query_in,
     text_of,
 )
 from pyobserver.integrations._model_call import ModelCall, Reply, Tokens
@@ -213,7 +214,7 @@ class _Report:
         prompts = (part.content for part in parts if isinstance(part, messages.UserPromptPart))
         first_choice = getattr(model, "models", [model])[0]  # of a FallbackModel
         self._attempts_told = 0
-        query = text_of(next(prompts, ""))
+        query = query_in(next(prompts, ""))
         self._asked = self.agent.ask(query, first_choice.model_name, len(history))
         if self._requests:
             self._report_request(self._asked, history, settings, parameters)

@@ -71,10 +71,6 @@ class ChatFold(Fold):
             event = fields(event["chunk"])
         if model := event.get("model"):
             self.model = string(model)
-        for choice in items(event.get("choices")):
-            choice = fields(choice)
-            if not choice.get("index"):
-                self._take_choice(choice)
         if event.get("x_groq"):
             self.provider = "groq"
         if usage := event.get("usage"):
@@ -84,6 +80,10 @@ class ChatFold(Fold):
             self._take_usage(groq.get("usage"))
             if groq.get("error"):
                 self.error = error_message(groq["error"])
+        for choice in items(event.get("choices")):
+            choice = fields(choice)
+            if not choice.get("index"):
+                self._take_choice(choice)
 
     def _take_choice(self, choice: Fields) -> None:
         if delta := choice.get("delta"):

@@ -100,16 +100,18 @@ class ResponsesFold(Fold):
                 for part, text in _parts_of(item, index or 0):
                     self._settle(part, text)
         elif (status := kind.removeprefix("response.")) in _LAST_EVENTS:
-            self.stop_reason = status
-            self.take_whole(fields(event.get("response")))
+            self._take_last(fields(event.get("response")), status)
             self.saw_last_event = True
         elif "response" in event:
             self.model = string(fields(event["response"]).get("model")) or self.model
 
     def take_whole(self, reply: Fields) -> None:
+        self._take_last(reply, self.stop_reason)
+
+    def _take_last(self, reply: Fields, status: str) -> None:
         self.model = string(reply.get("model")) or self.model
         self.sent_usage = dict(fields(reply.get("usage")))
-        status = string(reply.get("status")) or self.stop_reason
+        status = string(reply.get("status")) or status
         self.stop_reason = string(fields(reply.get("incomplete_details")).get("reason")) or status
         if reply.get("error"):
             self.error = error_message(reply["error"])

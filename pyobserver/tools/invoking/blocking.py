@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from pyobserver._signals import let_handlers_pass
+from pyobserver.events.values import forgive_value
 from pyobserver.tools.cancellation import CancellationToken
 
 # What a function returned, or else what it raised.
@@ -23,8 +23,8 @@ def outcome_of(function: Callable[[], Any]) -> Outcome:
 def is_awaitable(value: object) -> bool:
     try:
         return inspect.isawaitable(value)
-    except Exception as error:  # a lazy proxy that cannot say what its class is
-        let_handlers_pass(error)
+    except BaseException as error:  # a lazy proxy that cannot say what its class is
+        forgive_value(error)
         return False
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import gc
 import json
 
@@ -133,7 +134,40 @@ def test_a_stream_left_open_ends_with_the_callers_run(api, host, log):
         next(item for item in stream if log.text)
     assert list(stream)
     assert (turn_outcomes(log), outcomes(log)) == (["cancelled"], ["ok"])
-    assert_well_formed(log)
+    assert log.kinds[-3:] == ["turn.end", "run.end", "usage"]
+    assert log.text == "Hel"
+
+
+@each_wire
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_in_flight_when_its_run_ends_still_reports_its_usage(stream, wire, api, host, log):
+    async def main():
+        calls, arguments = api(wire, HELLO, HELLO, sync=False)
+
+        async def call():
+            reply = await calls.create(**arguments, stream=stream)
+            return [item async for item in reply] if stream else reply
+
+        await call()
+        with host.run(run_id="left"):
+            task = asyncio.create_task(call())
+            while len(log.of(TurnStartContext)) < 2:
+                await asyncio.sleep(0)
+        await task
+        await calls._client.close()
+
+    asyncio.run(main())
+    timely, late = log.of(UsageContext)
+    assert (late.run_id, log.kinds[-1]) == ("left", "usage")
+    assert (late.input_tokens, late.output_tokens) == (timely.input_tokens, timely.output_tokens)
+
+
+def test_the_text_parts_of_a_query_stay_apart(api, log):
+    calls, arguments = api("chat", HELLO)
+    parts = [{"type": "text", "text": text} for text in ("two", "words")]
+    with contextlib.suppress(Exception):  # the scripted model need not know this question
+        calls.create(**arguments | {"messages": [{"role": "user", "content": parts}]})
+    assert log.of(TurnStartContext)[0].query == "two words"
 
 
 @each_wire

@@ -1,0 +1,61 @@
+"""Takes one decision to the action observers, the audit and the host, each of them once."""
+
+from __future__ import annotations
+
+from functools import partial
+from operator import methodcaller
+from typing import TYPE_CHECKING
+
+from pyobserver import _later
+from pyobserver.events.contexts import GateDecisionContext
+from pyobserver.host.host import ObserverHost
+from pyobserver.host.steps import Step, call_all, once
+from pyobserver.tools.actions import announcement
+
+if TYPE_CHECKING:
+    from pyobserver.tools.audit import Audit, JournalAudit
+
+
+class Report:
+    """No step is made twice, so whoever ends the call in the middle can make those that remain."""
+
+    def __init__(
+        self,
+        decision: GateDecisionContext,
+        host: ObserverHost,
+        audit: Audit | JournalAudit | None,
+        *,
+        is_last: bool,
+    ) -> None:
+        self.fault: str | None = None  # why the audit lacks it
+        self._decision, self._host, self._audit = decision, host, audit
+        self._announce = once(methodcaller("__call__"), announcement(decision))
+        self._tell_host = once(host.on_gate_decision, decision)
+        self._write: Step | None = None
+        if audit is None:
+            return
+        # Inside a callback or a finaliser a host postpones events. That is too late for a decision
+        # that may let the tool start, and soon enough for the last.
+        if not audit.is_on(host) or (host._postpones() and not is_last):
+            self._write = audit.writing(decision)
+        elif host._postpones():
+            self._audit = None
+
+    def steps(self) -> list[Step]:
+        if self._audit is None:
+            return [self._announce, self._tell_host]
+        if _later.is_in_finaliser():
+            return [self._announce, partial(_later.leave, self._record), self._tell_host]
+        # The audit first, since an observer may raise. What `_record` has done is not done again.
+        return [self._announce, self._record, *filter(None, [self._write]), self._tell_host]
+
+    def _record(self) -> None:
+        if audit := self._audit:
+            self.fault = audit.record(self._decision, self._host, self._tell_host, self._write)
+
+    def complete(self) -> None:
+        """Make the steps that remain, without waiting for the audit."""
+        self._audit, writes = None, [self._write] if self._write else []
+        if _later.is_in_finaliser():
+            writes = [partial(_later.leave, write) for write in writes]
+        call_all(self._announce, *writes, self._tell_host)
