@@ -87,14 +87,15 @@ class Dispatch:
                 self._resolved = Failure(outcome) if isinstance(outcome, Exception) else outcome
 
     def _begin(self, effect: Effect, subject: Subject) -> None:
-        steps = [
+        steps: list[Step] = [
+            partial(setattr, self, "_has_begun", True),
             partial(self._call, self._world, "begin", effect, subject, self.streamed),
             *self._telling_other("begin", effect, subject, self.streamed),
         ]
-        _see_through([partial(setattr, self, "_has_begun", True), *steps])
+        _see_through(steps)
 
     def _discard(self, layer: str) -> None:
-        steps = [partial(self._call, self._world, "discard", layer)]
+        steps: list[Step] = [partial(self._call, self._world, "discard", layer)]
         self._close([*steps, *self._telling_other("discard", layer)], None)
 
     def _item(self, item: Any) -> None:

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from pyobserver._later import finalise
 from pyobserver.effects.dispatch import Dispatch
 from pyobserver.effects.recording import serving
 from pyobserver.effects.values import Origin
+from pyobserver.host.steps import call_all
 
 
 def raising(error: BaseException) -> Iterator[Any]:
@@ -49,13 +51,19 @@ class _Stream:
     def published(self) -> Any:
         return self._dispatch.published
 
+    def _pass_on(self, item: Any) -> Any:
+        try:
+            self._dispatch._item(item)
+        except BaseException as error:  # the consumer will never get this item
+            self._finish(error)
+            raise
+        return item
+
     def _finish(self, error: BaseException | None) -> None:
-        if isinstance(error, StopIteration | StopAsyncIteration):
-            self._dispatch._exhausted()
-        else:
-            self._dispatch._stopped(error)
-        # Last, so that the finaliser ends what an exception has kept from ending here.
-        self._done = True
+        is_exhausted = isinstance(error, StopIteration | StopAsyncIteration)
+        end = self._dispatch._exhausted if is_exhausted else partial(self._dispatch._stopped, error)
+        # Twice, in case the first is interrupted. An exception before this leaves it to `__del__`.
+        call_all(end, end, partial(setattr, self, "_done", True))
 
     def _to_close(self) -> list[Any]:
         """The iterator, and the iterable behind it, which for an SDK holds the connection."""
@@ -87,8 +95,7 @@ class EffectStream(_Stream):
             raise
         finally:
             serving.reset(token)
-        self._dispatch._item(item)
-        return item
+        return self._pass_on(item)
 
     def close(self) -> None:
         """End the observation, then close the handler's iterator. Twice is harmless."""
@@ -125,8 +132,7 @@ class AsyncEffectStream(_Stream):
             raise
         finally:
             serving.set(outer)  # not `reset`: a dropped coroutine is closed in any context
-        self._dispatch._item(item)
-        return item
+        return self._pass_on(item)
 
     async def _open(self) -> Any:
         if inspect.isawaitable(self._source):

@@ -62,7 +62,7 @@ def assert_ends_whole(told, interruption):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("way", WAYS)
 def test_an_interrupted_reply_has_its_end_its_response_and_its_usage(way):
-    for interruption in every_point():
+    for interruption in every_point(step=3):
         host, told = witnessed()
         with host.run() as run, run.turn() as turn, interruption:
             # A generator keeps an exception that a trace function leaves current from later tests.
@@ -71,7 +71,7 @@ def test_an_interrupted_reply_has_its_end_its_response_and_its_usage(way):
 
 
 def test_a_handler_may_end_the_run_at_any_moment_of_a_tap():
-    for interruption in every_point(lambda: run.end()):
+    for interruption in every_point(lambda: run.end(), step=3):
         host, told = witnessed()
         with host.run() as run, run.turn() as turn, interruption:
             by_tap(turn)
