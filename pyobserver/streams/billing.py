@@ -83,7 +83,8 @@ def provider_of_source(source: Any) -> str | None:
         name = hidden.get("custom_llm_provider") or getattr(source, "custom_llm_provider", None)
         return provider_id(hidden.get("api_base") or name)
     try:
-        return provider_id(getattr(source, "_raw_stream", source).response.url)
+        response = getattr(getattr(source, "_raw_stream", source), "response", None)
+        return None if response is None else provider_id(response.url)
     except BaseException as error:  # it is the user's object, and may be anything
         forgive_value(error)
         return None

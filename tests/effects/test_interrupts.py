@@ -54,4 +54,4 @@ def test_what_a_handler_saves_can_be_loaded(tmp_path):
     for interruption in every_point(save, within=is_recording):
         recording = Recording()
         with interruption:
-            list(Dispatcher(lambda *_: ["a"], recording=recording).stream(ASK))
+            list(Dispatcher(lambda *_: ["a", "b"], recording=recording).stream(ASK))
