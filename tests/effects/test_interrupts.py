@@ -46,7 +46,6 @@ def test_each_record_has_one_event(streamed):
 def test_what_a_handler_saves_can_be_loaded(tmp_path):
     def save():
         recording.save(tmp_path / "saved")
-        assert all(record.id for record in Recording.load(tmp_path / "saved").records)
 
     def is_recording(frame):
         return frame.f_code.co_name in ("item", "_add", "outcome")
@@ -55,3 +54,4 @@ def test_what_a_handler_saves_can_be_loaded(tmp_path):
         recording = Recording()
         with interruption:
             list(Dispatcher(lambda *_: ["a", "b"], recording=recording).stream(ASK))
+        assert all(record.id for record in Recording.load(tmp_path / "saved").records), interruption
