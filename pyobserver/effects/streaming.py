@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from pyobserver._later import finalise
 from pyobserver.effects.dispatch import Dispatch
 from pyobserver.effects.recording import serving
 from pyobserver.effects.values import Origin
+from pyobserver.host.steps import call_all
 
 
 def raising(error: BaseException) -> Iterator[Any]:
@@ -27,7 +29,9 @@ def _items_of(answer: Any) -> Iterator[Any]:
 
 
 class _Stream:
-    def __init__(self, dispatch: Dispatch, source: Any) -> None:
+    _done = True  # until it is made
+
+    def __init__(self, dispatch: Dispatch, source: Any = None) -> None:
         self._dispatch = dispatch
         self._source = source
         self._items: Any = None
@@ -47,12 +51,19 @@ class _Stream:
     def published(self) -> Any:
         return self._dispatch.published
 
+    def _pass_on(self, item: Any) -> Any:
+        try:
+            self._dispatch._item(item)
+        except BaseException as error:  # the consumer will never get this item
+            self._finish(error)
+            raise
+        return item
+
     def _finish(self, error: BaseException | None) -> None:
-        self._done = True
-        if isinstance(error, StopIteration | StopAsyncIteration):
-            self._dispatch._exhausted()
-        else:
-            self._dispatch._stopped(error)
+        is_exhausted = isinstance(error, StopIteration | StopAsyncIteration)
+        end = self._dispatch._exhausted if is_exhausted else partial(self._dispatch._stopped, error)
+        # Twice, in case the first is interrupted. An exception before this leaves it to `__del__`.
+        call_all(end, end, partial(setattr, self, "_done", True))
 
     def _to_close(self) -> list[Any]:
         """The iterator, and the iterable behind it, which for an SDK holds the connection."""
@@ -61,7 +72,7 @@ class _Stream:
         return [source] if items is source else [items, source]
 
     def __del__(self) -> None:
-        if not self._done:
+        if not (self._done or self._dispatch._over):
             finalise(lambda: self._finish(None))
 
 
@@ -84,8 +95,7 @@ class EffectStream(_Stream):
             raise
         finally:
             serving.reset(token)
-        self._dispatch._item(item)
-        return item
+        return self._pass_on(item)
 
     def close(self) -> None:
         """End the observation, then close the handler's iterator. Twice is harmless."""
@@ -122,8 +132,7 @@ class AsyncEffectStream(_Stream):
             raise
         finally:
             serving.set(outer)  # not `reset`: a dropped coroutine is closed in any context
-        self._dispatch._item(item)
-        return item
+        return self._pass_on(item)
 
     async def _open(self) -> Any:
         if inspect.isawaitable(self._source):
