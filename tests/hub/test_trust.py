@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from pyobserver import CustomContext, EventHub, HubError, attach, list_hubs
 from tests.hub.helpers import PRODUCER, drain, numbers, publish
-from tests.support import python_command, run_python, unavailable
+from tests.support import python_command, run_python, unavailable, wait_until
 
 
 def overwrite(path, offset, data):
@@ -212,8 +212,10 @@ def test_nothing_is_left_after_10_000_hubs_and_subscriptions(hub_folder):
             hub.close()
             sub.close()
         del hub, sub
+    # The thread that closes dropped ones lingers for a moment.
+    wait_until(lambda: resources()[2] <= before[2])
     after = resources()
-    assert (after[0] <= before[0], after[1], after[2] <= before[2], after[3]) == (True, 0, True, [])
+    assert (after[0] <= before[0], after[1], after[3]) == (True, 0, [])
 
 
 def test_a_dead_segment_of_another_layout_does_not_block_its_name(open_hub, hub_folder, caplog):

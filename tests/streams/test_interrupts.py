@@ -99,9 +99,11 @@ def test_dropping_a_finished_tap_runs_no_python_that_could_swallow_ctrl_c(turn):
         held.append(aiter(tap(source(), turn)))
         async for _ in held[0]:
             pass
+        return asyncio.get_running_loop()
 
     held, called = [], []
-    asyncio.run(read())
+    # The generator refers to its loop, whose own finaliser must not be among the calls.
+    _loop = asyncio.run(read())
     sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
     held.clear()
     sys.setprofile(None)
