@@ -6,7 +6,7 @@ import asyncio
 import contextvars
 import sys
 import traceback
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
 from agents import (
@@ -56,17 +56,16 @@ class ReportingHooks(RunHooks[Any]):
     async def on_agent_end(self, context: Any, agent: Any, output: Any) -> None:
         await self._theirs.on_agent_end(context, agent, output)
 
-    def on_llm_start(
-        self, context: Any, agent: Any, system_prompt: Any, input_items: Any
-    ) -> Coroutine[Any, Any, None]:
-        # Not async, since only now is the caller's frame at hand: the hook runs as its own task.
-        prepared = Prepared.in_frame(sys._getframe(1))
+    @property
+    def on_llm_start(self) -> Callable[..., Coroutine[Any, Any, None]]:
+        # The SDK may call the hook in another task, but looks it up where the request is at hand.
+        prepared = Prepared.by_callers(sys._getframe(1))
 
-        async def start() -> None:
+        async def start(context: Any, agent: Any, system_prompt: Any, input_items: Any) -> None:
             await self._theirs.on_llm_start(context, agent, system_prompt, input_items)
             self._ask(agent, system_prompt, input_items, prepared)
 
-        return start()
+        return start
 
     async def on_llm_end(self, context: Any, agent: Any, response: ModelResponse) -> None:
         self._answered(response)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -33,8 +34,14 @@ class Prepared(NamedTuple):
     server_conversation_tracker: Any
 
     @classmethod
-    def in_frame(cls, frame: FrameType) -> Prepared:
-        return cls(*map(frame.f_locals.get, cls._fields))
+    def by_callers(cls, frame: FrameType) -> Prepared:
+        """From the nearest function of the SDK that holds the tools, whose depth varies."""
+        for caller, _ in traceback.walk_stack(frame):
+            if not str(caller.f_globals.get("__name__")).startswith("agents."):
+                break
+            if "all_tools" in caller.f_locals:
+                return cls(*map(caller.f_locals.get, cls._fields))
+        return cls(*[None] * len(cls._fields))
 
     def provider(self) -> str | None:
         url = field(field(self.model, "_client"), "base_url") or field(self.model, "base_url")
