@@ -3,7 +3,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
-PIP := $(RUN) -m pip install --quiet --disable-pip-version-check
+PINS ?= --constraint constraints.txt
+PIP := $(RUN) -m pip install --quiet --disable-pip-version-check $(PINS)
 EXTRAS := openai,anthropic,google-genai,litellm,langchain,openai-agents,pydantic-ai,cost,top,serve,otel,nats
 CORE_TESTS := tests/events tests/host tests/hub tests/journal tests/ledger tests/feed tests/tools \
 	tests/test_layers.py tests/test_public_api.py::test_the_api_is_as_pinned
@@ -51,10 +52,10 @@ $(VENV)/.built: $(VENV)/.created pyproject.toml setup.py $(wildcard core/*.* csr
 	$(PIP) --editable .
 	touch $@
 
-$(VENV)/.extras: $(VENV)/.created pyproject.toml
+$(VENV)/.extras: $(VENV)/.created pyproject.toml constraints.txt
 	$(PIP) --editable '.[$(EXTRAS)]' --group test
 	touch $@
 
-$(VENV)/.group-%: $(VENV)/.created pyproject.toml
+$(VENV)/.group-%: $(VENV)/.created pyproject.toml constraints.txt
 	$(PIP) --group $*
 	touch $@
