@@ -78,7 +78,10 @@ _NAMES_BY_MODULE = {
     "ledger.writing.writer": ["EventLedgerObserver"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
-_SUBMODULES = ("effects", "integrations", "runs", "sources", "streams", "testing", "tools")
+_SUBMODULES = (
+    *("control", "effects", "encoders", "integrations", "runs", "sources", "streams", "testing"),
+    "tools",
+)
 
 __all__ = sorted(_MODULE_OF)
 

@@ -12,7 +12,8 @@ from tests.support import ROOT, run_python
 PACKAGE = ROOT / "pyobserver"
 LAYERS = [
     *("_core", "_signals", "_log", "_later", "_exit", "events", "redaction", "host", "testing"),
-    *("runs", "journal", "hub", "ledger", "sources", "feed", "streams", "tools"),
+    *("runs", "journal", "hub", "control", "ledger", "sources", "feed", "encoders"),
+    *("streams", "tools"),
     *("effects", "_pytest_plugin", "integrations", "cli", "__main__"),
 ]
 LOADED_ON_DEMAND = {"sources": "integrations.nats", "runs": "sources"}
