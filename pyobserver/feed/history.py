@@ -16,6 +16,7 @@ from pyobserver.events.contexts import (
     ThinkingDeltaContext,
 )
 from pyobserver.events.observed import ObservedEvent
+from pyobserver.feed.sessions import Sessions
 from pyobserver.runs import RunState
 from pyobserver.runs.hooked import HookedTracker
 
@@ -101,6 +102,7 @@ class History:
         self._forgotten: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._missed_by_producer: dict[str, int] = {}
         self._throttle = Throttle()
+        self.sessions = Sessions()
         self.tracker = HookedTracker(self._end_lost, recall_end=self._ended_ns, keep=None)
         self.passed: list[ObservedEvent] = []
         """The events that were added, with the ends that were made for lost runs."""
@@ -145,6 +147,8 @@ class History:
             self.bytes += _RUN_BYTES + len(state.id)
         # Another producer's events in this run may have been read before its start.
         run.producer = state.producer
+        if type(seen.event) is RunStartContext:
+            self.sessions.add(state)
         return run
 
     def _ended_ns(self, run_id: str) -> int | None:

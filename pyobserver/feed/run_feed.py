@@ -83,6 +83,23 @@ class RunFeed:
         run = self._history.find(run_id)
         return run.producer if run else None
 
+    async def newest_run(self, session_id: str, *, timeout: float = 2.0) -> str:
+        """The id of the session's run that started last. A sub-agent's counts only if all are.
+
+        Raises `RunNotFound` if the session has no run within `timeout` seconds.
+        """
+        if not isinstance(session_id, str):
+            raise TypeError(f"session_id must be a str, not {type(session_id).__name__}")
+        give_up_at = time.monotonic() + timeout
+        while True:
+            self._start()
+            await self._catch_up("")
+            if run_id := self._history.sessions.newest_run(session_id):
+                return run_id
+            if self._over or time.monotonic() >= give_up_at:
+                raise RunNotFound(f"this feed has seen no run of the session {session_id!r:.80}")
+            await asyncio.sleep(0.02)
+
     async def stream(
         self, run_id: str, after: int | Mapping[str, int] | None = None, *, timeout: float = 2.0
     ) -> AsyncGenerator[ObservedEvent, None]:

@@ -462,3 +462,19 @@ async def test_a_run_that_is_silent_through_a_loss_is_served_to_its_own_end():
             assert (await unseen)[-1].event.error.startswith("EventsLost")
             runs[0].end()
             assert (await silent)[-1].event.success
+
+
+@in_loop
+async def test_a_sessions_newest_run_is_not_that_of_a_sub_agent(hub, host):
+    async with RunFeed(hub.subscribe()) as feed:
+        waiting = asyncio.create_task(feed.newest_run("s", timeout=30))
+        await asyncio.sleep(0.01)
+        host.run(run_id="old", session_id="s").end()
+        assert await waiting == "old"
+        new = host.run(run_id="new", session_id="s")
+        host.run(run_id="child", session_id="s", parent=new)
+        host.run(run_id="only child", session_id="other", parent=new)
+        assert await feed.newest_run("s") == "new"
+        assert await feed.newest_run("other") == "only child"
+        with pytest.raises(RunNotFound, match="session 'nobody'"):
+            await feed.newest_run("nobody", timeout=0)
