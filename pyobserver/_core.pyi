@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, type_check_only
 
+import numpy as np
+from numpy.typing import NDArray
 from typing_extensions import Self
 
 from pyobserver.events.contexts import LoopEvent, RunStartContext
@@ -75,7 +77,15 @@ class Dispatcher:
     _entries: tuple[Any, ...]
     def emit(self, ctx: LoopEvent, /) -> None:
         """Notify the observers of any context, by the callback of its kind."""
-    def text_batch(self, turns: Sequence[TurnCore], deltas: Sequence[str]) -> None:
+    def text_batch(
+        self,
+        turns: Sequence[TurnCore],
+        deltas: Sequence[str],
+        *,
+        token_ids: Sequence[int] | NDArray[np.integer[Any]] | None = None,
+        logprobs: Sequence[float | None] | NDArray[np.floating[Any]] | None = None,
+        counts: Sequence[int] | NDArray[np.integer[Any]] | None = None,
+    ) -> None:
         """Report one text delta for each turn, with one clock read and one wake-up of a hub."""
     def run(
         self,
@@ -141,6 +151,8 @@ class TurnCore(_HandleCore):
         """Its error and stop reason. While it is open, those of a tapped stream that broke off."""
     def text(self, delta: str, /) -> None:
         """Report a piece of the reply."""
+    def token(self, delta: str, token_id: int, logprob: float | None = None) -> None:
+        """Report one token of the reply. Its text is empty if it ends inside a character."""
     def thinking(self, delta: str, /) -> None:
         """Report a piece of the model's reasoning."""
     def tool(self, name: str, input: Any, *, call_id: str | None = None) -> Call:

@@ -11,6 +11,8 @@ _VALUES = {
     "messages": [{"role": "user", "content": "Hi"}],
     "tools": [{"name": "search"}],
     "event": SubAgent("helper", Progress("half way")),
+    "token_ids": (7, 2**31 - 1),
+    "logprobs": (-0.1, -2.5),
     "verdict": Verdict.DENIED,
 }
 _BY_TYPE = {"str": "é\n\0🙂", "int": 7, "float": 2.5, "bool": True, "Any": {"a": [1, None]}}

@@ -15,8 +15,11 @@ enum record_form {
 
 enum record_flags {
     RECORD_TRUNCATED = 1,
-    RECORD_RELAYED = 2, /* numbered elsewhere: it carries `seq`, `missed` and `producer` */
-    RECORD_ALL_FLAGS = RECORD_TRUNCATED | RECORD_RELAYED,
+    RECORD_RELAYED = 2,   /* numbered elsewhere: it carries `seq`, `missed` and `producer` */
+    RECORD_TOKENS = 4,    /* the payload of a text delta starts with the words of tokens.h */
+    RECORD_TOKEN_IDS = 8, /* and those have ids */
+    RECORD_TOKEN_FLAGS = RECORD_TOKENS | RECORD_TOKEN_IDS,
+    RECORD_ALL_FLAGS = RECORD_TRUNCATED | RECORD_RELAYED | RECORD_TOKEN_FLAGS,
 };
 
 struct text {
@@ -46,6 +49,11 @@ static inline uint64_t record_summary(int32_t turn, size_t run_id_bytes, uint8_t
                                       uint8_t flags) {
     return (uint32_t)turn | (uint64_t)run_id_bytes << 32 | (uint64_t)form << 48 |
            (uint64_t)flags << 56;
+}
+
+/* Whether a record with that summary is a delta whose payload follows its run id. */
+static inline bool record_is_plain_delta(uint64_t summary) {
+    return summary >> 48 <= RECORD_THINKING || !(summary >> 48 & ~(RECORD_TOKEN_FLAGS << 8));
 }
 
 static inline bool record_has_missed(const struct record *record) {
@@ -84,7 +92,7 @@ static inline bool record_parse(const uint64_t *words, size_t length, struct rec
     size_t used = 2 + ring_words(record->run_id.length);
     if (used * 8 > length || record->turn < RECORD_NO_TURN)
         return false;
-    if (summary >> 48 > RECORD_THINKING)
+    if (!record_is_plain_delta(summary))
         return record_parse_rest(words, length, used, record);
     record->payload = (struct text){(const char *)(words + used), length - used * 8};
     return true;

@@ -26,7 +26,8 @@ struct ring_header {
     struct segment_label label;
     shared_word capacity;
     shared_word arena_bytes;
-    shared_word serial; /* its number in its channel; 0 until it is announced there */
+    shared_word serial;     /* its number in its channel; 0 until it is announced there */
+    shared_word link_bytes; /* RING_LINK_BYTES, or 0 without a journal */
     alignas(LINE_BYTES) shared_word head; /* records published */
     shared_word tail;                     /* the oldest record that is intact */
     shared_word closed;

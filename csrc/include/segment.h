@@ -6,10 +6,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Covers the ring, its records and the channel. Raise it when any of them changes. */
-#define SEGMENT_LAYOUT 1
-/* The same for a ring with a journal, which a release that cannot save it must leave alone. */
-#define SEGMENT_LAYOUT_LINKED 2
+/* Raise one when its segment changes. A process refuses layouts that are newer than its own. */
+#define CHANNEL_LAYOUT 1
+#define RING_LAYOUT 2 /* It covers the records too. Layout 1 had no tokens and no link. */
 
 #define likely(condition) __builtin_expect(!!(condition), 1)
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
@@ -37,11 +36,11 @@ static inline void segment_label(struct segment_label *label, uint64_t magic, ui
 }
 
 static inline enum segment_status segment_check(void *memory, size_t size, uint64_t magic,
-                                                uint64_t layout) {
+                                                uint64_t newest_layout) {
     struct segment_label *label = memory;
     if (size < sizeof *label || atomic_load(&label->magic) != magic)
         return SEGMENT_NOT_OURS;
-    return atomic_load(&label->layout) == layout ? SEGMENT_OK : SEGMENT_OTHER_LAYOUT;
+    return atomic_load(&label->layout) - 1 < newest_layout ? SEGMENT_OK : SEGMENT_OTHER_LAYOUT;
 }
 
 #endif

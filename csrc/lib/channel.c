@@ -6,11 +6,11 @@
 #define CHANNEL_MAGIC UINT64_C(0x006e6168636f7970) /* "pyochan" */
 
 void channel_create(struct channel *channel) {
-    segment_label(&channel->label, CHANNEL_MAGIC, SEGMENT_LAYOUT);
+    segment_label(&channel->label, CHANNEL_MAGIC, CHANNEL_LAYOUT);
 }
 
 enum segment_status channel_check(struct channel *channel, size_t size) {
-    enum segment_status status = segment_check(channel, size, CHANNEL_MAGIC, SEGMENT_LAYOUT);
+    enum segment_status status = segment_check(channel, size, CHANNEL_MAGIC, CHANNEL_LAYOUT);
     return status == SEGMENT_OK && size < sizeof *channel ? SEGMENT_DAMAGED : status;
 }
 

@@ -42,12 +42,12 @@ void ring_create(struct ring_writer *writer, void *memory, uint64_t capacity,
     struct ring_header *header = memory;
     atomic_store(&header->capacity, capacity);
     atomic_store(&header->arena_bytes, arena_bytes);
-    segment_label(&header->label, RING_MAGIC, SEGMENT_LAYOUT);
+    segment_label(&header->label, RING_MAGIC, RING_LAYOUT);
 }
 
 void ring_add_link(struct ring_writer *writer) {
     writer->ring.has_link = true;
-    segment_label(&writer->ring.header->label, RING_MAGIC, SEGMENT_LAYOUT_LINKED);
+    atomic_store(&writer->ring.header->link_bytes, RING_LINK_BYTES);
 }
 
 void ring_close(struct ring_writer *writer) {
@@ -66,9 +66,7 @@ void ring_release_unused(const struct ring_writer *writer) {
 }
 
 enum segment_status ring_attach(struct ring *ring, void *memory, size_t size) {
-    bool has_link = segment_check(memory, size, RING_MAGIC, SEGMENT_LAYOUT_LINKED) == SEGMENT_OK;
-    enum segment_status status =
-        has_link ? SEGMENT_OK : segment_check(memory, size, RING_MAGIC, SEGMENT_LAYOUT);
+    enum segment_status status = segment_check(memory, size, RING_MAGIC, RING_LAYOUT);
     if (status != SEGMENT_OK)
         return status;
     if (size < sizeof(struct ring_header))
@@ -76,6 +74,7 @@ enum segment_status ring_attach(struct ring *ring, void *memory, size_t size) {
     struct ring_header *header = memory;
     uint64_t capacity = atomic_load(&header->capacity);
     uint64_t arena_bytes = atomic_load(&header->arena_bytes);
+    bool has_link = atomic_load(&header->link_bytes);
     size_t bytes = ring_bytes(capacity, arena_bytes);
     if (!bytes || bytes + (has_link ? RING_LINK_BYTES : 0) != size)
         return SEGMENT_DAMAGED;

@@ -7,8 +7,21 @@
 #define MAX_TEXT_BYTES (256 << 20)
 
 /* In the order that events/columns.py unpacks them. Offsets have one more row than the rest. */
-enum { SEQ, TIME, MISSED, TURN, KIND, RUN, PRODUCER, TRUNCATED, OFFSETS, DATA_OFFSETS, ARRAYS };
-static const size_t row_bytes[ARRAYS] = {8, 8, 8, 4, 4, 4, 4, 1, 4, 4};
+enum {
+    SEQ,
+    TIME,
+    MISSED,
+    TURN,
+    KIND,
+    RUN,
+    PRODUCER,
+    TRUNCATED,
+    OFFSETS,
+    DATA_OFFSETS,
+    TOKEN_OFFSETS,
+    ARRAYS
+};
+static const size_t row_bytes[ARRAYS] = {8, 8, 8, 4, 4, 4, 4, 1, 4, 4, 4};
 
 /* Gives names small codes in order of appearance. */
 struct table {
@@ -17,7 +30,7 @@ struct table {
     int32_t last_code;
 };
 
-struct text_column {
+struct growing_column {
     PyObject *bytes;
     size_t used;
 };
@@ -26,7 +39,7 @@ struct columns {
     Py_ssize_t rows, capacity;
     PyObject *arrays[ARRAYS]; /* bytes */
     struct table kinds, runs, producers;
-    struct text_column deltas, data;
+    struct growing_column deltas, data, token_ids, logprobs;
 };
 
 #define COLUMN(type, columns, array) ((type *)PyBytes_AS_STRING((columns)->arrays[array]))
@@ -67,7 +80,7 @@ static inline int32_t code_of(struct table *table, PyObject *name) {
 }
 
 /* Room for `length` more bytes, and for the padding of a record after them. */
-static inline char *room_for(struct text_column *column, size_t length) {
+static inline char *room_for(struct growing_column *column, size_t length) {
     size_t needed = column->used + length + 8;
     if (unlikely(!column->bytes || (size_t)PyBytes_GET_SIZE(column->bytes) < needed) &&
         resize(&column->bytes, needed * 2 + 4096) < 0)
@@ -75,9 +88,25 @@ static inline char *room_for(struct text_column *column, size_t length) {
     return PyBytes_AS_STRING(column->bytes) + column->used;
 }
 
+/* Writes them past the end of their columns, which grow only once the row is whole. */
+static inline int put_tokens(struct columns *columns, struct tokens tokens) {
+    int32_t *ids = (int32_t *)room_for(&columns->token_ids, tokens.count * sizeof *ids);
+    float *logprobs = (float *)room_for(&columns->logprobs, tokens.count * sizeof *logprobs);
+    if (unlikely(!ids || !logprobs))
+        return -1;
+    for (size_t i = 0; i < tokens.count; i++) {
+        ids[i] = token_id(tokens, i);
+        logprobs[i] = token_logprob(tokens, i);
+    }
+    return 0;
+}
+
 static inline int append_payload(struct columns *columns, const struct item *item) {
-    struct text text = item->payload;
-    struct text_column *column = item->form == RECORD_JSON ? &columns->data : &columns->deltas;
+    struct text text;
+    struct tokens tokens;
+    if (split_item(item, &tokens, &text) < 0 || (tokens.count && put_tokens(columns, tokens) < 0))
+        return -1;
+    struct growing_column *column = item->form == RECORD_JSON ? &columns->data : &columns->deltas;
     char *copy = room_for(column, text.length);
     if (!copy)
         return -1;
@@ -96,6 +125,8 @@ static inline int append_payload(struct columns *columns, const struct item *ite
         }
     }
     column->used += text.length;
+    columns->token_ids.used += tokens.count * sizeof(int32_t);
+    columns->logprobs.used += tokens.count * sizeof(float);
     return 0;
 }
 
@@ -116,6 +147,8 @@ static inline int append_row(struct columns *columns, const struct item *item) {
     COLUMN(bool, columns, TRUNCATED)[row] = item->stamp.truncated;
     COLUMN(int32_t, columns, OFFSETS)[row + 1] = (int32_t)columns->deltas.used;
     COLUMN(int32_t, columns, DATA_OFFSETS)[row + 1] = (int32_t)columns->data.used;
+    COLUMN(int32_t, columns, TOKEN_OFFSETS)
+    [row + 1] = (int32_t)(columns->token_ids.used / sizeof(int32_t));
     columns->rows++;
     return 0;
 }
@@ -123,7 +156,7 @@ static inline int append_row(struct columns *columns, const struct item *item) {
 /* Fill the rows up to `end` with what consecutive deltas of one stream have in common. */
 static void repeat_row(struct columns *columns, Py_ssize_t end) {
     Py_ssize_t first = columns->rows;
-    static const int repeated[] = {TURN, KIND, RUN, PRODUCER, DATA_OFFSETS};
+    static const int repeated[] = {TURN, KIND, RUN, PRODUCER, DATA_OFFSETS, TOKEN_OFFSETS};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(repeated); i++) {
         int32_t *array = COLUMN(int32_t, columns, repeated[i]) + (repeated[i] >= OFFSETS);
         int32_t value = array[first - 1];
@@ -180,7 +213,8 @@ static int start(struct columns *columns) {
     if (resize_arrays(columns, 1024) < 0 || !(columns->kinds.codes = PyDict_New()) ||
         !(columns->runs.codes = PyDict_New()) || !(columns->producers.codes = PyDict_New()))
         return -1;
-    COLUMN(int32_t, columns, OFFSETS)[0] = COLUMN(int32_t, columns, DATA_OFFSETS)[0] = 0;
+    for (int i = OFFSETS; i < ARRAYS; i++)
+        COLUMN(int32_t, columns, i)[0] = 0;
     return 0;
 }
 
@@ -188,13 +222,13 @@ static void fill(Reader *self, struct columns *columns, Py_ssize_t max_events) {
     struct item item;
     PyObject *run_before = NULL; /* It is only compared. */
     while (columns->rows < max_events &&
-           columns->deltas.used + columns->data.used < MAX_TEXT_BYTES &&
+           columns->deltas.used + columns->data.used + columns->token_ids.used < MAX_TEXT_BYTES &&
            reader_next_item(self, &item) > 0) {
         if (unlikely(append_row(columns, &item) < 0)) {
             reader_lose_item(self, item.producer, item.stamp.missed);
             return;
         }
-        if (item.run_id == run_before && item.is_plain_delta)
+        if (item.run_id == run_before && item.is_plain_delta && !item.flags)
             append_deltas_like(self, columns, &item, max_events);
         run_before = item.run_id;
     }
@@ -203,13 +237,16 @@ static void fill(Reader *self, struct columns *columns, Py_ssize_t max_events) {
 static PyObject *finish(struct columns *columns) {
     if (resize_arrays(columns, columns->rows) < 0 ||
         resize(&columns->deltas.bytes, columns->deltas.used) < 0 ||
-        resize(&columns->data.bytes, columns->data.used) < 0)
+        resize(&columns->data.bytes, columns->data.used) < 0 ||
+        resize(&columns->token_ids.bytes, columns->token_ids.used) < 0 ||
+        resize(&columns->logprobs.bytes, columns->logprobs.used) < 0)
         return NULL;
     PyObject *arrays = PyTuple_New(ARRAYS);
     for (int i = 0; arrays && i < ARRAYS; i++)
         PyTuple_SET_ITEM(arrays, i, Py_NewRef(columns->arrays[i]));
-    return Py_BuildValue("NOOOOO", arrays, columns->kinds.codes, columns->runs.codes,
-                         columns->producers.codes, columns->deltas.bytes, columns->data.bytes);
+    return Py_BuildValue("NOOOOOOO", arrays, columns->kinds.codes, columns->runs.codes,
+                         columns->producers.codes, columns->deltas.bytes, columns->data.bytes,
+                         columns->token_ids.bytes, columns->logprobs.bytes);
 }
 
 static void release(struct columns *columns) {
@@ -222,6 +259,8 @@ static void release(struct columns *columns) {
         Py_XDECREF(columns->arrays[i]);
     Py_XDECREF(columns->deltas.bytes);
     Py_XDECREF(columns->data.bytes);
+    Py_XDECREF(columns->token_ids.bytes);
+    Py_XDECREF(columns->logprobs.bytes);
 }
 
 /* None if there are no events now. */

@@ -9,6 +9,7 @@ struct shape *delta_shapes[2];
 #define SPARE_DELTAS 8192
 static Context *spare_deltas[SPARE_DELTAS];
 static int spare_delta_count;
+static PyObject *no_tokens; /* the empty tuple */
 
 int check_context(PyObject *object) {
     if (is_context(object))
@@ -60,10 +61,16 @@ static bool is_delta(const struct shape *shape) {
     return shape->role <= THINKING_DELTA;
 }
 
+/* A spare delta keeps its empty token slots, so that a plain one pays nothing for them. */
+static NOINLINE Context *allocate_delta(void) {
+    Context *self = PyObject_Malloc(sizeof(Context) + DELTA_SLOT_COUNT * sizeof(PyObject *));
+    for (int slot = TOKEN_IDS_SLOT; self && slot < DELTA_SLOT_COUNT; slot++)
+        self->slots[slot] = Py_NewRef(no_tokens);
+    return self;
+}
+
 PyObject *new_delta(enum role role, PyObject *run_id, PyObject *turn, PyObject *delta) {
-    PyTypeObject *type = delta_shapes[role]->type;
-    Context *self = spare_delta_count ? spare_deltas[--spare_delta_count]
-                                      : PyObject_Malloc((size_t)type->tp_basicsize);
+    Context *self = spare_delta_count ? spare_deltas[--spare_delta_count] : allocate_delta();
     if (unlikely(!self)) {
         Py_DECREF(run_id);
         Py_DECREF(turn);
@@ -73,18 +80,72 @@ PyObject *new_delta(enum role role, PyObject *run_id, PyObject *turn, PyObject *
     self->slots[RUN_ID_SLOT] = run_id;
     self->slots[TURN_SLOT] = turn;
     self->slots[DELTA_SLOT] = delta;
-    return PyObject_Init((PyObject *)self, type);
+    return PyObject_Init((PyObject *)self, delta_shapes[role]->type);
+}
+
+/* Steals all three, of which any may be NULL. */
+static PyObject *set_token_slots(PyObject *delta, PyObject *ids, PyObject *logprobs) {
+    if (unlikely(!delta || !ids || !logprobs)) {
+        Py_XDECREF(delta);
+        Py_XDECREF(ids);
+        Py_XDECREF(logprobs);
+        return NULL;
+    }
+    Py_SETREF(((Context *)delta)->slots[TOKEN_IDS_SLOT], ids);
+    Py_SETREF(((Context *)delta)->slots[LOGPROBS_SLOT], logprobs);
+    return delta;
+}
+
+PyObject *delta_with_tokens(PyObject *fresh, struct tokens tokens) {
+    return fresh ? set_token_slots(fresh, token_ids_tuple(tokens), logprobs_tuple(tokens)) : NULL;
 }
 
 static void delta_dealloc(Context *self) {
     PyTypeObject *type = Py_TYPE(self);
     for (int slot = 0; slot <= DELTA_SLOT; slot++)
         Py_DECREF(self->slots[slot]);
-    if (spare_delta_count < SPARE_DELTAS)
+    if (unlikely(self->slots[TOKEN_IDS_SLOT] != self->slots[LOGPROBS_SLOT]))
+        set_token_slots((PyObject *)self, Py_NewRef(no_tokens), Py_NewRef(no_tokens));
+    if (spare_delta_count < SPARE_DELTAS) {
         spare_deltas[spare_delta_count++] = self;
-    else
+    } else {
+        Py_DECREF(self->slots[TOKEN_IDS_SLOT]);
+        Py_DECREF(self->slots[LOGPROBS_SLOT]);
         PyObject_Free(self);
+    }
     Py_DECREF(type);
+}
+
+static PyObject *unless_empty(PyObject *given) {
+    Py_ssize_t length = PyObject_Length(given);
+    if (length < 0 && PyErr_ExceptionMatches(PyExc_TypeError))
+        PyErr_Clear(); /* Reading it gives the better message. */
+    return length ? given : NULL;
+}
+
+int read_token_slots(PyObject *const *slots, struct numbers *tokens, bool *has_ids) {
+    PyObject *ids = unless_empty(slots[TOKEN_IDS_SLOT]);
+    PyObject *logprobs = PyErr_Occurred() ? NULL : unless_empty(slots[LOGPROBS_SLOT]);
+    *has_ids = ids != NULL;
+    return PyErr_Occurred() ? -1 : read_tokens(ids, logprobs, tokens);
+}
+
+/* Replaces what the constructor was given with tuples of ints and of float32 values. */
+static int check_token_slots(PyObject **values) {
+    if (values[TOKEN_IDS_SLOT] == no_tokens && values[LOGPROBS_SLOT] == no_tokens)
+        return 0;
+    struct numbers read = {0};
+    struct tokens tokens;
+    int status = read_token_slots(values, &read, &tokens.has_ids);
+    if (status == 0) {
+        tokens.words = read.words;
+        tokens.count = (size_t)read.count;
+        Py_SETREF(values[TOKEN_IDS_SLOT], token_ids_tuple(tokens));
+        Py_SETREF(values[LOGPROBS_SLOT], values[TOKEN_IDS_SLOT] ? logprobs_tuple(tokens) : NULL);
+        status = values[LOGPROBS_SLOT] ? 0 : -1;
+    }
+    PyMem_Free(read.words);
+    return status;
 }
 
 static void release(PyObject **values, int count) {
@@ -94,8 +155,13 @@ static void release(PyObject **values, int count) {
 
 /* Steals the values. */
 static PyObject *new_context(const struct shape *shape, PyObject **values) {
-    if (is_delta(shape))
-        return new_delta(shape->role, values[RUN_ID_SLOT], values[TURN_SLOT], values[DELTA_SLOT]);
+    if (is_delta(shape)) {
+        PyObject *delta =
+            new_delta(shape->role, values[RUN_ID_SLOT], values[TURN_SLOT], values[DELTA_SLOT]);
+        return shape->role == TEXT_DELTA
+                   ? set_token_slots(delta, values[TOKEN_IDS_SLOT], values[LOGPROBS_SLOT])
+                   : delta;
+    }
     Context *self = PyObject_GC_New(Context, shape->type);
     if (!self) {
         release(values, shape->slot_count);
@@ -171,7 +237,7 @@ static PyObject *field_value(const struct shape *shape, const struct field *fiel
     if (field->slot == TURN_SLOT)
         return checked_turn(given);
     if (field->is_tuple)
-        return PySequence_Tuple(given);
+        return is_delta(shape) ? Py_NewRef(given) : PySequence_Tuple(given);
     if (field->slot == RUN_ID_SLOT)
         return check_run_id(given) < 0 ? NULL : Py_NewRef(given);
     /* C reads these two as strings. */
@@ -235,6 +301,10 @@ static PyObject *context_vectorcall(PyObject *type, PyObject *const *args, size_
             return NULL;
         }
     }
+    if (shape->role == TEXT_DELTA && check_token_slots(values) < 0) {
+        release(values, shape->slot_count);
+        return NULL;
+    }
     if (!values[TURN_SLOT])
         values[TURN_SLOT] = Py_NewRef(Py_None);
     return new_context(shape, values);
@@ -296,7 +366,7 @@ static PyObject *context_type(PyObject *Py_UNUSED(module), PyObject *args) {
         if (read_field(shape, PyTuple_GET_ITEM(fields, i), &members[i]) < 0)
             return NULL;
 
-    /* A delta holds only strings and a number, so the collector need not know of it. */
+    /* A delta holds only strings and numbers, so the collector need not know of it. */
     bool collected = !is_delta(shape);
     PyType_Slot slots[] = {
         {Py_tp_new, context_new},
@@ -332,5 +402,7 @@ int add_contexts(PyObject *module) {
         {"data_of", data_of, METH_O, NULL},
         {0},
     };
+    if (!(no_tokens = PyTuple_New(0)))
+        return -1;
     return PyModule_AddFunctions(module, functions);
 }

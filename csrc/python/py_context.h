@@ -2,7 +2,7 @@
 #ifndef PYOBSERVER_PY_CONTEXT_H
 #define PYOBSERVER_PY_CONTEXT_H
 
-#include "py_module.h"
+#include "py_tokens.h"
 
 #define MAX_KINDS 40
 #define MAX_FIELDS 16
@@ -11,6 +11,8 @@
 /* Every context has the first two. `turn` is None where its kind has no such field. */
 enum { RUN_ID_SLOT, TURN_SLOT, FIRST_DATA_SLOT };
 enum { DELTA_SLOT = FIRST_DATA_SLOT, KIND_SLOT = FIRST_DATA_SLOT /* of Unknown */ };
+/* Both deltas have room for these. In a thinking delta they are empty, and no field shows them. */
+enum { TOKEN_IDS_SLOT = DELTA_SLOT + 1, LOGPROBS_SLOT, DELTA_SLOT_COUNT };
 
 typedef struct {
     PyObject_HEAD
@@ -72,6 +74,17 @@ PyObject *checked_turn(PyObject *turn);
 
 /* Steals the three values, also when it fails. */
 PyObject *new_delta(enum role role, PyObject *run_id, PyObject *turn, PyObject *delta);
+
+/* Gives its tokens to a text delta that is fresh from `new_delta`, or NULL. It steals that. */
+PyObject *delta_with_tokens(PyObject *fresh, struct tokens tokens);
+
+static inline bool delta_has_tokens(PyObject *delta) {
+    return Py_SIZE(context_slot(delta, TOKEN_IDS_SLOT)) |
+           Py_SIZE(context_slot(delta, LOGPROBS_SLOT));
+}
+
+/* Reads the two token slots of a delta, or their given values. An empty one is none. */
+int read_token_slots(PyObject *const *slots, struct numbers *tokens, bool *has_ids);
 
 PyObject *context_with_run(PyObject *context, PyObject *run_id);
 

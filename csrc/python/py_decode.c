@@ -3,12 +3,12 @@
 
 #include "py_context.h"
 
-/* Most tokens are short and common, so their strings are kept instead of made again. */
-#define TOKEN_BITS 12
-static struct token {
+/* Most deltas are short and common, so their strings are kept instead of made again. */
+#define KNOWN_TEXT_BITS 12
+static struct known_text {
     uint64_t word;
     PyObject *string;
-} tokens[1 << TOKEN_BITS];
+} known_texts[1 << KNOWN_TEXT_BITS];
 
 static inline bool is_ascii(struct text padded) {
     uint64_t bits = 0, word;
@@ -34,15 +34,15 @@ static inline PyObject *decode_delta(struct text text) {
         return new_string(text);
     uint64_t word;
     memcpy(&word, text.bytes, 8);
-    struct token *token = &tokens[word * HASH_MULTIPLIER >> (64 - TOKEN_BITS)];
+    struct known_text *known = &known_texts[word * HASH_MULTIPLIER >> (64 - KNOWN_TEXT_BITS)];
     /* The length tells padding from NUL characters. */
-    if (token->word == word && token->string &&
-        (size_t)PyUnicode_GET_LENGTH(token->string) == text.length)
-        return Py_NewRef(token->string);
+    if (known->word == word && known->string &&
+        (size_t)PyUnicode_GET_LENGTH(known->string) == text.length)
+        return Py_NewRef(known->string);
     PyObject *string = new_string(text);
     if (string && PyUnicode_IS_ASCII(string)) {
-        token->word = word;
-        Py_XSETREF(token->string, Py_NewRef(string));
+        known->word = word;
+        Py_XSETREF(known->string, Py_NewRef(string));
     }
     return string;
 }
@@ -79,10 +79,14 @@ static inline PyObject *decode_event(Reader *self, const struct item *item) {
     if (unlikely(!turn))
         return NULL;
     PyObject *event = NULL, *delta;
-    if (unlikely(item->form == RECORD_JSON))
+    struct tokens tokens;
+    struct text text;
+    if (unlikely(item->form == RECORD_JSON)) {
         event = decode_json(self, *item, turn);
-    else if (likely(delta = decode_delta(item->payload)))
-        return new_delta((enum role)item->form, Py_NewRef(item->run_id), turn, delta);
+    } else if (likely(split_item(item, &tokens, &text) == 0 && (delta = decode_delta(text)))) {
+        event = new_delta((enum role)item->form, Py_NewRef(item->run_id), turn, delta);
+        return tokens.count ? delta_with_tokens(event, tokens) : event;
+    }
     Py_DECREF(turn);
     return event;
 }

@@ -1,9 +1,14 @@
 /* The fastest way in: deltas that reach a hub without ever becoming a context. */
 #include "py_span.h"
 
-static PyObject *emit_as_context(Turn *self, enum role role, PyObject *delta) {
+#include "py_tokens.h"
+
+static PyObject *emit_as_context(Turn *self, enum role role, PyObject *delta,
+                                 struct tokens tokens) {
     PyObject *context =
         new_delta(role, Py_NewRef(self->run_id), Py_NewRef(self->index), Py_NewRef(delta));
+    if (unlikely(tokens.count))
+        context = delta_with_tokens(context, tokens);
     PyObject *result = context ? dispatch(self->host, context) : NULL;
     Py_XDECREF(context);
     return result;
@@ -19,64 +24,94 @@ struct promise {
     uint64_t words;
 };
 
-/* The UTF-8 of a delta, if all of a route can take it too without running any Python. */
-static inline bool can_publish(const struct route *route, Turn *turn, PyObject *delta,
-                               struct text *text, struct promise *promise) {
-    if (!quick_utf8(delta, text))
+/* Fills in the UTF-8 of a delta, if all of a route can take it too without running any Python. */
+static inline bool can_publish(const struct route *route, Turn *turn, struct delta *delta,
+                               struct promise *promise) {
+    if (!quick_utf8(delta->string, &delta->text))
         return false;
-    if (route->only_hub && takes_delta(route->only_hub, &turn->header, *text))
+    size_t bytes = delta_bytes(delta);
+    if (route->only_hub && takes_delta(route->only_hub, &turn->header, bytes))
         return true;
     promise->records++;
-    promise->words += delta_words(&turn->header, *text);
+    promise->words += delta_words(&turn->header, bytes);
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(route->callbacks); i++) {
         Publisher *hub = (Publisher *)PyTuple_GET_ITEM(route->callbacks, i);
-        if (!fits_delta(hub, &turn->header, *text) ||
+        if (!fits_delta(hub, &turn->header, bytes) ||
             (hub->saver && !publisher_has_room(hub, promise->records, promise->words)))
             return false;
     }
     return true;
 }
 
-static NOINLINE PyObject *emit_delta_slowly(Turn *self, enum role role, PyObject *delta) {
-    if (check_delta(delta) < 0)
+/* `tokens` is NULL for none, which keeps the arguments of a plain delta in registers. */
+static NOINLINE PyObject *emit_delta_slowly(Turn *self, enum role role, PyObject *string,
+                                            const struct tokens *tokens) {
+    if (check_delta(string) < 0)
         return NULL;
     const struct route *route = route_of(self->host, role);
     if (!route->callbacks)
         Py_RETURN_NONE;
-    struct text text;
+    struct delta delta = {.string = string, .tokens = tokens ? *tokens : (struct tokens){0}};
     if (!route->only_hubs || has_line(self->host) ||
-        !can_publish(route, self, delta, &text, &(struct promise){0}))
-        return emit_as_context(self, role, delta);
+        !can_publish(route, self, &delta, &(struct promise){0}))
+        return emit_as_context(self, role, string, delta.tokens);
     int64_t time_ns = clock_now_ns();
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(route->callbacks); i++) {
         Publisher *hub = (Publisher *)PyTuple_GET_ITEM(route->callbacks, i);
-        append_delta(hub, &self->header, role, delta, text, time_ns, memory_order_seq_cst);
+        append_delta(hub, &self->header, role, &delta, time_ns, memory_order_seq_cst);
         wake_readers(hub->wake);
     }
     Py_RETURN_NONE;
 }
 
-static inline PyObject *emit_delta(Turn *self, enum role role, PyObject *delta) {
+static inline __attribute__((always_inline)) PyObject *
+emit_delta(Turn *self, enum role role, PyObject *string, const struct tokens *tokens) {
     Publisher *hub = route_of(self->host, role)->only_hub;
-    if (likely(hub && !self->host->is_busy && PyUnicode_CheckExact(delta) &&
-               PyUnicode_IS_COMPACT_ASCII(delta))) {
-        struct text text = ascii_text(delta);
-        if (likely(takes_delta_quickly(hub, &self->header, text))) {
-            append_delta(hub, &self->header, role, delta, text, clock_now_ns(),
-                         memory_order_seq_cst);
+    if (likely(hub && !self->host->is_busy && PyUnicode_CheckExact(string) &&
+               PyUnicode_IS_COMPACT_ASCII(string))) {
+        struct delta delta = {string, ascii_text(string), tokens ? *tokens : (struct tokens){0}};
+        if (likely(takes_delta_quickly(hub, &self->header, delta_bytes(&delta)))) {
+            append_delta(hub, &self->header, role, &delta, clock_now_ns(), memory_order_seq_cst);
             wake_readers(hub->wake);
             Py_RETURN_NONE;
         }
     }
-    return emit_delta_slowly(self, role, delta);
+    return emit_delta_slowly(self, role, string, tokens);
 }
 
 PyObject *turn_text(Turn *self, PyObject *delta) {
-    return emit_delta(self, TEXT_DELTA, delta);
+    return emit_delta(self, TEXT_DELTA, delta, NULL);
 }
 
 PyObject *turn_thinking(Turn *self, PyObject *delta) {
-    return emit_delta(self, THINKING_DELTA, delta);
+    return emit_delta(self, THINKING_DELTA, delta, NULL);
+}
+
+PyObject *turn_token(Turn *self, FASTCALL_PARAMETERS) {
+    static const struct signature signature = {"token", 2, 3, {"delta", "token_id", "logprob"}};
+    PyObject *values[] = {NULL, NULL, Py_None};
+    uint64_t word;
+    if (bind_arguments(&signature, args, count, keywords, values) < 0 ||
+        read_token(values[1], values[2], &word) < 0)
+        return NULL;
+    return emit_delta(self, TEXT_DELTA, values[0], &(struct tokens){&word, 1, true});
+}
+
+/* The tokens of a step's deltas, end to end, from some delta on. */
+struct step_tokens {
+    const uint64_t *words;  /* NULL if the step has none */
+    const uint64_t *counts; /* NULL for one each */
+    bool has_ids;
+};
+
+static inline struct tokens next_tokens(const struct step_tokens *step) {
+    size_t count = !step->words ? 0 : step->counts ? *step->counts : 1;
+    return (struct tokens){step->words, count, step->has_ids};
+}
+
+static inline void pass_tokens(struct step_tokens *step) {
+    if (step->words)
+        step->words += step->counts ? *step->counts++ : 1;
 }
 
 /* Nothing is emitted unless the whole batch is good. */
@@ -99,17 +134,41 @@ static int check_batch(Dispatcher *host, PyObject **turns, PyObject **deltas, Py
     return 0;
 }
 
+/* Gives each of `count` deltas its share of the tokens. */
+static int share_out(struct numbers tokens, struct numbers counts, Py_ssize_t count) {
+    if (counts.words && counts.count != count) {
+        PyErr_Format(PyExc_ValueError, "text_batch() got %zd deltas but %zd counts", count,
+                     counts.count);
+        return -1;
+    }
+    uint64_t total = counts.words ? 0 : (uint64_t)count;
+    for (Py_ssize_t i = 0; i < counts.count; i++)
+        total += counts.words[i];
+    if (tokens.words && total != (uint64_t)tokens.count) {
+        PyErr_Format(PyExc_ValueError,
+                     counts.words ? "text_batch() got %zd tokens, but counts add up to %llu"
+                                  : "text_batch() got %zd tokens but %llu deltas: give counts "
+                                    "unless each delta is one token",
+                     tokens.count, (unsigned long long)total);
+        return -1;
+    }
+    for (Py_ssize_t i = 0; tokens.words && i < counts.count; tokens.words += counts.words[i++])
+        link_tokens(tokens.words, counts.words[i]);
+    return 0;
+}
+
 /* Publishes from the start until one needs Python, and returns how many that were. */
-static inline Py_ssize_t publish_batch(Publisher *hub, PyObject **turns, PyObject **deltas,
-                                       Py_ssize_t count, int64_t time_ns, bool is_promised) {
+static Py_ssize_t publish_batch(Publisher *hub, PyObject **turns, PyObject **deltas,
+                                struct step_tokens tokens, Py_ssize_t count, int64_t time_ns,
+                                bool is_promised) {
     Py_ssize_t done = 0;
-    for (; done < count; done++) {
+    for (; done < count; done++, pass_tokens(&tokens)) {
         const struct delta_header *header = &((Turn *)turns[done])->header;
-        struct text text;
-        if (unlikely(!quick_utf8(deltas[done], &text) ||
-                     !(is_promised || takes_delta(hub, header, text))))
+        struct delta delta = {.string = deltas[done], .tokens = next_tokens(&tokens)};
+        if (unlikely(!quick_utf8(delta.string, &delta.text) ||
+                     !(is_promised || takes_delta(hub, header, delta_bytes(&delta)))))
             break;
-        append_delta(hub, header, TEXT_DELTA, deltas[done], text, time_ns, memory_order_release);
+        append_delta(hub, header, TEXT_DELTA, &delta, time_ns, memory_order_release);
     }
     if (done) {
         /* Stands in for the seq_cst store that wake_readers needs. */
@@ -120,75 +179,90 @@ static inline Py_ssize_t publish_batch(Publisher *hub, PyObject **turns, PyObjec
 }
 
 static Py_ssize_t publish_to_all(const struct route *route, PyObject **turns, PyObject **deltas,
-                                 Py_ssize_t count) {
+                                 struct step_tokens tokens, Py_ssize_t count) {
     int64_t time_ns = clock_now_ns();
     if (route->only_hub)
-        return publish_batch(route->only_hub, turns, deltas, count, time_ns, false);
-    struct text text;
+        return publish_batch(route->only_hub, turns, deltas, tokens, count, time_ns, false);
     struct promise promise = {0};
     Py_ssize_t quick = 0;
-    while (quick < count &&
-           can_publish(route, (Turn *)turns[quick], deltas[quick], &text, &promise))
-        quick++;
+    for (struct step_tokens rest = tokens; quick < count; quick++, pass_tokens(&rest)) {
+        struct delta delta = {.string = deltas[quick], .tokens = next_tokens(&rest)};
+        if (!can_publish(route, (Turn *)turns[quick], &delta, &promise))
+            break;
+    }
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(route->callbacks); i++)
-        publish_batch((Publisher *)PyTuple_GET_ITEM(route->callbacks, i), turns, deltas, quick,
-                      time_ns, true);
+        publish_batch((Publisher *)PyTuple_GET_ITEM(route->callbacks, i), turns, deltas, tokens,
+                      quick, time_ns, true);
     return quick;
 }
 
 /* Observers run here and may change the caller's lists, so this works on copies. */
-static PyObject *emit_one_by_one(PyObject *turn_list, PyObject *delta_list, Py_ssize_t first) {
+static PyObject *emit_one_by_one(PyObject *turn_list, PyObject *delta_list,
+                                 struct step_tokens tokens, Py_ssize_t first, Py_ssize_t count) {
     PyObject *turns = PySequence_Tuple(turn_list);
     PyObject *deltas = turns ? PySequence_Tuple(delta_list) : NULL;
     PyObject *to_raise = deltas ? NULL : take_exception();
-    for (Py_ssize_t i = first; deltas && i < Py_MIN(Py_SIZE(turns), Py_SIZE(deltas)); i++) {
-        PyObject *turn = PyTuple_GET_ITEM(turns, i), *result = NULL;
-        if (PyObject_TypeCheck(turn, turn_type))
-            result = emit_delta((Turn *)turn, TEXT_DELTA, PyTuple_GET_ITEM(deltas, i));
+    count = deltas ? Py_MIN(count, Py_MIN(Py_SIZE(turns), Py_SIZE(deltas))) : 0;
+    for (Py_ssize_t i = 0; i < count; i++, pass_tokens(&tokens)) {
+        PyObject *turn = PyTuple_GET_ITEM(turns, i);
+        if (i < first || !PyObject_TypeCheck(turn, turn_type))
+            continue;
+        struct tokens its = next_tokens(&tokens);
+        PyObject *result = emit_delta((Turn *)turn, TEXT_DELTA, PyTuple_GET_ITEM(deltas, i), &its);
         if (result)
             Py_DECREF(result);
-        else if (!to_raise && PyErr_Occurred())
+        else if (!to_raise)
             to_raise = take_exception();
         else
             PyErr_Clear();
     }
     Py_XDECREF(turns);
     Py_XDECREF(deltas);
-    if (!to_raise)
-        Py_RETURN_NONE;
-    restore_exception(to_raise);
-    return NULL;
+    return none_or_raise(to_raise);
 }
 
-static PyObject *emit_batch(Dispatcher *host, PyObject *turn_list, PyObject *delta_list) {
+static PyObject *emit_batch(Dispatcher *host, PyObject *turn_list, PyObject *delta_list,
+                            struct numbers tokens, struct numbers counts, bool has_ids) {
     Py_ssize_t count = Py_SIZE(turn_list), done = 0;
     if (count != Py_SIZE(delta_list))
         return PyErr_Format(PyExc_ValueError, "text_batch() got %zd turns but %zd deltas", count,
                             Py_SIZE(delta_list));
     PyObject **turns = PySequence_Fast_ITEMS(turn_list);
     PyObject **deltas = PySequence_Fast_ITEMS(delta_list);
-    if (check_batch(host, turns, deltas, count) < 0)
+    if (check_batch(host, turns, deltas, count) < 0 || share_out(tokens, counts, count) < 0)
         return NULL;
+    struct step_tokens step = {tokens.words, counts.words, has_ids};
     const struct route *route = route_of(host, TEXT_DELTA);
     if (route->only_hubs && !has_line(host))
-        done = publish_to_all(route, turns, deltas, count);
+        done = publish_to_all(route, turns, deltas, step, count);
     if (done == count || !route->callbacks)
         Py_RETURN_NONE;
-    return emit_one_by_one(turn_list, delta_list, done);
+    return emit_one_by_one(turn_list, delta_list, step, done, count);
 }
 
-PyObject *dispatcher_text_batch(Dispatcher *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"turns", "deltas", NULL};
-    PyObject *turns, *deltas, *result = NULL;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "OO:text_batch", names, &turns, &deltas))
+static PyObject *unless_none(PyObject *value) {
+    return value == Py_None ? NULL : value;
+}
+
+PyObject *dispatcher_text_batch(Dispatcher *self, FASTCALL_PARAMETERS) {
+    static const struct signature signature = {
+        "text_batch", 2, 2, {"turns", "deltas", "token_ids", "logprobs", "counts"}};
+    enum { TURNS, DELTAS, IDS, LOGPROBS, COUNTS };
+    PyObject *values[] = {NULL, NULL, Py_None, Py_None, Py_None};
+    if (bind_arguments(&signature, args, count, keywords, values) < 0)
         return NULL;
-    if (PyUnicode_Check(deltas))
+    if (PyUnicode_Check(values[DELTAS]))
         return PyErr_Format(PyExc_TypeError, "deltas must be a sequence of str, not one str");
-    if (!(turns = PySequence_Fast(turns, "turns must be a sequence of turn handles")))
-        return NULL;
-    if ((deltas = PySequence_Fast(deltas, "deltas must be a sequence of str")))
-        result = emit_batch(self, turns, deltas);
-    Py_DECREF(turns);
+    PyObject *turns = NULL, *deltas = NULL, *result = NULL;
+    struct numbers tokens = {0}, counts = {0};
+    if (read_tokens(unless_none(values[IDS]), unless_none(values[LOGPROBS]), &tokens) == 0 &&
+        (values[COUNTS] == Py_None || read_counts(values[COUNTS], "counts", &counts) == 0) &&
+        (turns = PySequence_Fast(values[TURNS], "turns must be a sequence of turn handles")) &&
+        (deltas = PySequence_Fast(values[DELTAS], "deltas must be a sequence of str")))
+        result = emit_batch(self, turns, deltas, tokens, counts, values[IDS] != Py_None);
+    Py_XDECREF(turns);
     Py_XDECREF(deltas);
+    PyMem_Free(tokens.words);
+    PyMem_Free(counts.words);
     return result;
 }

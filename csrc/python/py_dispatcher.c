@@ -98,9 +98,12 @@ static PyMethodDef hot_methods[] = {
     {"emit", METHOD(dispatcher_emit), METH_O,
      "emit($self, ctx, /)\n--\n\nNotify the observers of any context, by the callback of its "
      "kind."},
-    {"text_batch", METHOD(dispatcher_text_batch), METH_VARARGS | METH_KEYWORDS,
-     "text_batch($self, /, turns, deltas)\n--\n\n"
-     "Report one text delta for each turn, with one clock read and one wake-up of a hub."},
+    {"text_batch", METHOD(dispatcher_text_batch), FASTCALL_FLAGS,
+     "text_batch($self, /, turns, deltas, *, token_ids=None, logprobs=None, counts=None)\n--\n\n"
+     "Report one text delta for each turn, with one clock read and one wake-up of a hub.\n\n"
+     "`token_ids` and `logprobs` are sequences or arrays with the tokens of all deltas, end to "
+     "end.\n"
+     "`counts` says how many each delta has: one by default."},
     {"run", METHOD(dispatcher_run), FASTCALL_FLAGS,
      "run($self, /, *, session_id='', run_id=None, parent=None, metadata=None)\n--\n\n"
      "Start a run. `parent` is the run, or the id of the run, whose sub-agent this is."},

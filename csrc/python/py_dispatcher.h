@@ -90,6 +90,6 @@ static inline bool has_line(Dispatcher *self) {
 PyObject *dispatcher_run(Dispatcher *self, FASTCALL_PARAMETERS);
 
 /* Defined in py_delta.c. */
-PyObject *dispatcher_text_batch(Dispatcher *self, PyObject *args, PyObject *keywords);
+PyObject *dispatcher_text_batch(Dispatcher *self, FASTCALL_PARAMETERS);
 
 #endif

@@ -110,6 +110,34 @@ static PyObject *encode_data(Publisher *self, PyObject *context) {
     return PyObject_CallMethod((PyObject *)self, "_encode", "On", context, max_bytes);
 }
 
+static size_t token_count(PyObject *context) {
+    return shape_of(context)->role != TEXT_DELTA
+               ? 0
+               : (size_t)Py_MAX(Py_SIZE(context_slot(context, TOKEN_IDS_SLOT)),
+                                Py_SIZE(context_slot(context, LOGPROBS_SLOT)));
+}
+
+/* Put the first `count` tokens of a delta before the text that the record has as its payload. */
+static int add_tokens(PyObject *delta, size_t count, struct record *record, struct owners *owners) {
+    record->flags &= (uint8_t)~RECORD_TOKEN_FLAGS;
+    if (likely(!count))
+        return 0;
+    struct numbers read = {0};
+    struct tokens tokens = {.count = count};
+    PyObject *payload = NULL;
+    if (read_token_slots(((Context *)delta)->slots, &read, &tokens.has_ids) == 0 &&
+        (payload =
+             PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(count * 8 + record->payload.length)))) {
+        link_tokens(read.words, count);
+        memcpy(PyBytes_AS_STRING(payload), read.words, count * 8);
+        memcpy(PyBytes_AS_STRING(payload) + count * 8, record->payload.bytes,
+               record->payload.length);
+        record->flags |= tokens_flags(tokens);
+    }
+    PyMem_Free(read.words);
+    return adopt_payload(payload, record, owners);
+}
+
 static int fill_record(Publisher *self, PyObject *context, const Envelope *origin,
                        struct record *record, struct owners *owners) {
     const struct shape *shape = shape_of(context);
@@ -126,7 +154,7 @@ static int fill_record(Publisher *self, PyObject *context, const Envelope *origi
     if (shape->role <= THINKING_DELTA) {
         record->form = (uint8_t)shape->role;
         owners->payload = encode_text(context_slot(context, DELTA_SLOT), &record->payload);
-        return owners->payload ? 0 : -1;
+        return owners->payload ? add_tokens(context, token_count(context), record, owners) : -1;
     }
     record->form = RECORD_JSON;
     PyObject *kind = shape->role == UNKNOWN_KIND ? context_slot(context, KIND_SLOT) : shape->kind;
@@ -150,8 +178,13 @@ static int cut_to_fit(Publisher *self, PyObject *context, struct record *record,
     Py_ssize_t room = (Py_ssize_t)limit - (Py_ssize_t)(bytes - record->payload.length);
     room = Py_MIN(room, (Py_ssize_t)self->max_payload_bytes);
     record->flags |= RECORD_TRUNCATED;
-    if (adopt_payload(PyObject_CallMethod((PyObject *)self, "_cut", "On", context, room), record,
-                      owners) < 0)
+    /* Tokens and text each get half of the room, and whatever the other does not need. */
+    Py_ssize_t token_bytes = (Py_ssize_t)token_count(context) * 8;
+    Py_ssize_t text_bytes = (Py_ssize_t)record->payload.length - token_bytes;
+    size_t kept = (size_t)Py_MAX(0, Py_MIN(token_bytes, Py_MAX(room / 2, room - text_bytes))) / 8;
+    PyObject *cut =
+        PyObject_CallMethod((PyObject *)self, "_cut", "On", context, room - (Py_ssize_t)kept * 8);
+    if (adopt_payload(cut, record, owners) < 0 || add_tokens(context, kept, record, owners) < 0)
         return -1;
     if (record_bytes(record) <= limit)
         return 0;

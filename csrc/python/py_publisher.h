@@ -74,42 +74,58 @@ static inline bool quick_utf8(PyObject *string, struct text *text) {
 /* Whether that much may be written now, with no wait for the journal and nothing to log. */
 bool publisher_has_room(Publisher *self, uint64_t records, uint64_t words);
 
-static inline size_t delta_words(const struct delta_header *header, struct text text) {
-    return ring_words(header->bytes + text.length);
+/* What a record is made from. `text` is the UTF-8 of `string`. */
+struct delta {
+    PyObject *string;
+    struct text text;
+    struct tokens tokens;
+};
+
+/* The size of its payload, which the functions below take. */
+static inline size_t delta_bytes(const struct delta *delta) {
+    return delta->tokens.count * 8 + delta->text.length;
+}
+
+static inline size_t delta_words(const struct delta_header *header, size_t bytes) {
+    return ring_words(header->bytes + bytes);
 }
 
 static inline bool fits_delta(const Publisher *self, const struct delta_header *header,
-                              struct text text) {
-    return self->generation == fork_generation &&
-           header->unfit + text.length <= self->max_payload_bytes;
+                              size_t bytes) {
+    return self->generation == fork_generation && header->unfit + bytes <= self->max_payload_bytes;
 }
 
 /* Relaxed: we stored every checkpoint but 0 ourselves, and seeing a 0 late loses nothing. */
 static inline bool takes_delta_quickly(const Publisher *self, const struct delta_header *header,
-                                       struct text text) {
+                                       size_t bytes) {
     return self->generation == fork_generation &&
-           header->unfit + text.length <= self->quick_payload_bytes &&
+           header->unfit + bytes <= self->quick_payload_bytes &&
            self->writer.head < atomic_load_explicit(self->checkpoint, memory_order_relaxed);
 }
 
-static inline bool takes_delta(Publisher *self, const struct delta_header *header,
-                               struct text text) {
-    return likely(takes_delta_quickly(self, header, text)) ||
-           (fits_delta(self, header, text) &&
-            publisher_has_room(self, 1, delta_words(header, text)));
+static inline bool takes_delta(Publisher *self, const struct delta_header *header, size_t bytes) {
+    return likely(takes_delta_quickly(self, header, bytes)) ||
+           (fits_delta(self, header, bytes) &&
+            publisher_has_room(self, 1, delta_words(header, bytes)));
 }
 
-/* Writes what record_write would. `text` is the UTF-8 of `delta`, and `takes_delta` holds. */
+/* Writes what record_write would. `takes_delta` must hold. */
 static inline __attribute__((always_inline)) void
-append_delta(Publisher *self, const struct delta_header *header, enum role role, PyObject *delta,
-             struct text text, int64_t time_ns, memory_order order) {
+append_delta(Publisher *self, const struct delta_header *header, enum role role,
+             const struct delta *delta, int64_t time_ns, memory_order order) {
+    struct text text = delta->text;
+    struct tokens tokens = delta->tokens;
     size_t header_bytes = header->bytes;
-    bool follows_its_object = PyUnicode_IS_COMPACT_ASCII(delta);
-    struct ring_draft draft = ring_begin(&self->writer, (uint32_t)(header_bytes + text.length));
+    bool follows_its_object = PyUnicode_IS_COMPACT_ASCII(delta->string);
+    struct ring_draft draft =
+        ring_begin(&self->writer, (uint32_t)(header_bytes + delta_bytes(delta)));
     ring_put_word(&draft, (uint64_t)time_ns);
-    ring_put_word(&draft, header->summary | record_summary(0, 0, (uint8_t)role, 0));
+    ring_put_word(&draft,
+                  header->summary | record_summary(0, 0, (uint8_t)role, tokens_flags(tokens)));
     for (size_t i = 0; i < header_bytes / 8 - 2; i++)
         ring_put_word(&draft, header->run_id[i]);
+    for (size_t i = 0; i < tokens.count; i++)
+        ring_put_word(&draft, tokens.words[i]);
     if (likely(follows_its_object && text.length)) {
         /* The last word is read backwards from the end, into the object's own header if need be.
          * That spares a copy whose length no branch predictor can guess. */

@@ -122,12 +122,13 @@ static inline int take_record(Reader *self, struct item *item) {
         return reader_fail_source(self, source);
     item->turn = record.turn;
     item->form = record.form;
+    item->flags = record.flags;
     item->payload = record.payload;
     item->stamp = (struct stamp){.seq = (long long)(relayed ? record.seq : source->position),
                                  .time_ns = record.time_ns,
                                  .missed = claim_losses(self, source),
                                  .truncated = record.flags & RECORD_TRUNCATED};
-    if (record.form <= RECORD_THINKING && !record.flags)
+    if (record_is_plain_delta(words[1]))
         learn_stream(self, words, length, item->run_id);
     return 1;
 }

@@ -13,7 +13,7 @@
 #define CACHED_NAMES 256
 
 /* Enough that the runs of a busy server seldom share a place. */
-#define KNOWN_STREAM_BITS 10
+#define KNOWN_STREAM_BITS 12
 #define KNOWN_RUN_ID_WORDS 5
 
 /* Deltas of one form and run that have passed the filters before, and so need no parsing. */
@@ -62,6 +62,7 @@ struct item {
     PyObject *kind;
     int32_t turn;
     uint8_t form;
+    uint8_t flags;       /* for tokens_take */
     bool is_plain_delta; /* of a known stream, and so neither relayed nor cut */
     struct stamp stamp;
     struct text payload;
@@ -133,6 +134,7 @@ static inline __attribute__((always_inline)) int reader_next_item(Reader *self, 
                 .kind = delta_shapes[form]->kind,
                 .turn = (int32_t)words[1],
                 .form = form,
+                .flags = (uint8_t)(stream->signature >> 24),
                 .is_plain_delta = true,
                 .stamp = {(long long)source_move_to(source, source->position + 1),
                           (long long)words[0], claim_losses(self, source), false},
@@ -147,6 +149,15 @@ static inline __attribute__((always_inline)) int reader_next_item(Reader *self, 
     int status = reader_find_item(self, &found);
     *item = found;
     return status;
+}
+
+/* Separate the tokens of an item from its text. It raises ValueError if they are damaged. */
+static inline int split_item(const struct item *item, struct tokens *tokens, struct text *text) {
+    *text = item->payload;
+    if (likely(tokens_take(item->flags, text, tokens)))
+        return 0;
+    PyErr_SetString(PyExc_ValueError, "a delta ends inside its tokens");
+    return -1;
 }
 
 /* Count an item that could not be handed on, and turn bad text into a SegmentError. */

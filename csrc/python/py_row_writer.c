@@ -58,6 +58,11 @@ static inline bool is_delta(PyObject *context) {
     return shape_of(context)->role <= THINKING_DELTA;
 }
 
+/* The row of a delta without tokens is spelled with no JSON made beforehand. */
+static inline bool is_bare_delta(PyObject *context) {
+    return is_delta(context) && !delta_has_tokens(context);
+}
+
 static inline bool can_spell(RowWriter *self, PyObject *context, Envelope *seen) {
     if (seen ? seen->stamp.missed || seen->stamp.truncated || seen->stamp.time_ns < 0 ||
                    seen->stamp.seq < 0
@@ -94,7 +99,8 @@ static bool hold_plainly(RowWriter *self, PyObject *context, Envelope *seen, PyO
     PyObject *data = NULL;
     if (!self->is_plain || !can_spell(self, context, seen))
         return false;
-    if (is_delta(context) ? !self->limit : !(data = plain_data(self, context, raised)))
+    if ((is_delta(context) && !self->limit) ||
+        (!is_bare_delta(context) && !(data = plain_data(self, context, raised))))
         return false;
     bool is_held = hold(self, context, seen, data) == 0;
     if (!is_held)
@@ -125,11 +131,29 @@ static NOINLINE PyObject *add_in_turn(RowWriter *self, PyObject *context, Envelo
     return steps_leave(steps, has_entered, NULL, raised);
 }
 
+/* With the collector off, making its data runs no Python, so it needs no lock either. */
+static NOINLINE PyObject *add_with_tokens(RowWriter *self, PyObject *context, Envelope *seen) {
+    PyObject *raised = NULL;
+    int was_enabled = PyGC_Disable();
+    PyObject *data = plain_data(self, context, &raised);
+    if (was_enabled)
+        PyGC_Enable();
+    if (!data)
+        keep_error(add_in_turn(self, context, seen), &raised);
+    else if (hold(self, context, seen, data) < 0)
+        keep_exception(&raised);
+    Py_XDECREF(data);
+    return none_or_raise(raised);
+}
+
 static inline PyObject *add(RowWriter *self, PyObject *context, Envelope *seen) {
     if (likely(is_delta(context))) {
         if (likely((Py_ssize_t)self->steps->outbox->fresh.length < self->limit &&
-                   can_spell(self, context, seen)))
+                   can_spell(self, context, seen))) {
+            if (delta_has_tokens(context))
+                return add_with_tokens(self, context, seen);
             return hold(self, context, seen, NULL) < 0 ? NULL : Py_NewRef(Py_None);
+        }
         if (!self->keeps_deltas && !(seen && seen->stamp.missed))
             Py_RETURN_NONE;
     }

@@ -142,6 +142,7 @@ PyObject *start_call(Turn *turn, PyObject *name, PyObject *input, PyObject *call
 /* Defined in py_delta.c. */
 PyObject *turn_text(Turn *self, PyObject *delta);
 PyObject *turn_thinking(Turn *self, PyObject *delta);
+PyObject *turn_token(Turn *self, FASTCALL_PARAMETERS);
 
 /* Defined in py_exit.c. */
 PyObject *span_exit(Span *self, FASTCALL_PARAMETERS);

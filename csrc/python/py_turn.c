@@ -137,6 +137,9 @@ static PyObject *turn_set_default_outcome(Turn *self, PyObject *args) {
 PyMethodDef turn_methods[] = {
     {"text", METHOD(turn_text), METH_O,
      "text($self, delta, /)\n--\n\nReport a piece of the reply."},
+    {"token", METHOD(turn_token), FASTCALL_FLAGS,
+     "token($self, /, delta, token_id, logprob=None)\n--\n\n"
+     "Report one token of the reply. Its text is empty if it ends inside a character."},
     {"thinking", METHOD(turn_thinking), METH_O,
      "thinking($self, delta, /)\n--\n\nReport a piece of the model's reasoning."},
     {"tool", METHOD(turn_tool), FASTCALL_FLAGS,

@@ -81,10 +81,13 @@ class RequestContext(_InRun):
 
 @context(EventKind.TEXT_DELTA, "on_text_delta")
 class TextDeltaContext(_InRun):
-    """A piece of the reply."""
+    """A piece of the reply, with the ids and float32 log probabilities of its tokens if known."""
 
     turn: int
     delta: str
+    _: KW_ONLY
+    token_ids: Sequence[int] = field(default=(), repr=False, metadata=SPARSE)
+    logprobs: Sequence[float] = field(default=(), repr=False, metadata=SPARSE)
 
 
 @context(EventKind.THINKING_DELTA, "on_thinking_delta")
@@ -192,6 +195,7 @@ class GateDecisionContext(_InRun):
     session_id: str = ""
     args_digest: str = ""
     time_ns: int | None = None
+    decided_by: str = field(default="", metadata=SPARSE)
 
 
 @context(EventKind.TOOL_RESULT, "on_tool_post")

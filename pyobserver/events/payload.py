@@ -83,12 +83,15 @@ def event_from(kind: str, turn: int | None, run_id: str, data: Mapping[str, Any]
     try:
         if kind == "response":
             fields["tool_calls"] = map(_tool_call_from, fields.get("tool_calls") or ())
+        elif kind == "text.delta" and isinstance(logprobs := fields.get("logprobs"), list):
+            # JSON has no infinity and no NaN, so a row spells them as strings.
+            fields["logprobs"] = [float(one) if type(one) is str else one for one in logprobs]
         elif kind == "user.event" and "event" in fields:
             fields["event"] = _user_event_from(fields["event"])
         elif kind == "gate.decision" and isinstance(verdict := fields.get("verdict"), str):
             fields["verdict"] = _VERDICTS.get(verdict, verdict)
         return cast(LoopEvent, KINDS[kind].context(**fields, run_id=run_id))
-    except (TypeError, RecursionError) as error:
+    except (TypeError, OverflowError, RecursionError) as error:
         missing = [name for name in _REQUIRED[kind] if name not in fields]
         cause = f"its data has no {missing[0]!r}" if missing else error
         raise ValueError(f"not a {kind} event: {cause}") from None

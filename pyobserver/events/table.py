@@ -95,7 +95,9 @@ class Frozen:
         return hash(self._compared())
 
     def __repr__(self) -> str:
-        values = ", ".join(f"{name}={value!r}" for name, value in self._values().items())
+        fields = cast(Any, self).__dataclass_fields__
+        shown = [(name, one) for name, one in self._values().items() if fields[name].repr or one]
+        values = ", ".join(f"{name}={value!r}" for name, value in shown)
         return f"{type(self).__name__}({values})"
 
     def __reduce__(self) -> tuple[Any, ...]:

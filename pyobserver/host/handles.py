@@ -106,12 +106,15 @@ def show_as_function(cls: type, name: str) -> None:
     setattr(cls, name, _core.with_face(native, face))
 
 
+_DELTA_METHODS = ("text", "thinking", "token")
+
+
 def _install(*classes: Any) -> None:
     _core.install_handles(*classes)
     for cls in classes:
         for name, member in list(vars(cls).items()):
             # The interpreter calls a bare C method faster, which counts for deltas.
-            if isinstance(member, types.MethodDescriptorType) and name not in ("text", "thinking"):
+            if isinstance(member, types.MethodDescriptorType) and name not in _DELTA_METHODS:
                 show_as_function(cls, name)
 
 

@@ -134,8 +134,7 @@ def unreadable(segment: Segment, status: int) -> HubError:
     if status == lib.SEGMENT_OTHER_LAYOUT:
         layout = int.from_bytes(os.pread(segment.fd, 8, 8), "little")
         fault = (
-            f"has layout version {layout}, and this pyobserver has {lib.SEGMENT_LAYOUT} and, "
-            f"with a journal, {lib.SEGMENT_LAYOUT_LINKED}: "
+            f"has layout version {layout}, and this pyobserver reads up to {lib.RING_LAYOUT}: "
             "use one release on both sides"
         )
     elif status == lib.SEGMENT_NOT_OURS:

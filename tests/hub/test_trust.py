@@ -66,7 +66,10 @@ def test_a_folder_that_is_not_ours_alone_is_refused(hub_folder, monkeypatch, spo
     ("spoil", "words"),
     [
         *FAULTS,
-        (lambda path: overwrite(path, 8, b"\x63"), "layout version 99, and this pyobserver has 1"),
+        (
+            lambda path: overwrite(path, 8, b"\x63"),
+            "layout version 99, and this pyobserver reads up to 2",
+        ),
         (lambda path: overwrite(path, 0, b"junk"), "is damaged, or is not a segment"),
         (lambda path: os.truncate(path, path.stat().st_size + 8), "does not match its size"),
     ],

@@ -136,7 +136,7 @@ static inline bool append_short_delta(struct ring_batch *batch, size_t *used, co
     /* From any of its first 17 bytes on, this is a mask that keeps 16 bytes or fewer. */
     static const uint64_t ones_then_zeros[] = {UINT64_MAX, UINT64_MAX, 0, 0};
     size_t key_words = 1 + ring_words((uint16_t)(key[0] >> 32));
-    if (unlikely(key[0] >> 48 > RECORD_THINKING || delta.length > SHORT_DELTA_BYTES ||
+    if (unlikely(!record_is_plain_delta(key[0]) || delta.length > SHORT_DELTA_BYTES ||
                  *used + key_words + 3 > batch->word_capacity))
         return false;
     uint64_t *out = batch->words + *used, text[2], mask[2];

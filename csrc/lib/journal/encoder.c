@@ -113,10 +113,6 @@ static NOINLINE char *put_content(char *out, const struct record *record) {
            record->payload.length;
 }
 
-static inline bool is_plain_delta(const uint64_t *words) {
-    return words[1] >> 48 <= RECORD_THINKING;
-}
-
 static inline char *put_time(char *out, int64_t time_ns, int64_t before_ns) {
     uint64_t step = (uint64_t)time_ns - (uint64_t)before_ns;
     return put_number(out, step << 1 ^ -(step >> 63));
@@ -189,7 +185,7 @@ static inline enum encoder_status add_record(struct encoder *encoder, const uint
         out = put_stream(out, stream, chapter->end - chapter->begin, &record);
     out = put_time(out, record.time_ns, encoder->time_ns);
     encoder->time_ns = record.time_ns;
-    if (likely(is_plain_delta(words) && record.payload.length <= SHORT_DELTA_BYTES)) {
+    if (likely(record_is_plain_delta(words[1]) && record.payload.length <= SHORT_DELTA_BYTES)) {
         out = put_short_delta(out, record.payload.bytes, record.payload.length);
     } else {
         /* A chapter whose keys are incomplete is never skipped. */
@@ -219,7 +215,7 @@ enum encoder_status encoder_add(struct encoder *encoder, struct ring_batch *batc
             return status;
         batch->index++;
         batch->offset += ring_words(length);
-        if (number == before && is_plain_delta(words))
+        if (number == before && record_is_plain_delta(words[1]))
             add_deltas_like(encoder, words, number, batch, limit_bytes);
         if (unlikely(encoder->block.length >= limit_bytes || encoder_is_crowded(encoder)))
             return ENCODER_FULL;

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import os
 import re
 import zlib
@@ -25,6 +26,7 @@ HEADER = "Pyobserver"
 HEADER_ROOM = 256
 MAX_BODY_BYTES = 256 << 20
 _BATCH_CHARS = 1 << 20
+_CHARS_PER_TOKEN = 32
 _DELTAS = (TextDeltaContext, ThinkingDeltaContext)
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 _PLAIN_TOKEN = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -131,15 +133,19 @@ def encode(producer: str, events: Iterable[ObservedEvent]) -> Iterator[tuple[byt
     while True:
         runs: dict[str, int] = {}
         rows: list[tuple[Any, ...]] = []
+        tokens: list[tuple[Any, ...]] = []
         seq = time_ns = chars = 0
         for seen in remaining:
             event: Any = seen.event
             # Differences are short, and those of seq compress to nothing.
             step, elapsed = seen.seq - seq, seen.time_ns - time_ns
             seq, time_ns = seen.seq, seen.time_ns
-            if type(event) in _DELTAS and not (seen.missed or seen.truncated):
+            if _has_short_form(seen):
                 run = runs.setdefault(event.run_id, len(runs))
                 is_thinking = 0 if type(event) is TextDeltaContext else 1
+                if not is_thinking and (count := len(event.token_ids or event.logprobs)):
+                    tokens.append((len(rows), event.token_ids, event.logprobs))
+                    chars += count * _CHARS_PER_TOKEN
                 rows.append((step, elapsed, run, event.turn, is_thinking, text := event.delta))
             else:
                 rows.append((step, elapsed, text := seen.to_json()))
@@ -147,7 +153,16 @@ def encode(producer: str, events: Iterable[ObservedEvent]) -> Iterator[tuple[byt
                 break
         if not rows:
             return
-        yield pack({"producer": producer, "runs": list(runs), "events": rows}), seq
+        document = {"producer": producer, "runs": list(runs), "events": rows}
+        # Tokens stand apart, so that a reader from before they existed still gets the text.
+        yield pack(document | {"tokens": tokens} if tokens else document), seq
+
+
+def _has_short_form(seen: ObservedEvent) -> bool:
+    """Only a ledger's row can tell of a loss, or hold a number that JSON has no spelling for."""
+    if type(event := seen.event) not in _DELTAS or seen.missed or seen.truncated:
+        return False
+    return math.isfinite(sum(getattr(event, "logprobs", ())))
 
 
 def encode_end(producer: str) -> bytes:
@@ -159,14 +174,22 @@ def decode(body: bytes) -> list[ObservedEvent]:
     """Raises ValueError if `body` is damaged."""
     document = unpack(body)
     events = []
+    delta: TextDeltaContext | ThinkingDeltaContext
     seq = time_ns = 0
     try:
         producer, runs = document["producer"], document["runs"]
-        for row in document["events"]:
+        tokens = {
+            index: {"token_ids": ids, "logprobs": logprobs}
+            for index, ids, logprobs in document.get("tokens", ())
+        }
+        for index, row in enumerate(document["events"]):
             seq += row[0]
             time_ns += row[1]
             if len(row) == 6:
-                delta = _DELTAS[row[4]](row[3], row[5], run_id=runs[row[2]])
+                if index in tokens:
+                    delta = TextDeltaContext(row[3], row[5], run_id=runs[row[2]], **tokens[index])
+                else:
+                    delta = _DELTAS[row[4]](row[3], row[5], run_id=runs[row[2]])
                 events.append(ObservedEvent(delta, producer, seq, time_ns))
             else:
                 # A row keeps only microseconds.
