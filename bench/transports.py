@@ -92,7 +92,10 @@ class Zmq(Transport):
             socket.rcvhwm, socket.reconnect_ivl = 0, 5
             socket.connect(f"ipc://{os.environ['PYOBSERVER_DIR']}/{self.name}")
             socket.subscribe(b"")
-            yield decoded(socket.recv)
+            yield self.received(socket)
+
+    def received(self, socket) -> Iterator:
+        return decoded(socket.recv)
 
     @contextlib.contextmanager
     def sending(self, readers: int):

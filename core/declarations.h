@@ -19,8 +19,6 @@ struct channel;
 void channel_create(struct channel *channel);
 enum segment_status channel_check(struct channel *channel, size_t size);
 uint64_t channel_rings(struct channel *channel);
-uint32_t channel_arm(struct channel *channel);
-void channel_wait(struct channel *channel, uint32_t ticket, int64_t timeout_ns);
 void channel_wake(struct channel *channel);
 
 /* The journal. Every int that a function returns here is 0 or an errno. */

@@ -23,8 +23,6 @@ enum segment_status channel_check(struct channel *channel, size_t size);
 uint64_t channel_announce(struct channel *channel);
 uint64_t channel_rings(struct channel *channel);
 
-uint32_t channel_arm(struct channel *channel);
-void channel_wait(struct channel *channel, uint32_t ticket, int64_t timeout_ns);
 void channel_wake(struct channel *channel);
 
 #endif

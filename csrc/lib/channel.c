@@ -25,14 +25,6 @@ uint64_t channel_rings(struct channel *channel) {
     return atomic_load(&channel->rings);
 }
 
-uint32_t channel_arm(struct channel *channel) {
-    return wake_arm(&channel->wake);
-}
-
-void channel_wait(struct channel *channel, uint32_t ticket, int64_t timeout_ns) {
-    wake_wait(&channel->wake, ticket, timeout_ns);
-}
-
 void channel_wake(struct channel *channel) {
     wake_readers(&channel->wake);
 }

@@ -1,6 +1,7 @@
 /* Hands a reader's items on as columns, with no object for an event. */
 #include "py_reader.h"
 
+#include "py_codes.h"
 #include "utf8.h"
 
 /* Keeps the offsets within the 32 bits of an Arrow string array, whatever the last record holds. */
@@ -23,13 +24,6 @@ enum {
 };
 static const size_t row_bytes[ARRAYS] = {8, 8, 8, 4, 4, 4, 4, 1, 4, 4, 4};
 
-/* Gives names small codes in order of appearance. */
-struct table {
-    PyObject *codes;
-    PyObject *last; /* owned, so that its address stays its own */
-    int32_t last_code;
-};
-
 struct growing_column {
     PyObject *bytes;
     size_t used;
@@ -38,7 +32,7 @@ struct growing_column {
 struct columns {
     Py_ssize_t rows, capacity;
     PyObject *arrays[ARRAYS]; /* bytes */
-    struct table kinds, runs, producers;
+    struct codes kinds, runs, producers;
     struct growing_column deltas, data, token_ids, logprobs;
 };
 
@@ -57,26 +51,6 @@ static int resize_arrays(struct columns *columns, Py_ssize_t rows) {
             return -1;
     columns->capacity = rows;
     return 0;
-}
-
-static NOINLINE int32_t look_up(struct table *table, PyObject *name) {
-    PyObject *code = PyDict_GetItemWithError(table->codes, name);
-    if (code) {
-        table->last_code = (int32_t)PyLong_AsLong(code);
-    } else {
-        table->last_code = (int32_t)PyDict_GET_SIZE(table->codes);
-        code = PyLong_FromLong(table->last_code);
-        int status = code ? PyDict_SetItem(table->codes, name, code) : -1;
-        Py_XDECREF(code);
-        if (status < 0)
-            return -1;
-    }
-    Py_XSETREF(table->last, Py_NewRef(name));
-    return table->last_code;
-}
-
-static inline int32_t code_of(struct table *table, PyObject *name) {
-    return likely(name == table->last) ? table->last_code : look_up(table, name);
 }
 
 /* Room for `length` more bytes, and for the padding of a record after them. */
@@ -209,9 +183,10 @@ static void append_deltas_like(Reader *self, struct columns *columns, const stru
     source_move_to(self->current, self->current->position + (uint64_t)(row - first));
 }
 
-static int start(struct columns *columns) {
-    if (resize_arrays(columns, 1024) < 0 || !(columns->kinds.codes = PyDict_New()) ||
-        !(columns->runs.codes = PyDict_New()) || !(columns->producers.codes = PyDict_New()))
+/* Rows that are in hand are a good guess at how many will come, as after one step of an engine. */
+static int start(Reader *self, struct columns *columns, Py_ssize_t max_events) {
+    Py_ssize_t rows = Py_MIN(self->stop ? self->stop - self->batch->index + 1 : 1, max_events);
+    if (resize_arrays(columns, rows) < 0 || codes_reserve(&columns->runs, (int32_t)rows) < 0)
         return -1;
     for (int i = OFFSETS; i < ARRAYS; i++)
         COLUMN(int32_t, columns, i)[0] = 0;
@@ -224,7 +199,8 @@ static void fill(Reader *self, struct columns *columns, Py_ssize_t max_events) {
     while (columns->rows < max_events &&
            columns->deltas.used + columns->data.used + columns->token_ids.used < MAX_TEXT_BYTES &&
            reader_next_item(self, &item) > 0) {
-        if (unlikely(append_row(columns, &item) < 0)) {
+        if (unlikely((!columns->rows && start(self, columns, max_events) < 0) ||
+                     append_row(columns, &item) < 0)) {
             reader_lose_item(self, item.producer, item.stamp.missed);
             return;
         }
@@ -244,17 +220,16 @@ static PyObject *finish(struct columns *columns) {
     PyObject *arrays = PyTuple_New(ARRAYS);
     for (int i = 0; arrays && i < ARRAYS; i++)
         PyTuple_SET_ITEM(arrays, i, Py_NewRef(columns->arrays[i]));
-    return Py_BuildValue("NOOOOOOO", arrays, columns->kinds.codes, columns->runs.codes,
-                         columns->producers.codes, columns->deltas.bytes, columns->data.bytes,
-                         columns->token_ids.bytes, columns->logprobs.bytes);
+    return Py_BuildValue("NNNNOOOO", arrays, codes_as_tuple(&columns->kinds),
+                         codes_as_tuple(&columns->runs), codes_as_tuple(&columns->producers),
+                         columns->deltas.bytes, columns->data.bytes, columns->token_ids.bytes,
+                         columns->logprobs.bytes);
 }
 
 static void release(struct columns *columns) {
-    struct table *tables[] = {&columns->kinds, &columns->runs, &columns->producers};
-    for (size_t i = 0; i < Py_ARRAY_LENGTH(tables); i++) {
-        Py_XDECREF(tables[i]->codes);
-        Py_XDECREF(tables[i]->last);
-    }
+    codes_free(&columns->kinds);
+    codes_free(&columns->runs);
+    codes_free(&columns->producers);
     for (int i = 0; i < ARRAYS; i++)
         Py_XDECREF(columns->arrays[i]);
     Py_XDECREF(columns->deltas.bytes);
@@ -268,7 +243,7 @@ PyObject *reader_take_columns(Reader *self, PyObject *limit) {
     Py_ssize_t max_events = PyNumber_AsSsize_t(limit, NULL);
     struct columns columns = {0};
     PyObject *result = NULL;
-    if (!PyErr_Occurred() && start(&columns) == 0)
+    if (!PyErr_Occurred())
         fill(self, &columns, max_events);
     if (columns.rows && !PyErr_ExceptionMatches(PyExc_MemoryError)) {
         if (PyErr_Occurred())

@@ -204,15 +204,18 @@ int reader_find_item(Reader *self, struct item *item) {
     return 0;
 }
 
-/* Its loads are seq_cst, as it is the last look between wake_arm and wake_wait. */
-static PyObject *reader_has_news(Reader *self, PyObject *Py_UNUSED(unused)) {
+bool reader_has_news(Reader *self) {
     if (!self->sources || reader_has_batch(self) || PyList_GET_SIZE(self->notices) || self->error ||
         self->horizon_ns < INT64_MAX || needs_tending(self))
-        Py_RETURN_TRUE;
+        return true;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->sources); i++)
         if (source_has_news((Source *)PyTuple_GET_ITEM(self->sources, i)))
-            Py_RETURN_TRUE;
-    Py_RETURN_FALSE;
+            return true;
+    return false;
+}
+
+static PyObject *py_has_news(Reader *self, PyObject *Py_UNUSED(unused)) {
+    return PyBool_FromLong(reader_has_news(self));
 }
 
 static PyObject *reader_set_sources(Reader *self, PyObject *sources) {
@@ -309,7 +312,9 @@ int add_reader(PyObject *module) {
         {"_start", METHOD(reader_start), METH_VARARGS, NULL},
         {"_stop", reader_stop, METH_NOARGS, NULL},
         {"_set_sources", METHOD(reader_set_sources), METH_O, NULL},
-        {"_has_news", METHOD(reader_has_news), METH_NOARGS, NULL},
+        {"_has_news", METHOD(py_has_news), METH_NOARGS, NULL},
+        {"_sleep", METHOD(reader_sleep), METH_O, NULL},
+        {"_doze", METHOD(reader_doze), METH_O, NULL},
         {"_take", METHOD(reader_take), METH_NOARGS, NULL},
         {"_take_batch", METHOD(reader_take_batch), METH_O, NULL},
         {"_take_columns", METHOD(reader_take_columns), METH_O, NULL},
@@ -318,6 +323,7 @@ int add_reader(PyObject *module) {
     static PyMemberDef members[] = {
         {"_missed", T_ULONGLONG, offsetof(Reader, missed), 0, NULL},
         {"_tend_now", T_BOOL, offsetof(Reader, tend_now), 0, NULL},
+        {"_polls", T_BOOL, offsetof(Reader, polls), 0, NULL},
         {"_horizon_ns", T_LONGLONG, offsetof(Reader, horizon_ns), 0, NULL},
         {"_is_at_horizon", T_BOOL, offsetof(Reader, is_at_horizon), 0, NULL},
         {"_carried", T_ULONGLONG, offsetof(Reader, carried), 0, NULL},

@@ -39,6 +39,8 @@ typedef struct {
     Source *current;           /* whose records the batch holds */
     bool wants_delta[2];
     bool tend_now;
+    bool polls; /* It never asks a producer to wake it. */
+    bool skips_naps;
     bool wants_relatives; /* `run_id` may be the start or end of an id, and any run.start passes */
     bool merges;          /* by time, instead of taking turns */
     bool is_at_horizon;   /* for Python to clear, once it has added sources */
@@ -165,6 +167,13 @@ void reader_lose_item(Reader *self, PyObject *producer, long long its_missed);
 
 /* Keep the exception for the next call. */
 void reader_postpone_error(Reader *self);
+
+/* Its loads are seq_cst, as it is the last look between wake_arm and wake_wait. */
+bool reader_has_news(Reader *self);
+
+/* Defined in py_sleep.c. They are `_pause` and `_doze` of events/reader.py. */
+PyObject *reader_sleep(Reader *self, PyObject *timeout);
+PyObject *reader_doze(Reader *self, PyObject *timeout);
 
 /* Defined in py_decode.c and py_columns.c. */
 PyObject *reader_explain(Reader *self);

@@ -78,6 +78,13 @@ class EventReader(abc.ABC):
     def _pause(self, seconds: float) -> None:
         """Return when there may be news, and after `seconds` at the latest."""
 
+    def _doze(self, timeout: float | None, /) -> float | None:
+        """Pause if nothing is there and more will surely come. Returns what is left of `timeout`.
+
+        For a reader that keeps up, a source can do this for much less than a full round of waiting.
+        """
+        return timeout
+
     @abc.abstractmethod
     async def _apause(self, seconds: float) -> None:
         """As `_pause`, in an event loop."""
@@ -193,10 +200,14 @@ class EventReader(abc.ABC):
             raise StopIteration from None
 
     def _wait_for(self, take: Callable[[], Taken], timeout: float | None) -> Taken:
+        timeout = self._doze(timeout)
+        if taken := take():
+            return taken
         wait = _Wait(self, timeout)
-        while not (taken := take()) and (seconds := wait.next_pause()) is not None:
+        while not taken and (seconds := wait.next_pause()) is not None:
             if seconds:
                 self._pause(seconds)
+            taken = take()
         return taken
 
     async def _await_for(self, take: Callable[[], Taken], timeout: float | None) -> Taken:

@@ -102,13 +102,5 @@ class Channel:
     def rings_announced(self) -> int:
         return int(lib.channel_rings(self._shared))
 
-    def arm(self) -> int:
-        """Announce a sleep. Look for news once more, then pass the ticket to `wait`."""
-        return int(lib.channel_arm(self._shared))
-
-    def wait(self, ticket: int, timeout_s: float) -> None:
-        """Releases the GIL. A signal ends it early."""
-        lib.channel_wait(self._shared, ticket, int(timeout_s * 1e9))
-
     def wake(self) -> None:
         lib.channel_wake(self._shared)

@@ -24,7 +24,7 @@ from pyobserver.hub.journaled.roster import NO_HORIZON, JournalRoster
 from pyobserver.hub.open_runs import OpenRuns
 from pyobserver.hub.roster import Roster
 from pyobserver.hub.selection import Selection
-from pyobserver.hub.waiting import AsyncPauser, Backoff, pause
+from pyobserver.hub.waiting import AsyncPauser, Backoff
 from pyobserver.journal.consumers import Consumer
 
 AnyRoster = Roster | JournalRoster
@@ -81,7 +81,7 @@ class Subscription(_core.Reader, EventReader):
             raise ValueError(f"poll_interval must be a time in seconds, not {poll_interval!r}")
         self._source_name, self._open_roster, self._selection = source_name, open_roster, selection
         self._follow, self._poll_interval, self._consumer = follow, poll_interval, consumer
-        self._orphaned = 0
+        self._orphaned, self._polls = 0, poll_interval is not None
         # A consumer's commits pass what its filter leaves out, so a misspelt kind costs events.
         if consumer and (unknown := sorted((selection.kinds or frozenset()) - set(EventKind))):
             logger.warning("the consumer %r asks for unknown kinds: %r", consumer.name, unknown)
@@ -193,8 +193,8 @@ class Subscription(_core.Reader, EventReader):
     def _pause(self, seconds: float) -> None:
         if (nap_s := self._nap_s()) is not None:
             time.sleep(min(seconds, nap_s))
-        elif (roster := self._roster) and roster.channel and not self._has_news():
-            pause(roster.channel, self._has_news, seconds)
+        else:
+            self._sleep(seconds)
 
     async def _apause(self, seconds: float) -> None:
         import asyncio

@@ -1,37 +1,21 @@
-"""How a reader waits for news, in a thread or in an event loop."""
+"""How a reader waits where it cannot sleep on a hub's wake word, as py_sleep.c does."""
 
 from __future__ import annotations
 
 import contextlib
 import queue
 import threading
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pyobserver._signals import block_signals
-from pyobserver.hub.channel import Channel
 
 if TYPE_CHECKING:
     import asyncio
 
-# Waking a sleeper costs the producer a system call, and a napper costs it nothing.
-_NAPS = 2
-_NAP_S = 50e-6
 _HELPER_IDLE_S = 2.0
 _SHORTEST_POLL_S = 0.0005
 _LONGEST_POLL_S = 0.02
-
-
-def pause(channel: Channel, has_news: Callable[[], bool], seconds: float) -> None:
-    """Return when there may be news, and after `seconds` at the latest."""
-    for _ in range(_NAPS):
-        time.sleep(_NAP_S)
-        if has_news():
-            return
-    ticket = channel.arm()
-    if not has_news():
-        channel.wait(ticket, seconds)
 
 
 class Backoff:
