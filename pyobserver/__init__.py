@@ -52,6 +52,7 @@ _NAMES_BY_MODULE = {
         "describe_error",
     ],
     "host.background.observer": ["BackgroundObserver"],
+    "host.cancellation": ["CancellationToken", "Cancelled", "ToolCancelled"],
     "host.delivery": ["deliver"],
     "host.handles": ["Call", "Run", "Turn", "current_run"],
     "host.host": ["ObserverHost"],

@@ -50,6 +50,9 @@ from pyobserver.feed.run_feed import RunEvicted as RunEvicted
 from pyobserver.feed.run_feed import RunFeed as RunFeed
 from pyobserver.feed.run_feed import RunNotFound as RunNotFound
 from pyobserver.host.background.observer import BackgroundObserver as BackgroundObserver
+from pyobserver.host.cancellation import CancellationToken as CancellationToken
+from pyobserver.host.cancellation import Cancelled as Cancelled
+from pyobserver.host.cancellation import ToolCancelled as ToolCancelled
 from pyobserver.host.delivery import deliver as deliver
 from pyobserver.host.handles import Call as Call
 from pyobserver.host.handles import Run as Run

@@ -9,6 +9,7 @@ from typing_extensions import Self
 
 from pyobserver.events.contexts import LoopEvent, RunStartContext
 from pyobserver.events.observed import ObservedEvent
+from pyobserver.host.cancellation import CancellationToken, Cause
 from pyobserver.host.handles import Call, Run, Turn
 from pyobserver.host.host import ObserverHost
 
@@ -96,6 +97,7 @@ class Dispatcher:
         metadata: Any = None,
     ) -> Run:
         """Start a run. `parent` is the run, or the id of the run, whose sub-agent this is."""
+    def _claim_run(self, run_id: str, cause: Cause, /) -> CancellationToken | None: ...
     def _implied_run_id(self) -> str: ...
     def _postpones(self) -> bool: ...
     def _release_held(self) -> None: ...
@@ -112,6 +114,20 @@ class Dispatcher:
 CANCELLED: str
 INTERRUPTED: str
 UNFINISHED: str
+
+class TokenCore:
+    @property
+    def cancelled(self) -> bool: ...
+    @property
+    def _cause(self) -> Cause | None: ...
+    @property
+    def _parent(self) -> CancellationToken | None: ...
+    @property
+    def _callbacks(self) -> dict[Callable[[], None], None]: ...
+    def _child(self) -> CancellationToken: ...
+    def _claim(self, cause: Cause, /) -> bool: ...
+
+def install_token(cls: _Class, /) -> _Class: ...
 
 class Span:
     @property
@@ -134,6 +150,9 @@ class RunCore(_HandleCore):
     id: str
     session_id: str
     def __init__(self, host: ObserverHost, start: RunStartContext) -> None: ...
+    @property
+    def cancel_token(self) -> CancellationToken:
+        """Cancelling it cancels the run, its child runs and its calls under a gate."""
     @property
     def _requests(self) -> dict[int, Any]: ...
     def turn(self, query: str = "") -> Turn:

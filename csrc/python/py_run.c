@@ -79,6 +79,7 @@ PyObject *pass_to_run(PyObject *run, PyObject *context) {
 
 static PyObject *emit_run_end(Span *span, struct outcome outcome) {
     Run *self = (Run *)span;
+    unlist_run(self);
     PyObject *turns = PyLong_FromLong(self->turn_count), *duration = span_elapsed_ms(span);
     PyObject *result = turns && duration
                            ? EMIT(emit_by_run, self, run_end, Py_None, is_success(outcome),
@@ -91,12 +92,16 @@ static PyObject *emit_run_end(Span *span, struct outcome outcome) {
 
 static struct span_kind run_kind = {{&run_class, &end_name, 0}, emit_run_end, NULL};
 
-static int begin_run(Run *self, PyObject *host, PyObject *start, PyObject *session_id) {
-    if (span_open(&self->span, Py_None, &run_kind) < 0)
+static int begin_run(Run *self, PyObject *host, PyObject *start, PyObject *session_id,
+                     PyObject *parent) {
+    /* One that has begun already keeps its token, and `span_open` refuses it. */
+    if ((parent != Py_None && !self->span.generation && inherit_token(self, host, parent) < 0) ||
+        span_open(&self->span, Py_None, &run_kind) < 0)
         return -1;
     Py_XSETREF(self->host, Py_NewRef(host));
     Py_XSETREF(self->id, Py_NewRef(context_slot(start, RUN_ID_SLOT)));
     Py_XSETREF(self->session_id, Py_NewRef(session_id));
+    list_run(self);
     return span_started(&self->span, hand_to_host((PyObject *)self, Py_NewRef(start)));
 }
 
@@ -107,18 +112,21 @@ static int run_init(PyObject *self, PyObject *args, PyObject *keywords) {
                                      handle_shapes.run_start->type, &start))
         return -1;
     PyObject *session_id = PyObject_GetAttrString(start, "session_id");
-    if (!session_id)
-        return -1;
-    int status = begin_run((Run *)self, host, start, session_id);
-    Py_DECREF(session_id);
+    PyObject *parent = session_id ? PyObject_GetAttrString(start, "parent_run_id") : NULL;
+    int status = parent ? begin_run((Run *)self, host, start, session_id,
+                                    PyUnicode_Check(parent) ? parent : Py_None)
+                        : -1;
+    Py_XDECREF(session_id);
+    Py_XDECREF(parent);
     return status;
 }
 
-static PyObject *start_run(PyObject *host, PyObject *start, PyObject *session_id) {
+static PyObject *start_run(PyObject *host, PyObject *start, PyObject *session_id,
+                           PyObject *parent) {
     if (unlikely(run_class->tp_init != run_init))
         return PyObject_CallFunctionObjArgs((PyObject *)run_class, host, start, NULL);
     Run *self = (Run *)run_class->tp_alloc(run_class, 0);
-    if (self && begin_run(self, host, start, session_id) < 0)
+    if (self && begin_run(self, host, start, session_id, parent) < 0)
         Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -152,7 +160,8 @@ PyObject *dispatcher_run(Dispatcher *host, FASTCALL_PARAMETERS) {
     PyObject *id = parent ? id_of_new_run(values[RUN_ID]) : NULL;
     PyObject *data[] = {values[SESSION_ID], parent, values[METADATA]};
     PyObject *start = id ? build_context(handle_shapes.run_start, id, Py_None, data, 3) : NULL;
-    PyObject *self = start ? start_run((PyObject *)host, start, values[SESSION_ID]) : NULL;
+    PyObject *self =
+        start ? start_run((PyObject *)host, start, values[SESSION_ID], values[PARENT]) : NULL;
     Py_XDECREF(parent);
     Py_XDECREF(id);
     Py_XDECREF(start);
@@ -186,6 +195,7 @@ PyMethodDef run_methods[] = {
 /* Ctrl-C can land after `host.run()` has returned and before anything holds the handle. The handle
  * is then dropped while that exception is being raised, and nobody else could end the run. */
 static void run_finalize(Run *self) {
+    unlist_run(self);
     if (likely(!self->span.is_open) || !PyErr_Occurred() || self->turn_count)
         return;
     enter_finaliser();
@@ -197,21 +207,28 @@ static PyObject *get_requests(Run *self, void *Py_UNUSED(closure)) {
     return Py_XNewRef(lazy_dict(&self->requests));
 }
 
+static PyObject *get_cancel_token(Run *self, void *Py_UNUSED(closure)) {
+    return Py_XNewRef((PyObject *)token_of_run(self));
+}
+
 static int run_traverse(Run *self, visitproc visit, void *arg) {
     Py_VISIT(self->host);
     Py_VISIT(self->id);
     Py_VISIT(self->session_id);
     Py_VISIT(self->scope);
     Py_VISIT(self->requests);
+    Py_VISIT(self->token);
     return span_traverse(&self->span, visit, arg);
 }
 
 static int run_clear(Run *self) {
+    unlist_run(self);
     Py_CLEAR(self->host);
     Py_CLEAR(self->id);
     Py_CLEAR(self->session_id);
     Py_CLEAR(self->scope);
     Py_CLEAR(self->requests);
+    Py_CLEAR(self->token);
     return 0;
 }
 
@@ -229,6 +246,8 @@ int add_run(PyObject *module) {
         {0},
     };
     static PyGetSetDef getset[] = {
+        {"cancel_token", (getter)get_cancel_token, NULL,
+         "Cancelling it cancels the run, its child runs and its calls under a gate.", NULL},
         {"_requests", (getter)get_requests, NULL, NULL, NULL},
         {0},
     };
@@ -244,5 +263,5 @@ int add_run(PyObject *module) {
         {0, NULL},
     };
     run_type = add_span_type(module, "pyobserver._core.RunCore", sizeof(Run), slots);
-    return run_type ? 0 : -1;
+    return run_type ? add_token(module) : -1;
 }

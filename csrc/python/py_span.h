@@ -10,6 +10,7 @@
 #include "py_arguments.h"
 #include "py_dispatcher.h"
 #include "py_method.h"
+#include "py_token.h"
 
 /* How something ended. Each is None where there is none. */
 struct outcome {
@@ -36,7 +37,7 @@ struct Span {
     bool is_open;
 };
 
-typedef struct {
+typedef struct Run {
     Span span;
     PyObject *host;
     PyObject *id;
@@ -44,6 +45,8 @@ typedef struct {
     PyObject *scope;    /* that of its innermost `with`, or NULL */
     PyObject *requests; /* a dict for host/requests.py, or NULL */
     long turn_count;
+    Token *token;             /* NULL until someone needs it, unless the run has a parent */
+    struct Run *next, **link; /* its place among the open runs; `link` is NULL if it has none */
 } Run;
 
 typedef struct {
@@ -148,6 +151,12 @@ PyObject *turn_token(Turn *self, FASTCALL_PARAMETERS);
 PyObject *span_exit(Span *self, FASTCALL_PARAMETERS);
 void span_leave_by_raised_exception(Span *span); /* The exception stays raised. */
 int add_exit(PyObject *module);
+
+/* Defined in py_run_cancel.c. `parent` is a run, a stand-in for one, or an id. */
+void list_run(Run *self);
+void unlist_run(Run *self);
+Token *token_of_run(Run *self); /* Borrowed. */
+int inherit_token(Run *self, PyObject *host, PyObject *parent);
 
 /* Defined in py_scope.c. */
 int scope_enter(Run *run);

@@ -14,6 +14,7 @@ from typing import Any
 from pyobserver import _core, _later
 from pyobserver.events import contexts  # noqa: F401 - it defines the kinds that handles emit
 from pyobserver.events.values import describe_error
+from pyobserver.host import cancellation  # noqa: F401 - it defines the tokens that runs make
 
 CANCELLED = _core.CANCELLED
 INTERRUPTED = _core.INTERRUPTED

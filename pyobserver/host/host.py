@@ -11,6 +11,7 @@ from pyobserver.events.contexts import LoopEvent
 from pyobserver.events.table import KIND_OF_TYPE
 from pyobserver.host import handles
 from pyobserver.host.callbacks import Callbacks
+from pyobserver.host.cancellation import Cause
 from pyobserver.host.fan_out import fan_out
 from pyobserver.host.recipient import Method, Recipient, report_failure
 
@@ -50,6 +51,7 @@ class ObserverHost(_core.Dispatcher, Callbacks):
         entry = _Entry(recipient, recipient.inline_callbacks())
         while not self._change(entries := self._entries, (*entries, entry), entry):
             pass
+        self._tell(obs, "_registered_on")
 
     def unregister(self, obs: object) -> None:
         """Take back the latest registration of `obs`, if it has one. It is not closed."""
@@ -57,8 +59,26 @@ class ObserverHost(_core.Dispatcher, Callbacks):
             entries = self._entries
             own = [one for one in entries if one.recipient.observer is obs]
             kept = tuple(one for one in entries if not own or one is not own[-1])
-            if not own or self._change(entries, kept, own[-1]):
+            if not own:
                 return
+            if self._change(entries, kept, own[-1]):
+                self._tell(obs, "_unregistered_from")
+                return
+
+    def _tell(self, obs: object, hook: str) -> None:
+        """Once for each registration. Its class is asked, since a mock or proxy has any name."""
+        if (method := getattr(type(obs), hook, None)) is not None:
+            method(obs, self)
+
+    def _cancel_run(self, run_id: str, by: str, reason: str) -> bool:
+        """True if this call cancelled an open run of this process. Any thread may call it.
+
+        It runs the callbacks of the run's token, and no observer.
+        """
+        token = self._claim_run(run_id, Cause.of(by, reason))
+        if token is not None:
+            token._call_back()
+        return token is not None
 
     def _change(self, old: tuple[_Entry, ...], new: tuple[_Entry, ...], changed: _Entry) -> bool:
         """False if another thread, or a signal handler, has changed the entries meanwhile."""

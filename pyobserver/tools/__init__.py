@@ -9,9 +9,9 @@ from pyobserver.events.values import (
     ToolCall,
     UserEvent,
 )
+from pyobserver.host.cancellation import CancellationToken, Cancelled, ToolCancelled
 from pyobserver.tools.action_ledger import ActionLedger
 from pyobserver.tools.actions import ActionHandle, ActionObserver, add_action_observer
-from pyobserver.tools.cancellation import CancellationToken, ToolCancelled
 from pyobserver.tools.context import LLMClient, SessionStore, ToolContext, is_self_echo
 from pyobserver.tools.gate import ToolGate
 from pyobserver.tools.policy import Allow, Ask, Deny, PatternPolicy, Ruling
@@ -24,6 +24,7 @@ __all__ = [
     "Allow",
     "Ask",
     "CancellationToken",
+    "Cancelled",
     "Deny",
     "LLMClient",
     "Language",

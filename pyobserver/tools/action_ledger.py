@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 
 from pyobserver.events.contexts import GateDecisionContext
+from pyobserver.host.cancellation import CancellationToken
 from pyobserver.host.observers import EventObserver
 from pyobserver.ledger.writing.writer import EventLedgerObserver
 from pyobserver.tools.actions import ActionObserver
-from pyobserver.tools.cancellation import CancellationToken
 
 
 class ActionLedger(ActionObserver):

@@ -16,9 +16,9 @@ from pyobserver.events.observed import ObservedEvent
 from pyobserver.host.background.backlog import Item, Order
 from pyobserver.host.background.mailbox import Mailbox
 from pyobserver.host.background.worker import Job
+from pyobserver.host.cancellation import CancellationToken
 from pyobserver.host.recipient import is_async
 from pyobserver.host.steps import Step, together
-from pyobserver.tools.cancellation import CancellationToken
 
 # How long after a decision an observer still lets those registered before it go first.
 _PRECEDENCE_S = 0.05

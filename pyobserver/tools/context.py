@@ -8,9 +8,9 @@ from typing import Any, Protocol, runtime_checkable
 from pyobserver.events.contexts import UserEventContext
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.values import PartialResult, Progress, SubAgent, UserEvent
+from pyobserver.host.cancellation import CancellationToken
 from pyobserver.host.host import ObserverHost
 from pyobserver.tools.budget import page_of
-from pyobserver.tools.cancellation import CancellationToken
 from pyobserver.tools.outlet import Outlet, Target
 from pyobserver.tools.texts import TEXTS, Language
 

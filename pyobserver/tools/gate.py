@@ -12,11 +12,11 @@ from pyobserver._log import Throttle
 from pyobserver.events.contexts import ToolPostContext
 from pyobserver.events.kinds import Verdict
 from pyobserver.events.values import ToolCall, describe_error, forgive_value
+from pyobserver.host.cancellation import ToolCancelled
 from pyobserver.host.handles import Turn
 from pyobserver.hub.hub import EventHub
 from pyobserver.tools.audit import AuditLedger, audit_of
 from pyobserver.tools.budget import size_of
-from pyobserver.tools.cancellation import ToolCancelled
 from pyobserver.tools.context import ToolContext
 from pyobserver.tools.gated_call import GatedCall
 from pyobserver.tools.invoking.blocking import Invoker

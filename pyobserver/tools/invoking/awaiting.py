@@ -11,8 +11,8 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from pyobserver.host.cancellation import CancellationToken, ToolCancelled
 from pyobserver.host.recipient import is_async
-from pyobserver.tools.cancellation import CancellationToken, ToolCancelled
 from pyobserver.tools.invoking.blocking import Invoker, Outcome, is_awaitable, outcome_of
 
 # An async tool that watches its token gets this long to end by itself before its task is cancelled.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from pyobserver.events.values import forgive_value
-from pyobserver.tools.cancellation import CancellationToken
+from pyobserver.host.cancellation import CancellationToken
 
 # What a function returned, or else what it raised.
 Outcome: TypeAlias = tuple[Any, BaseException | None]

@@ -1,0 +1,89 @@
+/* Finding an open run by its id, and cancelling it. */
+#include "py_span.h"
+
+/* The open runs of the process, chained through their own fields. So listing one allocates nothing,
+ * and keeps it no longer than its users do. */
+#define CHAINS 1024
+static Run *chains[CHAINS];
+
+static Run **chain_of(PyObject *id) {
+    /* The hash of `str` itself, since that of a subclass could run Python. */
+    return &chains[(size_t)PyUnicode_Type.tp_hash(id) % CHAINS];
+}
+
+void list_run(Run *self) {
+    self->link = chain_of(self->id);
+    if ((self->next = *self->link))
+        self->next->link = &self->next;
+    *self->link = self;
+}
+
+void unlist_run(Run *self) {
+    if (!self->link)
+        return;
+    if ((*self->link = self->next))
+        self->next->link = self->link;
+    self->link = NULL;
+}
+
+/* The child of a fork has copies of its parent's runs, which are not its own. */
+static bool is_open_as(Run *run, PyObject *host, PyObject *id) {
+    return run->host == host && run->span.is_open && run->span.generation == fork_generation &&
+           Py_REFCNT(run) > 0 && is_run_id(run->id) && PyUnicode_Compare(run->id, id) == 0;
+}
+
+/* A new reference to the newest such run, or NULL. */
+static Run *find_run(PyObject *host, PyObject *id) {
+    Run *run = *chain_of(id);
+    while (run && !is_open_as(run, host, id))
+        run = run->next;
+    return (Run *)Py_XNewRef((PyObject *)run);
+}
+
+Token *token_of_run(Run *self) {
+    if (self->token)
+        return self->token;
+    Token *made = new_token(NULL);
+    /* Allocating can start the collector, which can let another thread get here first. */
+    if (self->token)
+        Py_XDECREF(made);
+    else
+        self->token = made;
+    return self->token;
+}
+
+static PyObject *token_of_parent(PyObject *host, PyObject *parent) {
+    if (!PyUnicode_Check(parent))
+        return PyObject_GetAttrString(parent, "cancel_token");
+    Run *run = find_run(host, parent);
+    PyObject *token = Py_XNewRef(run ? (PyObject *)token_of_run(run) : Py_None);
+    Py_XDECREF(run);
+    return token;
+}
+
+int inherit_token(Run *self, PyObject *host, PyObject *parent) {
+    PyObject *token = token_of_parent(host, parent);
+    if (!token)
+        return -1;
+    /* A mock of a run has a mock of a token. */
+    bool is_token = PyObject_TypeCheck(token, token_type);
+    if (is_token)
+        Py_XSETREF(self->token, new_token((Token *)token));
+    Py_DECREF(token);
+    return is_token && !self->token ? -1 : 0;
+}
+
+PyObject *dispatcher_claim_run(Dispatcher *host, PyObject *args) {
+    PyObject *id, *cause;
+    if (!PyArg_ParseTuple(args, "UO", &id, &cause))
+        return NULL;
+    Run *run = find_run((PyObject *)host, id);
+    if (!run)
+        Py_RETURN_NONE;
+    Token *token = token_of_run(run);
+    /* Nothing can run between these two, so a run that is claimed here does end as cancelled. */
+    bool is_claimed = token && run->span.is_open && token_claim(token, cause);
+    PyObject *result = token ? Py_NewRef(is_claimed ? (PyObject *)token : Py_None) : NULL;
+    Py_DECREF(run);
+    return result;
+}

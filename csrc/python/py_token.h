@@ -1,0 +1,36 @@
+/* The state of a CancellationToken. It is in C, so that a handle can read it while it ends and only
+ * one of several threads can set it. */
+#ifndef PYOBSERVER_PY_TOKEN_H
+#define PYOBSERVER_PY_TOKEN_H
+
+#include "py_module.h"
+
+typedef struct Token Token;
+
+/* A child knows its parent and not the reverse, so a long-lived token keeps no child alive. */
+struct Token {
+    PyObject_HEAD
+    Token *parent;       /* or NULL */
+    PyObject *cause;     /* a `Cause` of host/cancellation.py, or NULL */
+    PyObject *callbacks; /* a dict for that module, or NULL */
+};
+
+extern PyTypeObject *token_type;
+
+/* `parent` may be NULL. */
+Token *new_token(Token *parent);
+
+/* Borrowed, or NULL if it is not cancelled. The nearest cause is the first, since a token that is
+ * cancelled already takes none of its own. */
+static inline PyObject *cause_of(Token *token) {
+    while (token && !token->cause)
+        token = token->parent;
+    return token ? token->cause : NULL;
+}
+
+/* True if this call cancelled it. It calls no callback. */
+bool token_claim(Token *self, PyObject *cause);
+
+int add_token(PyObject *module);
+
+#endif

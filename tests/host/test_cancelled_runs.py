@@ -1,0 +1,132 @@
+"""A run's token, and what a cancelled run reports."""
+
+import copy
+import gc
+import os
+import pickle
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+
+import pyobserver
+from pyobserver import CancellationToken, Cancelled, ObserverHost, Run, ToolCancelled
+
+
+def test_the_released_names_are_the_same_objects():
+    from pyobserver.tools import cancellation
+
+    assert cancellation.CancellationToken is pyobserver.tools.CancellationToken is CancellationToken
+    assert cancellation.ToolCancelled is pyobserver.tools.Cancelled is Cancelled is ToolCancelled
+
+
+def test_the_first_who_and_why_reach_children_and_the_exception():
+    token = CancellationToken()
+    grandchild = token.child().child()
+    assert (grandchild.by, grandchild.reason) == ("", "")
+    token.cancel(by="ada", reason="the user left")
+    token.cancel(by="bob")
+    grandchild.cancel(by="eve")
+    assert (grandchild.by, grandchild.reason) == ("ada", "the user left")
+    with pytest.raises(Cancelled, match="cancelled by ada: the user left") as caught:
+        grandchild.raise_if_cancelled()
+    again = pickle.loads(pickle.dumps(caught.value))
+    assert (again.by, again.reason, str(again)) == ("ada", "the user left", str(caught.value))
+
+
+def test_who_and_why_must_be_text():
+    token = CancellationToken()
+    with pytest.raises(TypeError, match="by must be a str, not int"):
+        token.cancel(by=7)
+    assert not token.cancelled
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))])
+def test_a_copy_of_a_token_has_its_state_and_lineage(clone):
+    parent = CancellationToken()
+    new_parent, new_child = clone((parent, parent.child()))
+    new_parent.cancel(by="ada")
+    assert (new_child.by, clone(new_child).by, parent.cancelled) == ("ada", "ada", False)
+
+
+@pytest.mark.parametrize("name", [lambda run: run, lambda run: run.id], ids=["handle", "id"])
+def test_cancelling_goes_down_to_child_runs_and_not_up(host, name):
+    parent = host.run()
+    child, sibling = host.run(parent=name(parent)), host.run(parent=name(parent))
+    grandchild = host.run(parent=name(child))
+    child.end()
+    assert host._cancel_run(sibling.id, "bob", "")
+    assert not parent.cancel_token.cancelled
+    assert host._cancel_run(parent.id, "ada", "")
+    assert (grandchild.cancel_token.by, sibling.cancel_token.by) == ("ada", "bob")
+    assert not host._cancel_run(grandchild.id, "eve", "")
+
+
+def test_a_parent_that_is_elsewhere_or_a_mock_cancels_nothing(host):
+    for parent in ("in another process", mock.Mock(spec=Run, id="r")):
+        assert not host.run(parent=parent).cancel_token.cancelled
+
+
+def test_only_an_open_run_of_that_host_is_cancelled_and_no_observer_runs(host, log):
+    runs = [host.run() for _ in range(3000)]
+    for run in runs[::2]:
+        run.end()
+    count = len(log.events)
+    assert not ObserverHost()._cancel_run(runs[1].id, "", "")
+    assert not host._cancel_run("unknown", "", "")
+    assert [host._cancel_run(run.id, "", "") for run in runs] == [False, True] * 1500
+    assert [run.cancel_token.cancelled for run in runs] == [False, True] * 1500
+    assert len(log.events) == count
+
+
+def test_one_of_many_threads_cancels_and_wakes_a_waiter(host):
+    run, barrier = host.run(), threading.Barrier(4)
+
+    def cancel(by):
+        barrier.wait()
+        return host._cancel_run(run.id, by, "")
+
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(cancel, "abcd")
+        assert run.cancel_token.wait(30)
+    assert [by for by, won in zip("abcd", results, strict=True) if won] == [run.cancel_token.by]
+
+
+def test_neither_host_nor_parent_keeps_a_dropped_run(host):
+    parent = host.run()
+    child = host.run(parent=parent, run_id="child")
+    child.turn()
+    references = weakref.ref(child), weakref.ref(child.cancel_token)
+    del child
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+    assert not host._cancel_run("child", "", "")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_cancels_only_its_own_runs(host):
+    inherited = host.run()
+    if not (pid := os.fork()):
+        own = host.run()
+        os._exit(2 * host._cancel_run(inherited.id, "", "") + host._cancel_run(own.id, "", ""))
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
+
+
+def test_an_observer_is_told_of_each_registration(host):
+    told = []
+
+    class Hooked:
+        def close(self): ...
+
+        def _registered_on(self, host):
+            told.append(("on", host))
+
+        def _unregistered_from(self, host):
+            told.append(("from", host))
+
+    observer = Hooked()
+    for change in [host.register] * 2 + [host.unregister] * 3:
+        change(observer)
+    assert told == [("on", host)] * 2 + [("from", host)] * 2
