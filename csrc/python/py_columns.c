@@ -7,7 +7,7 @@
 /* Keeps the offsets within the 32 bits of an Arrow string array, whatever the last record holds. */
 #define MAX_TEXT_BYTES (256 << 20)
 
-/* In the order that events/columns.py unpacks them. Offsets have one more row than the rest. */
+/* In the order of events/columns.py. Offsets have one more row than the rest. */
 enum {
     SEQ,
     TIME,
@@ -24,7 +24,10 @@ enum {
 };
 static const size_t row_bytes[ARRAYS] = {8, 8, 8, 4, 4, 4, 4, 1, 4, 4, 4};
 
-struct growing_column {
+/* These come after the arrays. Offsets tell where the part of each row lies. */
+enum { TOKEN_IDS, LOGPROBS, DELTAS, DATA, RAGGED };
+
+struct ragged_column {
     PyObject *bytes;
     size_t used;
 };
@@ -33,7 +36,7 @@ struct columns {
     Py_ssize_t rows, capacity;
     PyObject *arrays[ARRAYS]; /* bytes */
     struct codes kinds, runs, producers;
-    struct growing_column deltas, data, token_ids, logprobs;
+    struct ragged_column ragged[RAGGED];
 };
 
 #define COLUMN(type, columns, array) ((type *)PyBytes_AS_STRING((columns)->arrays[array]))
@@ -54,7 +57,7 @@ static int resize_arrays(struct columns *columns, Py_ssize_t rows) {
 }
 
 /* Room for `length` more bytes, and for the padding of a record after them. */
-static inline char *room_for(struct growing_column *column, size_t length) {
+static inline char *room_for(struct ragged_column *column, size_t length) {
     size_t needed = column->used + length + 8;
     if (unlikely(!column->bytes || (size_t)PyBytes_GET_SIZE(column->bytes) < needed) &&
         resize(&column->bytes, needed * 2 + 4096) < 0)
@@ -64,8 +67,9 @@ static inline char *room_for(struct growing_column *column, size_t length) {
 
 /* Writes them past the end of their columns, which grow only once the row is whole. */
 static inline int put_tokens(struct columns *columns, struct tokens tokens) {
-    int32_t *ids = (int32_t *)room_for(&columns->token_ids, tokens.count * sizeof *ids);
-    float *logprobs = (float *)room_for(&columns->logprobs, tokens.count * sizeof *logprobs);
+    int32_t *ids = (int32_t *)room_for(&columns->ragged[TOKEN_IDS], tokens.count * sizeof *ids);
+    float *logprobs =
+        (float *)room_for(&columns->ragged[LOGPROBS], tokens.count * sizeof *logprobs);
     if (unlikely(!ids || !logprobs))
         return -1;
     for (size_t i = 0; i < tokens.count; i++) {
@@ -80,7 +84,8 @@ static inline int append_payload(struct columns *columns, const struct item *ite
     struct tokens tokens;
     if (split_item(item, &tokens, &text) < 0 || (tokens.count && put_tokens(columns, tokens) < 0))
         return -1;
-    struct growing_column *column = item->form == RECORD_JSON ? &columns->data : &columns->deltas;
+    struct ragged_column *column =
+        item->form == RECORD_JSON ? &columns->ragged[DATA] : &columns->ragged[DELTAS];
     char *copy = room_for(column, text.length);
     if (!copy)
         return -1;
@@ -99,8 +104,8 @@ static inline int append_payload(struct columns *columns, const struct item *ite
         }
     }
     column->used += text.length;
-    columns->token_ids.used += tokens.count * sizeof(int32_t);
-    columns->logprobs.used += tokens.count * sizeof(float);
+    columns->ragged[TOKEN_IDS].used += tokens.count * sizeof(int32_t);
+    columns->ragged[LOGPROBS].used += tokens.count * sizeof(float);
     return 0;
 }
 
@@ -119,10 +124,10 @@ static inline int append_row(struct columns *columns, const struct item *item) {
     COLUMN(int64_t, columns, MISSED)[row] = item->stamp.missed;
     COLUMN(int32_t, columns, TURN)[row] = item->turn;
     COLUMN(bool, columns, TRUNCATED)[row] = item->stamp.truncated;
-    COLUMN(int32_t, columns, OFFSETS)[row + 1] = (int32_t)columns->deltas.used;
-    COLUMN(int32_t, columns, DATA_OFFSETS)[row + 1] = (int32_t)columns->data.used;
+    COLUMN(int32_t, columns, OFFSETS)[row + 1] = (int32_t)columns->ragged[DELTAS].used;
+    COLUMN(int32_t, columns, DATA_OFFSETS)[row + 1] = (int32_t)columns->ragged[DATA].used;
     COLUMN(int32_t, columns, TOKEN_OFFSETS)
-    [row + 1] = (int32_t)(columns->token_ids.used / sizeof(int32_t));
+    [row + 1] = (int32_t)(columns->ragged[TOKEN_IDS].used / sizeof(int32_t));
     columns->rows++;
     return 0;
 }
@@ -154,11 +159,12 @@ static void append_deltas_like(Reader *self, struct columns *columns, const stru
     const uint64_t *like = words - ring_words(batch->lengths[batch->index - 1]);
     size_t header_words = (size_t)((const uint64_t *)last->payload.bytes - like);
     Py_ssize_t first = columns->rows, row = first;
-    size_t used = columns->deltas.used, room = (size_t)Py_SIZE(columns->deltas.bytes) - used;
+    size_t used = columns->ragged[DELTAS].used,
+           room = (size_t)Py_SIZE(columns->ragged[DELTAS].bytes) - used;
     Py_ssize_t count = Py_MIN(self->stop - batch->index, room / SHORT_DELTA_BYTES);
     Py_ssize_t end = Py_MIN(first + count, Py_MIN(max_rows, columns->capacity));
     const uint32_t *lengths = batch->lengths + batch->index;
-    char *text = PyBytes_AS_STRING(columns->deltas.bytes);
+    char *text = PyBytes_AS_STRING(columns->ragged[DELTAS].bytes);
     int64_t *times = COLUMN(int64_t, columns, TIME), since_ns = self->since_ns;
     int32_t *offsets = COLUMN(int32_t, columns, OFFSETS);
     for (; row < end; row++) {
@@ -177,10 +183,25 @@ static void append_deltas_like(Reader *self, struct columns *columns, const stru
         words = delta + ring_words(length);
     }
     repeat_row(columns, row);
-    columns->deltas.used = used;
+    columns->ragged[DELTAS].used = used;
     batch->index += (uint32_t)(row - first);
     batch->offset = (size_t)(words - batch->words);
     source_move_to(self->current, self->current->position + (uint64_t)(row - first));
+}
+
+/* A reader that has slept finds its caches cold. Asking for the streams of all the records in hand
+ * at once takes much less than waiting for each in turn. GCC would drop a call of this. */
+static inline __attribute__((always_inline)) void prefetch_streams(Reader *self) {
+    const struct ring_batch *batch = self->batch;
+    const uint64_t *words = batch->words + batch->offset;
+    const struct known_stream *before = NULL, *stream;
+    for (uint32_t i = batch->index; i < self->stop; i++, before = stream) {
+        if (!(stream = stream_place(self, words, batch->lengths[i])) || stream == before)
+            return;
+        __builtin_prefetch(stream);
+        __builtin_prefetch(&stream->words[KNOWN_RUN_ID_WORDS - 1]);
+        words += ring_words(batch->lengths[i]);
+    }
 }
 
 /* Rows that are in hand are a good guess at how many will come, as after one step of an engine. */
@@ -190,6 +211,7 @@ static int start(Reader *self, struct columns *columns, Py_ssize_t max_events) {
         return -1;
     for (int i = OFFSETS; i < ARRAYS; i++)
         COLUMN(int32_t, columns, i)[0] = 0;
+    prefetch_streams(self);
     return 0;
 }
 
@@ -197,7 +219,9 @@ static void fill(Reader *self, struct columns *columns, Py_ssize_t max_events) {
     struct item item;
     PyObject *run_before = NULL; /* It is only compared. */
     while (columns->rows < max_events &&
-           columns->deltas.used + columns->data.used + columns->token_ids.used < MAX_TEXT_BYTES &&
+           columns->ragged[DELTAS].used + columns->ragged[DATA].used +
+                   columns->ragged[TOKEN_IDS].used <
+               MAX_TEXT_BYTES &&
            reader_next_item(self, &item) > 0) {
         if (unlikely((!columns->rows && start(self, columns, max_events) < 0) ||
                      append_row(columns, &item) < 0)) {
@@ -211,19 +235,21 @@ static void fill(Reader *self, struct columns *columns, Py_ssize_t max_events) {
 }
 
 static PyObject *finish(struct columns *columns) {
-    if (resize_arrays(columns, columns->rows) < 0 ||
-        resize(&columns->deltas.bytes, columns->deltas.used) < 0 ||
-        resize(&columns->data.bytes, columns->data.used) < 0 ||
-        resize(&columns->token_ids.bytes, columns->token_ids.used) < 0 ||
-        resize(&columns->logprobs.bytes, columns->logprobs.used) < 0)
-        return NULL;
-    PyObject *arrays = PyTuple_New(ARRAYS);
-    for (int i = 0; arrays && i < ARRAYS; i++)
-        PyTuple_SET_ITEM(arrays, i, Py_NewRef(columns->arrays[i]));
-    return Py_BuildValue("NNNNOOOO", arrays, codes_as_tuple(&columns->kinds),
-                         codes_as_tuple(&columns->runs), codes_as_tuple(&columns->producers),
-                         columns->deltas.bytes, columns->data.bytes, columns->token_ids.bytes,
-                         columns->logprobs.bytes);
+    PyObject *buffers =
+        resize_arrays(columns, columns->rows) < 0 ? NULL : PyTuple_New(ARRAYS + RAGGED);
+    for (int i = 0; buffers && i < ARRAYS; i++)
+        PyTuple_SET_ITEM(buffers, i, Py_NewRef(columns->arrays[i]));
+    for (int i = 0; buffers && i < RAGGED; i++) {
+        struct ragged_column *column = &columns->ragged[i];
+        if (resize(&column->bytes, column->used) < 0)
+            Py_CLEAR(buffers);
+        else
+            PyTuple_SET_ITEM(buffers, ARRAYS + i, Py_NewRef(column->bytes));
+    }
+    return buffers
+               ? Py_BuildValue("NNNN", buffers, codes_as_tuple(&columns->kinds),
+                               codes_as_tuple(&columns->runs), codes_as_tuple(&columns->producers))
+               : NULL;
 }
 
 static void release(struct columns *columns) {
@@ -232,10 +258,8 @@ static void release(struct columns *columns) {
     codes_free(&columns->producers);
     for (int i = 0; i < ARRAYS; i++)
         Py_XDECREF(columns->arrays[i]);
-    Py_XDECREF(columns->deltas.bytes);
-    Py_XDECREF(columns->data.bytes);
-    Py_XDECREF(columns->token_ids.bytes);
-    Py_XDECREF(columns->logprobs.bytes);
+    for (int i = 0; i < RAGGED; i++)
+        Py_XDECREF(columns->ragged[i].bytes);
 }
 
 /* None if there are no events now. */

@@ -118,6 +118,9 @@ static inline void pass_tokens(struct step_tokens *step) {
 static int check_batch(Dispatcher *host, PyObject **turns, PyObject **deltas, Py_ssize_t count) {
     PyTypeObject *known = NULL;
     for (Py_ssize_t i = 0; i < count; i++) {
+        /* Between two steps an engine empties the caches. Publishing will want these lines. */
+        __builtin_prefetch((PyASCIIObject *)deltas[i] + 1);
+        __builtin_prefetch(&((Turn *)turns[i])->header.run_id[3]);
         if (unlikely(Py_TYPE(turns[i]) != known) &&
             !PyType_IsSubtype(known = Py_TYPE(turns[i]), turn_type)) {
             PyErr_Format(PyExc_TypeError, "turns[%zd] must be a handle from run.turn(), not %s", i,
@@ -158,9 +161,9 @@ static int share_out(struct numbers tokens, struct numbers counts, Py_ssize_t co
 }
 
 /* Publishes from the start until one needs Python, and returns how many that were. */
-static Py_ssize_t publish_batch(Publisher *hub, PyObject **turns, PyObject **deltas,
-                                struct step_tokens tokens, Py_ssize_t count, int64_t time_ns,
-                                bool is_promised) {
+static inline __attribute__((always_inline)) Py_ssize_t
+publish_batch(Publisher *hub, PyObject **turns, PyObject **deltas, struct step_tokens tokens,
+              Py_ssize_t count, int64_t time_ns, bool is_promised) {
     Py_ssize_t done = 0;
     for (; done < count; done++, pass_tokens(&tokens)) {
         const struct delta_header *header = &((Turn *)turns[done])->header;
@@ -181,6 +184,10 @@ static Py_ssize_t publish_batch(Publisher *hub, PyObject **turns, PyObject **del
 static Py_ssize_t publish_to_all(const struct route *route, PyObject **turns, PyObject **deltas,
                                  struct step_tokens tokens, Py_ssize_t count) {
     int64_t time_ns = clock_now_ns();
+    /* The compiler makes a loop of its own for a step without tokens. */
+    if (route->only_hub && !tokens.words)
+        return publish_batch(route->only_hub, turns, deltas, (struct step_tokens){0}, count,
+                             time_ns, false);
     if (route->only_hub)
         return publish_batch(route->only_hub, turns, deltas, tokens, count, time_ns, false);
     struct promise promise = {0};

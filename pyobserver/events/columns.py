@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import math
 import re
 import sys
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pyobserver.events import records
 from pyobserver.events.contexts import LoopEvent, TextDeltaContext, ThinkingDeltaContext
@@ -20,8 +21,11 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+Item = TypeVar("Item", bound="np.generic")
+
 _NO_OFFSET = bytes(4)
-_EMPTY: tuple[Any, ...] = ((b"",) * 8 + (_NO_OFFSET,) * 3, (), (), (), *(b"",) * 4)
+_EMPTY: tuple[Any, ...] = ((b"",) * 8 + (_NO_OFFSET,) * 3 + (b"",) * 4, (), (), ())
+_KIND_NAMES = {name: row.kind for name, row in KINDS.items()}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -42,7 +46,7 @@ def columns_of(events: list[ObservedEvent]) -> tuple[Any, ...]:
     kind, kinds = _coded(str(seen.kind) for seen in events)
     run, runs = _coded(seen.run_id for seen in events)
     producer, producers = _coded(seen.producer for seen in events)
-    arrays = (
+    arrays: tuple[array[Any], ...] = (
         array("q", [seen.seq for seen in events]),
         array("q", [seen.time_ns for seen in events]),
         array("q", [seen.missed for seen in events]),
@@ -50,15 +54,33 @@ def columns_of(events: list[ObservedEvent]) -> tuple[Any, ...]:
         *(kind, run, producer),
         array("b", [seen.truncated for seen in events]),
         *(array("i", itertools.accumulate(map(len, texts), initial=0)) for texts in (deltas, data)),
-        array("i", token_offsets),
+        *(array("i", token_offsets), token_ids, logprobs),
     )
-    buffers = b"".join(deltas), b"".join(data), bytes(token_ids), bytes(logprobs)
-    return tuple(map(bytes, arrays)), kinds, runs, producers, *buffers
+    return (*map(bytes, arrays), b"".join(deltas), b"".join(data)), kinds, runs, producers
 
 
-def _coded(names: Iterable[str]) -> tuple[array[int], dict[str, int]]:
+def _coded(names: Iterable[str]) -> tuple[array[int], tuple[str, ...]]:
     table: dict[str, int] = {}
-    return array("i", [table.setdefault(name, len(table)) for name in names]), table
+    return array("i", [table.setdefault(name, len(table)) for name in names]), tuple(table)
+
+
+class _Array(Generic[Item]):
+    """A column that is made when it is first used, since most readers use few."""
+
+    def __init__(self, index: int, dtype: str) -> None:
+        self._index, self._dtype = index, dtype
+
+    def __set_name__(self, owner: type[Columns], name: str) -> None:
+        self._name = name
+
+    def __get__(self, columns: Columns | None, owner: object = None) -> NDArray[Item]:
+        if columns is None:
+            return self  # type: ignore[return-value]
+        # `recv_columns` has loaded numpy, unless these columns were unpickled.
+        numpy = sys.modules.get("numpy") or importlib.import_module("numpy")
+        made: NDArray[Item] = numpy.frombuffer(columns._buffers[self._index], self._dtype)
+        setattr(columns, self._name, made)
+        return made
 
 
 class Columns:
@@ -70,33 +92,31 @@ class Columns:
     `token_offsets[i]` to `token_offsets[i + 1]` in `token_ids` (-1 for none) and `logprobs` (NaN).
     """
 
-    def __init__(self, taken: tuple[Any, ...] | None) -> None:
-        import numpy as np
+    # In the order of py_columns.c.
+    seq: _Array[np.int64] = _Array(0, "int64")
+    time_ns: _Array[np.int64] = _Array(1, "int64")
+    missed: _Array[np.int64] = _Array(2, "int64")
+    turn: _Array[np.int32] = _Array(3, "int32")
+    kind: _Array[np.int32] = _Array(4, "int32")
+    run: _Array[np.int32] = _Array(5, "int32")
+    producer: _Array[np.int32] = _Array(6, "int32")
+    truncated: _Array[np.bool_] = _Array(7, "bool")
+    offsets: _Array[np.int32] = _Array(8, "int32")
+    _data_offsets: _Array[np.int32] = _Array(9, "int32")
+    token_offsets: _Array[np.int32] = _Array(10, "int32")
+    token_ids: _Array[np.int32] = _Array(11, "int32")
+    logprobs: _Array[np.float32] = _Array(12, "float32")
 
-        arrays, kinds, runs, producers, deltas, data, token_ids, logprobs = taken or _EMPTY
-        seq, time_ns, missed, turn, kind, run, producer, truncated, *all_offsets = arrays
-        offsets, data_offsets, token_offsets = all_offsets
-        self.seq: NDArray[np.int64] = np.frombuffer(seq, np.int64)
-        self.time_ns: NDArray[np.int64] = np.frombuffer(time_ns, np.int64)
-        self.missed: NDArray[np.int64] = np.frombuffer(missed, np.int64)
-        self.turn: NDArray[np.int32] = np.frombuffer(turn, np.int32)
-        self.kind: NDArray[np.int32] = np.frombuffer(kind, np.int32)
-        self.run: NDArray[np.int32] = np.frombuffer(run, np.int32)
-        self.producer: NDArray[np.int32] = np.frombuffer(producer, np.int32)
-        self.truncated: NDArray[np.bool_] = np.frombuffer(truncated, np.bool_)
-        self.offsets: NDArray[np.int32] = np.frombuffer(offsets, np.int32)
-        self.token_offsets: NDArray[np.int32] = np.frombuffer(token_offsets, np.int32)
-        self.token_ids: NDArray[np.int32] = np.frombuffer(token_ids, np.int32)
-        self.logprobs: NDArray[np.float32] = np.frombuffer(logprobs, np.float32)
-        self.deltas: bytes = deltas
-        self.kinds: tuple[str, ...] = tuple(KINDS[k].kind if k in KINDS else k for k in kinds)
-        self.runs: tuple[str, ...] = tuple(runs)
-        self.producers: tuple[str, ...] = tuple(producers)
-        self._data: bytes = data
-        self._data_offsets = np.frombuffer(data_offsets, np.int32)
+    def __init__(self, taken: tuple[Any, ...] | None) -> None:
+        self._buffers: tuple[bytes, ...]
+        self.runs: tuple[str, ...]
+        self.producers: tuple[str, ...]
+        self._buffers, kinds, self.runs, self.producers = taken or _EMPTY
+        self.kinds: tuple[str, ...] = tuple(map(_KIND_NAMES.get, kinds, kinds))
+        self.deltas, self._data = self._buffers[13:]
 
     def __len__(self) -> int:
-        return len(self.seq)
+        return len(self._buffers[0]) // 8
 
     def event(self, row: int) -> ObservedEvent:
         """Decode one row, for the few whose fields are wanted."""
