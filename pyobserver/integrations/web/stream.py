@@ -12,7 +12,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from pyobserver import HubClosed, ObservedEvent, RunEvicted, RunFeed, RunNotFound, attach
-from pyobserver.integrations.web import wire
+from pyobserver.integrations.web import formats, wire
 from pyobserver.integrations.web.backlog import Backlog
 from pyobserver.integrations.web.run_frames import RunFrames, parse_id
 
@@ -116,17 +116,40 @@ class EventStream:
         self.skipped += count
 
     async def response(
-        self, request: Request, *, run_id: str | None = None, kinds: Iterable[str] | None = None
+        self,
+        request: Request,
+        *,
+        run_id: str | None = None,
+        session_id: str | None = None,
+        kinds: Iterable[str] | None = None,
+        format: str | None = None,
     ) -> Response:
-        """Answer a request. A `run_id` or `kinds` given here is one that its query cannot widen."""
+        """Answer a request. What is given here, its query can neither replace nor widen.
+
+        `session_id` stands for that session's newest run. `format` is one of `pyobserver.encoders`.
+        """
         self._start()
         query = request.query_params
-        run_id = query.get("run", query.get("run_id")) if run_id is None else run_id
+        if run_id is None and session_id is None:
+            run_id, session_id = query.get("run", query.get("run_id")), query.get("session")
+        format = query.get("format") if format is None else format
         last_id = request.headers.get("last-event-id") or query.get("after") or None
         wanted = _kinds(query.getlist("kind") + query.getlist("kinds"), kinds)
         try:
             if (start := query.get("start", "oldest")) not in ("oldest", "now"):
                 raise ValueError("start must be oldest or now")
+            if format is not None:
+                return await formats.respond(
+                    self.feed,
+                    request,
+                    format,
+                    run_id=run_id,
+                    session_id=session_id,
+                    has_kinds=wanted is not None,
+                    paced=self._paced,
+                )
+            if run_id is None and session_id is not None:
+                run_id = await self.feed.newest_run(session_id)
             if run_id is None:
                 chunks = self._backlog.read(last_id, start == "now", wanted)
             else:
@@ -172,7 +195,7 @@ class EventStream:
             await send({"type": "lifespan.shutdown.complete"})
         elif scope["type"] != "http":
             await send({"type": "websocket.close"})
-        elif scope["method"] not in ("GET", "HEAD"):
+        elif scope["method"] not in ("GET", "HEAD") and not formats.is_clients_post(scope):
             await PlainTextResponse("use GET\n", 405, {"allow": "GET, HEAD"})(scope, receive, send)
         else:
             request = Request(scope, receive)

@@ -7,23 +7,18 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from urllib.parse import quote
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from pyobserver import ObservedEvent
+from pyobserver.encoders import SSE_HEADERS
 
 # A stalled client holds on to one chunk.
 CHUNK_BYTES = 256 << 10
 _HEARTBEAT_S = 15.0
-_HEADERS = {
-    "content-type": "text/event-stream; charset=utf-8",
-    "cache-control": "no-store",
-    # nginx would otherwise hold the tokens back until its buffer is full.
-    "x-accel-buffering": "no",
-}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -58,10 +53,12 @@ def add_missed(text: bytes, count: int) -> bytes:
 class EventResponse(Response):
     """Unlike Starlette's StreamingResponse, it notices a client that leaves a silent stream."""
 
-    def __init__(self, chunks: AsyncGenerator[bytes, None]) -> None:
+    def __init__(
+        self, chunks: AsyncGenerator[bytes, None], headers: Mapping[str, str] = SSE_HEADERS
+    ) -> None:
         self._chunks = chunks
         self.status_code, self.background = 200, None
-        self.init_headers(_HEADERS)
+        self.init_headers(headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(body: bytes) -> None:

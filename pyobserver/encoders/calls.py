@@ -1,0 +1,100 @@
+"""Which tool calls the client is shown as the server's, and which are left for it to run."""
+
+from __future__ import annotations
+
+import itertools
+
+from pyobserver.encoders.replies import truncated
+from pyobserver.encoders.writer import Call, Writer
+from pyobserver.events.contexts import ResponseContext
+from pyobserver.events.convert import to_json_value
+from pyobserver.events.values import ToolCall
+from pyobserver.runs import CallState
+
+
+class Calls:
+    """A call is held back while it is `requested`: until then nobody knows who will run it."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._held: dict[CallState, Call] = {}
+        self._open: dict[CallState, Call] = {}
+        self._client_ids: dict[str, str] = {}
+        self._numbers = itertools.count(1)
+
+    def add(self, state: CallState) -> None:
+        self._held[state] = Call(state)
+
+    def client_id(self, call_id: str) -> str:
+        return self._client_ids.get(call_id, call_id)
+
+    def respond(self, response: ResponseContext, is_whole: bool, is_truncated: bool) -> None:
+        """The fold keeps a failed reply's calls too, and joins a retry's equal ones to them."""
+        asked = [
+            (str(one.call_id), to_json_value(one.input))
+            for one in response.tool_calls
+            if isinstance(one, ToolCall)
+        ]
+        for state, call in self._held.items():
+            if state.turn == response.turn and (state.call_id, state.input) in asked:
+                call.is_void, call.is_truncated = not is_whole, is_truncated
+
+    def receive(self, state: CallState, is_truncated: bool) -> None:
+        if call := self._held.get(state):
+            call.is_void, call.is_truncated = False, is_truncated
+
+    def reset(self, turn: int) -> None:
+        for state, call in self._held.items():
+            call.is_void |= state.turn == turn
+
+    def update(self, state: CallState) -> None:
+        if state.outcome == "requested":
+            return
+        if call := self._held.pop(state, None):
+            self._open[state] = self._name(call)
+            if call.is_void:
+                self._void_twin(state)
+        # A gate's last decision comes before the result, which has the output.
+        if state.is_over or state.outcome in ("running", "waiting"):
+            self._tell(state, state.outcome)
+        elif state in self._open and self._open[state].told == "requested":
+            self._tell(state, "running")
+
+    def _void_twin(self, started: CallState) -> None:
+        """The fold gives a start to the oldest call of its id, though the retry's was meant."""
+        for state, call in self._held.items():
+            if (state.turn, state.call_id) == (started.turn, started.call_id) and not call.is_void:
+                call.is_void = True
+                return
+
+    def _tell(self, state: CallState, outcome: str) -> None:
+        if (call := self._open.get(state)) and call.told != outcome:
+            before, call.told = call.told, outcome
+            self._writer.show_call(call, before)
+            if outcome not in ("running", "waiting"):
+                del self._open[state]
+
+    def _name(self, call: Call) -> Call:
+        """Clients merge calls of one id, and some providers give none, or `call_0` each turn."""
+        given, used = call.state.call_id, self._writer.used_call_ids
+        call.id = given
+        while not call.id or call.id in used:
+            call.id = f"{given or 'call'}_{next(self._numbers)}"
+        used.add(call.id)
+        self._client_ids[given] = call.id
+        return call
+
+    def settle(self, is_paused: bool) -> list[Call]:
+        """End the calls that the client would wait for in vain. Returns those of a pause."""
+        for state in list(self._open):
+            outcome = state.outcome
+            if outcome == "running" or (outcome == "waiting" and not is_paused):
+                outcome = "unfinished"
+            self._tell(state, outcome)
+        return list(self._open.values())
+
+    def requested(self) -> list[Call]:
+        calls = [call for call in self._held.values() if not call.is_void]
+        if any(call.is_truncated for call in calls):
+            raise truncated("the input of a tool call")
+        return [self._name(call) for call in calls]

@@ -1,0 +1,168 @@
+"""Which of a run's text the client has, and what a retry does to it."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field
+
+from pyobserver.encoders.writer import Part, Writer, as_text
+from pyobserver.events.contexts import ResponseContext, TextDeltaContext
+from pyobserver.host.handles import CANCELLED
+
+_BROKEN_OFF = ("error", CANCELLED)
+
+
+class Incomplete(Exception):
+    """The client can no longer be given a whole answer."""
+
+    def __init__(self, code: str, error: str) -> None:
+        self.code, self.error = code, error
+
+
+def truncated(what: str) -> Incomplete:
+    return Incomplete("truncated", f"Truncated: {what} was too large for the hub, and was cut")
+
+
+@dataclass(eq=False, slots=True)
+class _Reply:
+    """One model call. `text` and `thinking` are those of its `parts` that are open."""
+
+    turn: int
+    parts: list[Part] = field(default_factory=list)
+    text: Part | None = None
+    thinking: Part | None = None
+    response: ResponseContext | None = None
+
+    def sent(self, is_thinking: bool) -> str:
+        return "".join(part.text for part in self.parts if part.is_thinking == is_thinking)
+
+
+class Replies:
+    """Turns may stream at once, and each has at most one reply under way."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._numbers = itertools.count()
+        self._by_turn: dict[int, list[_Reply]] = {}
+        self._under_way: dict[int, _Reply] = {}
+        self._broken: dict[_Reply, str] = {}
+
+    @property
+    def error(self) -> str | None:
+        """Why a reply broke off that no other has replaced."""
+        return next(reversed(self._broken.values()), None)
+
+    def add(
+        self, turn: int, piece: str, is_thinking: bool, tokens: TextDeltaContext | None = None
+    ) -> None:
+        reply = self._under_way.get(turn) or self._begin(turn)
+        self._write(reply, piece, is_thinking, tokens)
+
+    def _write(
+        self, reply: _Reply, piece: str, is_thinking: bool, tokens: TextDeltaContext | None
+    ) -> None:
+        # Text ends a stretch of reasoning, but stays one part however often reasoning comes.
+        if reply.thinking and not is_thinking:
+            self._writer.close_part(reply.thinking)
+            reply.thinking = None
+        part = (reply.thinking if is_thinking else reply.text) or self._open(reply, is_thinking)
+        part.pieces.append(piece)
+        self._writer.write(part, piece, tokens)
+
+    def _begin(self, turn: int) -> _Reply:
+        # A loop may try again without an `attempt.reset`, in this turn or in another.
+        self._take_back(list(self._broken))
+        self._under_way[turn] = reply = self._new(turn)
+        return reply
+
+    def _new(self, turn: int) -> _Reply:
+        self._by_turn.setdefault(turn, []).append(reply := _Reply(turn))
+        return reply
+
+    def _open(self, reply: _Reply, is_thinking: bool) -> Part:
+        reply.parts.append(part := Part(next(self._numbers), reply.turn, is_thinking))
+        if is_thinking:
+            reply.thinking = part
+        else:
+            reply.text = part
+        self._writer.open_part(part)
+        return part
+
+    def _close(self, reply: _Reply) -> None:
+        for part in filter(None, (reply.thinking, reply.text)):
+            self._writer.close_part(part)
+        reply.thinking = reply.text = None
+
+    def _unanswered(self, turn: int) -> _Reply | None:
+        replies = self._by_turn.get(turn)
+        return replies[-1] if replies and replies[-1].response is None else None
+
+    def break_off(self, turn: int, error: str) -> _Reply:
+        reply = self._unanswered(turn) or self._new(turn)
+        self._under_way.pop(turn, None)
+        self._broken.setdefault(reply, error)
+        return reply
+
+    def respond(self, response: ResponseContext, is_truncated: bool) -> bool:
+        """Send what the deltas left out. Returns whether the reply is whole."""
+        turn, text = response.turn, as_text(response.text or "")
+        reply = self._unanswered(turn)
+        is_broken = reply in self._broken
+        sent = reply.sent(False) if reply else ""
+        is_remnant = (
+            is_broken and text == sent and not (response.stop_reason or response.tool_calls)
+        )
+        if is_remnant or response.stop_reason in _BROKEN_OFF:
+            self.break_off(turn, "StreamError: the reply broke off").response = response
+            return False
+        if reply is None or (is_broken and not text.startswith(sent)):
+            reply = self._begin(turn)
+        # A call without streaming may complete what a broken stream began.
+        self._broken.pop(reply, None)
+        self._take_back(list(self._broken))
+        if not is_truncated:
+            self._send_rest(reply, response)
+        elif text and not reply.sent(False):
+            raise truncated("the reply")
+        reply.response = response
+        self._under_way.pop(turn, None)
+        self._close(reply)
+        return True
+
+    def _send_rest(self, reply: _Reply, response: ResponseContext) -> None:
+        for is_thinking, given in ((True, response.thinking), (False, response.text)):
+            whole, sent = as_text(given or ""), reply.sent(is_thinking)
+            if whole != sent and whole.startswith(sent):
+                self._write(reply, whole[len(sent) :], is_thinking, None)
+
+    def end_turn(self, turn: int, error: str | None) -> None:
+        if reply := self._under_way.get(turn):
+            if error is None:
+                self._close(reply)
+            else:
+                self.break_off(turn, error)
+
+    def reset(self, turn: int) -> None:
+        self._under_way.pop(turn, None)
+        self._take_back(self._by_turn.pop(turn, []))
+
+    def _take_back(self, replies: list[_Reply]) -> None:
+        parts = [part for reply in replies for part in reply.parts]
+        errors = [self._broken.pop(reply) for reply in replies if reply in self._broken]
+        if parts and not self._writer.take_back(parts):
+            error = "Retried: the model call was tried again, and the text that was sent is void"
+            raise Incomplete("retried", f"{error} ({errors[-1]})" if errors else error)
+        for reply in replies:
+            reply.parts, reply.text, reply.thinking = [], None, None
+            if self._unanswered(reply.turn) is reply:
+                self._by_turn[reply.turn].pop()
+
+    def close_all(self) -> None:
+        for reply in self._under_way.values():
+            self._close(reply)
+
+    def send_broken(self) -> None:
+        """Send what came of broken replies without deltas, now that no retry can void it."""
+        for reply in self._broken:
+            if reply.response is not None:
+                self._send_rest(reply, reply.response)
