@@ -25,7 +25,8 @@ ffi.cdef(Path("core/declarations.h").read_text(encoding="utf-8"))
 ffi.set_source(
     "pyobserver._core",
     PREAMBLE,
-    sources=sorted(map(str, SOURCES.rglob("*.c"))),
+    # The client is for programs without Python.
+    sources=sorted(str(path) for path in SOURCES.rglob("*.c") if path.parent.name != "client"),
     depends=sorted(map(str, SOURCES.rglob("*.h"))),
     include_dirs=[str(SOURCES / "include")],
     define_macros=[("_CFFI_NO_LIMITED_API", None)],

@@ -57,6 +57,7 @@ _NAMES_BY_MODULE = {
     "host.handles": ["Call", "Run", "Turn", "current_run"],
     "host.host": ["ObserverHost"],
     "host.observers": ["EventObserver", "LoopObserver"],
+    "hub.c_sources": ["get_include"],
     "hub.discovery": ["HubInfo", "ProducerInfo", "aattach", "attach", "list_hubs"],
     "feed.run_feed": ["RunEvicted", "RunFeed", "RunNotFound"],
     "hub.hub": ["EventHub"],

@@ -61,6 +61,7 @@ from pyobserver.host.handles import current_run as current_run
 from pyobserver.host.host import ObserverHost as ObserverHost
 from pyobserver.host.observers import EventObserver as EventObserver
 from pyobserver.host.observers import LoopObserver as LoopObserver
+from pyobserver.hub.c_sources import get_include as get_include
 from pyobserver.hub.discovery import HubInfo as HubInfo
 from pyobserver.hub.discovery import ProducerInfo as ProducerInfo
 from pyobserver.hub.discovery import aattach as aattach

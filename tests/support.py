@@ -1,16 +1,21 @@
 """Helpers that tests of every area share."""
 
+import atexit
+import functools
 import importlib
 import os
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
 
 import pytest
 
+RELEASE = "da1a628"
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
 
@@ -68,3 +73,24 @@ def wait_until(condition, timeout=20.0):
         assert time.monotonic() < deadline, f"still false after {timeout} s"
         time.sleep(0.005)
     return value
+
+
+def released():
+    """The options for a subprocess that is to import the last release, which is built once."""
+    folder = _build_release().name
+    return {"cwd": folder, "env": os.environ | {"PYTHONPATH": folder}}
+
+
+@functools.cache
+def _build_release():
+    folder = tempfile.TemporaryDirectory(prefix="pyobserver-release-")
+    atexit.register(folder.cleanup)
+    archive = Path(folder.name, "release.tar")
+    command = ["git", "archive", "-o", archive, RELEASE]
+    if not shutil.which("git") or subprocess.run(command, cwd=ROOT, capture_output=True).returncode:
+        unavailable(f"needs git, and the commit {RELEASE} in the repository's history")
+    shutil.unpack_archive(archive, folder.name)
+    environment = os.environ | {"PYTHONPATH": folder.name, "CFLAGS": "-O0 -g0"}
+    build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
+    subprocess.run(build, cwd=folder.name, env=environment, check=True)
+    return folder

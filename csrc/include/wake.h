@@ -11,6 +11,9 @@
 
 #include "platform.h"
 
+/* A reader naps for this long before it sleeps: ending a nap costs a writer no system call. */
+#define WAKE_NAP_NS 50000
+
 /* Announce a sleep. Look for news once more, then pass the result to `wake_wait`. */
 static inline uint32_t wake_arm(_Atomic uint32_t *word) {
     return atomic_fetch_or(word, 1) | 1;

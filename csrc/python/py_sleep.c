@@ -7,18 +7,16 @@
 #include "py_files.h"
 #include "wake.h"
 
-/* Waking a sleeper costs the producer a system call, and a napper costs it nothing. So a reader
- * naps first, unless its last wait was so long that naps would only have cost it CPU. */
-#define NAPS 2
-#define NAP_NS 50000
+/* After a longer wait than this, the next has no naps: they would only cost the reader CPU. */
 #define SHORT_WAIT_NS 300000
+#define NAPS 2
 
 /* A producer's death wakes nobody. */
 #define LONGEST_SLEEP_S 0.25
 
 static void nap(void) {
     Py_BEGIN_ALLOW_THREADS;
-    nanosleep(&(struct timespec){0, NAP_NS}, NULL);
+    nanosleep(&(struct timespec){0, WAKE_NAP_NS}, NULL);
     Py_END_ALLOW_THREADS;
 }
 

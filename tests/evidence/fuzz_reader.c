@@ -1,7 +1,7 @@
 /* libFuzzer's input damages a good ring, which is then read as a subscription reads it. */
 #include <stdlib.h>
 
-#include "record.h"
+#include "tokens.h"
 #include "utf8.h"
 
 #define CAPACITY 16
@@ -40,6 +40,11 @@ static void parse_all(struct ring_batch *batch) {
         struct text texts[] = {record.run_id, record.producer, record.kind, record.payload};
         for (size_t i = 0; i < sizeof texts / sizeof *texts; i++)
             check_within(texts[i], words, length);
+        struct tokens tokens;
+        if (!tokens_take(record.flags, &record.payload, &tokens))
+            continue;
+        check_within((struct text){(const char *)tokens.words, tokens.count * 8}, words, length);
+        check_within(record.payload, words, length);
         utf8_mend((unsigned char *)record.payload.bytes, record.payload.length);
     }
 }

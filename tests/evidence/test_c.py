@@ -62,7 +62,8 @@ def test_a_reader_survives_the_fuzzer(tmp_path, source, length):
 
 
 def test_the_c_sources_are_formatted():
-    sources = [*CSRC.rglob("*.[ch]"), *ROOT.glob("tests/*/*.c"), *ROOT.glob("bench/*.c")]
+    sources = [*CSRC.rglob("*.[ch]"), *ROOT.glob("tests/*/*.c")]
+    sources += [*ROOT.glob("bench/*.c"), *ROOT.glob("examples/*.c")]
     assert run(program("clang-format"), "--dry-run", "--Werror", *sources).stderr == ""
 
 

@@ -4,7 +4,6 @@ import itertools
 import os
 import shutil
 import subprocess
-import sys
 import textwrap
 
 import pytest
@@ -13,7 +12,7 @@ from pyobserver import list_hubs, read_events
 from tests.evidence.toolchain import STRICT, program, run
 from tests.hub.helpers import drain, numbers
 from tests.journal.helpers import deaths, read_all, snapshot
-from tests.support import ROOT, cli_command, python_command, unavailable
+from tests.support import ROOT, cli_command, python_command, released
 
 RING = 256
 # `disk` sets the variables of faulty_disk.c. A wait that must not happen is one of an hour.
@@ -467,17 +466,7 @@ def test_unsaved_rings_give_way_oldest_first_and_only_for_room(on_faulty_disk, f
     assert (states(), caplog.text) == ([], "")
 
 
-RELEASE = "da1a628"
-
-
-def test_the_released_sweeper_leaves_a_ring_with_a_journal_alone(dead_ring, folder, tmp_path):
-    archive, old = tmp_path / "old.tar", tmp_path / "old"
-    command = [program("git"), "archive", "-o", archive, RELEASE]
-    if subprocess.run(command, cwd=ROOT, capture_output=True).returncode:
-        unavailable(f"needs the commit {RELEASE} in the repository's history")
-    shutil.unpack_archive(archive, old)
-    environment = os.environ | {"PYTHONPATH": str(old), "CFLAGS": "-O0 -g0"}
-    run(sys.executable, "setup.py", "build_ext", "--inplace", cwd=old, env=environment)
+def test_the_released_sweeper_leaves_a_ring_with_a_journal_alone(dead_ring, folder):
     sweep = """
         import pyobserver
         assert not hasattr(pyobserver, "Journal")
@@ -485,6 +474,6 @@ def test_the_released_sweeper_leaves_a_ring_with_a_journal_alone(dead_ring, fold
         pyobserver.EventHub(name="chat").close()
     """
     before = dead_ring.read_bytes()
-    run(*python_command(sweep), cwd=old, env=environment)
+    run(*python_command(sweep), **released())
     assert dead_ring.read_bytes() == before
     check_whole(folder, 300, died=True)

@@ -1,6 +1,7 @@
 """What every EventReader does, whatever its source."""
 
 import asyncio
+import math
 import threading
 import time
 from datetime import datetime, timezone
@@ -113,6 +114,22 @@ def test_columns_hold_the_same_arrays(source):
     assert [columns.producers[code] for code in columns.producer] == [PRODUCER] * 3
     assert (columns.turn.tolist(), columns.truncated.any()) == ([-1, 0, 0], False)
     assert (columns.deltas, columns.offsets.tolist()) == ("é2é6".encode(), [0, 0, 3, 6])
+
+
+def test_tokens_come_through_typed_and_as_columns(source):
+    logprobs = [(), (-0.5, -2.0), (-math.inf, math.nan), (-0.25,), ()]
+    ids = [(1,), (2, 3), (4, 5), (), ()]
+    stored = [
+        event(seq).__replace__(event=po.TextDeltaContext(0, "", token_ids=its, logprobs=theirs))
+        for seq, (its, theirs) in enumerate(zip(ids, logprobs, strict=True), 1)
+    ]
+    source.store(stored)
+    assert take(source.open(), 5) == stored
+    reader, rows, found = source.open(), [], []
+    while len(rows) < 5:
+        rows += rows_of(columns := reader.recv_columns(timeout=PATIENCE_S))
+        found += columns.token_ids.tolist()
+    assert (rows, found) == (stored, [1, 2, 3, 4, 5, -1])
 
 
 def test_a_quiet_source_times_out_and_can_be_read_afterwards(source):

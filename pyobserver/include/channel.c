@@ -1,0 +1,1 @@
+../../csrc/lib/channel.c

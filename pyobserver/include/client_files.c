@@ -1,0 +1,1 @@
+../../csrc/lib/client/client_files.c

@@ -1,0 +1,1 @@
+../../csrc/lib/platform_linux.c

@@ -1,0 +1,1 @@
+../../csrc/lib/platform_posix.c

@@ -1,0 +1,1 @@
+../../csrc/include/pyobserver.h

@@ -1,0 +1,1 @@
+../../csrc/lib/record.c

@@ -1,0 +1,1 @@
+../../csrc/include/ring.h
