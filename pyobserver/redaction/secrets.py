@@ -72,6 +72,10 @@ def redact_secrets(row: _Row) -> _Row:
         name: value if name in _ENVELOPE else _clean(value, _is_secret_name(str(name)))
         for name, value in row.items()
     }
+    data = row.get("data")
+    # A delta's ids spell out its text, and so the secret in it.
+    if row.get("kind") == "text.delta" and isinstance(data, dict) and data != cleaned["data"]:
+        cleaned["data"].pop("token_ids", None)
     return cast(_Row, cleaned)
 
 

@@ -241,3 +241,13 @@ def test_tokens_leak_nothing(open_hub):
 
     with hub.subscribe() as typed, hub.subscribe() as by_columns:
         assert -blocks_after(3000) + blocks_after(3000) < 1000
+
+
+def test_redacting_a_delta_takes_its_ids_too(host, tmp_path):
+    with po.EventLedgerObserver(tmp_path, redact=po.redact_secrets) as ledger:
+        host.register(ledger)
+        turn = host.run().turn()
+        turn.token("harmless", 1, -1)
+        turn.token("sk-" + "a1B2" * 12, 2, -1)
+    found = [(one.delta, one.token_ids) for one in deltas_of(po.read_ledger(tmp_path))]
+    assert found == [("harmless", (1,)), ("[redacted]", ())]

@@ -1,4 +1,5 @@
 # ruff: noqa: E402
+import subprocess
 import zlib
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from pyobserver import (
     ToolPreContext,
 )
 from tests.integrations.bridges.helpers import deltas, lost, numbers
-from tests.support import require
+from tests.support import python_command, released, require
 
 require("nats")
 
@@ -45,6 +46,20 @@ def test_deltas_cross_exactly(rows, producer):
     back = [seen for body, _ in wire.encode(producer, events) for seen in wire.decode(body)]
     assert back == events
     assert [seen.time_ns for seen in back] == [seen.time_ns for seen in events]
+
+
+def test_the_release_reads_the_text_of_a_batch_with_tokens():
+    events = [
+        ObservedEvent(TextDeltaContext(0, text, token_ids=[seq], logprobs=[logprob]), "p", seq, 0)
+        for seq, (text, logprob) in enumerate([("a", -1), ("b", float("-inf"))], 1)
+    ]
+    [(body, _)] = wire.encode("p", events)
+    assert wire.decode(body) == events
+    script = f"""
+        from pyobserver.integrations.nats import wire
+        print(*(seen.event.delta for seen in wire.decode({body!r})))
+    """
+    assert subprocess.check_output(python_command(script), **released()) == b"a b\n"
 
 
 def test_large_integers_and_lone_surrogates_cross_exactly():
