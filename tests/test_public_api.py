@@ -58,7 +58,8 @@ def describe_members(cls, inherited):
         elif name[0] != "_":
             member = getattr(cls, name)
             prefix = "async " if inspect.iscoroutinefunction(member) else ""
-            yield f"    {prefix}{name}{signature(member) if inspect.isroutine(member) else ''}"
+            is_method = inspect.isroutine(member) and callable(member)
+            yield f"    {prefix}{name}{signature(member) if is_method else ''}"
 
 
 def describe(module):
