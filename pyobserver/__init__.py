@@ -74,6 +74,7 @@ _NAMES_BY_MODULE = {
     "hub.subscriber.process": ["SubscriberProcess"],
     "hub.subscription": ["Subscription"],
     "ledger.reading.reader": ["LedgerError", "LedgerReader", "read_ledger"],
+    "redaction.redactor": ["Redactor"],
     "redaction.secrets": ["redact_secrets"],
     "ledger.schema": ["row_schema"],
     "ledger.trajectories.observer": ["TrajectoryObserver"],

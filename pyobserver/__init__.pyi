@@ -83,6 +83,7 @@ from pyobserver.ledger.reading.reader import read_ledger as read_ledger
 from pyobserver.ledger.schema import row_schema as row_schema
 from pyobserver.ledger.trajectories.observer import TrajectoryObserver as TrajectoryObserver
 from pyobserver.ledger.writing.writer import EventLedgerObserver as EventLedgerObserver
+from pyobserver.redaction.redactor import Redactor as Redactor
 from pyobserver.redaction.secrets import redact_secrets as redact_secrets
 from pyobserver.sources import read_events as read_events
 

@@ -1,30 +1,19 @@
-"""Knows a credential by the name that it goes under in a request."""
+"""Masks the credentials among the settings and tools of a model call."""
 
 from __future__ import annotations
 
-import functools
 import re
 from typing import Any
 
-from pyobserver.redaction.secrets import REDACTED, clean_text
+from pyobserver.redaction.cleaning import REDACTED
+from pyobserver.redaction.names import is_secret as is_secret
+from pyobserver.redaction.secrets import clean_text
 
-_SECRET_NAME = re.compile(
-    r"(key|token|secret|password|passwd|pwd|signature|credentials?|cookie2?|jwt|assertion"
-    r"|auth|authorization|authentication|bearer|session(id)?)(-|$)|^(sig|code|pass)$"
-)
-_PAGING_NAME = re.compile(r"(page|next|continuation|idempotency)-?(token|key)$")
 # Under these, a credential can have any name.
 _HOLDS_SECRETS = re.compile(r"(headers?|cookies|secrets|keys|[_a-z]query|\benv)$", re.IGNORECASE)
 # The address of a hosted MCP server often has its key in the path, under no name at all.
 _URL = re.compile(r"(?P<scheme>\w+://)(?:[^/?#\s]*@)?(?P<host>[^/?#\s]*)")
 _PUBLIC_NAMES = frozenset({"prompt_cache_key", "description"})
-
-
-@functools.lru_cache(maxsize=1024)
-def is_secret(name: str) -> bool:
-    """Whether a header, a query parameter or an argument of this name holds a credential."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[_.\s]", "-", name).lower()
-    return bool(_SECRET_NAME.search(words)) and not _PAGING_NAME.search(words)
 
 
 def without_credentials(value: Any) -> Any:

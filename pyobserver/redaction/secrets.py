@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import re
-from typing import Any, TypeVar, cast
+from typing import TypeVar
 
-REDACTED = "[redacted]"
+from pyobserver.redaction.cleaning import REDACTED, Cleaner
+from pyobserver.redaction.names import ENDINGS, WORDS
 
 _Row = TypeVar("_Row")
 
-_ENVELOPE = frozenset({"v", "seq", "ts", "producer", "run_id", "kind"})
 _NAME = (
-    r"(?:api[-_ ]?key|(?:access|private|secret|account|subscription)[-_]?key|secret"
-    r"|(?<!page)(?<!page_)(?<!next_)token|passw(?:or)?d|passphrase)"
+    rf"(?:(?<!page)(?<!page_)(?<!next_)(?:{'|'.join(ENDINGS).replace(' ', '[-_ ]?')})"
+    rf"|(?<![a-z])(?:{'|'.join(WORDS)}))"
 )
-_LONGEST_NAME = len("subscription_key")
-_SECRET_NAME = re.compile(rf"(?:{_NAME}|authorization|cookie)\Z", re.IGNORECASE)
 
 # Not within a word, unless the letter before belongs to an escape, as in JSON held in a string.
 _START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
@@ -36,7 +33,6 @@ _KEY = re.compile(
 )
 _OPTION = rf"(?<![\w-])--?(?:[a-z]{{1,20}}-){{0,3}}{_NAME}"
 _USER_OPTION = r"(?<![\w-])(?:-u|--(?:proxy-)?user)"
-_ANY_OPTION = re.compile(f"(?P<secret>{_OPTION})|{_USER_OPTION}", re.ASCII | re.IGNORECASE)
 # What stands before a secret that has no form of its own. The first group stays.
 _LABELLED = [
     re.compile(pattern, re.ASCII | re.IGNORECASE)
@@ -66,50 +62,7 @@ def redact_secrets(row: _Row) -> _Row:
     It knows a secret by its form, such as `sk-...`, or by its label, such as `api_key`. It sees one
     row at a time, so it cannot catch a secret that is split over deltas: use `deltas=False`.
     """
-    if not isinstance(row, dict):
-        raise TypeError(f"redact_secrets takes a row, which is a dict, not {type(row).__name__}")
-    cleaned = {
-        name: value if name in _ENVELOPE else _clean(value, _is_secret_name(str(name)))
-        for name, value in row.items()
-    }
-    data = row.get("data")
-    # A delta's ids spell out its text, and so the secret in it.
-    if row.get("kind") == "text.delta" and isinstance(data, dict) and data != cleaned["data"]:
-        cleaned["data"].pop("token_ids", None)
-    return cast(_Row, cleaned)
-
-
-def _clean(value: Any, is_secret: bool = False) -> Any:
-    if isinstance(value, str):
-        return REDACTED if is_secret and value else clean_text(value)
-    if isinstance(value, list | tuple):
-        # A header is often a pair of name and value.
-        if len(value) == 2 and isinstance(value[0], str) and _is_secret_name(value[0]):
-            return [_clean(value[0], is_secret), _clean(value[1], True)]
-        pairs = itertools.pairwise([None, *value])
-        return [_clean(_as_argument(before, item), is_secret) for before, item in pairs]
-    if not isinstance(value, dict):
-        return REDACTED if is_secret and type(value) is int else value
-    cleaned: dict[Any, Any] = {}
-    for key, item in value.items():
-        name = _clean(key)
-        if name != key and (name in cleaned or name in value):
-            name = f"{name} {len(cleaned)}"
-        cleaned[name] = _clean(item, is_secret or (isinstance(key, str) and _is_secret_name(key)))
-    return cleaned
-
-
-def _as_argument(before: Any, item: Any) -> Any:
-    """A command is often a list, in which an option labels the next item."""
-    if not (isinstance(before, str) and isinstance(item, str)) or item.startswith("-"):
-        return item
-    if (option := _ANY_OPTION.fullmatch(before)) is None:
-        return item
-    return REDACTED if option["secret"] else clean_text(f"-u {item}").removeprefix("-u ")
-
-
-def _is_secret_name(name: str) -> bool:
-    return _SECRET_NAME.search(name, max(len(name) - _LONGEST_NAME, 0)) is not None
+    return Cleaner(clean_text, (), True).row(row)
 
 
 def clean_text(text: str) -> str:
