@@ -7,7 +7,11 @@ PINS ?= --constraint constraints.txt
 PIP := $(RUN) -m pip install --quiet --disable-pip-version-check $(PINS)
 EXTRAS := openai,anthropic,google-genai,litellm,langchain,openai-agents,pydantic-ai,cost,top,serve,otel,nats
 CORE_TESTS := tests/events tests/host tests/hub tests/journal tests/ledger tests/feed tests/tools \
+	tests/encoders/test_functions.py \
 	tests/test_layers.py tests/test_public_api.py::test_the_api_is_as_pinned
+# The encoders' real clients. Without npm, their tests skip.
+CLIENTS := tests/encoders/clients
+NODE_MODULES := $(if $(shell command -v npm),$(CLIENTS)/node_modules/.installed)
 
 .PHONY: demo test test-core lint bench soak fuzz clean
 .NOTPARALLEL:
@@ -15,7 +19,7 @@ CORE_TESTS := tests/events tests/host tests/hub tests/journal tests/ledger tests
 demo: $(VENV)/.built
 	$(VENV)/bin/pyobserver demo
 
-test: $(VENV)/.built $(VENV)/.extras
+test: $(VENV)/.built $(VENV)/.extras $(NODE_MODULES)
 	$(RUN) -m pytest $(ARGS)
 
 test-core: $(VENV)/.built $(VENV)/.group-core-test
@@ -40,7 +44,7 @@ fuzz: $(VENV)/.built $(VENV)/.group-core-test
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(RUN) -m pytest -s tests/evidence/test_c.py -k fuzzer
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info pyobserver/*.so
+	rm -rf $(VENV) build dist *.egg-info pyobserver/*.so $(CLIENTS)/node_modules
 
 # Dependency groups need pip 25.1.
 $(VENV)/.created:
@@ -58,4 +62,8 @@ $(VENV)/.extras: $(VENV)/.created pyproject.toml constraints.txt
 
 $(VENV)/.group-%: $(VENV)/.created pyproject.toml constraints.txt
 	$(PIP) --group $*
+	touch $@
+
+$(CLIENTS)/node_modules/.installed: $(CLIENTS)/package.json $(CLIENTS)/package-lock.json
+	cd $(CLIENTS) && npm ci --ignore-scripts --no-audit --no-fund
 	touch $@

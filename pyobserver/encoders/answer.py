@@ -29,6 +29,7 @@ _LIMITS = dict.fromkeys(
     ),
     "content_filter",
 )
+_TURN_ENDED = "StreamError: the turn ended before its reply did"
 
 
 class Answer:
@@ -62,6 +63,8 @@ class Answer:
             if isinstance(state, CallState):
                 if kind is contexts.ToolCallReceivedContext:
                     self.calls.receive(state, seen.truncated)
+                elif kind is contexts.ToolPreContext:
+                    self._replies.round_off(state.turn)
                 self.calls.update(state)
             else:
                 self.writer.model = (state and state.model) or self.writer.model
@@ -77,6 +80,8 @@ class Answer:
                 is_whole = self._replies.respond(event, is_truncated)
                 self.calls.respond(event, is_whole, is_truncated)
                 self._limit = event.turn, _limit_of(event.stop_reason)
+            case contexts.StreamContext():
+                self._replies.round_off(event.turn)
             case contexts.StreamFailureContext():
                 self._replies.break_off(event.turn, as_text(event.error))
             case contexts.AttemptResetContext():
@@ -84,8 +89,10 @@ class Answer:
                 self.calls.reset(event.turn)
                 self._limit = event.turn, None
             case contexts.TurnEndContext():
-                error = as_text(event.error or "StreamError: the turn ended before its reply did")
-                self._replies.end_turn(event.turn, None if event.success else error)
+                if event.success:
+                    self._replies.round_off(event.turn)
+                else:
+                    self._replies.fail_turn(event.turn, as_text(event.error or _TURN_ENDED))
                 if (limit := _limit_of(event.stop_reason)) or event.turn > self._limit[0]:
                     self._limit = event.turn, limit
             case contexts.UserEventContext():
@@ -120,9 +127,11 @@ class Answer:
             if run.outcome == "success":
                 self._finish()
             elif run.outcome != "running":
-                unsaid = "The run was cancelled" if run.outcome == "cancelled" else "The run failed"
+                unsaid = self._replies.error or "The run failed"
+                if run.outcome == "cancelled":
+                    unsaid = "The run was cancelled"
                 self._replies.send_broken()
-                raise Incomplete(run.outcome, as_text(run.error or self._replies.error or unsaid))
+                raise Incomplete(run.outcome, as_text(run.error or unsaid))
         except Incomplete as why:
             self.fail(why.code, why.error)
 

@@ -135,12 +135,15 @@ class Replies:
             if whole != sent and whole.startswith(sent):
                 self._write(reply, whole[len(sent) :], is_thinking, None)
 
-    def end_turn(self, turn: int, error: str | None) -> None:
-        if reply := self._under_way.get(turn):
-            if error is None:
-                self._close(reply)
-            else:
-                self.break_off(turn, error)
+    def round_off(self, turn: int | None) -> None:
+        """The text so far is whole. Any more of it comes as a new part."""
+        if turn in self._under_way:
+            self._close(self._under_way[turn])
+
+    def fail_turn(self, turn: int, error: str) -> None:
+        """This breaks a reply only in mid-stream: a turn also fails when its tool raises."""
+        if (reply := self._under_way.get(turn)) and (reply.text or reply.thinking):
+            self.break_off(turn, error)
 
     def reset(self, turn: int) -> None:
         self._under_way.pop(turn, None)
