@@ -7,7 +7,7 @@ PINS ?= --constraint constraints.txt
 PIP := $(RUN) -m pip install --quiet --disable-pip-version-check $(PINS)
 EXTRAS := openai,anthropic,google-genai,litellm,langchain,openai-agents,pydantic-ai,cost,top,serve,otel,nats
 CORE_TESTS := tests/events tests/host tests/hub tests/journal tests/ledger tests/feed tests/tools \
-	tests/encoders/test_functions.py \
+	$(wildcard tests/control) tests/encoders/test_functions.py \
 	tests/test_layers.py tests/test_public_api.py::test_the_api_is_as_pinned
 # The encoders' real clients. Without npm, their tests skip.
 CLIENTS := tests/encoders/clients

@@ -121,8 +121,7 @@ def test_a_run_streams_live_with_its_calls(client, app, turn):
 
 def test_a_cancel_says_who_and_why(client, app, turn):
     def cancel():
-        with turn.run as run:
-            run.cancel_token.cancel(by="ada", reason="the user left")
+        turn.run.end(error="Cancelled: by ada: the user left", stop_reason="cancelled")
 
     shown = client.ask(app.url + client.path, at="Hel", then=cancel)
     assert (shown.text, shown.finish_reason) == ("Hel", None)
