@@ -80,11 +80,20 @@ static void end_with_turn(Span *span, struct outcome outcome, PyObject **to_rais
     Py_DECREF(text);
 }
 
+/* The `stop_reason` of a call with an error. One that gave way to its run's end did not fail. */
+static PyObject *why_failed(Call *self, PyObject *error) {
+    if (self->why_cut_short)
+        return self->why_cut_short;
+    bool has_turn =
+        self->turn && PyObject_TypeCheck(self->turn, turn_type) && ((Span *)self->turn)->kind;
+    bool gave_way = has_turn && cause_of_span((Span *)self->turn) && tells_of_cancellation(error);
+    return gave_way ? reason_unfinished : Py_None;
+}
+
 static PyObject *emit_call_end(Span *span, struct outcome outcome) {
     Call *self = (Call *)span;
     if (outcome.error != Py_None)
-        return emit_result(self, outcome.error, Py_True,
-                           self->why_cut_short ? self->why_cut_short : Py_None);
+        return emit_result(self, outcome.error, Py_True, why_failed(self, outcome.error));
     if (is_reason(outcome.stop_reason, reason_cancelled))
         return emit_result(self, cancelled_output, Py_True, reason_unfinished);
     return emit_result(self, Py_None, Py_False, Py_None);

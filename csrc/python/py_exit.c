@@ -146,6 +146,13 @@ static void exit_dealloc(Exit *self) {
     Py_DECREF(exit_type);
 }
 
+/* Python code can get from a frame to its generator or coroutine only from 3.14 on. */
+static PyObject *generator_of(PyObject *Py_UNUSED(module), PyObject *frame) {
+    PyObject *generator =
+        PyFrame_Check(frame) ? PyFrame_GetGenerator((PyFrameObject *)frame) : NULL;
+    return generator ? generator : Py_NewRef(Py_None);
+}
+
 int add_exit(PyObject *module) {
     static PyMemberDef members[] = {
         {"__vectorcalloffset__", T_PYSSIZET, offsetof(Exit, call), READONLY, NULL},
@@ -163,5 +170,6 @@ int add_exit(PyObject *module) {
                                    Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_DISALLOW_INSTANTIATION |
                                    Py_TPFLAGS_IMMUTABLETYPE,
                                slots};
-    return (exit_type = add_type(module, &spec)) ? 0 : -1;
+    static PyMethodDef functions[] = {{"generator_of", generator_of, METH_O, NULL}, {0}};
+    return (exit_type = add_type(module, &spec)) ? PyModule_AddFunctions(module, functions) : -1;
 }

@@ -73,9 +73,32 @@ int inherit_token(Run *self, PyObject *host, PyObject *parent) {
     return is_token && !self->token ? -1 : 0;
 }
 
+static bool starts_with(PyObject *text, const char *prefix) {
+    Py_ssize_t length = (Py_ssize_t)strlen(prefix), same = 0;
+    while (same < Py_MIN(length, PyUnicode_GET_LENGTH(text)) &&
+           PyUnicode_READ_CHAR(text, same) == (Py_UCS4)prefix[same])
+        same++;
+    return same == length;
+}
+
+bool tells_of_cancellation(PyObject *error) {
+    return PyUnicode_Check(error) &&
+           (starts_with(error, "Cancelled:") || starts_with(error, "ToolCancelled:"));
+}
+
+PyObject *describe_cancelled(PyObject *cause, PyObject *error) {
+    PyObject *wording = PyTuple_GET_ITEM(cause, CAUSE_WORDING);
+    /* Another error is kept, since it may be a fault in the code that cleans up. */
+    bool is_another =
+        PyUnicode_Check(error) && PyUnicode_GET_LENGTH(error) && !tells_of_cancellation(error);
+    if (is_another)
+        return PyUnicode_FromFormat("Cancelled: the run was cancelled%U (%U)", wording, error);
+    return PyUnicode_FromFormat("Cancelled: the run was cancelled%U", wording);
+}
+
 PyObject *dispatcher_claim_run(Dispatcher *host, PyObject *args) {
     PyObject *id, *cause;
-    if (!PyArg_ParseTuple(args, "UO", &id, &cause))
+    if (!PyArg_ParseTuple(args, "UO&", &id, as_cause, &cause))
         return NULL;
     Run *run = find_run((PyObject *)host, id);
     if (!run)

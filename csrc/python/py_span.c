@@ -116,9 +116,7 @@ static PyObject *list_children(Span *self, PyObject **to_raise) {
     return children;
 }
 
-static void end_as(Span *self, struct outcome outcome, PyObject **to_raise) {
-    if (!span_claim_end(self))
-        return;
+static void end_claimed(Span *self, struct outcome outcome, PyObject **to_raise) {
     PyObject *children = list_children(self, to_raise);
     for (Py_ssize_t i = children ? PyList_GET_SIZE(children) : 0; i-- > 0;) {
         PyObject *child = PyList_GET_ITEM(children, i);
@@ -129,6 +127,22 @@ static void end_as(Span *self, struct outcome outcome, PyObject **to_raise) {
     }
     Py_XDECREF(children);
     keep_error(self->kind->emit_end(self, outcome), to_raise);
+}
+
+static void end_as(Span *self, struct outcome outcome, PyObject **to_raise) {
+    /* Nothing runs between these two, so a cancellation either shows here or finds it ended. */
+    PyObject *cause = cause_of_span(self);
+    if (!span_claim_end(self))
+        return;
+    if (likely(!cause)) {
+        end_claimed(self, outcome, to_raise);
+        return;
+    }
+    PyObject *error = describe_cancelled(cause, outcome.error);
+    if (!error)
+        keep_exception(to_raise);
+    end_claimed(self, (struct outcome){error ? error : outcome.error, reason_cancelled}, to_raise);
+    Py_XDECREF(error);
 }
 
 static void end_natively(Span *self, PyObject *error, PyObject *stop_reason, PyObject **to_raise) {

@@ -158,6 +158,21 @@ void unlist_run(Run *self);
 Token *token_of_run(Run *self); /* Borrowed. */
 int inherit_token(Run *self, PyObject *host, PyObject *parent);
 
+/* Borrowed: why the run, or the run of the turn, was cancelled. NULL if it was not, or for a call.
+ */
+static inline PyObject *cause_of_span(Span *span) {
+    PyObject *run = span->kind->end.class == &turn_class ? ((Turn *)span)->run : (PyObject *)span;
+    bool is_a_run =
+        span->kind->end.class != &call_class && run && PyObject_TypeCheck(run, run_type);
+    return is_a_run ? cause_of(((Run *)run)->token) : NULL;
+}
+
+/* Whether an `error` is the text of a `Cancelled`, or of what ended by one. */
+bool tells_of_cancellation(PyObject *error);
+
+/* A new reference to the `error` of what was cancelled so, and was about to end with `error`. */
+PyObject *describe_cancelled(PyObject *cause, PyObject *error);
+
 /* Defined in py_scope.c. */
 int scope_enter(Run *run);
 void scope_leave(Run *run);

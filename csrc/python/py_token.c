@@ -11,6 +11,15 @@ Token *new_token(Token *parent) {
     return self;
 }
 
+int as_cause(PyObject *value, PyObject **cause) {
+    *cause = value;
+    if (PyTuple_Check(value) && PyTuple_GET_SIZE(value) > CAUSE_WORDING &&
+        PyUnicode_Check(PyTuple_GET_ITEM(value, CAUSE_WORDING)))
+        return 1;
+    PyErr_Format(PyExc_TypeError, "a token needs a Cause, not %s", Py_TYPE(value)->tp_name);
+    return 0;
+}
+
 bool token_claim(Token *self, PyObject *cause) {
     if (cause_of(self))
         return false;
@@ -19,7 +28,7 @@ bool token_claim(Token *self, PyObject *cause) {
 }
 
 static PyObject *token_claim_method(Token *self, PyObject *cause) {
-    return PyBool_FromLong(token_claim(self, cause));
+    return as_cause(cause, &cause) ? PyBool_FromLong(token_claim(self, cause)) : NULL;
 }
 
 static PyObject *token_child(Token *self, PyObject *Py_UNUSED(unused)) {

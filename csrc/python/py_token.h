@@ -28,6 +28,12 @@ static inline PyObject *cause_of(Token *token) {
     return token ? token->cause : NULL;
 }
 
+/* The place of a field in a `Cause`. */
+enum { CAUSE_WORDING = 2 };
+
+/* A converter for PyArg_ParseTuple, which refuses anything but a `Cause`. */
+int as_cause(PyObject *value, PyObject **cause);
+
 /* True if this call cancelled it. It calls no callback. */
 bool token_claim(Token *self, PyObject *cause);
 

@@ -5,12 +5,16 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from pyobserver import _core, _later
 from pyobserver._log import logger
 from pyobserver._signals import let_handlers_pass
-from pyobserver.host.steps import call_all, together
+from pyobserver.host.steps import Step, call_all, together
+
+generator_of = _core.generator_of
+"""The coroutine of a frame, or None. It leads to the wait that a cancellation must end."""
 
 
 class ToolCancelled(Exception):
@@ -98,19 +102,29 @@ class CancellationToken(_core.TokenCore):
                 # Popping is atomic, so of two threads that cancel only one calls.
                 _call_logged(unspent.pop())
 
-        lineage = [self]
-        while (parent := lineage[-1]._parent) is not None:
-            lineage.append(parent)
         try:
-            for token in lineage:
-                token._callbacks[call_once] = None
+            self._listen(call_once)
             if self.cancelled:
                 call_once()
             yield
         finally:
             unspent.clear()
-            for token in lineage:
+            for token in self._lineage():
                 token._callbacks.pop(call_once, None)
+
+    def _lineage(self) -> list[CancellationToken]:
+        lineage = [self]
+        while (parent := lineage[-1]._parent) is not None:
+            lineage.append(parent)
+        return lineage
+
+    def _listen(self, callback: Callable[[], None]) -> Step:
+        """Have each `cancel` of it or of an ancestor call back, until the returned step is made."""
+        steps = []
+        for token in self._lineage():
+            token._callbacks[callback] = None
+            steps.append(partial(token._callbacks.pop, callback, None))
+        return together(steps)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until it is cancelled. False if `timeout` seconds passed first."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from pyobserver import (
     AttemptResetContext,
+    Cancelled,
     FallbackContext,
     ResponseContext,
     StreamContext,
@@ -120,6 +121,8 @@ class ModelCall:
         if is_cancellation(error):
             self.stop_reason = CANCELLED
             why = f"{type(error).__name__}: the reader was cancelled"
+        elif isinstance(error, Cancelled) and self.turn.run.cancel_token.cancelled:
+            self.stop_reason, why = CANCELLED, f"Cancelled: {error}"
         else:
             self.error = why
         partial = partial or Reply()

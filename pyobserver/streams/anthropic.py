@@ -23,8 +23,8 @@ _INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_inpu
 class AnthropicFold(Fold):
     format = "anthropic"
 
-    def __init__(self, emit_text: Emit, emit_thinking: Emit) -> None:
-        super().__init__(emit_text, emit_thinking)
+    def __init__(self, emit_text: Emit, emit_thinking: Emit, emit_tokens: Emit) -> None:
+        super().__init__(emit_text, emit_thinking, emit_tokens)
         self._blocks: dict[int | None, PendingCall | None] = {}
         self._inputs: list[int | None] = [None, None, None]
         self._output: int | None = None

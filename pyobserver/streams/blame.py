@@ -13,11 +13,11 @@ _throttle = Throttle()
 
 def passing_errors(emit: Emit) -> Emit:
     """For a host with `raise_errors`. The wrapper's frame marks what its observers raise."""
-    return lambda delta: _emit_for_observers(emit, delta)
+    return lambda *delta: _emit_for_observers(emit, *delta)
 
 
-def _emit_for_observers(emit: Emit, delta: str) -> object:
-    return emit(delta)
+def _emit_for_observers(emit: Emit, *delta: object) -> object:
+    return emit(*delta)
 
 
 def forgive(error: Exception) -> None:

@@ -8,8 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from pyobserver.streams.calls import PendingCall
 from pyobserver.streams.shapes import Fields, count, fields, string
+from pyobserver.streams.tokens import Tokens
 
-Emit = Callable[[str], object]
+Emit = Callable[..., object]  # It takes a delta, and the one for tokens also takes those.
 # What reaching into an item raises if it has another shape than most.
 ODD_SHAPE = (AttributeError, LookupError, TypeError, ValueError)
 
@@ -25,7 +26,7 @@ class Usage(NamedTuple):
 NO_USAGE = Usage()
 
 
-def ignore(delta: str) -> None:
+def ignore(delta: str, tokens: Tokens | None = None) -> None:
     pass
 
 
@@ -34,9 +35,12 @@ class Fold:
 
     format: ClassVar[str]
 
-    def __init__(self, emit_text: Emit, emit_thinking: Emit) -> None:
+    def __init__(self, emit_text: Emit, emit_thinking: Emit, emit_tokens: Emit) -> None:
         self._emit_text = emit_text
         self._emit_thinking = emit_thinking
+        self._emit_tokens = emit_tokens
+        # Those of the chunk in hand, until its first text takes them.
+        self._tokens: Tokens | None = None
         self.text: list[str] = []
         self.thinking: list[str] = []
         self.calls: list[PendingCall] = []
@@ -54,7 +58,7 @@ class Fold:
         raise NotImplementedError
 
     def mute(self) -> None:
-        self._emit_text = self._emit_thinking = ignore
+        self._emit_text = self._emit_thinking = self._emit_tokens = ignore
 
     def take(self, event: Fields) -> None:
         """It takes the usage before the finish reason, since Ctrl-C may come between the two."""
@@ -82,7 +86,16 @@ class Fold:
             if not self.text:
                 self.note_token()
             self.text.append(delta)
-            self._emit_text(delta)
+            if self._tokens is None:
+                self._emit_text(delta)
+            else:
+                self.pass_tokens(delta)
+
+    def pass_tokens(self, delta: str = "") -> None:
+        """Those that no text took, as of reasoning or a tool call, go in an empty delta."""
+        tokens, self._tokens = self._tokens, None
+        if tokens is not None:
+            self._emit_tokens(delta, tokens)
 
     def add_thinking(self, delta: object) -> None:
         if delta and (type(delta) is str or (delta := string(delta))):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from pyobserver.streams import tokens
 from pyobserver.streams.calls import PendingCall
 from pyobserver.streams.fold import Emit, Fold, Usage
 from pyobserver.streams.shapes import Fields, count, fields, items, string, total
@@ -16,8 +17,8 @@ _PATH_STEP = re.compile(r"""\.([^.\[]+)|\[(\d{1,9})\]|\['([^']*)'\]|\["([^"]*)"\
 class GeminiFold(Fold):
     format = "gemini"
 
-    def __init__(self, emit_text: Emit, emit_thinking: Emit) -> None:
-        super().__init__(emit_text, emit_thinking)
+    def __init__(self, emit_text: Emit, emit_thinking: Emit, emit_tokens: Emit) -> None:
+        super().__init__(emit_text, emit_thinking, emit_tokens)
         self._usage: Fields = {}
         self._earlier_usage = Usage()
         self._response_id: object = None
@@ -52,6 +53,8 @@ class GeminiFold(Fold):
             self._stop(feedback.get("blockReason") or feedback.get("block_reason"))
 
     def _take_candidate(self, candidate: Fields) -> None:
+        if "logprobsResult" in candidate or candidate.get("logprobs_result"):
+            self._tokens = tokens.of_candidate(candidate)
         for part in map(fields, items(fields(candidate.get("content")).get("parts"))):
             if part.get("thought"):
                 self.add_thinking(part.get("text"))
@@ -59,6 +62,8 @@ class GeminiFold(Fold):
                 self.add_text(part.get("text"))
             if (call := part.get("functionCall", part.get("function_call"))) is not None:
                 self._take_call(fields(call))
+        if self._tokens is not None:
+            self.pass_tokens()
         if reason := candidate.get("finishReason") or candidate.get("finish_reason"):
             self._stop(reason)
 

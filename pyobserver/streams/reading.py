@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import AsyncIterable, Iterable
 from typing import TypeAlias
 
 from pyobserver.events.contexts import ResponseContext
 from pyobserver.events.jsontext import loads
+from pyobserver.host.cancellation import ToolCancelled
 from pyobserver.host.handles import Turn
 from pyobserver.streams.billing import litellm_cost, provider_of_source
+from pyobserver.streams.closing import aclose_quietly, close_quietly
 from pyobserver.streams.diagnosis import looks_like
+from pyobserver.streams.guard import CancelGuard
 from pyobserver.streams.reply import Reply
 from pyobserver.streams.sse import SseParser
 
@@ -29,20 +33,33 @@ def read_sse(
     `format` is `openai-chat`, `openai-responses`, `anthropic` or `gemini`, and detected when None.
     Reading stops at the reply's last event; the source is the caller's to close. If the reply
     reports an error or breaks off, what came is emitted and `StreamError` is raised. An exception
-    of the source passes, after the same events. `provider` goes into the `usage`.
+    of the source passes, after the same events. `provider` goes into the `usage`. If the run is
+    cancelled, the source is closed and `Cancelled` is raised.
     """
     reply = Reply(turn, format, provider)
     parser = SseParser(reply)
     source = iter((chunks,) if isinstance(chunks, _CHUNK_TYPES) else chunks)
+    token, feed = turn.run.cancel_token, parser.feed
+    guard = CancelGuard(token)
     try:
-        if not any(map(parser.feed, source)):
-            parser.flush()
+        with guard:
+            guard.hold(reader=sys._getframe(), source=chunks)
+            for chunk in source:
+                if feed(chunk) or token.cancelled:
+                    break
+            else:
+                parser.flush()
+            token.raise_if_cancelled()
         return parser.finish()
     except BaseException as error:
         reply.interrupt(error)
+        if isinstance(error, ToolCancelled) and token.cancelled:
+            for one in _layers(source, chunks):
+                close_quietly(one, is_async=False)
         raise
     finally:
         reply.cancel()  # in case its end was interrupted
+        guard.release()
 
 
 async def aread_sse(
@@ -56,18 +73,31 @@ async def aread_sse(
     reply = Reply(turn, format, provider)
     parser = SseParser(reply)
     source = aiter(chunks)
+    token, feed = turn.run.cancel_token, parser.feed
+    guard = CancelGuard(token)
     try:
-        async for chunk in source:
-            if parser.feed(chunk):
-                break
-        else:
-            parser.flush()
+        with guard:
+            guard.hold(reader=sys._getframe(), source=chunks, is_async=True)
+            async for chunk in source:
+                if feed(chunk) or token.cancelled:
+                    break
+            else:
+                parser.flush()
+            token.raise_if_cancelled()
         return parser.finish()
     except BaseException as error:
         reply.interrupt(error)
+        if isinstance(error, ToolCancelled) and token.cancelled:
+            for one in _layers(source, chunks):
+                await aclose_quietly(one)
         raise
     finally:
         reply.cancel()  # in case its end was interrupted
+        guard.release()
+
+
+def _layers(iterator: object, iterable: object) -> list[object]:
+    return [iterator] if iterator is iterable else [iterator, iterable]
 
 
 def read_reply(reply: object, turn: Turn, *, provider: str | None = None) -> ResponseContext:

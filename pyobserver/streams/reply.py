@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import time
+from functools import partial
 from typing import Any, NamedTuple
 
 from pyobserver.events import contexts
 from pyobserver.events.contexts import LoopEvent, ResponseContext, UsageContext
 from pyobserver.events.values import ToolCall, describe_error
+from pyobserver.host.cancellation import ToolCancelled
 from pyobserver.host.handles import CANCELLED, Turn, is_cancellation
 from pyobserver.host.steps import Step, once, together
 from pyobserver.streams.anthropic import AnthropicFold
@@ -19,6 +21,7 @@ from pyobserver.streams.gemini import GeminiFold
 from pyobserver.streams.openai.chat import ChatFold
 from pyobserver.streams.openai.responses import ResponsesFold
 from pyobserver.streams.shapes import Fields, error_message, fields, joined
+from pyobserver.streams.tokens import Tokens, lose
 
 FOLDS = {fold.format: fold for fold in (ChatFold, ResponsesFold, AnthropicFold, GeminiFold)}
 BROKE_OFF = "the reply broke off before its finish reason"
@@ -77,7 +80,7 @@ class Reply:
         self._endings: list[Ending] = []  # appending is atomic, and only the first counts
         self._usage_tellers: list[Step] = []
         self._first_stranger = ""
-        self.fold: Fold = _Undetected(ignore, ignore)
+        self.fold: Fold = _Undetected(ignore, ignore, ignore)
         self.is_detected = False
         set_default_outcome(turn, None, None)
 
@@ -124,7 +127,9 @@ class Reply:
             )
         else:
             turn, is_heard = self.turn, self._streamed and not self._endings
-            emitters: list[Emit] = [turn.text, turn.thinking] if is_heard else [ignore] * 2
+            emitters: list[Emit] = [turn.text, turn.thinking, partial(_emit_tokens, turn)]
+            if not is_heard:
+                emitters = [ignore, ignore, ignore if self._streamed else _lose_tokens]
             if turn.run.host._raise_errors:
                 emitters = list(map(passing_errors, emitters))
             self.fold = found(*emitters)
@@ -151,6 +156,8 @@ class Reply:
         """The source raised."""
         if is_cancellation(error) or isinstance(error, KeyboardInterrupt):
             self.cancel(f"{type(error).__name__}: the reader was stopped before the reply ended")
+        elif isinstance(error, ToolCancelled) and self.turn.run.cancel_token.cancelled:
+            self.cancel(f"Cancelled: {error}")
         else:
             self._end(None if self.is_complete else describe_error(error), "error")
 
@@ -257,6 +264,25 @@ class Reply:
         if moment is None or not self._streamed:
             return None
         return round((moment - self._began) * 1e6) / 1000  # round(x, 3) goes through text
+
+
+def _emit_tokens(turn: Turn, delta: str, tokens: Tokens) -> None:
+    ids, logprobs = tokens
+    if len(ids) == 1:
+        turn.token(delta, ids[0], logprobs[0] if logprobs else None)
+        return
+    turn.run.host.text_batch(
+        [turn],
+        [delta],
+        token_ids=ids or None,
+        logprobs=logprobs or None,
+        counts=[len(ids or logprobs)],
+    )
+
+
+def _lose_tokens(delta: str, tokens: Tokens) -> None:
+    if tokens.ids:
+        lose("the token ids", "only deltas carry them, and it was not streamed")
 
 
 def set_default_outcome(turn: Turn, error: str | None, stop_reason: str | None) -> None:

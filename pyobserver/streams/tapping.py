@@ -35,7 +35,8 @@ def tap(
     quietly gives `stream.failure` and no exception. If the reply fails or is left early, the turn
     says so when it ends, unless a later reply in it goes well. `provider` goes into the `usage`,
     in place of the one that the stream's address shows. With `requests`, what the model was asked
-    is reported too, if the stream knows it: one of `google-genai` does not.
+    is reported too, if the stream knows it: one of `google-genai` does not. Once the run is
+    cancelled, the stream is closed and reading it raises `Cancelled`.
     """
     if not (_is_manager(stream) or _is_iterable(stream)) or isinstance(stream, _NO_STREAMS):
         hint = "await it first" if inspect.isawaitable(stream) else _HINT
@@ -144,7 +145,9 @@ class _Proxy:
                 raise TypeError(f"{type(source).__name__} is async: use `async with`")
             return self
         try:
-            return self._tap_entered(source.__enter__())
+            with self._tap_watch.guard:
+                entered = source.__enter__()
+            return self._tap_entered(entered)
         except BaseException as error:
             self._tap_watch.fail_to_open(error)
             raise
@@ -163,7 +166,9 @@ class _Proxy:
         if not hasattr(source, "__aenter__"):
             return self
         try:
-            return self._tap_entered(await source.__aenter__())
+            with self._tap_watch.guard:
+                entered = await source.__aenter__()
+            return self._tap_entered(entered)
         except BaseException as error:
             self._tap_watch.fail_to_open(error)
             raise
@@ -195,7 +200,10 @@ class _SyncTap(_Proxy):
     def __iter__(self) -> Iterator[Any]:
         watch, folds = self._tap_watch, self._tap_folds
         watch.loop_was_left = False
+        guard = watch.guard
+        token = guard.token
         try:
+            token.raise_if_cancelled()
             if self._tap_items is None:
                 self._tap_begin(iter(self._tap_source))
             for item in self._tap_items:
@@ -207,21 +215,26 @@ class _SyncTap(_Proxy):
                 if not is_taken:
                     watch.see(item)
                 yield item
+                if token.cancelled:
+                    break
+            token.raise_if_cancelled()
         except GeneratorExit:
             # This closes nothing yet, since another loop may take up where this one stopped.
             if watch.is_open:
                 watch.leave_loop(sys._getframe())
             raise
         except BaseException as error:
-            watch.stop(error)
-            watch.close_soon()
+            watch.fail(error)
             raise
         watch.run_dry()
 
     def __next__(self) -> Any:
         watch = self._tap_watch
         watch.loop_was_left = False
+        guard = watch.guard
         try:
+            if guard.token.cancelled:
+                guard.token.raise_if_cancelled()
             if self._tap_items is None:
                 self._tap_begin(iter(self._tap_source))
             item = next(self._tap_items)
@@ -232,12 +245,11 @@ class _SyncTap(_Proxy):
                 is_taken = False
             if not is_taken:
                 watch.see(item)
-        except StopIteration:
-            watch.run_dry()
-            raise
         except BaseException as error:
-            watch.stop(error)
-            watch.close_soon()
+            if isinstance(error, StopIteration) and not guard.token.cancelled:
+                watch.run_dry()
+            else:
+                watch.fail(error)
             raise
         return item
 
@@ -272,13 +284,14 @@ class _DualTap(_SyncTap, _AsyncTap):
 
 
 class _AsyncReader:
-    __slots__ = ("_folds", "_step", "_tap", "_watch")
+    __slots__ = ("_folds", "_guard", "_step", "_tap", "_watch")
 
     def __init__(self, tapped: _AsyncTap) -> None:
         self._tap = tapped
         self._folds = tapped._tap_folds
         self._watch = watch = tapped._tap_watch
-        watch.is_async, watch.loop_was_left = True, False
+        self._guard = watch.guard
+        watch.read_async()
         if tapped._tap_items is None:
             source = tapped._tap_source
             tapped._tap_begin(source if hasattr(source, "__anext__") else aiter(source))
@@ -288,9 +301,13 @@ class _AsyncReader:
         return self
 
     async def __anext__(self) -> Any:
-        watch = self._watch
+        watch, guard = self._watch, self._guard
         try:
-            item = await self._step()
+            if guard.token.cancelled:
+                guard.token.raise_if_cancelled()
+            # What `with guard` does, at a tenth of the cost.
+            guard._reader = step = self._step()
+            item = await step
             try:
                 is_taken = not self._folds or watch.skim(item)
             except Exception as error:
@@ -298,15 +315,14 @@ class _AsyncReader:
                 is_taken = False
             if not is_taken:
                 watch.see(item)
-        except StopAsyncIteration:
-            watch.run_dry()
-            raise
         except GeneratorExit as error:
             watch.stop(error)
             raise
         except BaseException as error:
-            watch.stop(error)
-            await watch.aclose_quietly()
+            if isinstance(error, StopAsyncIteration) and not guard.token.cancelled:
+                watch.run_dry()
+            else:
+                await watch.afail(error)
             raise
         return item
 

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import Any
 
 from pyobserver import _later
-from pyobserver._signals import suppress_own
 from pyobserver.host.handles import CANCELLED, Turn
 from pyobserver.host.steps import Step, call_all
 from pyobserver.streams.billing import provider_of_source
+from pyobserver.streams.closing import aclose_quietly, close_quietly
+from pyobserver.streams.guard import CancelGuard
 from pyobserver.streams.reply import Reply, set_default_outcome
 from pyobserver.streams.request import report_request
 
-# The loop holds its tasks only weakly.
-_closing_tasks: set[object] = set()
+
+class TapGuard(CancelGuard):
+    """Its reader is whichever frame of a tap names it `guard`, so a sync read need not say so."""
+
+    def _is_reader(self, frame: FrameType) -> bool:
+        is_of_tap = frame.f_globals.get("__name__") == "pyobserver.streams.tapping"
+        return is_of_tap and frame.f_locals.get("guard") is self
 
 
 def _skip(item: object) -> bool:
@@ -36,6 +41,7 @@ class Watch:
         self, turn: Turn, format: str | None, provider: str | None, requests: bool
     ) -> None:
         self._reply = Reply(turn, format, provider)
+        self.guard = TapGuard(turn.run.cancel_token)
         self._owes_request = requests
         self._siblings = turn._children
         self.is_over = False
@@ -53,14 +59,23 @@ class Watch:
     def attach(self, source: Any) -> None:
         self.source = source
         self.is_async = not hasattr(source, "__iter__")
+        self.guard.hold(source=source, is_async=self.is_async)
         self._reply.provider = self._reply.provider or provider_of_source(source)
         self._report_request(source)
+
+    def read_async(self) -> None:
+        """One that can be read both ways shows only now which it is."""
+        if not self.is_async and self.is_open:
+            self.guard.hold(source=self.source, is_async=True)
+        self.is_async, self.loop_was_left = True, False
 
     def fail_to_open(self, error: BaseException) -> None:
         try:
             self._report_request(error)
         finally:
             self.stop(error)
+            if self.guard.token.cancelled:
+                self.close_soon()
 
     def _report_request(self, source: object) -> None:
         if self._owes_request:
@@ -97,6 +112,7 @@ class Watch:
         self.is_open = False
         # Python drops an exception that arrives in a finaliser, but none arrives in a builtin.
         vars(self).update(abandon=int, leave_loop=int)
+        self.guard.release()
 
     def leave_loop(self, finaliser: FrameType | None = None) -> None:
         """The finaliser of a loop's iterator, or called by it."""
@@ -150,36 +166,27 @@ class Watch:
             reply.fold.mute()
             self.skim, self._outlives_turn = reply.fold.skim, True
 
-    def close(self) -> Awaitable[object] | None:
-        """Close the source. An async one returns what is left to await."""
+    def fail(self, error: BaseException) -> None:
+        """A read has raised. If that is the work of a cancellation, this raises `Cancelled`."""
+        cause = self.guard.cause_of(error)
+        self.stop(cause)
+        self.close_soon()
+        if cause is not error:
+            raise cause
+
+    async def afail(self, error: BaseException) -> None:
+        cause = self.guard.cause_of(error)
+        self.stop(cause)
         self._let_go()
-        names = ("aclose", "close") if self.is_async else ("close", "aclose")
-        method = next(filter(None, (getattr(self.source, name, None) for name in names)), None)
-        result = method() if method else None
-        return result if inspect.isawaitable(result) else None
-
-    async def aclose(self) -> None:
-        if pending := self.close():
-            await pending
-
-    async def aclose_quietly(self) -> None:
-        with suppress_own(Exception):
-            await self.aclose()
+        await aclose_quietly(self.source)
+        if cause is not error:
+            raise cause
 
     def close_soon(self) -> None:
         """Close the source from where nothing can be awaited and no error is of use."""
+        self._let_go()
         if _later.is_collecting() and not self.is_async:
             # Closing a response takes the lock of its pool of connections.
-            _later.leave(self._close_quietly)
-            self._let_go()
+            _later.leave(partial(close_quietly, self.source, False))
         else:
-            self._close_quietly()
-
-    def _close_quietly(self) -> None:
-        with suppress_own(Exception):
-            if self.is_async:
-                task = sys.modules["asyncio"].get_running_loop().create_task(self.aclose_quietly())
-                _closing_tasks.add(task)
-                task.add_done_callback(_closing_tasks.discard)
-            else:
-                self.close()
+            close_quietly(self.source, self.is_async)

@@ -1,5 +1,7 @@
 """A run's token, and what a cancelled run reports."""
 
+import asyncio
+import contextlib
 import copy
 import gc
 import os
@@ -12,7 +14,19 @@ from unittest import mock
 import pytest
 
 import pyobserver
-from pyobserver import CancellationToken, Cancelled, ObserverHost, Run, ToolCancelled
+from pyobserver import (
+    CancellationToken,
+    Cancelled,
+    ObserverHost,
+    Run,
+    RunEndContext,
+    ToolCancelled,
+    ToolPostContext,
+    TurnEndContext,
+)
+from pyobserver.runs import RunTracker
+from tests.host.test_interrupts import witnessed
+from tests.interrupting import every_point
 
 
 def test_the_released_names_are_the_same_objects():
@@ -130,3 +144,88 @@ def test_an_observer_is_told_of_each_registration(host):
     for change in [host.register] * 2 + [host.unregister] * 3:
         change(observer)
     assert told == [("on", host)] * 2 + [("from", host)] * 2
+
+
+WHO_AND_WHY = "Cancelled: the run was cancelled by ada: the user left"
+
+
+def cancel(run):
+    run.cancel_token.cancel(by="ada", reason="the user left")
+
+
+def ends(log):
+    told = log.of(TurnEndContext) + log.of(RunEndContext)
+    return [(end.success, end.error, end.stop_reason) for end in told]
+
+
+@pytest.mark.parametrize(
+    ("error", "note"),
+    [
+        (None, ""),
+        (Cancelled("stop"), ""),
+        (asyncio.CancelledError(), ""),
+        (SystemExit(), ""),
+        (ValueError("while closing"), " (ValueError: while closing)"),
+        (KeyboardInterrupt(), " (KeyboardInterrupt: )"),
+    ],
+)
+def test_however_it_is_left_a_cancelled_run_ends_as_cancelled(error, note, host, log):
+    with contextlib.suppress(BaseException), host.run() as run, run.turn():
+        cancel(run)
+        if error:
+            raise error
+    assert ends(log) == [(False, WHO_AND_WHY + note, "cancelled")] * 2
+    folded = []
+    pyobserver.deliver(log.events, RunTracker(folded.append))
+    (state,) = folded
+    assert (state.outcome, state.error) == ("cancelled", WHO_AND_WHY + note)
+
+
+def test_what_finished_keeps_its_end_and_what_was_open_is_unfinished(host, log):
+    with host.run() as run:
+        run.turn().end()
+        turn = run.turn()
+        finishes, gives_way, _left_open = (turn.tool(name, {}) for name in "abc")
+        cancel(run)
+        finishes.result(4)
+        with pytest.raises(Cancelled), gives_way:
+            run.cancel_token.raise_if_cancelled()
+    results = [(one.is_error, one.stop_reason) for one in log.of(ToolPostContext)]
+    assert results == [(False, None), (True, "unfinished"), (True, "unfinished")]
+    assert ends(log) == [(True, None, None)] + [(False, WHO_AND_WHY, "cancelled")] * 2
+
+
+def test_a_child_ends_as_cancelled_with_its_parents_words(host, log):
+    with host.run() as parent, host.run(parent=parent):
+        cancel(parent)
+    assert ends(log) == [(False, WHO_AND_WHY, "cancelled")] * 2
+
+
+def test_the_cancellation_of_another_token_is_an_error_of_the_run(host, log):
+    with pytest.raises(Cancelled), host.run():
+        raise Cancelled("the call was cancelled")
+    assert ends(log) == [(False, "ToolCancelled: the call was cancelled", None)]
+
+
+def test_a_cancellation_at_any_moment_takes_effect_exactly_if_it_says_so(host, log):
+    took = []
+    for interruption in every_point(lambda: took.append(host._cancel_run("r", "ada", ""))):
+        took.clear()
+        log.reset()
+        with interruption, contextlib.suppress(ValueError), host.run(run_id="r") as run, run.turn():
+            raise ValueError
+        (end,) = log.of(RunEndContext)
+        assert (end.stop_reason == "cancelled") == any(took), interruption
+
+
+def test_an_interrupted_cancelled_run_still_ends_once():
+    for interruption in every_point():
+        host, told = witnessed()
+        run = host.run()
+        run.turn().tool("t", {})
+        cancel(run)
+        with contextlib.suppress(Cancelled), interruption, run:
+            run.cancel_token.raise_if_cancelled()
+        run.end()
+        assert [ctx.kind for ctx in told][3:] == ["tool.result", "turn.end", "run.end"]
+        assert told[-1].error.startswith(WHO_AND_WHY), interruption

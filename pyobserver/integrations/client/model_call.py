@@ -6,10 +6,12 @@ import contextlib
 import json
 import weakref
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from pyobserver import (
     AttemptResetContext,
+    Cancelled,
     ObserverHost,
     StreamFailureContext,
     current_run,
@@ -17,8 +19,8 @@ from pyobserver import (
 )
 from pyobserver._later import holding_events
 from pyobserver.integrations._common import harmless
-from pyobserver.integrations.client.reads import Feed, is_inside_read, then, watched
-from pyobserver.streams import StreamError, read_reply, tap
+from pyobserver.integrations.client.reads import Feed, See, is_inside_read, then, watched
+from pyobserver.streams import CancelGuard, StreamError, read_reply, tap
 
 
 class ClientModelCall:
@@ -29,6 +31,9 @@ class ClientModelCall:
         run = outer if outer is not None and outer.host is host else host.run(parent=outer)
         self._own_run = None if run is outer else run
         self._turn = run.turn(query)
+        # Its retries pass through `_reported_retry`, which stops them.
+        self.guard = CancelGuard(run.cancel_token, cuts_requests=True)
+        self._close: Any = None
         self._model = model
         self._provider = provider
         self._streamed = streamed
@@ -89,7 +94,8 @@ class ClientModelCall:
 
     def _watch_closing(self, holder: object, response: Any, is_async: bool) -> None:
         name = "aclose" if is_async else "close"
-        close = getattr(response, name)
+        close = self._close = getattr(response, name)
+        self.guard.hold(source=SimpleNamespace(close=close), is_async=is_async)
 
         def closing() -> Any:
             # Every way of closing a stream or a helper comes here, but so does reading to the end.
@@ -100,10 +106,13 @@ class ClientModelCall:
         setattr(response, name, closing)
         self._finalizer = weakref.finalize(holder, holding_events, self._end, None, GeneratorExit())
 
+    def _watched(self, items: object, see: See) -> Any:
+        return watched(items, see, self._source_ended, self.guard, self._close)
+
     def _watch_items(self, stream: Any) -> None:
         if hasattr(stream, "_iterator") and not self._is_read_as_items:
             self._is_read_as_items = True
-            stream._iterator = watched(stream._iterator, self._see, self._source_ended)
+            stream._iterator = self._watched(stream._iterator, self._see)
 
     def _watch_bytes(self, response: Any, is_async: bool) -> None:
         name = "aiter_bytes" if is_async else "iter_bytes"
@@ -113,7 +122,7 @@ class ClientModelCall:
             chunks = read(*args, **kwargs)
             if self._is_read_as_items:
                 return chunks
-            return watched(chunks, self._see_bytes, self._source_ended)
+            return self._watched(chunks, self._see_bytes)
 
         setattr(response, name, iter_bytes)
 
@@ -121,7 +130,9 @@ class ClientModelCall:
     def _see(self, item: object) -> None:
         if self._open:
             self._feed.item = item
-            next(self._tap)
+            # The next read raises it, where the caller gets it.
+            with contextlib.suppress(Cancelled):
+                next(self._tap)
 
     def _see_bytes(self, chunk: bytes) -> None:
         """The caller reads the body itself, as a proxy does. These APIs put an event on a line."""
@@ -146,6 +157,7 @@ class ClientModelCall:
             return
         if self._finalizer is not None:
             self._finalizer.detach()
+        self.guard.release()
         self._bytes = bytearray()
         turn = self._turn
         outcome: tuple[Any, Any] = error, None

@@ -11,9 +11,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from pyobserver import ObserverHost
+from pyobserver import ObserverHost, current_run
 from pyobserver.integrations._common import checked_host, field, harmless, query_of
 from pyobserver.integrations.client.model_call import ClientModelCall
+from pyobserver.integrations.client.reads import then
 from pyobserver.streams import provider_id
 
 _Client = TypeVar("_Client")
@@ -36,7 +37,8 @@ def observe_client(client: _Client, host: ObserverHost, *, requests: bool = Fals
     A call, streamed or not, becomes a turn of the current run, or a run of its own. Only this
     client changes, and the copies that `with_options` makes of it from now on. Its requests stay
     as they are, and it returns the SDK's own objects. With `requests`, what the model is asked is
-    reported too. Observing it again for one host can turn that on, and does nothing else.
+    reported too. Observing it again for one host can turn that on, and does nothing else. In a run
+    that is cancelled, a call raises `Cancelled`.
     """
     checked_host(host)
     target: Any = client
@@ -66,7 +68,8 @@ def _sync_request(send: Callable[..., Any], reporting: _Reporting) -> Callable[.
     @functools.wraps(send)
     def request(cast_to: object, options: Any, **kwargs: Any) -> Any:
         with _calling(reporting, options, kwargs) as call:
-            result = send(cast_to, options, **kwargs)
+            with call.guard if call else contextlib.nullcontext():
+                result = send(cast_to, options, **kwargs)
             if call:
                 call.answered(result, is_async=False)
         return result
@@ -78,7 +81,8 @@ def _async_request(send: Callable[..., Any], reporting: _Reporting) -> Callable[
     @functools.wraps(send)
     async def request(cast_to: object, options: Any, **kwargs: Any) -> Any:
         with _calling(reporting, options, kwargs) as call:
-            result = await send(cast_to, options, **kwargs)
+            with call.guard if call else contextlib.nullcontext():
+                result = await send(cast_to, options, **kwargs)
             if call:
                 call.answered(result, is_async=True)
         return result
@@ -90,7 +94,11 @@ def _async_request(send: Callable[..., Any], reporting: _Reporting) -> Callable[
 def _calling(
     reporting: _Reporting, options: Any, kwargs: dict[str, Any]
 ) -> Iterator[ClientModelCall | None]:
-    call = _begin(reporting, options, bool(kwargs.get("stream")))
+    call = None
+    if _is_model_call(options):
+        if (run := current_run()) is not None:
+            run.cancel_token.raise_if_cancelled()
+        call = _begin(reporting, options, bool(kwargs.get("stream")))
     token = _current_model_call.set(call)
     try:
         yield call
@@ -105,9 +113,12 @@ def _calling(
 
 
 @harmless
-def _begin(reporting: _Reporting, options: Any, streamed: bool) -> ClientModelCall | None:
-    if options.method.lower() != "post" or options.url.partition("?")[0] not in _MODEL_PATHS:
-        return None
+def _is_model_call(options: Any) -> bool:
+    return options.method.lower() == "post" and options.url.partition("?")[0] in _MODEL_PATHS
+
+
+@harmless
+def _begin(reporting: _Reporting, options: Any, streamed: bool) -> ClientModelCall:
     body = options.json_data
     query = query_of(field(body, "messages") or field(body, "input") or field(body, "prompt"))
     model = field(body, "model")
@@ -132,9 +143,11 @@ def _observed_copy(copy: Callable[..., Any], reporting: _Reporting) -> Callable[
 def _reported_retry(sleep: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(sleep)
     def reported(*args: Any, **kwargs: Any) -> Any:
-        if call := _current_model_call.get():
-            # The SDKs wait inside the `except` that caught the failure, or pass its response.
-            call.retried(kwargs.get("response"), sys.exc_info()[1])
-        return sleep(*args, **kwargs)
+        if (call := _current_model_call.get()) is None:
+            return sleep(*args, **kwargs)
+        call.guard.token.raise_if_cancelled()
+        # The SDKs wait inside the `except` that caught the failure, or pass its response.
+        call.retried(kwargs.get("response"), sys.exc_info()[1])
+        return then(sleep, lambda _: call.guard.token.raise_if_cancelled())(*args, **kwargs)
 
     return reported

@@ -8,8 +8,12 @@ import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
+from pyobserver import Cancelled
+from pyobserver.streams import CancelGuard
+
 See = Callable[[Any], object]
 End = Callable[[BaseException | None], object]
+Close = Callable[[], Any]
 
 
 class Feed:
@@ -36,9 +40,10 @@ class Feed:
         try:
             next(tapped, None)
         except BaseException as raised:
-            if raised is not error:
+            if raised is error:
+                raised.__traceback__ = frames
+            elif not isinstance(raised, Cancelled):
                 raise
-            raised.__traceback__ = frames
 
 
 def then(method: Callable[..., Any], follow_up: See) -> Callable[..., Any]:
@@ -59,9 +64,11 @@ def then(method: Callable[..., Any], follow_up: See) -> Callable[..., Any]:
     return called
 
 
-def watched(items: object, see: See, end: End) -> Any:
+def watched(items: object, see: See, end: End, guard: CancelGuard, close: Close) -> Any:
     """Stands in for a generator inside the SDK, where helpers such as `text_stream` read too."""
-    return (_AsyncItems if hasattr(items, "__anext__") else _SyncItems)(items, see, end)
+    return (_AsyncItems if hasattr(items, "__anext__") else _SyncItems)(
+        items, see, end, guard, close
+    )
 
 
 def is_inside_read() -> bool:
@@ -71,10 +78,12 @@ def is_inside_read() -> bool:
 
 
 class _Items:
-    def __init__(self, items: Any, see: See, end: End) -> None:
+    def __init__(self, items: Any, see: See, end: End, guard: CancelGuard, close: Close) -> None:
         self._items = items
         self._see = see
         self._end = end
+        self._guard = guard
+        self._close = close
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -91,9 +100,12 @@ class _SyncItems(_Items):
 
     def __next__(self) -> Any:
         try:
-            item = next(self._items)
+            with self._guard:
+                item = next(self._items)
         except BaseException as error:
             self._end(None if isinstance(error, StopIteration) else error)
+            if isinstance(error, Cancelled):
+                self._close()
             raise
         self._see(item)
         return item
@@ -105,9 +117,12 @@ class _AsyncItems(_Items):
 
     async def __anext__(self) -> Any:
         try:
-            item = await self._items.__anext__()
+            with self._guard:
+                item = await self._items.__anext__()
         except BaseException as error:
             self._end(None if isinstance(error, StopAsyncIteration) else error)
+            if isinstance(error, Cancelled):
+                await self._close()
             raise
         self._see(item)
         return item

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
-from pyobserver import ObserverHost
+from pyobserver import Cancelled, ObserverHost
 from pyobserver.integrations._agent_run import AgentRun, OpenCall
 from pyobserver.integrations._common import checked_host, needs_extra
 from pyobserver.integrations._model_call import ModelCall
+from pyobserver.streams import CancelGuard
 
 with needs_extra("langchain"):
     from langchain_core.callbacks import BaseCallbackHandler
@@ -18,12 +21,14 @@ with needs_extra("langchain"):
 
     from pyobserver.integrations.langchain import messages as messages_
     from pyobserver.integrations.langchain.request import arguments_of, provider_of
-    from pyobserver.integrations.langchain.tree import Tree, is_control_flow, is_interrupt
+    from pyobserver.integrations.langchain.tree import Node, Tree, is_control_flow, is_interrupt
 
 if not TYPE_CHECKING:
     # LangGraph tells of `interrupt_before` and `interrupt_after` only to its own class.
     with contextlib.suppress(ImportError):
         from langgraph.callbacks import GraphCallbackHandler as BaseCallbackHandler
+
+_MODELS_PACKAGE = "langchain_core.language_models."
 
 
 class ObserverCallbackHandler(BaseCallbackHandler):
@@ -35,11 +40,21 @@ class ObserverCallbackHandler(BaseCallbackHandler):
     """
 
     run_inline = True  # or each token of an async run would go through a thread pool
+    _raises_all = False
 
     def __init__(self, host: ObserverHost, *, session_id: str = "", requests: bool = False) -> None:
         self._host = checked_host(host)
         self._requests = requests
         self._tree = Tree(host, session_id)
+
+    @property
+    def raise_error(self) -> bool:
+        """LangChain asks while it handles a callback's exception. Only a cancellation passes."""
+        return self._raises_all or isinstance(sys.exc_info()[1], Cancelled)
+
+    @raise_error.setter
+    def raise_error(self, value: bool) -> None:
+        self._raises_all = value
 
     def __eq__(self, other: object) -> bool:
         # A sub-agent may have a handler and inherit another. LangChain keeps one of equal ones.
@@ -84,6 +99,7 @@ class ObserverCallbackHandler(BaseCallbackHandler):
     def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **info: Any
     ) -> None:
+        self._tree.refuse_if_cancelled(info)
         node = self._tree.enter(run_id, serialized, info, joins=True)
         history = messages[0]
         agent = self._tree.agent_for_model(node)
@@ -94,15 +110,34 @@ class ObserverCallbackHandler(BaseCallbackHandler):
         node.asked = agent.ask(
             messages_.query_of(history), _model_name(info), retry_key, past_calls
         )
+        self._guard(node)
         self._describe(node.asked, history, serialized, info)
 
     def on_llm_start(
         self, serialized: Any, prompts: list[str], *, run_id: UUID, **info: Any
     ) -> None:
+        self._tree.refuse_if_cancelled(info)
         node = self._tree.enter(run_id, serialized, info, joins=True)
         agent = self._tree.agent_for_model(node)
         node.asked = agent.ask(prompts[0], _model_name(info), prompts[0], ())
+        self._guard(node)
         self._describe(node.asked, prompts[0], serialized, info)
+
+    def _guard(self, node: Node) -> None:
+        token, frame = node.nearest_agent().run.cancel_token, _frame_of_model()
+        node.guard, node.batch = CancelGuard(token), frame and id(frame)
+        node.guard.hold(reader=frame)
+        self._stop_if_cancelled(node)
+
+    def _stop_if_cancelled(self, node: Node) -> None:
+        """For the callbacks after whose exception LangChain reports no more of the batch."""
+        try:
+            if node.guard is not None:
+                node.guard.token.raise_if_cancelled()
+        except Cancelled as cancelled:
+            for one in self._tree.batch_of(node):
+                self._fail(one.id, cancelled, None)
+            raise
 
     def _describe(
         self, asked: ModelCall, history: list[BaseMessage] | str, serialized: Any, info: Any
@@ -114,6 +149,7 @@ class ObserverCallbackHandler(BaseCallbackHandler):
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, run_id: UUID, **info: Any) -> None:
         if (node := self._tree.get(run_id)) and (asked := node.asked) and not node.has_events:
             node.has_tokens = True
+            asked.turn.run.cancel_token.raise_if_cancelled()
             if (message := getattr(chunk, "message", None)) is None:
                 asked.text(token)
                 return
@@ -129,6 +165,7 @@ class ObserverCallbackHandler(BaseCallbackHandler):
             if node.has_tokens:
                 return
             node.has_events = True
+            node.asked.turn.run.cancel_token.raise_if_cancelled()
             node.asked.note_token()
             node.asked.thinking(delta.get("reasoning", ""))
             node.asked.text(delta.get("text", ""))
@@ -137,25 +174,38 @@ class ObserverCallbackHandler(BaseCallbackHandler):
         if (node := self._tree.get(run_id)) and node.asked:
             error = retry_state.outcome.exception() if retry_state.outcome else None
             node.nearest_agent().failed(node.asked, error or "RetryError: the reply was refused")
+            node.asked.turn.run.cancel_token.raise_if_cancelled()
             node.asked.try_again()
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **info: Any) -> None:
+        node = self._tree.get(run_id)
         try:
-            if (node := self._tree.get(run_id)) and node.asked:
+            if node and node.asked:
                 reply, is_output = messages_.reply_of(response), node.wants_structured_output
                 node.nearest_agent().answered(node.asked, reply, is_output=is_output)
         finally:
             self._tree.leave(run_id, None)
+        # The replies of the rest of its batch are paid for, so they are reported first.
+        if node and node.guard and node.guard.token.cancelled and not self._tree.batch_of(node):
+            self._stop_if_cancelled(node)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **info: Any) -> None:
+        node = self._tree.get(run_id)
+        cause = node.guard.cause_of(error) if node and node.guard else error
+        self._fail(run_id, cause, info.get("response"))
+        if node and cause is not error:
+            self._stop_if_cancelled(node)
+
+    def _fail(self, run_id: UUID, error: BaseException, response: LLMResult | None) -> None:
         try:
             if (node := self._tree.get(run_id)) and node.asked:
-                partial = messages_.reply_of(info.get("response"))
+                partial = messages_.reply_of(response)
                 node.nearest_agent().failed(node.asked, error, partial)
         finally:
             self._tree.leave(run_id, error)
 
     def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **info: Any) -> None:
+        self._tree.refuse_if_cancelled(info)
         node = self._tree.enter(run_id, serialized, info, joins=True)
         node.may_be_agent = True
         agent = node.nearest_agent()
@@ -191,6 +241,14 @@ class ObserverCallbackHandler(BaseCallbackHandler):
         if node := self._tree.get(run_id):
             caller = node.parent if node.call and node.parent else node
             caller.nearest_agent().custom(name, data, node.call)
+
+
+def _frame_of_model() -> FrameType | None:
+    """The method of the model, such as `stream` or `agenerate`, that is starting a call."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not str(frame.f_globals.get("__name__")).startswith(_MODELS_PACKAGE):
+        frame = frame.f_back
+    return frame
 
 
 def _waiting_calls(agent: AgentRun, known_id: str | None) -> list[OpenCall]:

@@ -13,6 +13,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 from pyobserver import ObserverHost, current_run
 from pyobserver.integrations._agent_run import AgentRun, OpenCall
 from pyobserver.integrations._model_call import ModelCall
+from pyobserver.streams import CancelGuard
 
 
 @dataclass(eq=False)
@@ -28,6 +29,9 @@ class Node:
     may_be_agent: bool = False
     agent: AgentRun | None = None
     asked: ModelCall | None = None
+    guard: CancelGuard | None = None
+    # The id of the frame that makes its model call, which the prompts of one batch share.
+    batch: int | None = None
     wants_structured_output: bool = False
     # A model may send its deltas in both forms. The first to come is the one that is used.
     has_tokens: bool = False
@@ -58,13 +62,26 @@ class Tree:
     def get(self, run_id: UUID) -> Node | None:
         return self._nodes.get(run_id)
 
+    def _parent_of(self, info: dict[str, Any]) -> Node | None:
+        return self._nodes.get(info.get("parent_run_id") or _enclosing_run_id())
+
+    def refuse_if_cancelled(self, info: dict[str, Any]) -> None:
+        """Call it before `enter`: LangChain reports no end for a step whose start has raised."""
+        parent = self._parent_of(info)
+        if run := parent.nearest_agent().run if parent else current_run():
+            run.cancel_token.raise_if_cancelled()
+
+    def batch_of(self, node: Node) -> list[Node]:
+        with self._lock:
+            return [one for one in self._nodes.values() if node.batch and one.batch == node.batch]
+
     def enter(self, run_id: UUID, serialized: Any, info: dict[str, Any], *, joins: bool) -> Node:
         """With `joins`, a call outside any chain is part of the caller's run, if there is one."""
         metadata = info.get("metadata") or {}
         session = metadata.get("session_id") or metadata.get("thread_id") or self._session_id
         name = info.get("name") or (serialized or {}).get("name") or ""
         with self._lock:
-            parent = self._nodes.get(info.get("parent_run_id") or _enclosing_run_id())
+            parent = self._parent_of(info)
             node = self._nodes[run_id] = Node(run_id, parent, name, str(session))
             if parent is not None:
                 parent.children[run_id] = node
@@ -93,6 +110,8 @@ class Tree:
                 return
             if node.parent is not None:
                 node.parent.children.pop(run_id, None)
+        if node.guard is not None:
+            node.guard.release()
         agent = node.nearest_agent()
         if is_interrupt(error):
             agent.is_interrupted = True

@@ -21,12 +21,12 @@ from agents import (
 from agents.models import get_default_model
 from agents.tool import default_tool_timeout_error_message
 
-from pyobserver import ObserverHost
+from pyobserver import Cancelled, ObserverHost
 from pyobserver.integrations._agent_run import AgentRun, OpenCall
 from pyobserver.integrations._common import field, harmless, parsed_input, query_of
 from pyobserver.integrations._model_call import ModelCall, Reply, Tokens
 from pyobserver.integrations.openai_agents.request import Prepared
-from pyobserver.streams import read_reply, reported_cost
+from pyobserver.streams import CancelGuard, read_reply, reported_cost
 
 active_hooks: contextvars.ContextVar[ReportingHooks | None] = contextvars.ContextVar(
     "pyobserver_agents_hooks", default=None
@@ -42,6 +42,9 @@ class ReportingHooks(RunHooks[Any]):
 
     def __init__(self, agent: AgentRun, theirs: Any, run_config: object, requests: bool) -> None:
         self.agent = agent
+        self.guard = CancelGuard(agent.run.cancel_token)
+        # `run_sync` makes the run's task itself, so only the hooks can find it.
+        self.is_sync = False
         self._theirs = theirs
         self._run_config = run_config
         self._requests = requests
@@ -60,9 +63,12 @@ class ReportingHooks(RunHooks[Any]):
     def on_llm_start(self) -> Callable[..., Coroutine[Any, Any, None]]:
         # The SDK may call the hook in another task, but looks it up where the request is at hand.
         prepared = Prepared.by_callers(sys._getframe(1))
+        if self.is_sync and (task := asyncio.current_task()):
+            self.guard.hold(reader=task.get_coro())
 
         async def start(context: Any, agent: Any, system_prompt: Any, input_items: Any) -> None:
             await self._theirs.on_llm_start(context, agent, system_prompt, input_items)
+            self.guard.token.raise_if_cancelled()
             self._ask(agent, system_prompt, input_items, prepared)
 
         return start
@@ -72,6 +78,7 @@ class ReportingHooks(RunHooks[Any]):
         await self._theirs.on_llm_end(context, agent, response)
 
     async def on_tool_start(self, context: Any, agent: Any, tool: Any) -> None:
+        self.guard.token.raise_if_cancelled()
         self._start_tool(context, tool)
         await self._theirs.on_tool_start(context, agent, tool)
 
@@ -163,7 +170,7 @@ class ReportingHooks(RunHooks[Any]):
     def note_fatal_error(self, error: BaseException) -> None:
         """No hook tells of a tool that fails the run. Its context is in the error's frames."""
         cause = (isinstance(error, UserError) and error.__cause__) or error
-        if isinstance(cause, Exception):
+        if isinstance(cause, Exception) and not self.guard.token.cancelled:
             for frame, _ in traceback.walk_tb(cause.__traceback__):
                 if (context := frame.f_locals.get("tool_context")) is not None:
                     self.note_error(context, cause)
@@ -229,6 +236,11 @@ class ReportingHooks(RunHooks[Any]):
         was_stopped = result._cancel_mode != "none" and result.final_output is None
         if error is None and (task.cancelled() or was_stopped):
             error = asyncio.CancelledError()
+        if error is not None:
+            error = self.guard.cause_of(error)
+        if isinstance(error, Cancelled):
+            # `stream_events()` waits for this task, and then raises what is stored.
+            result._stored_exception = error
         if error is not None and self._asked is not None:
             usage = field(self._streamed_response, "usage")
             self.agent.failed(

@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from pyobserver import ObserverHost, current_run
@@ -92,12 +94,12 @@ class _Relay:
         return getattr(self._inner, name)
 
     async def run(self, starting_agent: Agent[Any], input: Any, **options: Any) -> Any:
-        with _observing(starting_agent, options) as results:
+        with _observing(starting_agent, options, sys._getframe()) as results:
             results.append(await self._inner.run(starting_agent, input, **options))
         return results[0]
 
     def run_sync(self, starting_agent: Agent[Any], input: Any, **options: Any) -> Any:
-        with _observing(starting_agent, options) as results:
+        with _observing(starting_agent, options, None) as results:
             results.append(self._inner.run_sync(starting_agent, input, **options))
         return results[0]
 
@@ -112,6 +114,7 @@ class _Relay:
         def end(error: BaseException | None) -> None:
             if error is not None:
                 hooks.note_fatal_error(error)
+            hooks.guard.release()
             hooks.agent.end(error)
             context.run(hooks.agent.run.__exit__, None, None, None)
 
@@ -124,6 +127,7 @@ class _Relay:
             end(error)
             raise
         hooks.watch_stream(result)
+        hooks.guard.hold(reader=result.run_loop_task.get_coro())
         result.run_loop_task.add_done_callback(task_ended)
         return result
 
@@ -138,8 +142,10 @@ def _begin(agent: Agent[Any], options: dict[str, Any]) -> ReportingHooks | None:
 
 
 @contextlib.contextmanager
-def _observing(agent: Agent[Any], options: dict[str, Any]) -> Iterator[list[Any]]:
-    """Yields a list, for the run's result."""
+def _observing(
+    agent: Agent[Any], options: dict[str, Any], reader: FrameType | None
+) -> Iterator[list[Any]]:
+    """Yields a list, for the run's result. `reader` awaits the run, unless that is sync."""
     results: list[Any] = []
     if (hooks := _begin(agent, options)) is None:
         yield results
@@ -147,12 +153,16 @@ def _observing(agent: Agent[Any], options: dict[str, Any]) -> Iterator[list[Any]
     token = active_hooks.set(hooks)
     with hooks.agent.run:
         try:
-            yield results
+            with hooks.guard:
+                hooks.guard.hold(reader=reader)
+                hooks.is_sync = reader is None
+                yield results
         except BaseException as error:
             hooks.note_fatal_error(error)
             hooks.agent.end(error)
             raise
         finally:
+            hooks.guard.release()
             with contextlib.suppress(ValueError):
                 active_hooks.reset(token)
         hooks.read_result(results[0])

@@ -88,6 +88,8 @@ class ChatSpan:
         elif isinstance(report, StreamFailureContext):
             self.failure = Failure.of(report.error)
         else:
+            if report.stop_reason == "cancelled":
+                self.failure = None
             if reason := report.stop_reason:
                 self._details[names.GEN_AI_RESPONSE_FINISH_REASONS] = [values.text(reason)]
             if content:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from pyobserver import (
+    CancellationToken,
+    Cancelled,
     CompactedContext,
     ObserverHost,
     PreCompactionContext,
@@ -25,7 +28,7 @@ from pyobserver.integrations._common import (
     text_of,
 )
 from pyobserver.integrations._model_call import ModelCall, Reply, Tokens
-from pyobserver.streams import provider_id
+from pyobserver.streams import CancelGuard, provider_id
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import DeferredToolRequests, RunContext, exceptions, messages
@@ -126,14 +129,18 @@ class ObserverCapability(AbstractCapability[Any]):
     ) -> Any:
         if (report := self._report) is None:
             return await handler(args)
+        report.token.raise_if_cancelled()
         started = report.agent.start_tool(
             call.tool_call_id, call.tool_name, parsed_input(call.args)
         )
         try:
-            output = await handler(args)
+            with CancelGuard(report.token):
+                output = await handler(args)
         except _DEFERRALS:
             raise
         except Exception as error:
+            if isinstance(error, Cancelled) and report.token.cancelled:
+                raise  # the call ends with its run, as unfinished
             if started.error is None:
                 # The framework wraps a tool's `ModelRetry` in an exception of its own.
                 is_wrapper = isinstance(
@@ -165,9 +172,11 @@ class _ObservedModel(WrapperModel):
         self, messages: Any, model_settings: Any, model_request_parameters: Any
     ) -> Any:
         given = messages, model_settings, model_request_parameters
+        self._report.token.raise_if_cancelled()
         asked = self._report.ask(self.wrapped, *given)
         try:
-            response = await super().request(*given)
+            with CancelGuard(self._report.token):
+                response = await super().request(*given)
         except BaseException as error:
             self._report.failed(asked, error, None)
             raise
@@ -184,9 +193,15 @@ class _ObservedModel(WrapperModel):
         **kwargs: Any,
     ) -> AsyncIterator[StreamedResponse]:
         given = messages, model_settings, model_request_parameters
+        token = self._report.token
+        token.raise_if_cancelled()
         asked, stream = self._report.ask(self.wrapped, *given), None
         try:
-            async with super().request_stream(*given, *args, **kwargs) as stream:
+            async with contextlib.AsyncExitStack() as stack:
+                with CancelGuard(token):
+                    opening = super().request_stream(*given, *args, **kwargs)
+                    stream = await stack.enter_async_context(opening)
+                _guard_events(stream, token)
                 self._report.opened(asked, stream)
                 yield stream
         except BaseException as error:
@@ -195,11 +210,32 @@ class _ObservedModel(WrapperModel):
         self._report.closed(asked, stream)
 
 
+@harmless
+def _guard_events(stream: Any, token: CancellationToken) -> None:
+    """Each way of reading a reply goes through this method, which every model's stream has."""
+    # A bound method would tie the stream into a cycle.
+    events_of, reference = type(stream)._get_event_iterator, weakref.ref(stream)
+
+    async def guarded() -> AsyncIterator[Any]:
+        guard = CancelGuard(token)
+        async with contextlib.aclosing(events_of(reference())) as events:
+            while True:
+                try:
+                    with guard:
+                        event = await anext(events)
+                except StopAsyncIteration:
+                    return
+                yield event
+
+    stream._get_event_iterator = guarded
+
+
 class _Report:
     """Reads the framework's objects for one run."""
 
     def __init__(self, agent: AgentRun, requests: bool) -> None:
         self.agent = agent
+        self.token = agent.run.cancel_token
         self._requests = requests
         self._asked: ModelCall | None = None
         self._attempts_told = 0
@@ -286,6 +322,8 @@ class _Report:
                 asked.thinking(content)
 
     def note_error(self, call: messages.ToolCallPart, error: Exception) -> None:
+        if isinstance(error, Cancelled) and self.token.cancelled:
+            return
         if not isinstance(error, _DEFERRALS) and (known := self.agent.find(call.tool_call_id)):
             known.note_error(error)
 

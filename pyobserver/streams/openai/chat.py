@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from pyobserver.streams import tokens
 from pyobserver.streams.calls import PendingCall
 from pyobserver.streams.fold import NO_USAGE, ODD_SHAPE, Emit, Fold, Usage, openai_usage
 from pyobserver.streams.openai.chat_calls import CallRouter
@@ -12,15 +13,16 @@ from pyobserver.streams.shapes import Fields, error_message, fields, items, stri
 # Finish reasons by which a server says that it gave up.
 _FAILURES = frozenset({"error", "network_error", "insufficient_system_resource"})
 _COUNTS = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens")
-_NOT_SKIMMED = frozenset({"error", "usage", "x_groq"})
+_NOT_SKIMMED = frozenset({"error", "usage", "x_groq", "sglext"})
 
 
 class ChatFold(Fold):
     format = "openai-chat"
 
-    def __init__(self, emit_text: Emit, emit_thinking: Emit) -> None:
-        super().__init__(emit_text, emit_thinking)
+    def __init__(self, emit_text: Emit, emit_thinking: Emit, emit_tokens: Emit) -> None:
+        super().__init__(emit_text, emit_thinking, emit_tokens)
         self._has_plain_reasoning = False
+        self._has_ids = False
         self._router = CallRouter(self.calls)
 
     @staticmethod
@@ -38,13 +40,17 @@ class ChatFold(Fold):
                 delta = choice["delta"]
                 if "error" in item or "x_groq" in item or "error" in choice or "usage" in choice:
                     return False
+                if choice.get("token_ids"):
+                    return False
                 has_one_field = len(delta) == 1
             else:
                 if (extra := item.__pydantic_extra__) and not _NOT_SKIMMED.isdisjoint(extra):
                     return False
                 item = item.__dict__
                 (model,) = item["choices"]
-                if (extra := model.__pydantic_extra__) and not _NOT_SKIMMED.isdisjoint(extra):
+                if (extra := model.__pydantic_extra__) and (
+                    not _NOT_SKIMMED.isdisjoint(extra) or extra.get("token_ids")
+                ):
                     return False
                 choice = model.__dict__ or extra
                 model = choice["delta"]
@@ -53,6 +59,8 @@ class ChatFold(Fold):
                     delta = delta | extra
                 has_one_field = not extra and len(model.__pydantic_fields_set__) == 1
             if choice["index"] or choice.get("finish_reason") or item.get("usage"):
+                return False
+            if choice.get("logprobs"):
                 return False
             content = delta.get("content")
         except ODD_SHAPE:
@@ -84,8 +92,16 @@ class ChatFold(Fold):
             choice = fields(choice)
             if not choice.get("index"):
                 self._take_choice(choice)
+        if "sglext" in event and not self._has_ids:
+            # SGLang sends all the ids of a chat at its end, with a list for each choice.
+            for ids in items(fields(event["sglext"]).get("output_ids"))[:1]:
+                self._tokens = tokens.checked(ids, ())
+                self.pass_tokens()
 
     def _take_choice(self, choice: Fields) -> None:
+        if choice.get("logprobs") or choice.get("token_ids"):
+            self._tokens = found = tokens.of_choice(choice)
+            self._has_ids |= bool(found and found.ids)
         if delta := choice.get("delta"):
             self._take_delta(fields(delta))
         elif message := choice.get("message"):
@@ -94,6 +110,7 @@ class ChatFold(Fold):
                 self._take_message(fields(message))
         else:
             self.add_text(choice.get("text"))  # the older Completions
+        self.pass_tokens()
         if reason := choice.get("finish_reason"):
             self.stop_reason = string(reason)
             if self.stop_reason in _FAILURES:

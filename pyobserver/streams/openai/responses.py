@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+from pyobserver.streams import tokens
 from pyobserver.streams.calls import PendingCall
 from pyobserver.streams.fold import ODD_SHAPE, Emit, Fold, Usage, openai_usage
 from pyobserver.streams.shapes import Fields, count, error_message, fields, items, string
@@ -42,8 +43,8 @@ _Part = tuple[str, int, int]  # strand, index of the item, index in the item
 class ResponsesFold(Fold):
     format = "openai-responses"
 
-    def __init__(self, emit_text: Emit, emit_thinking: Emit) -> None:
-        super().__init__(emit_text, emit_thinking)
+    def __init__(self, emit_text: Emit, emit_thinking: Emit, emit_tokens: Emit) -> None:
+        super().__init__(emit_text, emit_thinking, emit_tokens)
         self._parts: dict[_Part, list[str]] = {}
         self._last_streamed: dict[bool, list[str]] = {}
         self._calls: dict[Hashable, PendingCall] = {}
@@ -69,7 +70,7 @@ class ResponsesFold(Fold):
             pieces = self._parts[strand, event["output_index"], index]
         except ODD_SHAPE:
             return False
-        if type(delta) is not str:
+        if type(delta) is not str or event.get("logprobs"):
             return False
         if strand is _TEXT and delta and self.text:
             pieces.append(delta)
@@ -88,7 +89,10 @@ class ResponsesFold(Fold):
         if strand := _DELTAS.get(kind):
             pieces = self._parts.setdefault(_part_of(event, strand), [])
             self._last_streamed[strand is _TEXT] = pieces
+            if logprobs := event.get("logprobs"):
+                self._tokens = tokens.of_entries(logprobs)
             self._add(strand, pieces, string(event.get("delta")))
+            self.pass_tokens()
         elif strand := _WHOLE_PARTS.get(kind):
             self._settle(_part_of(event, strand), _text_of(event))
         elif kind.startswith(_CALL_EVENTS):

@@ -146,6 +146,19 @@ def test_a_cancelled_run_is_no_error(error):
     assert (span.status.is_ok, span.attributes[names.STOP_REASON]) == (True, "cancelled")
 
 
+def test_a_model_call_that_a_cancellation_cut_short_is_no_error():
+    why = "Cancelled: the run was cancelled by ada"
+    scene = Scene().play(
+        START,
+        TURN,
+        p.StreamFailureContext(0, why),
+        p.ResponseContext(0, "Hel", stop_reason="cancelled"),
+        p.TurnEndContext(0, False, error=why, stop_reason="cancelled"),
+        p.RunEndContext(False, error=why, stop_reason="cancelled"),
+    )
+    assert [span.status.is_ok for span in scene.spans()] == [True, True]
+
+
 def test_a_sub_agent_joins_its_parents_trace_even_after_that_ended():
     child = p.RunStartContext(parent_run_id="r")
     scene = Scene().play(START).play(child, END, run="a", producer="q")
@@ -222,7 +235,8 @@ def test_without_content_no_kind_exports_a_prompt_or_a_value():
 
     def marked(event):
         fields = (one for one in dataclasses.fields(event) if one.name not in names_and_errors)
-        texts = (one for one in fields if not one.type.startswith(("int", "float", "bool")))
+        numbers = ("int", "float", "bool", "Sequence[int", "Sequence[float")
+        texts = (one for one in fields if not one.type.startswith(numbers))
         return event.__replace__(
             **{one.name: ["SECRET"] if "Sequence" in one.type else "SECRET" for one in texts}
         )
