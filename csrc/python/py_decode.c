@@ -48,7 +48,7 @@ static inline PyObject *decode_delta(struct text text) {
 }
 
 /* Everything borrowed is copied or owned before any Python can run. */
-static NOINLINE PyObject *decode_json(Reader *self, struct item copy, PyObject *turn) {
+static NOINLINE PyObject *decode_json(PyObject *decoder, struct item copy, PyObject *turn) {
     const struct item *item = &copy;
     static PyObject *method;
     if (!method && !(method = PyUnicode_InternFromString("_decode")))
@@ -61,8 +61,8 @@ static NOINLINE PyObject *decode_json(Reader *self, struct item copy, PyObject *
     PyObject *seq = PyLong_FromLongLong(item->stamp.seq);
     PyObject *time_ns = PyLong_FromLongLong(item->stamp.time_ns);
     PyObject *event = seq && time_ns
-                          ? PyObject_CallMethodObjArgs((PyObject *)self, method, kind, turn, run_id,
-                                                       payload, item->producer, seq, time_ns, NULL)
+                          ? PyObject_CallMethodObjArgs(decoder, method, kind, turn, run_id, payload,
+                                                       item->producer, seq, time_ns, NULL)
                           : NULL;
     if (event && check_context(event) < 0)
         Py_CLEAR(event);
@@ -74,7 +74,8 @@ static NOINLINE PyObject *decode_json(Reader *self, struct item copy, PyObject *
     return event;
 }
 
-static inline PyObject *decode_event(Reader *self, const struct item *item) {
+static inline __attribute__((always_inline)) PyObject *decode_event(PyObject *decoder,
+                                                                    const struct item *item) {
     PyObject *turn = item->turn < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(item->turn);
     if (unlikely(!turn))
         return NULL;
@@ -82,7 +83,7 @@ static inline PyObject *decode_event(Reader *self, const struct item *item) {
     struct tokens tokens;
     struct text text;
     if (unlikely(item->form == RECORD_JSON)) {
-        event = decode_json(self, *item, turn);
+        event = decode_json(decoder, *item, turn);
     } else if (likely(split_item(item, &tokens, &text) == 0 && (delta = decode_delta(text)))) {
         event = new_delta((enum role)item->form, Py_NewRef(item->run_id), turn, delta);
         return tokens.count ? delta_with_tokens(event, tokens) : event;
@@ -91,13 +92,52 @@ static inline PyObject *decode_event(Reader *self, const struct item *item) {
     return event;
 }
 
+PyObject *decode_item(PyObject *decoder, const struct item *item) {
+    PyObject *event = decode_event(decoder, item);
+    return event ? new_envelope(event, Py_NewRef(item->producer), item->stamp) : NULL;
+}
+
+PyObject *decode_record(PyObject *decoder, const uint64_t *words, size_t length, PyObject *producer,
+                        long long seq, long long missed) {
+    struct record record;
+    if (!record_parse(words, length, &record) || record.form == RECORD_GAP)
+        return PyErr_Format(PyExc_ValueError, "the record holds no event");
+    bool is_relayed = record.flags & RECORD_RELAYED;
+    struct item item = {
+        .turn = record.turn,
+        .form = record.form,
+        .flags = record.flags,
+        .stamp = {is_relayed ? (long long)record.seq : seq, record.time_ns, missed,
+                  record.flags & RECORD_TRUNCATED},
+        .payload = record.payload,
+    };
+    PyObject *seen = NULL;
+    if ((item.producer = is_relayed ? new_string(record.producer) : Py_NewRef(producer)) &&
+        (item.run_id = new_string(record.run_id)) &&
+        (record.form != RECORD_JSON || (item.kind = new_string(record.kind))))
+        seen = decode_item(decoder, &item);
+    Py_XDECREF(item.producer);
+    Py_XDECREF(item.run_id);
+    Py_XDECREF(item.kind);
+    return seen;
+}
+
+int append_unless_damaged(PyObject *events, PyObject *seen) {
+    if (!seen && !PyErr_ExceptionMatches(PyExc_ValueError))
+        return -1;
+    PyErr_Clear();
+    int status = seen ? PyList_Append(events, seen) : 0;
+    Py_XDECREF(seen);
+    return status;
+}
+
 /* NULL without an exception if there is none now. */
 static PyObject *next_envelope(Reader *self) {
     struct item item;
     if (reader_next_item(self, &item) <= 0)
         return NULL;
     Py_INCREF(item.producer);
-    PyObject *event = decode_event(self, &item);
+    PyObject *event = decode_event((PyObject *)self, &item);
     if (likely(event))
         return new_envelope(event, item.producer, item.stamp);
     reader_lose_item(self, item.producer, item.stamp.missed);

@@ -41,6 +41,8 @@ int add_saver(PyObject *module);
 int add_journal(PyObject *module);
 int add_source(PyObject *module);
 int add_reader(PyObject *module);
+int add_tape(PyObject *module);
+int add_sorter(PyObject *module);
 int add_row_count(PyObject *module);
 int add_payload(PyObject *module);
 int add_outbox(PyObject *module);

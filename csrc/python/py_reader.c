@@ -11,6 +11,8 @@
 /* A call gives up after this many batches without an event, so that no filter can hold it. */
 #define MAX_FRUITLESS_BATCHES 256
 
+PyTypeObject *reader_type;
+
 static uint64_t rings_announced(Reader *self) {
     return self->channel_mapping ? channel_rings(((Mapping *)self->channel_mapping)->memory) : 0;
 }
@@ -183,7 +185,9 @@ int reader_find_item(Reader *self, struct item *item) {
     /* Tending runs Python, and so other threads: every turn of the loop starts afresh. */
     bool has_tended = false;
     for (int batches = 0, status; self->sources;) {
-        if (reader_has_batch(self)) {
+        if (!item && (reader_has_batch(self) || PyList_GET_SIZE(self->notices))) {
+            return 1;
+        } else if (reader_has_batch(self)) {
             if ((status = take_record(self, item)))
                 return status;
         } else if (PyList_GET_SIZE(self->notices)) {
@@ -323,6 +327,7 @@ int add_reader(PyObject *module) {
     static PyMemberDef members[] = {
         {"_missed", T_ULONGLONG, offsetof(Reader, missed), 0, NULL},
         {"_tend_now", T_BOOL, offsetof(Reader, tend_now), 0, NULL},
+        {"_merges", T_BOOL, offsetof(Reader, merges), 0, NULL},
         {"_polls", T_BOOL, offsetof(Reader, polls), 0, NULL},
         {"_horizon_ns", T_LONGLONG, offsetof(Reader, horizon_ns), 0, NULL},
         {"_is_at_horizon", T_BOOL, offsetof(Reader, is_at_horizon), 0, NULL},
@@ -343,5 +348,5 @@ int add_reader(PyObject *module) {
     static PyType_Spec spec = {"pyobserver._core.Reader", sizeof(Reader), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
                                slots};
-    return add_type(module, &spec) ? 0 : -1;
+    return (reader_type = add_type(module, &spec)) ? 0 : -1;
 }

@@ -116,6 +116,8 @@ int reader_fail_source(Reader *self, Source *source);
  * Defined in py_merge.c. */
 int reader_refill(Reader *self);
 
+/* As reader_next_item. Without an `item` it takes none, and 1 means that records or notices wait.
+ */
 int reader_find_item(Reader *self, struct item *item);
 
 /* 1 with the next item, 0 if there is none now, -1 with an exception. */
@@ -174,6 +176,17 @@ bool reader_has_news(Reader *self);
 /* Defined in py_sleep.c. They are `_pause` and `_doze` of events/reader.py. */
 PyObject *reader_sleep(Reader *self, PyObject *timeout);
 PyObject *reader_doze(Reader *self, PyObject *timeout);
+
+/* The ObservedEvent of an item, or of a record that was kept. `decoder` has the method `_decode`,
+ * for payloads that are JSON. They raise ValueError for one that is damaged. */
+PyObject *decode_item(PyObject *decoder, const struct item *item);
+PyObject *decode_record(PyObject *decoder, const uint64_t *words, size_t length, PyObject *producer,
+                        long long seq, long long missed);
+
+/* Steals the result of one of those two. */
+int append_unless_damaged(PyObject *events, PyObject *seen);
+
+extern PyTypeObject *reader_type;
 
 /* Defined in py_decode.c and py_columns.c. */
 PyObject *reader_explain(Reader *self);

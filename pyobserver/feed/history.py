@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import sys
 import time
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from pyobserver._log import Throttle
@@ -16,7 +17,9 @@ from pyobserver.events.contexts import (
     ThinkingDeltaContext,
 )
 from pyobserver.events.observed import ObservedEvent
+from pyobserver.feed.backlog import Backlog
 from pyobserver.feed.sessions import Sessions
+from pyobserver.hub.tapes import Sorter, Tape
 from pyobserver.runs import RunState
 from pyobserver.runs.hooked import HookedTracker
 
@@ -24,14 +27,19 @@ if TYPE_CHECKING:
     import asyncio
 
 # What the objects take beside their text, by tracemalloc.
-_DELTA_BYTES = 200
+_DELTA_BYTES = 160
+_BOUNDARY_BYTES = 400
 _CONTAINER_BYTES = 100
 _ITEM_BYTES = 24
-_RUN_BYTES = 1500
+_NUMBER_BYTES = 80
+_RUN_BYTES = 2200
 _REMEMBERED_IDS = 10_000
 # Evicting a little more than needed keeps the cost for each event constant.
 _LOW_WATER = 0.9
 _BOUNDARIES = frozenset({RunStartContext, RunEndContext, ProducerLostContext})
+_READ_EVENTS = 2048
+# A stalled listener holds on to its batch, outside the feed's budget.
+_READ_BYTES = 1 << 20
 
 
 def with_missed(seen: ObservedEvent, missed: int) -> ObservedEvent:
@@ -41,7 +49,13 @@ def with_missed(seen: ObservedEvent, missed: int) -> ObservedEvent:
 def _size_of(seen: ObservedEvent) -> int:
     event = seen.event
     if type(event) is TextDeltaContext or type(event) is ThinkingDeltaContext:
-        return _DELTA_BYTES + sys.getsizeof(event.delta)
+        tokens = len(getattr(event, "token_ids", ())) + len(getattr(event, "logprobs", ()))
+        return _DELTA_BYTES + sys.getsizeof(event.delta) + _NUMBER_BYTES * tokens
+    # Every run has these two, whether or not anybody listens, and a row takes long to make.
+    if type(event) is RunStartContext and event.metadata is None:
+        return _BOUNDARY_BYTES + sum(map(sys.getsizeof, (event.session_id, event.parent_run_id)))
+    if type(event) is RunEndContext:
+        return _BOUNDARY_BYTES + sum(map(sys.getsizeof, (event.error, event.stop_reason)))
     row = seen.to_json()
     containers = row.count("{") + row.count("[")
     return sys.getsizeof(row) + _CONTAINER_BYTES * containers + _ITEM_BYTES * row.count(",")
@@ -52,50 +66,64 @@ class RunHistory:
 
     def __init__(self, state: RunState) -> None:
         self.state, self.id, self.producer = state, state.id, state.producer
-        self.events: list[ObservedEvent] = []
-        self.sizes: list[int] = []
-        self.bytes = 0
+        self.tape = Tape(state.id)
+        self.has_start = False
         self.first = 0
         # The evicted events, and the losses that they told of.
         self.missed = 0
         self.evicted_seq: dict[str, int] = {}
-        self.last_seq = 0
         # For each of its producers, how much of that one's loss this run has been told.
         self.told: dict[str, int] = {}
         self.ended = False
-        self.active_at = time.monotonic()
+        self.ended_at = 0.0
         self.listeners = 0
         self.waiters: set[asyncio.Future[None]] = set()
 
     @property
-    def has_start(self) -> bool:
-        return self.state.started_ns is not None
+    def bytes(self) -> int:
+        return self.tape.bytes
+
+    @property
+    def last_seq(self) -> int:
+        """Of the newest event from the run's own producer."""
+        return self.tape.last_seq
 
     @property
     def end(self) -> int:
-        return self.first + len(self.events)
+        return self.first + len(self.tape)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.has_start and not self.first
+
+    def collect_told(self) -> None:
+        """Add to `told` what the events that are still undecoded tell of."""
+        if (producer := self.tape.producer) is not None:
+            self.told[producer] += self.tape.told
+            self.tape.told = 0
+
+    def read(self, position: int, max_events: int | None = None) -> tuple[list[ObservedEvent], int]:
+        """Some events from there on, and their count with any that proved to be damaged."""
+        return self.tape.read(position - self.first, max_events or _READ_EVENTS, _READ_BYTES)
+
+    def evicted_after(self, places: Mapping[str, int]) -> int:
+        """At most: the seqs of evicted events are not kept, and other runs have some between."""
+        return sum(max(seq - places.get(who, 0), 0) for who, seq in self.evicted_seq.items())
 
     def evict(self, wanted_bytes: int) -> int:
         """Drop the oldest events, never the newest. Returns the bytes freed."""
-        count = freed = 0
-        while freed < wanted_bytes and count < len(self.events) - 1:
-            seen = self.events[count]
-            self.evicted_seq[seen.producer] = seen.seq
-            self.missed += 1 + seen.missed
-            freed += self.sizes[count]
-            count += 1
-        del self.events[:count], self.sizes[:count]
-        self.first += count
-        self.bytes -= freed
-        return freed
+        tape, count, size = self.tape, len(self.tape), self.tape.bytes
+        self.missed += tape.drop(wanted_bytes, self.evicted_seq)
+        self.first += count - len(tape)
+        return size - tape.bytes
 
 
 class History:
     """Files events under their runs. `changed` collects the runs whose listeners need waking."""
 
-    def __init__(self, max_bytes: int, keep_s: float) -> None:
+    def __init__(self, max_bytes: int, keep_s: float, backlog: Backlog | None = None) -> None:
         self.max_bytes, self.keep_s = max_bytes, keep_s
-        self.bytes = 0
+        self.bytes = self.listeners = 0
         self.open: dict[str, RunHistory] = {}
         self.changed: set[RunHistory] = set()
         self._ended: collections.OrderedDict[str, RunHistory] = collections.OrderedDict()
@@ -104,33 +132,74 @@ class History:
         self._throttle = Throttle()
         self.sessions = Sessions()
         self.tracker = HookedTracker(self._end_lost, recall_end=self._ended_ns, keep=None)
-        self.passed: list[ObservedEvent] = []
-        """The events that were added, with the ends that were made for lost runs."""
+        self.missed = 0
+        """The losses that events have told of."""
+        self.sorter = Sorter(backlog.copies) if backlog else Sorter()
+        """It expects the runs whose next events need no look from us, and so no decoding."""
+        self.passed: list[ObservedEvent] | None = None
+        """If a list, it gets the events that are added, with the ends made for lost runs."""
+        self.backlog = backlog
+        """It gets them while `passed` does not."""
         self.replaced: list[RunHistory] = []
         """The runs whose id the latest batch has given to another."""
 
     def find(self, run_id: str) -> RunHistory | None:
         return self.open.get(run_id) or self._ended.get(run_id)
 
+    def held(self) -> list[RunHistory]:
+        return [*self.open.values(), *self._ended.values()]
+
     def has_forgotten(self, run_id: str) -> bool:
         return hash(run_id) in self._forgotten
 
-    def add(self, batch: list[ObservedEvent]) -> None:
-        losses, passed, self.replaced = self._missed_by_producer, self.passed, []
+    def add(self, batch: Iterable[ObservedEvent]) -> None:
+        losses = self._missed_by_producer
         for seen in batch:
             event, producer = seen.event, seen.producer
             if seen.missed:
+                self.missed += seen.missed
                 losses[producer] = losses.get(producer, 0) + seen.missed
+                self.sorter.tell_loss(producer, seen.missed)
             run = self.open.get(event.run_id)
             if run is None or seen.missed or type(event) in _BOUNDARIES:
                 if type(event) is ProducerLostContext:
-                    passed.append(seen)
+                    self._pass(seen, _size_of(seen))
                     self.tracker.add(seen)
                     continue
                 run = self._place(seen)
-            passed.append(seen)
+            self._pass(seen, size := _size_of(seen))
             if run:
-                self._append(run, seen)
+                self._append(run, seen, size)
+
+    def _pass(self, seen: ObservedEvent, size: int) -> None:
+        if self.passed is not None:
+            self.passed.append(seen)
+        elif self.backlog is not None:
+            self.backlog.add(seen, size)
+
+    def listen(self, run: RunHistory) -> None:
+        run.listeners += 1
+        self.listeners += 1
+        self.sorter.release(run.tape)
+        run.collect_told()
+
+    def leave(self, run: RunHistory) -> None:
+        run.listeners -= 1
+        self.listeners -= 1
+        # One that was adopted may have ended before the feed began, and would stay open for ever.
+        if not (run.listeners or run.end) and self.open.get(run.id) is run:
+            self._forget(run)
+
+    def adopt(self, first: ObservedEvent, last_seq: int) -> RunHistory | None:
+        """Hold a run that a journal shows to be open, so that its producer's end will end it."""
+        run = self.find(first.run_id)
+        awaits_start = run and not run.ended and run.state.started_ns is None
+        if run and not (awaits_start and first.time_ns <= run.state.first_ns):
+            return run
+        if (run is None or type(first.event) is RunStartContext) and (run := self._place(first)):
+            run.tape.last_seq = max(run.last_seq, last_seq)
+            run.told.setdefault(first.producer, self._missed_by_producer.get(first.producer, 0))
+        return run
 
     def _place(self, seen: ObservedEvent) -> RunHistory | None:
         """The tracker is asked only where a run may begin or end."""
@@ -144,11 +213,11 @@ class History:
                 self._forget(earlier, evict=False)
                 self.replaced.append(earlier)
             run = self.open[state.id] = RunHistory(state)
-            self.bytes += _RUN_BYTES + len(state.id)
+            self.bytes += _RUN_BYTES + 2 * len(state.id)
         # Another producer's events in this run may have been read before its start.
         run.producer = state.producer
-        if type(seen.event) is RunStartContext:
-            self.sessions.add(state)
+        self.sorter.release(run.tape)
+        self.sessions.add(seen)
         return run
 
     def _ended_ns(self, run_id: str) -> int | None:
@@ -160,12 +229,15 @@ class History:
             event = RunEndContext(False, error=state.error, stop_reason="lost", run_id=run.id)
             now = time.time_ns()
             # Within the run it follows the last event, so that resuming after it repeats nothing.
-            self._append(run, ObservedEvent(event, run.producer, run.last_seq + 1, now))
+            seen = ObservedEvent(event, run.producer, run.last_seq + 1, now)
+            self._append(run, seen, size := _size_of(seen))
             # Its seq is 0, as nobody sent it.
-            self.passed.append(ObservedEvent(event, run.producer, 0, now))
+            self._pass(ObservedEvent(event, run.producer, 0, now), size)
 
-    def _append(self, run: RunHistory, seen: ObservedEvent) -> None:
-        producer = seen.producer
+    def _append(self, run: RunHistory, seen: ObservedEvent, size: int) -> None:
+        producer, tape = seen.producer, run.tape
+        if tape.told:
+            run.collect_told()
         # A loss rides on its producer's next event, of whichever run, and any may have suffered.
         total = self._missed_by_producer.get(producer, 0)
         if (told := run.told.get(producer)) != total:
@@ -174,25 +246,24 @@ class History:
             run.told[producer] = total
             if total - told != seen.missed:
                 seen = with_missed(seen, total - told)
-        size = _size_of(seen)
-        run.events.append(seen)
-        run.sizes.append(size)
-        run.bytes += size
-        self.bytes += size
+        self.bytes += tape.append(seen, size)
+        self.changed.add(run)
         if producer == run.producer:
-            run.last_seq = seen.seq
-        if run not in self.changed:
-            run.active_at = time.monotonic()
-            self.changed.add(run)
-        if type(seen.event) is RunEndContext:
-            run.ended = True
+            tape.last_seq = seen.seq
+            if not run.listeners:
+                self.sorter.expect(tape, producer)
+        if type(seen.event) is RunStartContext:
+            run.has_start = True
+        elif type(seen.event) is RunEndContext:
+            run.ended, run.ended_at = True, time.monotonic()
             self._ended[run.id] = self.open.pop(run.id)
+            self.sorter.release(run.tape)
 
     def expire(self) -> None:
         """Forget the runs that ended `keep_s` ago, but for those that somebody still reads."""
         now, due = time.monotonic(), []
         for run in self._ended.values():
-            if now - run.active_at < self.keep_s:
+            if now - run.ended_at < self.keep_s:
                 break
             if not run.listeners:
                 due.append(run)
@@ -205,10 +276,12 @@ class History:
 
     def trim(self) -> None:
         """Get within the budget, and cost as few runs as possible their beginning."""
+        if self.backlog:
+            self.backlog.trim()
         if self.bytes <= self.max_bytes:
             return
         goal, half = int(self.max_bytes * _LOW_WATER), self.max_bytes // 2
-        for run in (*self.open.values(), *self._ended.values()):
+        for run in self.held():
             if run.bytes > half:
                 self.bytes -= run.evict(min(run.bytes - half, self.bytes - goal))
         while self._ended and self.bytes > goal:
@@ -218,14 +291,15 @@ class History:
         for run in sorted(self.open.values(), key=lambda run: -run.bytes):
             self.bytes -= run.evict(self.bytes - goal)
         # An open run keeps its place while there is any room, since more of it is to come.
-        for run in sorted(self.open.values(), key=lambda run: run.active_at):
+        for run in sorted(self.open.values(), key=lambda run: run.tape.added_at):
             if self.bytes > goal and not run.listeners:
                 self._forget(run)
 
     def _forget(self, run: RunHistory, *, evict: bool = True) -> None:
         del (self._ended if run.ended else self.open)[run.id]
+        self.sorter.release(run.tape)
         self.tracker.forget(run.state)
-        self.bytes -= run.bytes + _RUN_BYTES + len(run.id)
+        self.bytes -= run.bytes + _RUN_BYTES + 2 * len(run.id)
         if evict and run.listeners:
             run.evict(run.bytes)
         self._forgotten[hash(run.id)] = None

@@ -1,24 +1,26 @@
-"""Turns whatever a RunFeed is given into batches on the event loop."""
+"""Brings whatever a RunFeed is given into its history, in batches on the event loop."""
 
 from __future__ import annotations
 
 import asyncio
 import collections
 import contextlib
-import heapq
 import inspect
-import operator
+import itertools
 import threading
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from typing import Any
 
 from pyobserver._log import Throttle
 from pyobserver.events.errors import HubClosed, HubError
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.reader import EventReader
+from pyobserver.feed.history import History
 from pyobserver.hub.subscription import Subscription
 
 BATCH = 1024
+# These take about as long to sort as a batch takes to decode and file.
+_SORTED_BATCH = 32 * BATCH
 
 
 def wake(waiters: Iterable[asyncio.Future[None]]) -> None:
@@ -41,35 +43,18 @@ async def wait_in(waiters: set[asyncio.Future[None]], timeout: float | None = No
             timer.cancel()
 
 
-def _by_time(batch: list[ObservedEvent]) -> list[ObservedEvent]:
-    """Rings are read in turn, so a child's events in a run could come after its parent's end."""
-    rings = collections.defaultdict(list)
-    for seen in batch:
-        rings[seen.producer].append(seen)
-    if len(rings) < 2:
-        return batch
-    return list(heapq.merge(*rings.values(), key=operator.attrgetter("time_ns")))
-
-
 class ReaderIntake:
-    def __init__(self, reader: EventReader) -> None:
-        self._reader = reader
-        self._throttle = Throttle()
+    def __init__(self, reader: EventReader, history: History) -> None:
+        self._reader, self._history = reader, history
 
-    async def take(self, timeout: float) -> list[ObservedEvent] | None:
-        """What is there, which after `timeout` seconds is nothing. None at the end."""
+    async def take(self, timeout: float) -> int | None:
+        """Add what is there, and count it. After `timeout` seconds that is 0. None at the end."""
         try:
             batch = await self._reader.arecv_batch(BATCH, timeout)
-            return _by_time(batch) if isinstance(self._reader, Subscription) else batch
         except HubClosed:
             return None
-        except HubError as error:
-            # Only a hub's reader goes on after an error, with the rings that are left.
-            if not isinstance(self._reader, Subscription):
-                raise
-            self._throttle.error("hub", "%s", error)
-            await asyncio.sleep(0.05)
-            return []
+        self._history.add(batch)
+        return len(batch)
 
     def backlog(self) -> Callable[[], bool]:
         """A test of whether some of what the source holds at this call is still to be taken."""
@@ -79,16 +64,54 @@ class ReaderIntake:
         self._reader.close()
 
 
+class SortingIntake(ReaderIntake):
+    """Of a hub or a journal, it decodes only what somebody listens to or the history must see."""
+
+    def __init__(self, subscription: Subscription, history: History) -> None:
+        super().__init__(subscription, history)
+        self._subscription = subscription
+        # If rings took turns, a child's events in a run could come after its parent's end.
+        subscription._merges = True
+        self._throttle = Throttle()
+
+    async def take(self, timeout: float) -> int | None:
+        try:
+            return await self._reader._await_for(self._take_now, timeout)
+        except HubClosed:
+            return None
+        except HubError as error:
+            # Only a hub's reader goes on after an error, with the rings that are left.
+            self._throttle.error("hub", "%s", error)
+            await asyncio.sleep(0.05)
+            return 0
+
+    def _take_now(self) -> int:
+        history, sorter = self._history, self._history.sorter
+        if history.passed is not None:
+            history.add(batch := self._reader._take_batch(BATCH))
+            return len(batch)
+        sorter.room = _SORTED_BATCH
+        # A sentinel of None would be compared with each event, by a call into Python.
+        taken: Iterator[Any] = map(sorter.take, itertools.repeat(self._subscription, BATCH))
+        try:
+            history.add(itertools.takewhile(bool, taken))
+        finally:
+            history.bytes += sorter.added_bytes
+            sorter.added_bytes = 0
+        return _SORTED_BATCH - sorter.room
+
+
 class IterableIntake:
     """Reads ahead by one batch: in a task if the source is async, and else in a thread."""
 
-    def __init__(self, source: object) -> None:
+    def __init__(self, source: object, history: History) -> None:
         if isinstance(source, str) or not isinstance(source, Iterable | AsyncIterable):
             raise TypeError(
                 "RunFeed takes a subscription, such as attach(name, follow=True), "
                 f"not {type(source).__name__}"
             )
         self._source: Any = source
+        self._history = history
         self._buffer: collections.deque[ObservedEvent] = collections.deque()
         self._takers: set[asyncio.Future[None]] = set()
         self._filler: set[asyncio.Future[None]] = set()
@@ -98,11 +121,11 @@ class IterableIntake:
         self._error: Exception | None = None
         self._over = False
 
-    async def take(self, timeout: float) -> list[ObservedEvent] | None:
+    async def take(self, timeout: float) -> int | None:
         if self._worker is None:
             self._start()
         if not timeout and not self._buffer:
-            return []
+            return 0
         # Set before looking, so that an event which comes in between still wakes us.
         self._waiting_loop = asyncio.get_running_loop()
         if not self._buffer and not self._over:
@@ -112,7 +135,8 @@ class IterableIntake:
         self._room.set()
         wake(self._filler)
         if batch or not over:
-            return batch
+            self._history.add(batch)
+            return len(batch)
         if self._error:
             raise self._error
         return None

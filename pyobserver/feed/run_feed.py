@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import collections
 import contextlib
+import functools
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
@@ -13,15 +15,30 @@ from pyobserver._log import Throttle, logger
 from pyobserver.events.errors import HubClosed
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.reader import EventReader
+from pyobserver.feed.backlog import Backlog
+from pyobserver.feed.delivery import SOURCE_ENDED, Delivery
 from pyobserver.feed.history import History, RunHistory
-from pyobserver.feed.intake import BATCH, IterableIntake, ReaderIntake, wait_in, wake
-from pyobserver.feed.listener import Listener
+from pyobserver.feed.intake import (
+    BATCH,
+    IterableIntake,
+    ReaderIntake,
+    SortingIntake,
+    wait_in,
+    wake,
+)
+from pyobserver.feed.journal import Journal
+from pyobserver.feed.replay import Replay
+from pyobserver.hub.subscription import Subscription
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 _TICK_S = 0.25
 _LONGEST_CATCH_UP_S = 30.0
+# Waking for each event costs more than the event. Many listeners take this long to serve anyway.
+_NAP_PER_LISTENER_S = 25e-6
+_SHORTEST_NAP_S, _LONGEST_NAP_S = 0.001, 0.005
+_REMEMBERED_PRODUCERS = 1024
 
 
 class RunNotFound(LookupError):
@@ -29,18 +46,20 @@ class RunNotFound(LookupError):
 
 
 class RunEvicted(LookupError):
-    """The run existed, but the feed does not hold its start."""
+    """The run existed, but neither the feed nor its journal holds its start."""
 
 
 class RunFeed:
     """Reads one subscription, and gives each run from its beginning to any number of listeners.
 
     All runs together hold about `max_bytes`, and a run is kept for `keep_s` seconds after its end.
-    A slow listener delays nobody: it loses its oldest events, and `missed` says so.
+    A slow listener delays nobody: it loses its oldest events, and `missed` says so. If the hub has
+    a journal, that gives whatever the feed does not hold.
 
     Any iterable of `ObservedEvent`s, sync or async, may stand for the subscription. Reading starts
     at once in a running event loop, else on first use; the feed belongs to that loop's thread.
-    `on_batch` is called there with all that is read, and at least once a second.
+    `on_batch` is called there with all that is read, and at least once a second. While there is
+    none, a hub's events are decoded only for a listener, and `take_backlog` has the newest.
     """
 
     def __init__(
@@ -50,15 +69,30 @@ class RunFeed:
         max_bytes: int = 64 << 20,
         keep_s: float = 300.0,
         on_batch: Callable[[list[ObservedEvent]], object] | None = None,
+        backlog_bytes: int = 0,
     ) -> None:
         if not max_bytes > 0:
             raise ValueError(f"max_bytes must be above 0, not {max_bytes!r}")
         if not keep_s >= 0:
             raise ValueError(f"keep_s must be a time in seconds, not {keep_s!r}")
+        if not backlog_bytes >= 0:
+            raise ValueError(f"backlog_bytes must be a size in bytes, not {backlog_bytes!r}")
+        backlog = Backlog(backlog_bytes) if backlog_bytes else None
+        self._history = history = History(max_bytes, keep_s, backlog)
         self._reader = subscription if isinstance(subscription, EventReader) else None
-        self._intake = ReaderIntake(self._reader) if self._reader else IterableIntake(subscription)
-        self._history = History(max_bytes, keep_s)
-        self._on_batch = on_batch
+        self._intake: ReaderIntake | IterableIntake
+        self._journal: Journal | None = None
+        if isinstance(subscription, Subscription):
+            self._intake = SortingIntake(subscription, history)
+            self._journal = Journal(subscription)
+        elif self._reader:
+            self._intake = ReaderIntake(self._reader, history)
+        else:
+            self._intake = IterableIntake(subscription, history)
+        self.on_batch = on_batch
+        self._made_ns = time.time_ns()
+        # Of the runs that were last found in the journal.
+        self._producers: collections.OrderedDict[str, str] = collections.OrderedDict()
         self._throttle = Throttle()
         self._task: asyncio.Task[None] | None = None
         self._searchers: dict[str, set[asyncio.Future[None]]] = {}
@@ -78,10 +112,37 @@ class RunFeed:
     def open_runs(self) -> int:
         return len(self._history.open)
 
+    @property
+    def missed(self) -> int:
+        """Events that were lost before they got here."""
+        return self._history.missed + (self._reader.orphaned if self._reader else 0)
+
+    @property
+    def on_batch(self) -> Callable[[list[ObservedEvent]], object] | None:
+        """It may be set and taken away at any time, and gets what is read meanwhile."""
+        return self._on_batch
+
+    @on_batch.setter
+    def on_batch(self, on_batch: Callable[[list[ObservedEvent]], object] | None) -> None:
+        self._on_batch = on_batch
+        self._history.passed = None if on_batch is None else self._history.passed or []
+
+    def take_backlog(self) -> tuple[int, list[ObservedEvent]]:
+        """A batch of the oldest events that no `on_batch` has had. `backlog_bytes` are kept.
+
+        First comes the count of those that gave way before them, with their `missed`.
+        """
+        backlog = self._history.backlog
+        return backlog.take(BATCH, self._history.sorter.unpack) if backlog else (0, [])
+
     def producer_of(self, run_id: str) -> str | None:
-        """The producer that started a run, whose seq a bare `after` is. None if it is not held."""
+        """The producer that started a run, whose seq a bare `after` is.
+
+        None if the run is neither held nor lately streamed from the journal.
+        """
         run = self._history.find(run_id)
-        return run.producer if run else None
+        held = run.producer if run else None
+        return held if run and run.has_start else self._producers.get(run_id, held)
 
     async def newest_run(self, session_id: str, *, timeout: float = 2.0) -> str:
         """The id of the session's run that started last. A sub-agent's counts only if all are.
@@ -90,15 +151,19 @@ class RunFeed:
         """
         if not isinstance(session_id, str):
             raise TypeError(f"session_id must be a str, not {type(session_id).__name__}")
-        give_up_at = time.monotonic() + timeout
-        while True:
-            self._start()
-            await self._catch_up("")
-            if run_id := self._history.sessions.newest_run(session_id):
-                return run_id
+        give_up_at, sessions, stored = time.monotonic() + timeout, self._history.sessions, None
+        await self._read_all()
+        newest = sessions.newest(session_id)
+        # Of the time before the feed, the rings may have kept one run and lost a newer.
+        is_sure = newest and newest.has_no_parent and newest.started_ns >= self._made_ns
+        if not is_sure and self._journal and self._journal.exists():
+            stored = await self._journal.newest_of(session_id)
+        while not (found := [one for one in (sessions.newest(session_id), stored) if one]):
             if self._over or time.monotonic() >= give_up_at:
                 raise RunNotFound(f"this feed has seen no run of the session {session_id!r:.80}")
             await asyncio.sleep(0.02)
+            await self._read_all()
+        return max(found, key=lambda one: one[:2]).run_id
 
     async def stream(
         self, run_id: str, after: int | Mapping[str, int] | None = None, *, timeout: float = 2.0
@@ -106,7 +171,7 @@ class RunFeed:
         """One run, from its `run.start` or after a `seq`, to its `run.end`.
 
         Raises `RunNotFound` if the run does not show within `timeout` seconds, `RunEvicted` if its
-        start is not held, and `HubClosed` if the feed is closed meanwhile. With `after`, what is
+        start is not kept, and `HubClosed` if the feed is closed meanwhile. With `after`, what is
         no longer held counts as `missed`, so `after=0` gives what is left. For a run with events
         from several processes, `after` may map each producer to a `seq`.
         """
@@ -123,37 +188,38 @@ class RunFeed:
             raise TypeError(f"run_id must be a str, such as run.id, not {type(run_id).__name__}")
         if not isinstance(after, int | Mapping | None):
             raise TypeError(f"after must be the seq of an event, an int, not {after!r:.40}")
-        run = await self._find(run_id, timeout)
-        if after is None and (run.first or not run.has_start):
-            raise RunEvicted(
-                f"the start of the run {run_id!r:.80} was evicted, or came before this feed; "
-                "after=0 gives what is left"
-            )
-        listener = Listener(run, after)
-        run.listeners += 1
-        try:
-            is_first = True
-            while not (run.ended and listener.position == run.end):
-                batch = listener.take()
-                is_behind = listener.position < run.end
-                if batch or (is_first and not is_behind and not run.ended):
-                    is_first = False
+        found = await self._find(run_id, timeout)
+        delivery = Delivery(self._history, self._journal, self._read_all, self._start)
+        with contextlib.closing(delivery):
+            run = await delivery.begin(found, after)
+            if after is None and not run.is_whole:
+                raise RunEvicted(
+                    f"the start of the run {run_id!r:.80} was evicted or deleted, or came before "
+                    "this feed; after=0 gives what is left"
+                )
+            if run is not found:
+                self._remember_producer(run)
+            async with contextlib.aclosing(delivery.batches(after)) as batches:
+                async for batch in batches:
                     yield batch
-                if is_behind:
-                    await asyncio.sleep(0)
-                elif listener.position == run.end and not run.ended:
-                    self._start()
-                    await wait_in(run.waiters)
-        finally:
-            run.listeners -= 1
 
-    async def _find(self, run_id: str, timeout: float) -> RunHistory:
+    def _remember_producer(self, run: RunHistory) -> None:
+        self._producers[run.id] = run.producer
+        self._producers.move_to_end(run.id)
+        if len(self._producers) > _REMEMBERED_PRODUCERS:
+            self._producers.popitem(last=False)
+
+    async def _find(self, run_id: str, timeout: float) -> RunHistory | Replay:
         """A run that another worker has just started may still be on its way here."""
         began = time.monotonic()
         self._history.expire()
         self._start()
         if run := await self._catch_up(run_id):
             return run
+        if self._journal and self._journal.exists():
+            has_come = functools.partial(self._history.find, run_id)
+            if replay := await Replay.find(self._journal, run_id, give_up=has_come):
+                return replay
         while True:
             self._start()
             if run := self._history.find(run_id):
@@ -170,6 +236,12 @@ class RunFeed:
             finally:
                 if not waiters:
                     self._searchers.pop(run_id, None)
+
+    async def _read_all(self) -> bool:
+        """Read what has been published. Returns whether more can come."""
+        self._start()
+        await self._catch_up("")
+        return not self._over
 
     async def _catch_up(self, run_id: str) -> RunHistory | None:
         """Read what has been published, since it may hold a newer run of that id."""
@@ -206,35 +278,39 @@ class RunFeed:
             await asyncio.sleep(0)
             self._history.expire()
             self._history.trim()
-            if count < BATCH // 4:
+            # A hub's batch may always be large, but there `_catch_up` knows when it is done.
+            if count < BATCH // 4 or isinstance(self._intake, SortingIntake):
                 self._caught_up_at = time.monotonic()
+            nap_s = min(self._history.listeners * _NAP_PER_LISTENER_S, _LONGEST_NAP_S)
+            if 0 < count < BATCH // 4 and nap_s >= _SHORTEST_NAP_S:
+                await asyncio.sleep(nap_s)
 
     async def _read_batch(self, timeout: float) -> int:
-        tracker, batch = self._history.tracker, None
+        tracker, count = self._history.tracker, None
         try:
-            if not self._over and (batch := await self._intake.take(timeout)):
-                self._history.add(batch)
+            if not self._over:
+                count = await self._intake.take(timeout)
             if self._reader and not self._over:
                 tracker.consult(self._reader)
         except Exception as error:
             logger.error("a RunFeed could not read on: %s", error)
-            self._error, batch = error, None
-        if batch is None and not self._over:
+            self._error, count = error, None
+        if count is None and not self._over:
             self._over = True
             for run in list(tracker.open.values()):
-                tracker.lose(run, "SourceEnded: the events ended before the run did")
+                tracker.lose(run, SOURCE_ENDED)
             wake(self._end_waiters)
         if not self._closed:
             self._announce()
-        return len(batch or ())
+        return count or 0
 
     def _announce(self) -> None:
-        batch, self._history.passed = self._history.passed, []
         for run in self._history.changed:
             wake(run.waiters)
             wake(self._searchers.get(run.id, ()))
         self._history.changed.clear()
-        if self._on_batch:
+        if self._on_batch is not None:
+            batch, self._history.passed = self._history.passed or [], []
             try:
                 self._on_batch(batch)
             except Exception as error:

@@ -3,29 +3,53 @@
 from __future__ import annotations
 
 import collections
+from typing import NamedTuple
 
-from pyobserver.runs import RunState
+from pyobserver.events.contexts import RunStartContext
+from pyobserver.events.observed import ObservedEvent
 
 _REMEMBERED_SESSIONS = 10_000
+_FORGOTTEN_BITS = 1 << 22
+
+
+class Candidate(NamedTuple):
+    """The greater is the newer. A sub-agent often shares its parent's session, and starts later."""
+
+    has_no_parent: bool
+    started_ns: int
+    run_id: str
 
 
 class Sessions:
     """It outlasts a run's events, so that an evicted run does not give way to an older one."""
 
-    def __init__(self) -> None:
-        self._newest: collections.OrderedDict[str, tuple[bool, int, str]]
-        self._newest = collections.OrderedDict()
+    def __init__(self, only: str | None = None) -> None:
+        self._only = only
+        self._newest: collections.OrderedDict[str, Candidate] = collections.OrderedDict()
+        # A bit for the hash of each session that made room, in a space that never grows.
+        self._forgotten = bytearray()
 
-    def add(self, run: RunState) -> None:
-        if not run.session_id or run.started_ns is None:
+    def add(self, seen: ObservedEvent) -> None:
+        start = seen.event
+        if type(start) is not RunStartContext or not (start.run_id and start.session_id):
             return
-        # A sub-agent often shares its parent's session, and starts later.
-        rank = (not run.parent_run_id, run.started_ns, run.id)
-        known = self._newest.pop(run.session_id, rank)
-        self._newest[run.session_id] = known if known[:2] > rank[:2] else rank
+        if not isinstance(start.session_id, str) or self._only not in (None, start.session_id):
+            return
+        new = Candidate(not start.parent_run_id, seen.time_ns, start.run_id)
+        known = self._newest.pop(start.session_id, new)
+        self._newest[start.session_id] = known if known[:2] > new[:2] else new
         if len(self._newest) > _REMEMBERED_SESSIONS:
-            self._newest.popitem(last=False)
+            byte, bit = _place_of(self._newest.popitem(last=False)[0])
+            self._forgotten = self._forgotten or bytearray(_FORGOTTEN_BITS // 8)
+            self._forgotten[byte] |= 1 << bit
 
-    def newest_run(self, session_id: str) -> str | None:
-        newest = self._newest.get(session_id)
-        return newest[2] if newest else None
+    def newest(self, session_id: str) -> Candidate | None:
+        return self._newest.get(session_id)
+
+    def may_have_forgotten(self, session_id: str) -> bool:
+        byte, bit = _place_of(session_id)
+        return bool(self._forgotten and self._forgotten[byte] >> bit & 1)
+
+
+def _place_of(session_id: str) -> tuple[int, int]:
+    return divmod(hash(session_id) % _FORGOTTEN_BITS, 8)

@@ -11,4 +11,4 @@ def test_a_late_event_replaces_no_run_that_is_still_held():
     ]
     events += [po.TextDeltaContext(0, "late", run_id="0"), po.TurnStartContext(5, run_id="0")]
     (history := History(1 << 30, 60)).add(stamped(*events))
-    assert [seen.kind for seen in history.find("0").events] == ["run.start", "run.end"]
+    assert [seen.kind for seen in history.find("0").read(0)[0]] == ["run.start", "run.end"]

@@ -98,6 +98,7 @@ def measured(events):
     from pyobserver.integrations.web.metrics import Metrics
 
     history, metrics = History(1 << 30, 60), Metrics()
+    history.passed = []
     history.add(events)
     metrics.add(history.passed)
     return lambda name, **labels: metrics.registry.get_sample_value(f"pyobserver_{name}", labels)
