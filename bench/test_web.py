@@ -19,19 +19,19 @@ from pyobserver import EventHub, ObserverHost
 CLIENTS = 200
 RATE = 1000
 EVENTS = 1500
-MARK = b'"kind":"text.delta"'
+# It stands once in the message of each delta, whatever the format.
+MARK = b'" token"'
 
 # The usual recipe at its best: one subscription, each row encoded once, a queue for each client,
-# and all that is queued sent in one write, as often as we do. It keeps
-# no history and counts no loss.
+# and all that is queued sent in one write after a pause. It keeps no history and counts no loss.
 QUEUES = """
-import asyncio, contextlib, socket, uvicorn
+import asyncio, contextlib, socket, sys, uvicorn
 from starlette.applications import Starlette
 from starlette.responses import StreamingResponse
 from starlette.routing import Route
 from pyobserver import attach
 
-queues = set()
+queues, name, pause_s = set(), sys.argv[1], float(sys.argv[2])
 
 async def fan_out(subscription):
     while True:
@@ -47,7 +47,7 @@ async def chunks():
         while True:
             first = await queue.get()
             yield b"".join([first, *(queue.get_nowait() for _ in range(queue.qsize()))])
-            await asyncio.sleep(0.025)
+            await asyncio.sleep(pause_s)
     finally:
         queues.discard(queue)
 
@@ -56,7 +56,7 @@ async def events(request):
 
 @contextlib.asynccontextmanager
 async def lifespan(app):
-    task = asyncio.create_task(fan_out(attach("queues", follow=True)))
+    task = asyncio.create_task(fan_out(attach(name, follow=True)))
     yield
 
 listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
@@ -67,7 +67,8 @@ uvicorn.Server(uvicorn.Config(app, log_level="error")).run([listener])
 """
 SERVERS = {
     "pyobserver": ["-m", "pyobserver", "serve", "pyobserver", "--port", "0"],
-    "queues": ["-c", QUEUES],
+    "queues": ["-c", QUEUES, "queues", "0.025"],
+    "slow-queues": ["-c", QUEUES, "slow-queues", "0.06"],
 }
 
 
@@ -85,9 +86,16 @@ def server(name):
             port = int(process.stdout.readline().rsplit(b":", 1)[1].strip(b"/\n"))
             host = ObserverHost()
             host.register(hub)
-            yield lambda query: play(host, psutil.Process(process.pid), port, query)
+            yield lambda query: play(host, process, port, query)
         finally:
             process.kill()
+
+
+def cpu_s(process):
+    """On Linux this is the process's CPU clock, which is finer than the ticks that psutil has."""
+    if sys.platform == "linux":
+        return time.clock_gettime(~process.pid << 3 | 2)
+    return sum(psutil.Process(process.pid).cpu_times()[:2])
 
 
 def connect(port, query):
@@ -111,7 +119,7 @@ def play(host, process, port, query):
         sent_at, received_at = np.zeros(EVENTS), np.zeros((CLIENTS, EVENTS))
         counts, tails = [0] * CLIENTS, [b""] * CLIENTS
         sent, due = 0, CLIENTS * EVENTS
-        cpu_before, began = sum(process.cpu_times()[:2]), time.perf_counter()
+        cpu_before, began = cpu_s(process), time.perf_counter()
 
         def publish():
             nonlocal sent
@@ -131,9 +139,9 @@ def play(host, process, port, query):
                 counts[index] += count
                 due -= count
                 publish()
-        cpu_s = sum(process.cpu_times()[:2]) - cpu_before
+        cost = cpu_s(process) - cpu_before
     assert counts == [EVENTS] * CLIENTS
-    return Outcome(100 * cpu_s * RATE / EVENTS, 1000 * np.percentile(received_at - sent_at, 99))
+    return Outcome(100 * cost * RATE / EVENTS, 1000 * np.percentile(received_at - sent_at, 99))
 
 
 @pytest.mark.parametrize(
@@ -141,16 +149,22 @@ def play(host, process, port, query):
     [
         ("server CPU, all events", "start=now", "cpu_percent", "% of a core"),
         ("server CPU, one run", "run={run}", "cpu_percent", "% of a core"),
-        ("p99 delay", "start=now", "p99_ms", "ms"),
+        ("server CPU, one run as ai-sdk", "run={run}&format=ai-sdk", "cpu_percent", "% of a core"),
+        ("p99 delay", "run={run}", "p99_ms", "ms"),
     ],
-    ids=["cpu-all", "cpu-run", "delay"],
+    ids=["cpu-all", "cpu-run", "cpu-format", "delay"],
 )
 def test_200_clients_at_1000_events_a_second(race, work, query, figure, unit):
-    with server("pyobserver") as ours, server("queues") as queues:
+    peer, slow_peer = (f"Starlette with a queue for each client, {ms} ms pauses" for ms in (25, 60))
+    with server("pyobserver") as ours, server("queues") as queues, server("slow-queues") as slow:
         race(
             f"serve {CLIENTS} clients {RATE:,} events/s each: {work}",
             lambda: getattr(ours(query), figure),
-            {"Starlette with a queue for each client": lambda: getattr(queues(query), figure)},
+            {
+                peer: lambda: getattr(queues(query), figure),
+                slow_peer: lambda: getattr(slow(query), figure),
+            },
+            targets={peer: 0.5} if work == "server CPU, one run" else None,
             unit=unit,
             rounds=3,
             warm_up=False,

@@ -43,20 +43,25 @@ class Backlog:
         self._waiters: set[asyncio.Future[None]] = set()
         self._ended = False
 
-    def add(self, batch: list[ObservedEvent], rows: list[bytes], orphaned: int) -> None:
+    def add(self, batch: list[ObservedEvent], orphaned: int) -> None:
         # Before adding, so that a client that keeps up gets each batch whatever its size.
         self._trim()
-        for seen, row in zip(batch, rows, strict=True):
+        for seen in batch:
             producer, seq = wire.word(seen.producer), seen.seq
             if seq:  # one that a reader made marks no place for another worker
                 self._last_published = f"{seq}-{producer}"
-            text = wire.frame(self._id(1 + seen.missed), row)
+            text = wire.frame(self._id(1 + seen.missed), seen.to_json().encode())
             self._append(Frame(text, seen.kind, producer, seq, seen.missed), 1)
         if orphaned:
             text = wire.loss_notice(self._id(orphaned), orphaned)
             self._append(Frame(text, "", "", 0, orphaned), 0)
         if batch or orphaned:
             self._wake()
+
+    def skip(self, count: int) -> None:
+        """That many events gave way before they got here, and so must all that are older."""
+        if count:
+            self._frames, self._totals, self._bytes = [], [self._totals[-1] + count], 0
 
     def _id(self, events_ahead: int) -> str:
         return f"{self._epoch}-{self._totals[-1] + events_ahead}-{self._last_published}"

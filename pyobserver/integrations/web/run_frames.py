@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import re
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from pyobserver import EventKind, HubClosed, ObservedEvent
@@ -26,36 +28,67 @@ def parse_id(last_id: str | None) -> int | dict[str, int] | None:
     return {unquote(one[1], errors="surrogatepass"): int(one[2]) for one in places if one}
 
 
+class _Encoded(NamedTuple):
+    """A batch's frames, and the client's state after them."""
+
+    first: ObservedEvent
+    text: bytes
+    places: dict[str, int]
+    owed: int
+
+
+class Encodings:
+    """What has been encoded in this turn of the loop, in which a run's clients all get a batch."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[object, _Encoded] = {}
+
+    def add(self, key: object, encoded: _Encoded) -> None:
+        if not self.by_key:
+            asyncio.get_running_loop().call_soon(self.by_key.clear)
+        self.by_key[key] = encoded
+
+
 class RunFrames:
     """Encodes one client's batches. The id is the bare seq while the run has one producer."""
 
     def __init__(
-        self,
-        places: dict[str, int],
-        kinds: frozenset[str] | None,
-        row_of: Callable[[ObservedEvent], bytes],
+        self, places: dict[str, int], kinds: frozenset[str] | None, shared: Encodings
     ) -> None:
-        self._places = dict(places)
-        self._kinds, self._row_of = kinds, row_of
+        self._places, self._kinds, self._shared = places, kinds, shared
         self._owed = 0
 
     async def chunks(
         self, first: list[ObservedEvent], rest: AsyncGenerator[list[ObservedEvent], None]
     ) -> AsyncGenerator[bytes, None]:
         async with contextlib.aclosing(rest):
-            yield self._encode(first)
+            yield self._text_of(first)
             del first
             # The run goes on elsewhere, and the client resumes it there.
             with contextlib.suppress(HubClosed):
                 async for batch in rest:
-                    yield self._encode(batch)
+                    yield self._text_of(batch)
+
+    def _text_of(self, batch: list[ObservedEvent]) -> bytes:
+        if not batch:
+            return b""
+        # The first event goes by its identity, which holds while the entry keeps it alive.
+        key = (id(batch[0]), len(batch), self._kinds, self._owed, *self._places.items())
+        if encoded := self._shared.by_key.get(key):
+            _, text, self._places, self._owed = encoded
+            return text
+        text = self._encode(batch)
+        self._shared.add(key, _Encoded(batch[0], text, self._places, self._owed))
+        return text
 
     def _encode(self, batch: list[ObservedEvent]) -> bytes:
-        texts, places, kinds = [], self._places, self._kinds
+        # Other clients may have the same dict.
+        self._places = places = dict(self._places)
+        texts, kinds = [], self._kinds
         for seen in batch:
             places[seen.producer] = seen.seq
             if kinds is None or seen.kind in kinds:
-                text = wire.frame(self._id(seen), self._row_of(seen))
+                text = wire.frame(self._id(seen), seen.to_json().encode())
                 texts.append(wire.add_missed(text, self._owed) if self._owed else text)
                 self._owed = 0
                 continue

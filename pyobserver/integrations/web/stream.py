@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable
 from typing import TYPE_CHECKING
 
 from starlette.requests import Request
@@ -13,19 +13,15 @@ from starlette.types import Receive, Scope, Send
 
 from pyobserver import HubClosed, ObservedEvent, RunEvicted, RunFeed, RunNotFound, attach
 from pyobserver.integrations.web import formats, wire
+from pyobserver.integrations.web.all_runs import AllRuns
 from pyobserver.integrations.web.backlog import Backlog
-from pyobserver.integrations.web.run_frames import RunFrames, parse_id
+from pyobserver.integrations.web.pace import Pace
+from pyobserver.integrations.web.run_frames import Encodings, RunFrames, parse_id
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 Source = str | Iterable[ObservedEvent] | AsyncIterable[ObservedEvent]
-
-# A write costs about 50 µs however little it carries. Pausing after each for this long for every
-# client keeps writing to a part of one core: one client waits for nothing, and 200 wait 25 ms.
-_PAUSE_PER_CLIENT_S = 125e-6
-_LONGEST_PAUSE_S = 0.1
-_CACHED_ROW_BYTES = 1 << 20
 
 
 class EventStream:
@@ -46,26 +42,32 @@ class EventStream:
     ) -> None:
         if not max_bytes >= 2:
             raise ValueError(f"max_bytes must be a size in bytes, not {max_bytes!r}")
-        self.clients = 0
-        """How many are connected now."""
-        self.missed = 0
-        """Events that were lost before they got here."""
         self.skipped = 0
         """Events that clients of all runs came too late for, summed over the clients."""
         self._given, self._on_batch = source, on_batch
         self._half_bytes, self._keep_s = max_bytes // 2, keep_s
+        self._pace = Pace()
+        self._missed_before = 0
+        self._feed: RunFeed | None = None
         self._reset()
 
     def _reset(self) -> None:
-        self._source = self._given
+        self._source, self._missed_before = self._given, self.missed
         self._closed = False
         self._backlog = Backlog(self._half_bytes, self._count_skipped)
-        self._feed: RunFeed | None = None
+        self._feed = None
         self._ending: asyncio.Task[None] | None = None
-        self._orphaned = self._damaged = self._row_bytes = 0
-        # By identity, which holds while the entry keeps its event alive.
-        self._rows: dict[int, tuple[ObservedEvent, bytes]] = {}
-        self._older_rows = self._rows
+        self._encodings = Encodings()
+
+    @property
+    def clients(self) -> int:
+        """How many are connected now."""
+        return self._pace.clients
+
+    @property
+    def missed(self) -> int:
+        """Events that were lost before they got here."""
+        return self._missed_before + (self._feed.missed if self._feed else 0)
 
     @property
     def damaged(self) -> int:
@@ -78,9 +80,10 @@ class EventStream:
         if self._feed is None:
             if isinstance(self._source, str):
                 self._source = attach(self._source, start="oldest", follow=True)
-            self._feed = RunFeed(
-                self._source, max_bytes=self._half_bytes, keep_s=self._keep_s, on_batch=self._take
-            )
+            half = self._half_bytes
+            feed = RunFeed(self._source, max_bytes=half, keep_s=self._keep_s, backlog_bytes=half)
+            self._all_runs = AllRuns(feed, self._backlog, self._untold, self._on_batch)
+            self._feed = feed
         return self._feed
 
     def _start(self) -> None:
@@ -92,25 +95,8 @@ class EventStream:
             await feed.wait_ended()
         self._backlog.end()
 
-    def _take(self, batch: list[ObservedEvent]) -> None:
-        rows = [seen.to_json().encode() for seen in batch]
-        if self._row_bytes > _CACHED_ROW_BYTES:
-            self._older_rows, self._rows, self._row_bytes = self._rows, {}, 0
-        if self.clients:
-            self._rows.update(zip(map(id, batch), zip(batch, rows, strict=True), strict=True))
-            self._row_bytes += sum(map(len, rows))
-        orphaned = getattr(self._source, "orphaned", 0) - self._orphaned
-        self._orphaned += orphaned
-        self.missed += orphaned + sum([seen.missed for seen in batch])
-        damaged = self.damaged - self._damaged
-        self._damaged += damaged
-        self._backlog.add(batch, rows, orphaned + damaged)
-        if self._on_batch:
-            self._on_batch(batch)
-
-    def _row_of(self, seen: ObservedEvent) -> bytes:
-        cached = self._rows.get(id(seen)) or self._older_rows.get(id(seen))
-        return cached[1] if cached else seen.to_json().encode()
+    def _untold(self) -> int:
+        return int(getattr(self._source, "orphaned", 0)) + self.damaged
 
     def _count_skipped(self, count: int) -> None:
         self.skipped += count
@@ -146,23 +132,23 @@ class EventStream:
                     run_id=run_id,
                     session_id=session_id,
                     has_kinds=wanted is not None,
-                    paced=self._paced,
+                    paced=self._pace.paced,
                 )
             if run_id is None and session_id is not None:
                 run_id = await self.feed.newest_run(session_id)
             if run_id is None:
-                chunks = self._backlog.read(last_id, start == "now", wanted)
+                chunks = await self._all_runs.read(last_id, start == "now", wanted)
             else:
                 after = await self._places(run_id, last_id)
                 batches = self.feed.batches(run_id, after)
                 if (first := await anext(batches, None)) is None:
                     return Response(status_code=204)  # a browser's sign to stop reconnecting
                 places = {self.feed.producer_of(run_id) or "": 0} | (after or {})
-                chunks = RunFrames(places, wanted, self._row_of).chunks(first, batches)
+                chunks = RunFrames(places, wanted, self._encodings).chunks(first, batches)
         except (ValueError, RunNotFound, RunEvicted, HubClosed) as error:
             status = {RunNotFound: 404, RunEvicted: 410, HubClosed: 503}.get(type(error), 400)
             return PlainTextResponse(f"{error}\n", status, {"x-content-type-options": "nosniff"})
-        return wire.EventResponse(self._paced(chunks))
+        return wire.EventResponse(self._pace.paced(chunks))
 
     async def _places(self, run_id: str, last_id: str | None) -> dict[str, int] | None:
         """A bare seq says that the client has nothing yet of the run's other producers."""
@@ -172,19 +158,6 @@ class EventStream:
             async with contextlib.aclosing(self.feed.batches(run_id, 0)) as search:
                 await anext(search, None)
         return {self.feed.producer_of(run_id) or "": after}
-
-    async def _paced(self, chunks: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
-        self.clients += 1
-        try:
-            async with contextlib.aclosing(chunks):
-                async for chunk in chunks:
-                    yield chunk
-                    pause_s = min(self.clients * _PAUSE_PER_CLIENT_S, _LONGEST_PAUSE_S)
-                    # A large chunk means a client that is behind. Timers are no finer than 1 ms.
-                    is_worth_it = 0 < len(chunk) < wire.CHUNK_BYTES // 8 and pause_s >= 0.001
-                    await asyncio.sleep(pause_s if is_worth_it else 0)
-        finally:
-            self.clients -= 1
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

@@ -1,11 +1,14 @@
 """EventStream in an app of the user's, and the examples of docs/web.md."""
 
 import asyncio
+import contextlib
 import json
 
 import pytest
 
-from tests.feed.test_run_feed import in_loop, speak
+from pyobserver import ObservedEvent
+from tests.feed.test_run_feed import catch_up, in_loop, speak
+from tests.integrations.web.client import counted, text_of
 from tests.support import doc_examples, require, run_python
 
 MOUNTING, FEEDING = doc_examples("docs/web.md")
@@ -76,3 +79,76 @@ async def test_a_silent_stream_sends_comments(web, hub, monkeypatch):
         inbox.put_nowait({"type": "http.disconnect"})
         await response
         assert events.clients == 0
+
+
+@contextlib.asynccontextmanager
+async def listening(events, query):
+    """Gives a coroutine function that reads on, up to and with the next `run.end`."""
+    sent, inbox = asyncio.Queue(), asyncio.Queue()
+    scope = {"type": "http", "method": "GET", "query_string": query.encode(), "headers": []}
+    response = asyncio.create_task(events(scope, inbox.get, sent.put))
+
+    async def read_run():
+        body = b""
+        while b'"run.end"' not in body:
+            body += (await sent.get()).get("body", b"")
+        return [json.loads(line[6:]) for line in body.splitlines() if line.startswith(b"data: ")]
+
+    assert (await sent.get())["status"] == 200
+    yield read_run
+    inbox.put_nowait({"type": "http.disconnect"})
+    await response
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The seq of each delta that is made into JSON."""
+    to_json, seqs = ObservedEvent.to_json, []
+
+    def spy(seen):
+        if seen.kind == "text.delta":
+            seqs.append(seen.seq)
+        return to_json(seen)
+
+    monkeypatch.setattr(ObservedEvent, "to_json", spy)
+    return seqs
+
+
+@in_loop
+async def test_all_runs_are_encoded_only_while_a_client_wants_them(web, host, encoded):
+    async with web.EventStream("chat", max_bytes=4 << 20) as events:
+        speak(host, "long", "x" * 19_996)
+        await catch_up(events.feed)
+        assert not encoded
+        async with listening(events, "") as read_run:
+            rows = await read_run()
+            assert len(rows) < 20_000 == counted(rows)
+            assert events.skipped == 20_000 - len(rows)
+            speak(host, "live", "abc")
+            assert text_of(await read_run()) == "abc"
+        encoded.clear()
+        speak(host, "later", "def")
+        await catch_up(events.feed)
+        assert not encoded
+        async with listening(events, "kind=text.delta,run.end&start=now") as read_run:
+            speak(host, "last", "ghi")
+            assert text_of(await read_run()) == "ghi"
+        assert events.missed == 0
+
+
+@in_loop
+async def test_the_clients_of_a_run_share_the_encoding_of_what_they_get_together(
+    web, host, encoded
+):
+    async with web.EventStream("chat") as events, contextlib.AsyncExitStack() as stack:
+        turn = host.run(run_id="a").turn()
+        queries = ["run=a"] * 40 + ["run=a&kind=run.end"]
+        readers = [await stack.enter_async_context(listening(events, query)) for query in queries]
+        for _ in range(100):
+            turn.text("x")
+            await asyncio.sleep(0.001)
+        turn.run.end()
+        *streams, ends = [await read_run() for read_run in readers]
+        assert streams == [streams[0]] * 40
+        assert (text_of(streams[0]), [row["kind"] for row in ends]) == ("x" * 100, ["run.end"])
+        assert len(encoded) < 10 * 100
