@@ -38,6 +38,7 @@ def one_of_each_kind(value):
             values = dict.fromkeys(context.__dataclass_fields__, value)
             values.pop("kind", None)
             fixed = {"turn": 0, "run_id": NASTY, "delta": NASTY, "tool_calls": ()}
+            fixed |= {"token_ids": (7,), "logprobs": (-0.5,)}
             yield context(**(values | {key: fixed[key] for key in fixed.keys() & values.keys()}))
 
 
