@@ -73,6 +73,12 @@ def is_open(name: str) -> bool:
     return any(True for address in list_files(hub_folder(), name) for _ in live_links(address))
 
 
+def is_live(address: Address, producer: str) -> bool:
+    with contextlib.suppress(FileNotFoundError), (ring := Ring.open(address, producer)).file:
+        return not ring.has_ended
+    return False
+
+
 def _describe(address: Address, producers: list[str]) -> Iterator[tuple[Ring, ProducerInfo]]:
     for producer in producers:
         try:

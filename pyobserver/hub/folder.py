@@ -15,7 +15,7 @@ from pyobserver.events.names import NAME
 _FILE = re.compile(rf"({NAME})@([0-9a-f]{{12}})(?:\.(\d{{1,10}}-[0-9a-f]{{12}}))?\.([a-z]+)")
 
 CONTROL, RING, READER, DRAFT = "hub", "ring", "reader", "new"
-JOURNALS, RUNS = "journals", "runs"
+JOURNALS, RUNS, SOCKET = "journals", "runs", "sock"
 
 
 def hub_folder() -> str:

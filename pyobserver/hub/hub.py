@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from pyobserver.events.names import check_name
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.host.observers import EventObserver
 from pyobserver.host.waiting import close_in_turn, flush_in_turn
+from pyobserver.hub.controlled.first_event import FirstEvent
 from pyobserver.hub.cursor import parse_start
 from pyobserver.hub.folder import files_of, hub_folder
 from pyobserver.hub.members import count_subscribers
@@ -24,6 +26,8 @@ from pyobserver.journal.settings import Journal
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+    from pyobserver.host.host import ObserverHost
 
 
 def _size(argument: str, value: Any, least: int, most: int) -> int:
@@ -42,7 +46,8 @@ class EventHub(EventObserver):
     how many events it missed. Several processes may open one `name`, or inherit the hub by `fork`.
 
     With a `journal`, a folder or a `Journal`, a thread also saves every event, and a reader that
-    falls behind loses nothing.
+    falls behind loses nothing. With `control`, any process of this user can cancel the runs of
+    the hosts that it is registered on, and answer its questions: see `pyobserver.control`.
     """
 
     def __init__(
@@ -52,6 +57,7 @@ class EventHub(EventObserver):
         name: str | None = None,
         arena_bytes: int = 4 << 20,
         journal: Journal | str | os.PathLike[str] | None = None,
+        control: bool = False,
     ) -> None:
         capacity = _size("capacity", capacity, 1, lib.RING_MAX_CAPACITY)
         arena_bytes = _size(
@@ -60,8 +66,10 @@ class EventHub(EventObserver):
         name = f"hub-{os.urandom(6).hex()}" if name is None else check_name(name)
         if journal is not None and not isinstance(journal, Journal):
             journal = Journal(journal)
+        if not isinstance(control, bool):
+            raise TypeError(f"control must be True or False, not {control!r:.40}")
         self._publisher = Publisher(
-            hub_folder(), name, capacity, 1 << (arena_bytes - 1).bit_length(), journal
+            hub_folder(), name, capacity, 1 << (arena_bytes - 1).bit_length(), journal, control
         )
 
     @property
@@ -77,6 +85,10 @@ class EventHub(EventObserver):
         return self._publisher.journal
 
     @property
+    def control(self) -> bool:
+        return self._publisher.has_control
+
+    @property
     def max_event_bytes(self) -> int:
         """The largest payload that crosses whole: a delta's UTF-8, or the other fields as JSON."""
         return self._publisher.max_payload_bytes
@@ -87,7 +99,16 @@ class EventHub(EventObserver):
         return self._publisher.dropped
 
     def _inline(self) -> Callable[[Any], object]:
-        return self._publisher if type(self).on_event is EventHub.on_event else super()._inline()
+        publisher = self._publisher
+        publish = publisher if type(self).on_event is EventHub.on_event else super()._inline()
+        return FirstEvent(publisher, publish) if publisher.has_yet_to_listen else publish
+
+    def _registered_on(self, host: ObserverHost) -> None:
+        hosts = self._publisher.hosts
+        hosts.append(weakref.ref(host, hosts.remove))
+
+    def _unregistered_from(self, host: ObserverHost) -> None:
+        self._publisher.hosts.remove(weakref.ref(host))
 
     def on_event(self, seen: ObservedEvent, /) -> None:
         """Publish an event that was numbered elsewhere, in its own envelope."""
@@ -144,11 +165,19 @@ class EventHub(EventObserver):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned child opens the same name, as a forked one would."""
-        return _reopen, (self.capacity, self.name, self._publisher.arena_bytes, self.journal)
+        settings = self.capacity, self.name, self._publisher.arena_bytes, self.journal
+        # An older release can still load the pickle of a hub without control.
+        return _reopen, (*settings, True) if self.control else settings
 
     def __repr__(self) -> str:
         return f"<EventHub {self.name!r}{' (closed)' if self._publisher.closed else ''}>"
 
 
-def _reopen(capacity: int, name: str, arena_bytes: int, journal: Journal | None = None) -> EventHub:
-    return EventHub(capacity, name=name, arena_bytes=arena_bytes, journal=journal)
+def _reopen(
+    capacity: int,
+    name: str,
+    arena_bytes: int,
+    journal: Journal | None = None,
+    control: bool = False,
+) -> EventHub:
+    return EventHub(capacity, name=name, arena_bytes=arena_bytes, journal=journal, control=control)

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import orjson
 
@@ -34,6 +34,10 @@ from pyobserver.hub.tombstones import CONTROL_BYTES
 from pyobserver.journal.folder import make_folder
 from pyobserver.journal.settings import Journal
 
+if TYPE_CHECKING:
+    from pyobserver.hub.controlled.desk import Desk, Hosts
+    from pyobserver.hub.controlled.listener import Listener
+
 _RETRY_S = 1.0
 
 
@@ -58,6 +62,7 @@ class _OwnRing(NamedTuple):
     file: Segment
     open_runs: _core.Mapping | None
     saving: Saving | None
+    listener: Listener | None
 
 
 class Publisher(_core.Publisher):
@@ -70,10 +75,18 @@ class Publisher(_core.Publisher):
     _cut = staticmethod(records.encode_cut)
 
     def __init__(
-        self, folder: str, name: str, capacity: int, arena_bytes: int, journal: Journal | None
+        self,
+        folder: str,
+        name: str,
+        capacity: int,
+        arena_bytes: int,
+        journal: Journal | None,
+        has_control: bool,
     ) -> None:
         self.folder, self.name, self.journal = folder, name, journal
         self.capacity, self.arena_bytes = capacity, arena_bytes
+        self.has_control = self.has_yet_to_listen = has_control
+        self.hosts: Hosts = []
         self.closed = False
         self._dumps = orjson.dumps
         self._guard, self._throttle, self._holdings = _core.Guard(), Throttle(), _Holdings()
@@ -90,6 +103,28 @@ class Publisher(_core.Publisher):
     @property
     def _saving(self) -> Saving | None:
         return ring.saving if (ring := self._own.ring) else None
+
+    @property
+    def _listener(self) -> Listener | None:
+        return ring.listener if (ring := self._own.ring) else None
+
+    def listen(self) -> None:
+        """Serve the control socket from now on, if this process has one."""
+        self._guard.run(self._listen)
+
+    def _listen(self) -> None:
+        if listener := self._listener:
+            listener.start()
+        self.has_yet_to_listen = False
+
+    def desk(self) -> Desk | None:
+        """Where this process's questions wait. It has none once the hub is closed."""
+        with contextlib.suppress(HubClosed):
+            self.open()
+        self.listen()
+        if (listener := self._listener) is None and not self.closed:
+            raise HubError(f"the hub {self.name!r} could not make its socket in this process")
+        return listener.desk if listener else None
 
     def open(self) -> Address:
         """Make this process's ring, unless it has one."""
@@ -109,8 +144,10 @@ class Publisher(_core.Publisher):
                 f"the files of the hub {self.name!r} were removed from {self.folder} while it "
                 "was open, so no new reader can find it: open it again"
             )
-        channel, _, open_runs, saving = own.ring
+        channel, _, open_runs, saving, listener = own.ring
         if not self._is_started:
+            if listener and not is_new:
+                listener.start()  # This is the first event of a fork's child.
             self._start(channel.mapping, open_runs, *([saving.saver] if saving else []))
         return channel.address
 
@@ -125,10 +162,13 @@ class Publisher(_core.Publisher):
             if self.journal:
                 make_folder(str(self.journal.directory))
                 list_journal(channel, str(self.journal.directory))
-            producer, file, mapping = self._create_ring(channel.address)
+            producer, file, mapping, listener = self._create_ring(channel.address, is_new)
             undo.callback(file.discard)
+            if listener:
+                undo.callback(listener.close)
             saving = Saving(self.journal, file, mapping) if self.journal else None
-            ring = _OwnRing(channel, file, create_table(channel.address, producer), saving)
+            open_runs = create_table(channel.address, producer)
+            ring = _OwnRing(channel, file, open_runs, saving, listener)
             if saving:
                 saving.join(may_raise=is_new)
             undo.pop_all()
@@ -147,7 +187,9 @@ class Publisher(_core.Publisher):
                 if error.errno not in NO_ROOM or not next(making_room, False):
                     raise
 
-    def _create_ring(self, address: Address) -> tuple[str, Segment, _core.Mapping]:
+    def _create_ring(
+        self, address: Address, is_new: bool
+    ) -> tuple[str, Segment, _core.Mapping, Listener | None]:
         size = self._ring_bytes()
         # A stalled reader or disk must not keep a run from starting. What it loses is counted.
         making_room = ways_to_make_room(self.folder, size)
@@ -161,14 +203,33 @@ class Publisher(_core.Publisher):
                     self._format(mapping, self.capacity, self.arena_bytes, bool(self.journal))
                     if self.journal:
                         Link(mapping).fill(self.journal, address, producer)
+                    # It comes first, or a client could take this for a hub without control.
+                    if listener := self._bind(address, producer, may_raise=is_new):
+                        undo.callback(listener.close)
                     ring.rename(address.path(RING, producer))
                     undo.pop_all()
-                    return producer, ring, mapping
+                    return producer, ring, mapping, listener
             except FileNotFoundError:
                 continue
             except HubError as error:
                 if error.errno not in NO_ROOM or not next(making_room, False):
                     raise
+
+    def _bind(self, address: Address, producer: str, *, may_raise: bool) -> Listener | None:
+        if not self.has_control:
+            return None
+        # Other hubs are spared the import of `socket`.
+        from pyobserver.hub.controlled.listener import Listener
+
+        try:
+            return Listener(address, producer, self.hosts)
+        except HubError as error:
+            if may_raise:
+                raise
+            self._throttle.error(
+                "socket", "the hub %r goes on without control: %s", self.name, error
+            )
+            return None
 
     def _reopen(self) -> None:
         """An event has come and there is no ring: this is the child of a fork, or it is closed."""
@@ -245,6 +306,8 @@ class Publisher(_core.Publisher):
         self._stop()
         if (ring := own.ring) is None:
             return
+        if ring.listener:
+            ring.listener.close()
         # A disk that holds our own thread up would hold up the saving of others too.
         may_save = ring.saving.finish() if ring.saving else True
         if ring.saving:

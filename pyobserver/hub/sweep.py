@@ -22,6 +22,7 @@ from pyobserver.hub.folder import (
     JOURNALS,
     RING,
     RUNS,
+    SOCKET,
     Address,
     Files,
     files_of,
@@ -68,7 +69,7 @@ def _sweep(address: Address, files: Files, kept_rings: int, may_save: bool = Tru
         readers = live_readers(address, files)
         needed_above = min((reader.watermark for reader in readers), default=math.inf)
         ended = [one for producer in files[RING] if (one := _ended(address, producer, may_save))]
-        _remove_tables_of_runs(address, files, {one.tombstone.producer for one in ended})
+        _remove_companions(address, files, {one.tombstone.producer for one in ended})
         kept = kept_bytes = 0
         for tombstone, stored_bytes, is_unsaved, _ in sorted(ended, reverse=True):
             if is_unsaved:
@@ -105,11 +106,14 @@ def _remove_abandoned_drafts(address: Address, files: Files) -> None:
                 draft.discard()
 
 
-def _remove_tables_of_runs(address: Address, files: Files, ended: set[str]) -> None:
-    """A sweeper of the first release removes a ring and leaves its table."""
-    for producer in files[RUNS]:
-        if producer in ended or not os.path.exists(address.path(RING, producer)):
-            remove(address.path(RUNS, producer))
+def _remove_companions(address: Address, files: Files, ended: set[str]) -> None:
+    """A ring's table of runs and its socket. A sweeper of an older release leaves them behind."""
+    for role in (RUNS, SOCKET):
+        for producer in files[role]:
+            # A draft becomes a ring, so in this order no living one is overlooked.
+            places = address.path(DRAFT, producer), address.path(RING, producer)
+            if producer in ended or not any(map(os.path.exists, places)):
+                remove(address.path(role, producer))
 
 
 def _ended(address: Address, producer: str, may_save: bool) -> _Ended | None:

@@ -1,5 +1,6 @@
 """Runs tools behind a gate that reports every step, and gives each call its context."""
 
+from pyobserver.control.remote_confirm import RemoteConfirm
 from pyobserver.events.kinds import Verdict
 from pyobserver.events.values import (
     PartialResult,
@@ -10,6 +11,7 @@ from pyobserver.events.values import (
     UserEvent,
 )
 from pyobserver.host.cancellation import CancellationToken, Cancelled, ToolCancelled
+from pyobserver.host.questions import Answer, Question
 from pyobserver.tools.action_ledger import ActionLedger
 from pyobserver.tools.actions import ActionHandle, ActionObserver, add_action_observer
 from pyobserver.tools.context import LLMClient, SessionStore, ToolContext, is_self_echo
@@ -22,6 +24,7 @@ __all__ = [
     "ActionLedger",
     "ActionObserver",
     "Allow",
+    "Answer",
     "Ask",
     "CancellationToken",
     "Cancelled",
@@ -31,6 +34,8 @@ __all__ = [
     "PartialResult",
     "PatternPolicy",
     "Progress",
+    "Question",
+    "RemoteConfirm",
     "Ruling",
     "SessionStore",
     "Structured",

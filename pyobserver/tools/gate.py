@@ -14,9 +14,11 @@ from pyobserver.events.kinds import Verdict
 from pyobserver.events.values import ToolCall, describe_error, forgive_value
 from pyobserver.host.cancellation import ToolCancelled
 from pyobserver.host.handles import Turn
+from pyobserver.host.questions import Answer
 from pyobserver.hub.hub import EventHub
 from pyobserver.tools.audit import AuditLedger, audit_of
 from pyobserver.tools.budget import size_of
+from pyobserver.tools.confirming import Confirm, answer_of, asking, takes_questions
 from pyobserver.tools.context import ToolContext
 from pyobserver.tools.gated_call import GatedCall
 from pyobserver.tools.invoking.blocking import Invoker
@@ -31,7 +33,10 @@ _MAX_INPUT_DEPTH = 200
 
 
 class ToolGate:
-    """Runs a tool only if `policy` allows the call, or asks and `confirm` returns True.
+    """Runs a tool only if `policy` allows the call, or asks and `confirm` says yes.
+
+    `confirm` is a function of call and reason that returns a bool, or has a method `ask` that
+    takes a `Question` and returns an `Answer`.
 
     Whatever else happens, the tool does not run. With `audit`, it also runs only once that
     decision is in the ledger's file. `surface` names the way in, such as "cli". Threads and tasks
@@ -42,14 +47,17 @@ class ToolGate:
         self,
         policy: Callable[[ToolCall], Ruling | Awaitable[Ruling]],
         *,
-        confirm: Callable[[ToolCall, str], bool | Awaitable[bool]] | None = None,
+        confirm: Confirm | None = None,
         surface: str = "",
         audit: AuditLedger | EventHub | None = None,
     ) -> None:
         if not callable(policy):
             raise TypeError(f"policy must be a function of the call, not {policy!r}")
-        if confirm is not None and not callable(confirm):
-            raise TypeError(f"confirm must be a function of call and reason, not {confirm!r}")
+        if confirm is not None and not callable(confirm) and not takes_questions(confirm):
+            raise TypeError(
+                "confirm must be a function of call and reason, or have a method ask(question), "
+                f"not {confirm!r}"
+            )
         self.policy = policy
         self.confirm = confirm
         self.surface = surface
@@ -147,31 +155,37 @@ class ToolGate:
             return gated.refuse(Verdict.DENIED, ruling.reason, gated.texts.denied)
         if isinstance(ruling, Allow):
             unaudited = gated.step(Verdict.ALLOWED)
-        elif not (unaudited := gated.step(Verdict.CONFIRMATION_REQUESTED, ruling.reason)):
-            if refusal := await self._ask(invoker, call, ruling.reason, gated):
-                return refusal
-            unaudited = gated.step(Verdict.CONFIRMED, ruling.reason)
+        else:
+            with asking(self.confirm, gated.question(_copy_call(call), ruling.reason)) as ask:
+                if not (unaudited := gated.step(Verdict.CONFIRMATION_REQUESTED, ruling.reason)):
+                    answer = await self._ask(invoker, ask, ruling.reason, gated)
+                    if not isinstance(answer, Answer):
+                        return answer
+                    unaudited = gated.step(Verdict.CONFIRMED, answer.reason, answer.by)
         if unaudited:
             reason = f"the audit record could not be written: {unaudited}"
             return gated.refuse(Verdict.STOPPED, reason, gated.texts.not_audited)
         return None
 
     async def _ask(
-        self, invoker: Invoker, call: ToolCall, reason: str, gated: GatedCall
-    ) -> ToolPostContext | None:
-        if self.confirm is None:
-            return gated.refuse(Verdict.REJECTED, "nobody to ask", gated.texts.nobody_to_ask)
-        question = partial(self.confirm, _copy_call(call), reason)
-        answer, error = await invoker.confirm(question, gated.token)
+        self, invoker: Invoker, ask: Callable[[], Any] | None, reason: str, gated: GatedCall
+    ) -> Answer | ToolPostContext:
+        """A yes, or else the result of a call that must not run."""
+        confirm, texts = self.confirm, gated.texts
+        if ask is None:
+            return gated.refuse(Verdict.REJECTED, "nobody to ask", texts.nobody_to_ask)
+        reply, error = await invoker.confirm(ask, gated.token)
         if _is_stopped(gated, error):
             return gated.stop()
-        # Only True will do: the answer "no" is truthy as well.
-        if error is None and not isinstance(answer, bool):
-            error = TypeError(f"confirm must return True or False, not {answer!r:.80}")
-        if error is not None:
-            self._throttle.error("confirm", "a gate's confirm failed", exc_info=error)
-            return gated.refuse(Verdict.REJECTED, describe_error(error), gated.texts.nobody_to_ask)
-        return None if answer else gated.refuse(Verdict.REJECTED, reason, gated.texts.rejected)
+        answer = answer_of(confirm, reply, reason) if error is None else error
+        if not isinstance(answer, Answer):
+            self._throttle.error("confirm", "a gate's confirm failed", exc_info=answer)
+            return gated.refuse(Verdict.REJECTED, describe_error(answer), texts.nobody_to_ask)
+        if answer.approved:
+            return answer
+        # The reason of a plain False is only the policy's.
+        text = texts.rejected_because if answer is reply and answer.reason else texts.rejected
+        return gated.refuse(Verdict.REJECTED, answer.reason, text, decided_by=answer.by)
 
 
 async def _execute(

@@ -13,10 +13,12 @@ from pyobserver.events.convert import to_json_value
 from pyobserver.events.kinds import Verdict
 from pyobserver.events.payload import copy_of
 from pyobserver.events.values import ToolCall, forgive_value
-from pyobserver.host.handles import Span, Turn, current_run, outcome_of, why_cut_short
+from pyobserver.host.handles import Run, Span, Turn, current_run, outcome_of, why_cut_short
 from pyobserver.host.host import ObserverHost
+from pyobserver.host.questions import Question
 from pyobserver.host.steps import Step, call_all, once, together
 from pyobserver.tools.context import ToolContext
+from pyobserver.tools.joint_token import JointToken
 from pyobserver.tools.report import Report
 from pyobserver.tools.texts import TEXTS
 
@@ -48,6 +50,10 @@ class GatedCall(Span):
         audit: Audit | JournalAudit | None,
     ) -> None:
         self.ctx = bound = _bind(ctx, call.call_id, turn)
+        self._run = run = _run_of(bound, turn)
+        self.token = bound.cancel_token = (
+            JointToken(ctx.cancel_token, run.cancel_token) if run else ctx.cancel_token.child()
+        )
         self.texts = TEXTS[bound.language]
         self.tool = call.name
         self.rule = ""
@@ -65,15 +71,17 @@ class GatedCall(Span):
         self._siblings = {} if turn is None else turn._children
         self._unfinished: Report | None = None  # of a decision that is not the last
         self._rest: list[Step] = []  # of its end
-        self.token = bound.cancel_token
 
     def begin(self, call: ToolCall, turn: Turn | None) -> None:
         start = ToolPreContext(*self._subject, input=copy_of(call.input), run_id=self._run_id)
         self._begin(turn, partial(self._host.emit, start))
 
-    def step(self, verdict: Verdict, reason: str = "") -> str | None:
+    def question(self, call: ToolCall, reason: str) -> Question:
+        return Question(call, reason, self._run_id, self._subject[0], self.token, self._run)
+
+    def step(self, verdict: Verdict, reason: str = "", decided_by: str = "") -> str | None:
         """Report a decision that is not the last. Returns why the audit lacks it, if it does."""
-        self._unfinished = report = self._report(verdict, reason, is_last=False)
+        self._unfinished = report = self._report(verdict, reason, decided_by, is_last=False)
         try:
             # An end that comes after this test finds the report, and completes it first.
             if not self.ended:
@@ -82,7 +90,7 @@ class GatedCall(Span):
             self._unfinished = None
         return report.fault
 
-    def _report(self, verdict: Verdict, reason: str, *, is_last: bool) -> Report:
+    def _report(self, verdict: Verdict, reason: str, decided_by: str, *, is_last: bool) -> Report:
         decision = GateDecisionContext(
             *self._subject,
             verdict,
@@ -93,19 +101,25 @@ class GatedCall(Span):
             session_id=self._session_id,
             args_digest=self._digest,
             time_ns=time.time_ns(),
+            decided_by=decided_by,
             run_id=self._run_id,
         )
         return Report(decision, self._host, self._audit, is_last=is_last)
 
-    def finish(self, verdict: Verdict, reason: str, output: Any) -> ToolPostContext:
+    def finish(
+        self, verdict: Verdict, reason: str, output: Any, decided_by: str = ""
+    ) -> ToolPostContext:
         """Report the last decision and the result, unless the call has ended already."""
         if not self.ended:
-            self._finish(self._ending(verdict, reason, output))
+            self._finish(self._ending(verdict, reason, output, decided_by=decided_by))
         return self._results[0] if self._results else self._post(self._stopped_text(), True)
 
-    def refuse(self, verdict: Verdict, reason: str, text: str, **values: object) -> ToolPostContext:
+    def refuse(
+        self, verdict: Verdict, reason: str, text: str, *, decided_by: str = "", **values: object
+    ) -> ToolPostContext:
         """Finish with one of `texts` as the output."""
-        return self.finish(verdict, reason, text.format(tool=self.tool, reason=reason, **values))
+        output = text.format(tool=self.tool, reason=reason, **values)
+        return self.finish(verdict, reason, output, decided_by)
 
     def stop(self, reason: str = "cancelled") -> ToolPostContext:
         self.token.cancel()
@@ -126,9 +140,16 @@ class GatedCall(Span):
             # Twice, since a tool that is not told would go on if the first is interrupted.
             self._finish(self.token.cancel, report, self.token.cancel)
 
-    def _ending(self, verdict: Verdict, reason: str, output: Any, why: str | None = None) -> Step:
+    def _ending(
+        self,
+        verdict: Verdict,
+        reason: str,
+        output: Any,
+        why: str | None = None,
+        decided_by: str = "",
+    ) -> Step:
         result = self._post(output, verdict is not Verdict.EXECUTED, why)
-        report = self._report(verdict, reason, is_last=True)
+        report = self._report(verdict, reason, decided_by, is_last=True)
         earlier = once(GatedCall._complete_unfinished, self)
         tell = once(self._host.on_tool_post, result)
         return together(
@@ -176,7 +197,6 @@ def _digest(given: object) -> str:
 def _bind(ctx: ToolContext, call_id: str, turn: Turn | None) -> ToolContext:
     bound = ctx.clone()
     bound.call_id = call_id
-    bound.cancel_token = ctx.cancel_token.child()
     if turn is not None:
         bound.host, bound.run_id, bound.turn = turn.run.host, turn.run.id, turn.index
     elif not bound.run_id:
@@ -186,3 +206,9 @@ def _bind(ctx: ToolContext, call_id: str, turn: Turn | None) -> ToolContext:
         elif (run := current_run()) is not None:
             bound.run_id = run.id
     return bound
+
+
+def _run_of(bound: ToolContext, turn: Turn | None) -> Run | None:
+    if turn is not None:
+        return turn.run
+    return run if (run := current_run()) is not None and run.id == bound.run_id else None

@@ -28,7 +28,7 @@ class Deny:
 
 @dataclass(frozen=True, slots=True)
 class Ask:
-    """Run the tool only if the gate's `confirm`, which is shown `reason`, returns True."""
+    """Run the tool only if the gate's `confirm`, which is shown `reason`, says yes."""
 
     reason: str
     rule: str = ""

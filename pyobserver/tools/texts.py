@@ -17,6 +17,7 @@ class Language(_Name):
 class Texts(NamedTuple):
     denied: str
     rejected: str
+    rejected_because: str
     nobody_to_ask: str
     policy_failed: str
     not_audited: str
@@ -31,6 +32,7 @@ TEXTS = {
     Language.EN: Texts(
         denied="The call to {tool} was denied and did not run: {reason}",
         rejected="The call to {tool} was rejected by the user and did not run.",
+        rejected_because="The call to {tool} was rejected and did not run: {reason}",
         nobody_to_ask="The call to {tool} was rejected and did not run: it needs confirmation, "
         "and none could be obtained.",
         policy_failed="The call to {tool} did not run: the policy that checks it failed.",
@@ -45,6 +47,7 @@ TEXTS = {
     Language.ZH: Texts(
         denied="对 {tool} 的调用被禁止，未执行：{reason}",
         rejected="用户拒绝了对 {tool} 的调用，未执行。",
+        rejected_because="对 {tool} 的调用被拒绝，未执行：{reason}",
         nobody_to_ask="对 {tool} 的调用需要确认，但无法获得确认，未执行。",
         policy_failed="对 {tool} 的调用未执行：权限策略检查出错。",
         not_audited="对 {tool} 的调用未执行：无法写入审计记录。",
