@@ -26,7 +26,7 @@ _KINDS = (
 _FIELDS = (
     *("ts", "run_id", "turn", "call_id", "tool", "actor", "surface", "session_id"),
     *("verdict", "verdicts", "reason", "rule", "outcome", "duration_ms"),
-    *("input", "output", "args_digest"),
+    *("input", "output", "args_digest", "decided_by"),
 )
 _FILTERS = ("run", "session", "since", "until", "tool", "verdict", "actor", "outcome")
 _VALUE_CHARS = 500
@@ -152,6 +152,7 @@ def _record(call: CallState, limit: int | None) -> Record:
         *(verdict, [str(one.verdict) for one in call.decisions], preview(reason, limit), str(rule)),
         *(call.outcome, call.duration_ms, call.input or ""),
         *(call.output or preview(ending or "", limit), _first(call, "args_digest")),
+        preview(_first(call, "decided_by"), limit),
     )
     return dict(zip(_FIELDS, values, strict=True))
 
@@ -174,6 +175,7 @@ def _line(call: Record, colour: bool) -> str:
         call["surface"] and f"via {call['surface']}",
         " > ".join(call["verdicts"]),
         call["rule"] and f"rule {call['rule']}",
+        call["decided_by"] and f"decided by {call['decided_by']}",
         call["reason"] and f"({call['reason']})",
         {"unfinished": "never finished", "running": "never finished in this source"}.get(outcome),
         call["duration_ms"] is not None and f"in {duration(call['duration_ms'])}",

@@ -99,8 +99,9 @@ def describe(event: po.LoopEvent, limit: int | None) -> Line:
             return line("call", "cyan", event.tool, event.input, f"[{event.call_id}]")
         case po.GateDecisionContext():
             facts = named("rule", event.rule), named("actor", event.actor)
+            decider = named("decided by", event.decided_by)
             style = verdict_style(str(event.verdict))
-            return line("gate", style, event.tool, event.verdict, event.reason, *facts)
+            return line("gate", style, event.tool, event.verdict, decider, event.reason, *facts)
         case po.ToolPostContext():
             outcome, style = ("error", "red") if event.is_error else ("ok", "green")
             said = event.tool, event.stop_reason or outcome, _took(event), event.output

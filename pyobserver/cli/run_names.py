@@ -51,7 +51,7 @@ def open_run(
     if name is None:
         return source.open(kinds=kinds, **settings)
     if source.kind != "ledger" or (settings.get("follow") and _is_stored(source.name)):
-        return source.open(kinds=kinds, run_id=_look_up(source, name), **settings)
+        return source.open(kinds=kinds, run_id=look_up(source, name), **settings)
     events = source.open(**settings)
     events.reader = _OneRun(events.reader, name, kinds, with_deaths)
     return events
@@ -61,7 +61,7 @@ def _is_stored(path: str) -> bool:
     return os.path.isfile(path) or os.path.isdir(path)
 
 
-def _look_up(source: Source, name: str) -> str:
+def look_up(source: Source, name: str) -> str:
     """By what the source holds now. A run that is still to come is named by its whole id."""
     if len(name) < MIN_CHARS or source.is_awaited():
         return name

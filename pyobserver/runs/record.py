@@ -9,6 +9,7 @@ from pyobserver.runs.calls import FINISHED, CallState
 from pyobserver.runs.turns import Show, TurnState
 
 if TYPE_CHECKING:
+    from pyobserver.events.contexts import GateDecisionContext
     from pyobserver.runs.state import RunState
 
 RECORD_VERSION = 1
@@ -69,8 +70,13 @@ def _turn(turn: TurnState, show: Show) -> Record:
     }
 
 
+def _decision(decision: GateDecisionContext) -> Record:
+    record = _fields(decision, "verdict", "reason", "rule", "actor")
+    return record | _fields(decision, "decided_by") if decision.decided_by else record
+
+
 def _call(call: CallState) -> Record:
-    decisions = [_fields(one, "verdict", "reason", "rule", "actor") for one in call.decisions]
+    decisions = [_decision(one) for one in call.decisions]
     return {
         **_fields(call, "call_id", "tool", "input"),
         "verdict": decisions[-1]["verdict"] if decisions else None,

@@ -128,9 +128,10 @@ class _Writer:
         yield from self._values(depth + 1, input=call.input)
         for one in call.decisions:
             who = one.rule and f"rule {one.rule}", one.actor and f"actor {one.actor}"
+            decider = one.decided_by and f"decided by {preview(one.decided_by, self._limit)}"
             why = one.reason and f"({preview(one.reason, self._limit)})"
             style = verdict_style(str(one.verdict))
-            yield Line(depth + 1, "gate", _joined(one.verdict, why, *who), style)
+            yield Line(depth + 1, "gate", _joined(one.verdict, decider, why, *who), style)
         yield from self._values(depth + 1, output=call.output)
 
 
