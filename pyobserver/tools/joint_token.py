@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from pyobserver.host.cancellation import CancellationToken, Cause
@@ -39,14 +37,8 @@ class JointToken(CancellationToken):
         self._own._claim(self._cause or Cause.of(by, reason))
         self._own.cancel()
 
-    @contextlib.contextmanager
-    def on_cancel(self, callback: Callable[[], object]) -> Iterator[None]:
-        # The relay calls back once, however many of the parents are cancelled.
-        relay = CancellationToken()
-        with relay.on_cancel(callback), contextlib.ExitStack() as stack:
-            for token in (self._own, *self._others):
-                stack.enter_context(token.on_cancel(relay.cancel))
-            yield
+    def _lineage(self) -> list[CancellationToken]:
+        return [token for one in (self._own, *self._others) for token in one._lineage()]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return JointToken, (self._own, *self._others)

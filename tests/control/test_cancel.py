@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pyobserver import BackgroundObserver, EventHub, HubError, ObserverHost
+from pyobserver import BackgroundObserver, EventHub, HubError, ObserverHost, RunEndContext
 from pyobserver.control import Control, RemoteConfirm
 from tests.support import wait_until
 
@@ -18,7 +18,7 @@ def control_threads():
     return [one for one in threading.enumerate() if one.name == "pyobserver control"]
 
 
-def test_only_the_first_cancel_of_an_open_run_takes_effect(hub, host, control):
+def test_only_the_first_cancel_of_an_open_run_takes_effect(hub, host, log, control):
     with host.run() as run, host.run(parent=run) as child, host.run() as other:
         assert control.cancel("unknown") is False
         assert control.cancel(run.id, by="ada", reason="the user left") is True
@@ -26,7 +26,9 @@ def test_only_the_first_cancel_of_an_open_run_takes_effect(hub, host, control):
         assert child.cancel_token.cancelled
         assert not other.cancel_token.cancelled
     assert control.cancel(other.id) is False
-    assert (run.cancel_token.by, run.cancel_token.reason) == ("ada", "the user left")
+    end = log.of(RunEndContext)[-1]
+    assert end.stop_reason == "cancelled"
+    assert "ada: the user left" in end.error
 
 
 def test_a_hub_reaches_only_the_hosts_that_it_is_registered_on_directly(hub, host, control):
