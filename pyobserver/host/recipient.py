@@ -54,11 +54,20 @@ class Recipient:
             for row in KINDS.values()
             if row.callback in self.methods
         }
-        if not self._warn_of_near_misses() and not self.methods and callable(observer):
-            raise TypeError(
-                f"expected an observer, not the function {observer!r}: an observer is an object "
-                "with methods such as on_text_delta, or an EventObserver with on_event"
-            )
+        if not self._warn_of_near_misses() and not self.methods:
+            self._object_to_having_no_callback()
+
+    def _object_to_having_no_callback(self) -> None:
+        advice = (
+            "an observer is an object with methods such as on_text_delta, or an EventObserver "
+            "with on_event"
+        )
+        if callable(self.observer):
+            raise TypeError(f"expected an observer, not the function {self.observer!r}: {advice}")
+        # A LoopObserver has every callback, even if none of them does anything yet.
+        if not isinstance(self.observer, LoopObserver):
+            message = f"this {self.name} has no callback, so it is told of nothing: {advice}"
+            warnings.warn(message, stacklevel=4)
 
     def _own(self, name: str) -> Method | None:
         method = getattr(self.observer, name, None)
