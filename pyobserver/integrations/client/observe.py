@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pyobserver import ObserverHost, current_run
+from pyobserver.integrations._claims import is_claimed
 from pyobserver.integrations._common import checked_host, field, harmless, query_of
 from pyobserver.integrations.client.model_call import ClientModelCall
 from pyobserver.integrations.client.reads import then
@@ -95,7 +96,7 @@ def _calling(
     reporting: _Reporting, options: Any, kwargs: dict[str, Any]
 ) -> Iterator[ClientModelCall | None]:
     call = None
-    if _is_model_call(options):
+    if _is_model_call(options) and not is_claimed(reporting.host):
         if (run := current_run()) is not None:
             run.cancel_token.raise_if_cancelled()
         call = _begin(reporting, options, bool(kwargs.get("stream")))
