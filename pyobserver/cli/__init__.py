@@ -38,6 +38,7 @@ __all__ = ["main"]
 COMMANDS = {
     "demo": "run a scripted agent, and kill and restart a consumer of its journal",
     "feed": "turn model streams into events, for a hub, a journal or a ledger",
+    "watch": "run an unchanged Python program, and publish its model calls into a hub",
     "ls": "list the hubs that are open, or a journal, and how far behind readers are",
     "tail": "print events as they come",
     "top": "watch producers, runs and tool calls on a dashboard",
