@@ -1,6 +1,5 @@
 """`pyobserver watch`, on programs that know nothing of us."""
 
-import json
 import os
 import re
 import signal
@@ -15,7 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from pyobserver import RequestContext, TurnStartContext, attach, list_hubs, read_events
+from pyobserver import TurnStartContext, attach, list_hubs, read_events
+from pyobserver.control import Control
 from tests.integrations.frameworks.conftest import model  # noqa: F401
 from tests.integrations.frameworks.scripted import Say
 from tests.streams.sdks import LITELLM_DOWNLOADS
@@ -170,6 +170,20 @@ def test_threads_and_children_are_watched_by_one_reader(model, start_cli):  # no
     assert (kinds["text.delta"], kinds["run.end"], kinds["producer.lost"]) == (8, 4, 0)
     assert len({seen.producer for seen in events}) == 3
     assert (process.wait(), len(process.stderr.readlines())) == (0, 1)
+
+
+def test_a_run_can_be_cancelled_from_outside(model, start_cli):  # noqa: F811
+    require("openai")
+    write("app.py", ASK, "input(); ask('Slow')")
+    model.script("Slow", Say(("Hm",), stall=True))
+    process = start_cli("watch", "--hub", "app", "--", sys.executable, "app.py")
+    control = Control("app", timeout=60)
+    with attach("app", timeout=60) as events:
+        assert (control.pending(), control.cancel("unknown")) == ([], False)
+        print(file=process.stdin, flush=True)
+        assert control.cancel(next(seen for seen in events if seen.kind == "text.delta").run_id)
+        assert list(events)[-1].event.stop_reason == "cancelled"
+    assert (process.wait(), "Cancelled" in process.stderr.read()) == (1, True)
 
 
 def test_every_sdk_and_framework_is_watched(model, monkeypatch):  # noqa: F811

@@ -22,4 +22,4 @@ class Settings(NamedTuple):
         return cls(**json.loads(text))
 
     def open_hub(self) -> pyobserver.EventHub:
-        return pyobserver.EventHub(name=self.hub, journal=self.journal)
+        return pyobserver.EventHub(name=self.hub, journal=self.journal, control=True)

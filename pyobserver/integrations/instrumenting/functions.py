@@ -18,7 +18,7 @@ from pyobserver.integrations._common import field, harmless, query_of
 from pyobserver.integrations._model_call import ModelCall
 from pyobserver.integrations.instrumenting.patches import Function, Listener, Patches
 from pyobserver.integrations.instrumenting.steps import stepped
-from pyobserver.streams import StreamError, read_reply, tap
+from pyobserver.streams import CancelGuard, StreamError, read_reply, tap
 
 # From the arguments of a call to those of `Turn.request`.
 Describe = Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]
@@ -66,6 +66,8 @@ def _call(patches: Patches, describe: Describe, send: Function, /, *args: Any, *
 
     @contextlib.contextmanager
     def calling() -> Iterator[list[_Call]]:
+        if (run := current_run()) is not None:
+            run.cancel_token.raise_if_cancelled()
         asked = describe(args, kw)
         calls = [_Call(listener, asked) for listener in listeners]
         try:
@@ -82,8 +84,11 @@ def _call(patches: Patches, describe: Describe, send: Function, /, *args: Any, *
         return result
 
     async def awaiting() -> object:
+        # A sync request cannot be cut short, since the SDK would send it again.
         with calling() as calls:
-            return passed_on(await send(*args, **kw), calls)
+            with CancelGuard(calls[-1].turn.run.cancel_token):
+                result = await send(*args, **kw)
+            return passed_on(result, calls)
 
     if inspect.iscoroutinefunction(send):
         return awaiting()
@@ -99,24 +104,24 @@ class _Call:
         outer = current_run()
         run = outer if outer is not None and outer.host is host else host.run(parent=outer)
         self._own_run = None if run is outer else run
-        self._turn = run.turn(_query(asked) or "")
+        self.turn = run.turn(_query(asked) or "")
         self._model = str(asked.get("model") or "")
         if listener.requests:
             self._report_request(asked)
 
     @harmless
     def _report_request(self, asked: dict[str, Any]) -> None:
-        self._turn.request(**asked)
+        self.turn.request(**asked)
 
     def failed(self, error: BaseException) -> None:
-        if not self._turn.ended:
-            ModelCall(self._turn, self._model, None).fail(error)
+        if not self.turn.ended:
+            ModelCall(self.turn, self._model, None).fail(error)
         self._end(error)
 
     def answered(self, result: Any) -> object:
         """Returns what the caller gets: the reply itself, or a stand-in for the stream."""
         if hasattr(result, "__next__") or hasattr(result, "__anext__"):
-            tapped: Any = tap(result, self._turn)
+            tapped: Any = tap(result, self.turn)
             stream = stepped(tapped, lambda: claiming([self._host]), self._end)
             weakref.finalize(stream, holding_events, self._end, None)
             return stream
@@ -127,14 +132,14 @@ class _Call:
     @harmless
     def _read(self, reply: object) -> None:
         try:
-            read_reply(reply, self._turn)
+            read_reply(reply, self.turn)
         except StreamError as failure:
             self._end(failure)
 
     def _end(self, error: BaseException | None) -> None:
-        self._turn.end(error)
+        self.turn.end(error)
         if self._own_run is not None:
-            self._own_run.end(*self._turn.outcome)
+            self._own_run.end(*self.turn.outcome)
 
 
 @harmless

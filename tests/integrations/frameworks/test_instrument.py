@@ -10,6 +10,7 @@ import pytest
 
 from pyobserver import (
     AttemptResetContext,
+    Cancelled,
     ObserverHost,
     RequestContext,
     TurnStartContext,
@@ -22,6 +23,7 @@ from tests.integrations.frameworks.checks import (
     outcomes,
     results,
     turn_outcomes,
+    until,
 )
 from tests.integrations.frameworks.drivers import (
     FRAMEWORKS,
@@ -166,6 +168,25 @@ def test_after_remove_nothing_is_reported(driver, model, host, log, start):
     assert (log.events, len(model.requests)) == ([], 2)
 
 
+@pytest.mark.parametrize("driver", INTEGRATIONS)
+def test_a_cancelled_run_stops_its_stream(driver, model, start):
+    host, log = other_host()  # LangChain logs the cancellation, which would fail the fixture
+
+    async def cancel_half_way():
+        with host.run() as run:
+            work = asyncio.ensure_future(plain(model.script("Slow", Say(("Hm",), stall=True))))
+            await until(lambda: log.text)
+            run.cancel_token.cancel()
+            await work
+
+    start(host)
+    plain = driver(None)
+    with pytest.raises(Cancelled):
+        plain.finish(cancel_half_way())
+    assert set(outcomes(log)) == {"cancelled"}
+    assert_well_formed(log)
+
+
 def test_the_last_remove_puts_everything_back(host, start):
     kind, finders = require("openai._base_client").SyncAPIClient, list(sys.meta_path)
     original = kind.request
@@ -291,6 +312,22 @@ def test_a_stream_that_is_dropped_or_refused_ends_its_run(sdk, server, host, log
         api.create()
     assert outcomes(log) == ["cancelled", refusal.type.__name__]
     assert_well_formed(log)
+
+
+@pytest.mark.parametrize("sdk", ["gemini", "litellm"])
+def test_a_cancelled_run_stops_waiting_for_a_whole_reply(sdk, server, host, log, start):
+    async def cancel_half_way():
+        with host.run() as run:
+            work = asyncio.ensure_future(SDKS[sdk](server.url, is_async=True).create())
+            await until(reply.paused.is_set)
+            run.cancel_token.cancel()
+            await work
+
+    start(host)
+    reply = server.queue("{}", pause_after=0)
+    with pytest.raises(Cancelled):
+        asyncio.run(cancel_half_way())
+    assert turn_outcomes(log) == ["cancelled"]
 
 
 def test_a_whole_reply_of_genai_is_read(server, host, log, start):
