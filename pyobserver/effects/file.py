@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from pyobserver.effects import codec
+from pyobserver.effects import codec, damage
 from pyobserver.effects.errors import RecordingError
 from pyobserver.effects.record import ANSWER, ENDINGS, ERROR, Stored
 from pyobserver.effects.values import Origin
@@ -22,7 +22,6 @@ from pyobserver.events.jsontext import dumps, loads
 
 VERSION = 1
 _KIND = "pyobserver.recording"
-_MAX_HEADER_BYTES = 4096
 _MAX_PAUSE_MS = 1e10
 
 
@@ -63,35 +62,45 @@ def _present(**fields: Any) -> dict[str, Any]:
 
 def read(path: Path) -> tuple[list[Stored], bool]:
     """The records, and whether they were made with `keep_events`."""
+    lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
     records: dict[str, Stored] = {}
-    current = None
-    with path.open("rb") as lines:
-        header = _header(path, lines.readline(_MAX_HEADER_BYTES))
-        for number, line in enumerate(lines, start=2):
-            try:
-                if not line.isspace():
-                    current = _take(_row(line), current, records)
-            except ValueError as error:
-                raise RecordingError(f"{path} is damaged at line {number}: {error}") from None
+    header = current = None
+    for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
+        try:
+            if header is None:
+                header = _header(path, line)
+            else:
+                current = _take(_row(line), current, records)
+        except RecordingError:
+            raise
+        except ValueError as error:
+            raise RecordingError(f"{path} is damaged at line {number}: {error}") from None
+    if header is None:
+        raise RecordingError(f"{path} is damaged: it is empty, so record it again")
     if current is not None:
-        raise RecordingError(f"{path} is damaged: it ends inside record {current.id}")
+        raise RecordingError(f"{path} is damaged: it is cut off inside record {current.id}")
     if len(records) != header.get("records"):
         raise RecordingError(
             f"{path} is damaged: it holds {len(records)} records, "
-            f"but its first line says {header.get('records')!r}"
+            f"but its header says {header.get('records')!r}"
         )
     return list(records.values()), header.get("keep_events") is not False
 
 
 def _header(path: Path, line: bytes) -> dict[str, Any]:
-    if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise RecordingError(f"{path} is in UTF-16: save it as UTF-8")
-    header: dict[str, Any] = {}
-    with contextlib.suppress(ValueError):
-        header = _row(line.removeprefix(codecs.BOM_UTF8))
+    if kind := damage.other_kind(line):
+        raise RecordingError(f"{path} {kind}")
+    header = _object(line)
     version = header.get("v")
-    if header.get("kind") != _KIND or type(version) is not int or version < 1:
-        raise RecordingError(f"{path} is not a recording, or is damaged: line 1 is no header")
+    if header.get("kind") != _KIND:
+        if header.keys() & {"family", "item", "end"}:
+            raise ValueError("the header that comes before the records is missing")
+        what = "a ledger: open it with read_ledger" if "seq" in header else "another kind of JSON"
+        raise RecordingError(f"{path} is not a recording, but {what}")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"the header's version is {version!r}, not a number from 1")
     if version > VERSION:
         raise RecordingError(
             f"{path} has format version {version}, which is newer than this pyobserver "
@@ -100,13 +109,20 @@ def _header(path: Path, line: bytes) -> dict[str, Any]:
     return header
 
 
-def _row(line: bytes) -> dict[str, Any]:
+def _object(line: bytes) -> dict[str, Any]:
     try:
         row = loads(line)
-    except ValueError:
-        raise ValueError("it is not JSON") from None
+    except ValueError as error:
+        raise ValueError(damage.cause(line, error)) from None
     if type(row) is not dict:
         raise ValueError("it is not a JSON object")
+    return row
+
+
+def _row(line: bytes) -> dict[str, Any]:
+    row = _object(line)
+    if row.get("kind") == _KIND:
+        raise ValueError("a second header stands here, as if two recordings were joined")
     if b'"$"' in line:
         codec.check(row)
     return row
