@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import AsyncIterator, Iterable, Iterator
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from pyobserver.effects.cassette import Source, dispatcher_for, unwrap
 from pyobserver.effects.dispatch import Dispatch
@@ -14,11 +14,33 @@ from pyobserver.effects.recording import Recording
 from pyobserver.effects.values import Effect
 from pyobserver.host.host import ObserverHost
 
+if TYPE_CHECKING:
+    import httpx
+    import httpx2
+
 # The options that belong to the client that really connects.
 _NETWORK_OPTIONS = ("cert", "http1", "http2", "limits", "mounts", "proxy", "transport", "verify")
 _END_MARK = b"data: [DONE]"
 
 
+@overload
+def http_client(
+    source: Source,
+    *,
+    library: Literal["httpx2"] | None = None,
+    secrets: Iterable[str] = (),
+    witness: ObserverHost | None = None,
+    **options: Any,
+) -> httpx2.Client: ...
+@overload
+def http_client(
+    source: Source,
+    *,
+    library: Literal["httpx"],
+    secrets: Iterable[str] = (),
+    witness: ObserverHost | None = None,
+    **options: Any,
+) -> httpx.Client: ...
 def http_client(
     source: Source,
     *,
@@ -35,6 +57,24 @@ def http_client(
     return _client(_Transport, source, library, secrets, witness, options)
 
 
+@overload
+def async_http_client(
+    source: Source,
+    *,
+    library: Literal["httpx2"] | None = None,
+    secrets: Iterable[str] = (),
+    witness: ObserverHost | None = None,
+    **options: Any,
+) -> httpx2.AsyncClient: ...
+@overload
+def async_http_client(
+    source: Source,
+    *,
+    library: Literal["httpx"],
+    secrets: Iterable[str] = (),
+    witness: ObserverHost | None = None,
+    **options: Any,
+) -> httpx.AsyncClient: ...
 def async_http_client(
     source: Source,
     *,
