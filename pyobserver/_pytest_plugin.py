@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,10 +23,29 @@ class _Use:
 
     def __init__(self, cassette: Cassette) -> None:
         self.cassette = cassette
+        self.network = cassette._network
         self.passed = False
 
     def take_complaint(self) -> str:
-        """The mismatches since the last time. An SDK's retries repeat one, which is told once."""
+        """What must fail the test, since the last time."""
+        refused = self.take_attempts("block_network refused") if self.network.block else ""
+        return "\n".join(filter(None, [self._take_mismatches(), refused]))
+
+    def take_attempts(self, verb: str) -> str:
+        attempts = self.network.attempts
+        if not attempts:
+            return ""
+        shown = ", ".join(attempts[:_MAX_SHOWN])
+        if len(attempts) > _MAX_SHOWN:
+            shown += f" and {len(attempts) - _MAX_SHOWN} more"
+        attempts.clear()
+        return (
+            f"while replaying {self.cassette.path.name}, {verb} {shown}: send the call through "
+            "http_client(cassette) or @recorded, or add its host to allow_hosts"
+        )
+
+    def _take_mismatches(self) -> str:
+        """An SDK's retries repeat a mismatch, which is told once."""
         cassette = self.cassette
         messages = list(dict.fromkeys(map(str, cassette.mismatches)))
         cassette.mismatches.clear()
@@ -47,7 +67,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "cassette(path=None, *, match, ignore, pace, keep_events): options of the cassette fixture",
+        "cassette(path=None, *, match, ignore, pace, keep_events, redact, block_network, "
+        "allow_hosts): options of the cassette fixture",
     )
 
 
@@ -62,8 +83,12 @@ def cassette(request: pytest.FixtureRequest) -> Iterator[Cassette]:
     path = request.path.parent / (options.pop("path", None) or _default_path(request))
     use = _Use(Cassette(path, record=request.config.getoption(_FLAG), **options))
     request.node._pyobserver_use = use
-    yield use.cassette.__enter__()
+    use.cassette._insert(watch_network=True)
+    yield use.cassette
     use.cassette._eject(failed=not use.passed)
+    # Only now, since under `-W error` the code under test could swallow an earlier warning.
+    if not use.network.block and (attempts := use.take_attempts("the test tried the network with")):
+        warnings.warn(pytest.PytestWarning(attempts), stacklevel=1)
 
 
 def _default_path(request: pytest.FixtureRequest) -> Path:

@@ -9,10 +9,12 @@ from typing import Literal, TypeAlias
 
 from pyobserver.effects.dispatcher import Dispatcher, Handler
 from pyobserver.effects.errors import ReplayMismatch
+from pyobserver.effects.network import NetworkGuard, refusal
 from pyobserver.effects.recording import Recording
 from pyobserver.effects.replayer import Replayer
 from pyobserver.effects.values import Layer
 from pyobserver.host.host import ObserverHost
+from pyobserver.redaction.redactor import Redactor
 
 # Not a context variable: tools run on threads that the test did not start.
 in_use: list[Cassette] = []
@@ -23,6 +25,9 @@ class Cassette:
 
     Inside its `with`, tools under a bare `@recorded` use it. Leaving the `with` raises the first
     mismatch, even one that was swallowed. A run that fails never replaces an existing file.
+
+    While it replays, `block_network` refuses connections and name look-ups beyond loopback and
+    `allow_hosts`. Leaving the `with` then raises the first refusal too.
     """
 
     def __init__(
@@ -34,12 +39,18 @@ class Cassette:
         match: Literal["request", "order"] = "request",
         ignore: Iterable[str] = (),
         pace: bool = False,
+        redact: Redactor | None = None,
+        block_network: bool = False,
+        allow_hosts: Iterable[str] = (),
     ) -> None:
         self.path = Path(path)
         self.is_recording = record
-        has_records = not record and self.path.exists()
-        self.recording = Recording.load(path) if has_records else Recording(keep_events=keep_events)
+        if not record and self.path.exists():
+            self.recording = Recording.load(path, redact=redact)
+        else:
+            self.recording = Recording(keep_events=keep_events, redact=redact)
         self._replayer = Replayer(self.recording, match=match, ignore=ignore, pace=pace)
+        self._network = NetworkGuard(block_network, allow_hosts)
 
     @property
     def source(self) -> Recording | Replayer:
@@ -61,16 +72,25 @@ class Cassette:
         return dispatcher_for(self, handler, layers, witness)
 
     def __enter__(self) -> Cassette:
-        in_use.append(self)
+        self._insert(watch_network=self._network.block)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._eject(failed=error is not None)
-        if self.mismatches and (error is None or isinstance(error, Exception)):
-            raise self.mismatches[0]
+        if error is None or isinstance(error, Exception):
+            if self.mismatches:
+                raise self.mismatches[0]
+            if self._network.attempts:
+                raise refusal(self._network.attempts[0])
+
+    def _insert(self, watch_network: bool) -> None:
+        if watch_network and not self.is_recording:
+            self._network.start()
+        in_use.append(self)
 
     def _eject(self, failed: bool) -> None:
         in_use.remove(self)
+        self._network.stop()
         if self.is_recording and not (failed and self.path.exists()):
             self.recording.save(self.path)
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from pyobserver._log import Throttle
 from pyobserver.effects import objects
+from pyobserver.effects.injected import is_live_context
 from pyobserver.events.convert import to_json_value
 from pyobserver.events.jsontext import dumps
 from pyobserver.events.values import forgive_value
@@ -69,6 +70,8 @@ def _encode(value: Any, depth: int, is_request: bool) -> Any:
         return value
     if depth > _MAX_DEPTH:
         raise ValueError(f"it holds itself, or is nested more than {_MAX_DEPTH} deep")
+    if is_request and is_live_context(value):  # It may lie deep inside an argument.
+        return None
     if kind is dict and TAG not in value and all(type(key) is str for key in value):
         return {key: _encode(item, depth + 1, is_request) for key, item in value.items()}
     if kind is list or (kind is tuple and is_request):
@@ -172,3 +175,7 @@ def check(stored: Any) -> None:
 
 def is_error(stored: Any) -> bool:
     return type(stored) is dict and stored.get(TAG) == "error"
+
+
+def is_bytes(stored: Any) -> bool:
+    return type(stored) is dict and stored.get(TAG) in ("utf8", "base64")

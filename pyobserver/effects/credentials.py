@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import base64
-import bisect
 import contextlib
-import itertools
 import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote, unquote_plus, urlsplit
 
-from pyobserver.effects.codec import TAG, decode, encode
+from pyobserver.effects.codec import TAG, decode, encode, encode_request, is_bytes
+from pyobserver.effects.edits import Edit, as_bytes, as_text, splice
+from pyobserver.events.jsontext import dumps, loads
 from pyobserver.redaction.credentials import is_secret
 
 _MASK = "<redacted>"
@@ -74,6 +74,39 @@ def public_headers(headers: Iterable[list[str]]) -> list[list[str]]:
     ]
 
 
+def is_head(item: Any) -> bool:
+    """Whether a stored item is the status and headers of a response."""
+    return type(item) is dict and item.keys() == {"status", "version", "headers"}
+
+
+def is_http_request(family: str, request: Any) -> bool:
+    """Whether a stored request has the form that our HTTP clients give it."""
+    return (
+        family == "http"
+        and type(request) is dict
+        and request.keys() - {"headers", "body"} == {"method", "url"}
+        and type(request["url"]) is str
+    )
+
+
+def masked_again(
+    family: str, request: Any, named: Sequence[str] = (), found: Sequence[str] = ()
+) -> Any:
+    """A stored request as it would be stored today, when more may count as secret."""
+    if not is_http_request(family, request):
+        return request
+    try:
+        url, in_url = split_url(request["url"])
+    except ValueError:  # Its host was redacted.
+        url, in_url = request["url"], []
+    mask = Mask(named, [*found, *in_url])
+    masked = request | {"url": mask(url)}
+    for name, masking in ("headers", mask), ("body", mask.in_stored_body):
+        if name in request:
+            masked[name] = masking(request[name])
+    return masked
+
+
 def _spellings(secrets: Iterable[str]) -> list[str]:
     """Each as it is, and as a URL or JSON would have it. The longest come first."""
     found = set()
@@ -110,30 +143,32 @@ class Mask:
     def in_request(self, body: bytes) -> bytes:
         return _masked(body, self._secrets_in_request)
 
+    def in_stored_body(self, stored: Any) -> Any:
+        if not self._secrets_in_request:
+            return stored
+        if is_bytes(stored):
+            return encode(self.in_request(decode(stored)))
+        masked = self.in_request(dumps(decode(stored)))
+        try:
+            return encode_request(loads(masked))
+        except ValueError:  # The secret was a number, so a request's body is bytes too.
+            return encode(masked)
+
     def across(self, sent: list[Any]) -> list[Any]:
         """The stored items of a stream, with the secrets that span several chunks masked."""
         if not self._secrets:
             return sent
-        chunks = [item if type(item) is bytes else b"" for item in decode(sent)]
-        for secret in self._secrets:
-            wanted, whole = secret.encode("utf-8", "replace"), b"".join(chunks)
-            if wanted not in whole:
-                continue
-            starts = [0, *itertools.accumulate(map(len, chunks))]
-            sent = list(sent)
-            # Backwards, so that what is still to do stays where it is.
-            for found in reversed(list(re.finditer(re.escape(wanted), whole))):
-                first = bisect.bisect_right(starts, found.start()) - 1
-                for at in range(first, bisect.bisect_left(starts, found.end())):
-                    if chunk := chunks[at]:
-                        head = (
-                            chunk[: found.start() - starts[at]] + _MASK.encode()
-                            if at == first
-                            else b""
-                        )
-                        chunks[at] = head + chunk[found.end() - starts[at] :]
-                        sent[at] = encode(chunks[at])
-        return sent
+        pieces = as_text([decode(item) for item in sent if is_bytes(item)])
+        whole = "".join(pieces)
+        edits = [
+            Edit(*found.span(), _MASK)
+            for secret in self._secrets
+            for found in re.finditer(re.escape(secret), whole)
+        ]
+        if not edits:
+            return sent
+        masked = map(as_bytes, splice(pieces, edits))
+        return [encode(next(masked)) if is_bytes(item) else item for item in sent]
 
     def __call__(self, stored: Any) -> Any:
         """Mask a value that `codec.encode` made."""
@@ -145,7 +180,7 @@ class Mask:
         elif type(stored) is dict:
             if stored.get(TAG) == "base64":
                 return encode(_masked(decode(stored), self._secrets))
-            if stored.keys() == {"status", "version", "headers"}:  # the head of a response
+            if is_head(stored):
                 stored = stored | {"headers": public_headers(stored["headers"])}
             return {key: item if key == TAG else self(item) for key, item in stored.items()}
         return stored

@@ -12,6 +12,8 @@ from typing import Any, TypeVar, cast, overload
 from pyobserver.effects.cassette import Source, dispatcher_for, in_use, unwrap
 from pyobserver.effects.dispatch import Dispatch
 from pyobserver.effects.dispatcher import Dispatcher
+from pyobserver.effects.injected import injected_parameters, is_context
+from pyobserver.effects.observe import WorldObserver
 from pyobserver.effects.replayer import Replayer
 from pyobserver.effects.values import Effect, Subject
 from pyobserver.events.contexts import UserEventContext
@@ -44,7 +46,8 @@ def recorded(
 
     Without a source it follows the `Cassette` in use, and outside of any it is the plain function.
     It may be sync, async or a generator. A call is known by `name` and its arguments, less
-    `self`, a `ToolContext` and the parameters in `ignore`. Its user events are replayed too.
+    `self`, the parameters in `ignore`, and what a framework or the gate hands it, such as a
+    `RunContext` or a `ToolContext`. Its user events are replayed too.
     """
     if callable(source) and not isinstance(source, Source):
         return recorded(name=name, ignore=ignore, witness=witness)(source)
@@ -71,6 +74,11 @@ class _Tool:
         self.witness = witness
         if not self.name:
             raise TypeError(f"{function!r} has no name of its own: give recorded(name=...)")
+
+    @functools.cached_property
+    def left_out(self) -> frozenset[str]:
+        """Found at the first call, by when the names in the annotations are defined."""
+        return self.ignored | injected_parameters(self.function)
 
     def _is(self, test: Callable[[Any], bool]) -> bool:
         return test(self.function) or test(type(self.function).__call__)
@@ -112,7 +120,11 @@ class _Tool:
         if source is None:
             return self.function(*args, **kwargs)
         invocation = _Invocation(self.function, args, kwargs)
-        effect = Effect("tool", {"name": self.name, "input": self._input(args, kwargs)})
+        given = self._arguments(args, kwargs)
+        left_out = self.left_out | {name for name, value in given.items() if is_context(value)}
+        effect = Effect("tool", _without(left_out, {"name": self.name, "input": given}))
+        observer = WorldObserver()
+        observer._remask = functools.partial(_without, left_out)
         dispatcher = dispatcher_for(
             source, lambda _, dispatch: run(invocation, dispatch), (), self.witness
         )
@@ -120,9 +132,9 @@ class _Tool:
             dispatcher.handler = functools.partial(invocation.replay, dispatcher.handler)
         ctx = invocation.ctx
         subject = Subject(ctx.run_id, ctx.turn, ctx.call_id) if ctx else None
-        return method(dispatcher, effect, turn=subject)
+        return method(dispatcher, effect, turn=subject, observe=observer)
 
-    def _input(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         try:
             given = self.signature.bind(*args, **kwargs).arguments
         except TypeError as error:
@@ -131,13 +143,16 @@ class _Tool:
         for name, value in given.items():
             kind = self.signature.parameters[name].kind
             if kind is inspect.Parameter.VAR_POSITIONAL:
-                value = [item for item in value if not isinstance(item, ToolContext)]
+                value = [item for item in value if not is_context(item)]
             flat.update(value if kind is inspect.Parameter.VAR_KEYWORD else {name: value})
-        return {
-            name: value
-            for name, value in flat.items()
-            if name not in self.ignored and not isinstance(value, ToolContext)
-        }
+        return flat
+
+
+def _without(names: frozenset[str], request: Any) -> Any:
+    """Also for a stored request, since earlier releases kept what a framework hands a tool."""
+    if type(request) is not dict or type(given := request.get("input")) is not dict:
+        return request
+    return request | {"input": {name: value for name, value in given.items() if name not in names}}
 
 
 class _Invocation:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
@@ -28,7 +29,11 @@ class Exchange:
         self.live_response: Any = None
         url, in_url = credentials.split_url(str(request.url))
         headers = dict(request.headers.items())
-        self._mask = credentials.Mask(secrets, [*in_url, *credentials.in_headers(headers.items())])
+        found = [*in_url, *credentials.in_headers(headers.items())]
+        self._mask = credentials.Mask(secrets, found)
+        self._remask = functools.partial(
+            credentials.masked_again, "http", named=secrets, found=found
+        )
         asked = {
             "method": request.method,
             "url": self._mask(credentials.without_loopback_port(url)),
@@ -41,7 +46,7 @@ class Exchange:
 
     def observer(self) -> WorldObserver:
         observer = WorldObserver(adapter=self)
-        observer._redact = self._mask
+        observer._redact, observer._remask = self._mask, self._remask
         return observer
 
     def _announce(self, dispatch: Dispatch) -> None:

@@ -25,11 +25,12 @@ _KIND = "pyobserver.recording"
 _MAX_PAUSE_MS = 1e10
 
 
-def write(path: Path, records: Sequence[Stored], keep_events: bool) -> None:
+def write(path: Path, records: Sequence[Stored], keep_events: bool, is_redacted: bool) -> None:
     """Replace the file in one step: a reader or a crash finds the old one or the new."""
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     header = {"kind": _KIND, "v": VERSION, "keep_events": keep_events, "records": len(records)}
+    header |= _present(redacted=is_redacted or None)
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".recording-")  # as 0600
     try:
         with open(descriptor, "wb") as out:
@@ -60,8 +61,8 @@ def _present(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def read(path: Path) -> tuple[list[Stored], bool]:
-    """The records, and whether they were made with `keep_events`."""
+def read(path: Path) -> tuple[list[Stored], bool, bool]:
+    """The records, and whether they were made with `keep_events`, and with `redact`."""
     lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
     records: dict[str, Stored] = {}
     header = current = None
@@ -86,7 +87,8 @@ def read(path: Path) -> tuple[list[Stored], bool]:
             f"{path} is damaged: it holds {len(records)} records, "
             f"but its header says {header.get('records')!r}"
         )
-    return list(records.values()), header.get("keep_events") is not False
+    keep_events = header.get("keep_events") is not False
+    return list(records.values()), keep_events, header.get("redacted") is True
 
 
 def _header(path: Path, line: bytes) -> dict[str, Any]:

@@ -6,11 +6,15 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from pyobserver.effects.edits import holes_in
 from pyobserver.events.jsontext import dumps
+from pyobserver.redaction.cleaning import REDACTED
 
 Pattern = tuple[str, ...]
 # Where the HTTP clients and `@recorded` put the caller's own fields.
 _ENVELOPES = ("body", "input")
+# With its quotes, since a redacted number has become a string.
+_HOLE = re.compile(rf"""["']?{re.escape(REDACTED)}["']?""")
 _ABSENT: Any = object()
 _SHOWN_CHARS = 120
 
@@ -42,6 +46,15 @@ def _after(pattern: Pattern, step: str) -> Iterator[Pattern]:
         yield from _after(pattern[1:], step) if pattern[1:] else [()]
     elif pattern[0] in ("*", step):
         yield pattern[1:]
+
+
+def fits(redacted: Any, value: Any) -> bool:
+    """Whether `value` is `redacted` with something in the place of each "[redacted]"."""
+    if redacted == REDACTED:
+        return value is not _ABSENT
+    if type(redacted) is not str or type(value) is not str:
+        return False
+    return holes_in(value, _HOLE.split(redacted)) is not None
 
 
 class Difference(NamedTuple):

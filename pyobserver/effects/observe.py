@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,6 +109,8 @@ class WorldObserver(Observe):
         self.observed = Observed()
         self.witness = witness
         self._redact: Mask | None = None
+        # Makes of a stored request what this caller would store today, for a `Replayer`.
+        self._remask: Callable[[Any], Any] = lambda request: request
         self._draft: Draft | None = None
         self._lock = threading.RLock()
         self._last_words: list[Step] = []  # appending is atomic, and only the first counts
@@ -220,8 +223,9 @@ class WorldObserver(Observe):
     def _error(self) -> str | None:
         outcome = self.observed.outcome
         if isinstance(outcome, Failure):
-            error = str(outcome)
-            return self._redact(error) if self._redact else error
+            error: str = self._redact(str(outcome)) if self._redact else str(outcome)
+            censor = self.recording._censor if self.recording else None
+            return censor.value(error) if censor else error
         return "Cancelled: the dispatch was cut short" if isinstance(outcome, CutShort) else None
 
     def _telling(self, action: str, layer: str = "", error: str | None = None) -> Step:

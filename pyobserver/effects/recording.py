@@ -12,11 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from pyobserver.effects import file
+from pyobserver.effects.censor import Censor
 from pyobserver.effects.codec import decode, encode, encode_request
 from pyobserver.effects.credentials import Mask
 from pyobserver.effects.record import ANSWER, CUT_SHORT, ERROR, FOLD, Record, Stored
+from pyobserver.effects.redacting import redacted_record
 from pyobserver.effects.values import CutShort, Effect, Failure, Origin, merge
 from pyobserver.host.steps import call_all
+from pyobserver.redaction.redactor import Redactor
 
 # The record whose handler is running in this task or thread.
 serving: ContextVar[Draft | None] = ContextVar("pyobserver_serving", default=None)
@@ -35,10 +38,13 @@ class Recording:
     """Collects a record for each dispatch. Threads and tasks may share it.
 
     With `keep_events` a stream's items are kept one by one, and without it only their fold.
+    No record holds what `redact` matches, while callers get their answers unchanged.
     """
 
-    def __init__(self, *, keep_events: bool = True) -> None:
+    def __init__(self, *, keep_events: bool = True, redact: Redactor | None = None) -> None:
         self.keep_events = bool(keep_events)
+        self._censor = None if redact is None else Censor(redact)
+        self._is_redacted = redact is not None
         self._lock = records_lock
         self._entries: dict[str, Record | Draft] = {}
         self._begun = 0
@@ -52,13 +58,18 @@ class Recording:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a snapshot, atomically and with mode 0600. Missing folders are made."""
-        file.write(Path(path), [record._stored for record in self.records], self.keep_events)
+        records = [record._stored for record in self.records]
+        file.write(Path(path), records, self.keep_events, self._is_redacted)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Recording:
-        """Read a saved recording, or raise `RecordingError`. More can be recorded into it."""
-        records, keep_events = file.read(Path(path))
-        recording = cls(keep_events=keep_events)
+    def load(cls, path: str | os.PathLike[str], *, redact: Redactor | None = None) -> Recording:
+        """Read a saved recording, or raise `RecordingError`. More can be recorded into it.
+
+        `redact` applies to new records, and to both sides when a `Replayer` matches requests.
+        """
+        records, keep_events, is_redacted = file.read(Path(path))
+        recording = cls(keep_events=keep_events, redact=redact)
+        recording._is_redacted |= is_redacted
         recording._entries = {stored.id: Record(stored) for stored in records}
         recording._begun = len(records)
         return recording
@@ -125,14 +136,18 @@ class Draft:
             self.stored.answer, self.stored.ending = self._keep(outcome), ANSWER
 
     def snapshot(self) -> Record:
+        stored, censor = self._copy(), self._recording._censor
+        return Record(stored if censor is None else redacted_record(stored, censor))
+
+    def _copy(self) -> Stored:
         stored = self.stored
         if self._recording.keep_events or not stored.streamed:
             sent = stored.sent if self._redact is None else self._redact.across(stored.sent)
-            return Record(dataclasses.replace(stored, sent=list(sent), at_ms=list(stored.at_ms)))
+            return dataclasses.replace(stored, sent=list(sent), at_ms=list(stored.at_ms))
         merged = [] if stored.ending == ANSWER else merge(decode(stored.sent))
         blocks = [self._keep(block) for block in merged]
         at_ms = stored.at_ms[-1:] * len(blocks)
-        return Record(dataclasses.replace(stored, sent=blocks, at_ms=at_ms, verbatim=False))
+        return dataclasses.replace(stored, sent=blocks, at_ms=at_ms, verbatim=False)
 
     def close(self, error: BaseException | None) -> None:
         self._is_open = False

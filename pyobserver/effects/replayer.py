@@ -5,19 +5,24 @@ from __future__ import annotations
 import itertools
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, Literal
 
 from pyobserver.effects import matching
 from pyobserver.effects.codec import decode, encode_request
+from pyobserver.effects.credentials import masked_again
 from pyobserver.effects.dispatch import Dispatch
 from pyobserver.effects.errors import ReplayCutShort, ReplayMismatch
 from pyobserver.effects.record import ANSWER, CUT_SHORT, Record
 from pyobserver.effects.recording import Recording, records_lock
+from pyobserver.effects.redacting import redacted_request
 from pyobserver.effects.values import Effect
 from pyobserver.events.jsontext import dumps
+from pyobserver.redaction.cleaning import REDACTED
 
 _MAX_LISTED = 10
+
+_Comparison = Callable[[Record], list[matching.Difference]]
 
 
 class Replayer:
@@ -45,14 +50,16 @@ class Replayer:
         self._by_order = match == "order"
         self._ignored = matching.parse_ignored(ignore)
         self._pace = pace
+        self._censor, self._is_redacted = recording._censor, recording._is_redacted
         self._records = recording.records
         self._used: set[str] = set()
         self._waiting: dict[object, deque[Record]] = {}
         # A replayed handler does not run, so the calls that it made are not expected again.
-        for record in sorted(self._records, key=lambda record: record._stored.within is not None):
+        self._by_rank = sorted(self._records, key=lambda record: record._stored.within is not None)
+        for record in self._by_rank:
             stored = record._stored
             if stored.within is None or not self._by_order:
-                key = self._key(stored.family, stored.request)
+                key = self._key(stored.family, masked_again(stored.family, stored.request))
                 self._waiting.setdefault(key, deque()).append(record)
 
     @property
@@ -70,7 +77,7 @@ class Replayer:
             raise AssertionError("\n  ".join([f"{len(unused)} unused records:", *lines]))
 
     def __call__(self, effect: Effect, dispatch: Dispatch) -> Any:
-        record = self._take(effect)
+        record = self._take(effect, dispatch._world._remask)
         stored = record._stored
         if stored.origin is not None:
             dispatch.origin(*stored.origin)
@@ -92,42 +99,74 @@ class Replayer:
             return None
         return family, dumps(matching.without(request, self._ignored), sort_keys=True)
 
-    def _take(self, effect: Effect) -> Record:
-        request = encode_request(effect.request)
-        key = self._key(effect.family, request)
+    def _redacted(self, family: str, request: Any) -> Any:
+        return request if self._censor is None else redacted_request(family, request, self._censor)
+
+    def _take(self, effect: Effect, remask: Callable[[Any], Any]) -> Record:
+        family, given = effect.family, encode_request(effect.request)
+        request = self._redacted(family, given)
+        key = self._key(family, request)
+
+        def differences(record: Record) -> list[matching.Difference]:
+            stored = self._redacted(family, remask(record._stored.request))
+            return self._differences(stored, request, given)
+
         with records_lock:
             waiting = self._waiting.get(key)
-            if waiting and waiting[0]._stored.family == effect.family:
-                self._used.add(waiting[0].id)
-                return waiting.popleft()
-            mismatch = self._explain(effect, request, waiting)
+            while waiting and waiting[0].id in self._used:
+                waiting.popleft()
+            if waiting:
+                record = waiting[0] if waiting[0]._stored.family == family else None
+            else:
+                record = None if self._by_order else self._search(family, differences)
+            if record is not None:
+                self._used.add(record.id)
+                return record
+            mismatch = self._explain(effect, differences, waiting)
             self.mismatches.append(mismatch)
         raise mismatch
 
+    def _differences(self, stored: Any, request: Any, given: Any) -> list[matching.Difference]:
+        """Less those that redaction explains. `given` is the `request` before it was redacted."""
+        sides = (matching.without(side, self._ignored) for side in (stored, request))
+        found = list(matching.differences(*sides))
+        # Without the redactor, nobody knows what stood in the place of a "[redacted]".
+        if self._is_redacted and self._censor is None:
+            found = [one for one in found if not matching.fits(one.recorded, one.asked)]
+        # A request may repeat a part of a redacted answer, where the live one had the secret.
+        if self._is_redacted and found and REDACTED.encode() in dumps(given):
+            found = [one for one in found if not matching.fits(one.asked, one.recorded)]
+        return found
+
+    def _search(self, family: str, differences: _Comparison) -> Record | None:
+        """The slow way, for a record that matches only once it is masked as this call was."""
+        left = (r for r in self._by_rank if r._stored.family == family and r.id not in self._used)
+        fitting = (record for record in left if not differences(record))
+        if not self._is_redacted:
+            return next(fitting, None)
+        # Of two that fit, the longer owes less to its holes.
+        return max(fitting, key=lambda record: len(dumps(record._stored.request)), default=None)
+
     def _explain(
-        self, effect: Effect, request: Any, waiting: deque[Record] | None
+        self, effect: Effect, differences: _Comparison, waiting: deque[Record] | None
     ) -> ReplayMismatch:
         lead = f"no record for this {effect.family!r} call"
         if waiting:
             stored = waiting[0]._stored
             cause = f"the next record, {stored.id}, is of family {stored.family!r}"
             return ReplayMismatch(f"{lead}: {cause}", effect, stored.id)
-        if waiting is not None:
-            which = "record" if self._by_order else "record of this request"
-            return ReplayMismatch(f"{lead}: every {which} has been replayed already", effect)
-        asked = matching.without(request, self._ignored)
-
-        def differences(record: Record) -> Iterator[matching.Difference]:
-            recorded = matching.without(record._stored.request, self._ignored)
-            return matching.differences(recorded, asked)
-
+        if waiting is not None and self._by_order:
+            return ReplayMismatch(f"{lead}: every record has been replayed already", effect)
         nearest = min(
             (record for record in self._records if record._stored.family == effect.family),
             key=lambda record: (matching.distance(differences(record)), record.id in self._used),
             default=None,
         )
-        if nearest is None or (first := next(differences(nearest), None)) is None:
+        if nearest is None:
             return ReplayMismatch(f"{lead}: the recording has none of that family", effect)
+        if (first := next(iter(differences(nearest)), None)) is None:
+            cause = "every record of this request has been replayed already"
+            return ReplayMismatch(f"{lead}: {cause}", effect)
         message = f"{lead}: the nearest, record {nearest.id}, first differs at {first}"
         return ReplayMismatch(message, effect, nearest.id, first.path)
 

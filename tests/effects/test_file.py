@@ -2,6 +2,7 @@ import builtins
 import dataclasses
 import datetime
 import enum
+import gzip
 import json
 import os
 import sys
@@ -195,10 +196,49 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatc
     assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [(path, "old")]
 
 
-def test_a_file_as_an_editor_saves_it_reads_the_same(tmp_path):
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r", b" \r\n\t\r\n"])
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf", b"\n \n", b"\xef\xbb\xbf\r\n"])
+def test_a_file_as_an_editor_saves_it_reads_the_same(tmp_path, start, newline):
     path = tmp_path / "edited.jsonl"
-    path.write_bytes(b"\xef\xbb\xbf" + SAMPLE.read_bytes().replace(b"\n", b"\r\n\r\n").rstrip())
+    path.write_bytes(start + SAMPLE.read_bytes().replace(b"\n", newline).rstrip())
     assert Recording.load(path).records == Recording.load(SAMPLE).records
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda good: b"<<<<<<< HEAD\n" + good, "line 1: .* merge conflict"),
+        (lambda good: good.replace(b"\n", b"\n=======\n", 1), "line 2: .* merge conflict"),
+        (lambda good: b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
+        (lambda good: good.decode().encode("utf-16"), "in UTF-16"),
+        (lambda good: good.decode().encode("utf-16-be"), "in UTF-16"),
+        (lambda good: good.decode().encode("cp1252"), "line 5: byte 10 is not UTF-8"),
+        (lambda good: good + good, "line 18: a second header"),
+        (lambda good: good.partition(b"\n")[2], "header .* is missing"),
+        (lambda good: good.replace(b":", b";", 1), "line 1: it is not JSON at column 8"),
+        (lambda good: b'{\n  "kind": "pyobserver.recording"\n}', "formatter"),
+        (lambda good: b'{"v":1,"seq":1,"kind":"run.start"}', "a ledger"),
+        (lambda good: b'{"name":"app"}', "not a recording, but another kind of JSON"),
+        (lambda good: b"id,name\n1,a\n", "another kind of file, which starts with 'id,name'"),
+        (lambda good: b"interactions:\n- request:\n", "VCR.py"),
+        (lambda good: b"\n", "empty"),
+        (gzip.compress, "gzip"),
+    ],
+)
+def test_damage_is_named(tmp_path, damage, cause):
+    path = tmp_path / "run.jsonl"
+    path.write_bytes(damage(SAMPLE.read_bytes()))
+    with pytest.raises(RecordingError, match=cause):
+        Recording.load(path)
+
+
+def test_a_line_that_is_cut_anywhere_is_said_to_be(tmp_path):
+    path, lines = tmp_path / "run.jsonl", SAMPLE.read_bytes().splitlines(keepends=True)
+    for at, line in enumerate(lines):
+        for size in range(2, len(line) - 1):
+            path.write_bytes(b"".join([*lines[:at], line[:size], b"\n", *lines[at + 1 :]]))
+            with pytest.raises(RecordingError, match=f"line {at + 1}: it is cut off"):
+                Recording.load(path)
 
 
 def test_a_file_that_is_cut_anywhere_or_lacks_a_line_is_refused(tmp_path):

@@ -1,10 +1,4 @@
-import os
-import subprocess
-import sys
-import textwrap
 from importlib.metadata import entry_points
-
-import pytest
 
 from pyobserver.effects import Cassette, http_client
 from tests.model_server import ModelServer
@@ -43,21 +37,6 @@ SDK_TEST = """
 """
 
 
-@pytest.fixture
-def run_pytest(tmp_path):
-    def run(code, *flags, **environment):
-        (tmp_path / "test_app.py").write_text(textwrap.dedent(code))
-        # Other plugins would only slow it down.
-        environment = os.environ | environment | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        command = [sys.executable, "-m", "pytest", "-q", "-p", "pyobserver._pytest_plugin", *flags]
-        done = subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        return done.stdout + done.stderr
-
-    return run
-
-
 def test_the_fixture_records_under_the_flag_and_otherwise_replays(run_pytest, tmp_path):
     before = run_pytest(TOOL_TESTS, PRICE="3")
     assert "4 failed" in before
@@ -92,3 +71,25 @@ def test_the_plugin_is_registered_and_loading_it_loads_nothing_else():
         print(*sorted(name for name in sys.modules if name.startswith(("pyobserver", "orjson"))))
     """
     assert run_python(code).stdout.split() == ["pyobserver", entry.module]
+
+
+REDACTED_TEST = """
+    import os, pytest
+    from pyobserver import Redactor
+    from pyobserver.effects import recorded
+
+    pytestmark = pytest.mark.cassette(redact=Redactor(values=[os.environ["PIN"]]))
+
+    @recorded
+    def unlock(pin):
+        return f"{pin} fits"
+
+    def test_unlock(cassette):
+        assert unlock(os.environ["PIN"]).endswith(" fits")
+"""
+
+
+def test_the_marker_takes_a_redactor_and_a_stand_in_replays(run_pytest, tmp_path):
+    assert "1 passed" in run_pytest(REDACTED_TEST, "--pyobserver-record", PIN="kelp-4471")
+    assert "4471" not in (tmp_path / "cassettes/test_app/test_unlock.jsonl").read_text()
+    assert "1 passed" in run_pytest(REDACTED_TEST, PIN="stand-in")

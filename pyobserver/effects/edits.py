@@ -1,0 +1,78 @@
+"""Changes to a text that was cut into pieces, made so that the other cuts stay where they are."""
+
+from __future__ import annotations
+
+import bisect
+import codecs
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from pyobserver.redaction.cleaning import REDACTED
+
+
+class Edit(NamedTuple):
+    """Puts `text` in the place of `whole[start:end]`."""
+
+    start: int
+    end: int
+    text: str = REDACTED
+
+
+def shifted(edits: Iterable[Edit], by: int) -> list[Edit]:
+    return [Edit(start + by, end + by, text) for start, end, text in edits]
+
+
+def between(original: str, redacted: str) -> list[Edit]:
+    """The edits that make `redacted` of `original`."""
+    if redacted == original:
+        return []
+    holes = holes_in(original, redacted.split(REDACTED))
+    return [Edit(0, len(original), redacted)] if holes is None else holes
+
+
+def holes_in(text: str, kept: Sequence[str]) -> list[Edit] | None:
+    """What lies between the `kept` parts of `text`, or None if it is not made of them."""
+    if len(kept) < 2 or not (text.startswith(kept[0]) and text.endswith(kept[-1])):
+        return None
+    holes, at, stop = [], len(kept[0]), len(text) - len(kept[-1])
+    for part in kept[1:-1]:
+        if (found := text.find(part, at + 1, stop)) < 0:
+            return None
+        holes.append(Edit(at, found))
+        at = found + len(part)
+    return [*holes, Edit(at, stop)] if at < stop else None
+
+
+def splice(pieces: Sequence[str], edits: Iterable[Edit]) -> list[str]:
+    """The pieces, with the text of each edit in the one where that edit starts."""
+    starts = [0, *itertools.accumulate(map(len, pieces))]
+    edited = list(pieces)
+    # Backwards, so that what is still to do stays where it is.
+    for start, end, text in reversed(_apart(edits)):
+        first = bisect.bisect_right(starts, start) - 1
+        for at in range(first, bisect.bisect_left(starts, end)):
+            head = edited[at][: start - starts[at]] + text if at == first else ""
+            edited[at] = head + edited[at][end - starts[at] :]
+    return edited
+
+
+def _apart(edits: Iterable[Edit]) -> list[Edit]:
+    """In order, and with those that overlap made one."""
+    apart: list[Edit] = []
+    for edit in sorted(edits, key=lambda edit: (edit.start, -edit.end)):
+        if not apart or edit.start >= apart[-1].end:
+            apart.append(edit)
+        elif edit.end > apart[-1].end:
+            apart[-1] = apart[-1]._replace(end=edit.end)
+    return apart
+
+
+def as_text(chunks: Sequence[bytes]) -> list[str]:
+    """Any bytes come back from `as_bytes`. A character that was cut moves to the later chunk."""
+    decode = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode
+    return [decode(chunk, at == len(chunks)) for at, chunk in enumerate(chunks, start=1)]
+
+
+def as_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
