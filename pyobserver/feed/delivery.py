@@ -14,6 +14,7 @@ from pyobserver.feed.listener import After, Listener, places_of
 from pyobserver.feed.replay import Replay
 
 SOURCE_ENDED = "SourceEnded: the events ended before the run did"
+_UNREADABLE = "EventsLost: the rest of the run could not be read from the journal"
 _END_MISSED = "EventsLost: the end of the run was among missed events"
 
 
@@ -60,7 +61,7 @@ class Delivery:
         return self._replay is not None
 
     async def batches(self, after: After) -> AsyncGenerator[list[ObservedEvent], None]:
-        """None is empty, but for one to say that the listener has all that there is so far."""
+        """Only the first may be empty, to say that the listener has all that there is so far."""
         is_first = True
         while True:
             if replay := self._replay:
@@ -111,6 +112,9 @@ class Delivery:
                     yield batch
                     self._keep_reading()
             after = places = replay.places
+            # Only a history with the run's start can count what the listener would skip.
+            if replay.has_failed and not (self._run and self._run.has_start):
+                end = _UNREADABLE
             if end:
                 yield replay.end_as_lost(end)
             if replay.run.ended:
@@ -125,5 +129,5 @@ class Delivery:
                 continue
             # What the journal lacks too is lost, and the listener counts it.
             is_lost = any(seq > places.get(who, 0) for who, seq in evicted.items())
-            if is_lost or not self._run.evicted_after(places):
+            if is_lost or replay.has_failed or not self._run.evicted_after(places):
                 return

@@ -21,10 +21,10 @@ _SLICE_S = 0.002
 
 
 class Place:
-    """Where the next reading of the journal begins."""
+    """Where the next reading of the journal begins, and whether the last one broke off."""
 
     def __init__(self) -> None:
-        self.cursor = "oldest"
+        self.cursor, self.has_failed = "oldest", False
 
 
 class Journal:
@@ -53,7 +53,7 @@ class Journal:
         max_events: int = BATCH,
     ) -> AsyncGenerator[tuple[list[ObservedEvent], Subscription], None]:
         """Batches, some empty, up to what was published at the call. A failure is logged."""
-        reader = None
+        reader, place.has_failed = None, False
         try:
             # However many listeners read the journal, a turn of the loop has one slice.
             async with self._lock("slice"):
@@ -66,7 +66,7 @@ class Journal:
                 yield batch, reader
         except (HubError, OSError, ValueError) as error:
             self._throttle.error("journal", "a RunFeed could not read its journal: %s", error)
-            place.cursor = "oldest" if reader is None else place.cursor
+            place.has_failed = True
         finally:
             if reader:
                 reader.close()
@@ -95,6 +95,9 @@ class Journal:
     async def newest_of(self, session_id: str) -> Candidate | None:
         """The index knows no sessions, so the starts of all runs are read, but only once."""
         async with self._lock("sessions"):
+            # The cursor may be from a journal that has been replaced.
+            if self._sessions_place.has_failed:
+                self._sessions_place = Place()
             await self._read_starts(self._sessions, self._sessions_place)
         newest = self._sessions.newest(session_id)
         if (newest and newest.has_no_parent) or not self._sessions.may_have_forgotten(session_id):

@@ -40,6 +40,11 @@ class Replay:
         history.add([first])
         return Replay(journal, found[1], first, history) if history.held() else None
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether the last reading broke off."""
+        return self._place.has_failed
+
     async def batches(self, after: After) -> AsyncGenerator[list[ObservedEvent], None]:
         """Go on, to the run's end or to what has been published by now."""
         run, listener = self.run, Listener(self.run, after)

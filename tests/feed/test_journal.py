@@ -241,3 +241,17 @@ async def test_what_a_deleted_journal_lacks_is_counted_as_missed(tmp_path):
             shutil.rmtree(tmp_path / "runs")
             events += await collect(stalled)
             assert len(events) < 1004 == counted(events)
+
+
+@in_loop
+async def test_a_run_whose_journal_is_replaced_midway_ends_as_lost(tmp_path, caplog):
+    for folder in ("runs", "other"):
+        with engine(tmp_path / folder) as host:
+            speak(host, "a", "abc")
+    async with po.RunFeed(po.read_events(tmp_path / "runs", start="now", follow=True)) as feed:
+        stream = feed.stream("a")
+        assert (await anext(stream)).kind == "run.start"
+        shutil.copytree(tmp_path / "other", tmp_path / "runs", dirs_exist_ok=True)
+        (end,) = await collect(stream)
+        assert (end.event.stop_reason, end.event.error[:10]) == ("lost", "EventsLost")
+        assert "could not read its journal" in caplog.text
