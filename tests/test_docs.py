@@ -48,7 +48,9 @@ def test_the_readmes_make_targets_exist():
         assert "-m venv" in plan
 
 
-@pytest.mark.parametrize("page", ["docs/observers.md", "docs/hub.md", "docs/journal.md"])
+@pytest.mark.parametrize(
+    "page", [f"docs/{n}.md" for n in ("observers", "hub", "journal", "serving")]
+)
 def test_an_example_prints_what_its_page_says(page, tmp_path):
     [example], [output] = doc_examples(page), doc_examples(page, "text")
     assert run_python(example, cwd=tmp_path).stdout == output

@@ -1,0 +1,72 @@
+"""An OpenAI-compatible endpoint. Any number of uvicorn workers can serve it.
+
+It checks nobody's identity: a real one would, before it starts a run or gives one out.
+"""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterator
+from typing import Literal
+
+from fastapi import FastAPI, HTTPException, Request, Response
+from pydantic import BaseModel, Field
+from starlette.background import BackgroundTask
+
+from pyobserver.control import Control
+from pyobserver.integrations.web import EventStream
+
+events, control = EventStream("engine"), Control("engine")
+
+
+class Message(BaseModel):
+    content: str
+
+
+class Completion(BaseModel):
+    messages: list[Message] = Field(min_length=1)
+    stream: Literal[True]
+    max_tokens: int = Field(16, ge=1)
+    user: str = ""
+
+
+@contextlib.asynccontextmanager
+async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    async with events:
+        yield
+
+
+app = FastAPI(lifespan=lifespan)
+
+
+async def start_run(asked: Completion) -> str:
+    try:
+        reader, writer = await asyncio.open_unix_connection("engine.sock")
+    except OSError:
+        raise HTTPException(503, "the engine is not running") from None
+    with contextlib.closing(writer):
+        prompt = asked.messages[-1].content
+        work = {"prompt": prompt, "max_tokens": asked.max_tokens, "user": asked.user}
+        writer.write(json.dumps(work).encode())
+        writer.write_eof()
+        return (await reader.read()).decode()
+
+
+async def cancel(run_id: str) -> None:
+    """It changes nothing for a run that has ended, so it can follow every response."""
+    await control.acancel(run_id, by="web", reason="the client left")
+
+
+@app.post("/v1/chat/completions")
+async def complete(asked: Completion, request: Request) -> Response:
+    run_id = await start_run(asked)
+    response = await events.response(request, run_id=run_id, format="openai-chat")
+    response.headers["x-run-id"] = run_id
+    response.background = BackgroundTask(cancel, run_id)
+    return response
+
+
+@app.get("/v1/runs/{run_id}")
+async def replay(run_id: str, request: Request) -> Response:
+    """Any run that the journal keeps, from its start."""
+    return await events.response(request, run_id=run_id, format="openai-chat")
