@@ -36,6 +36,9 @@ BY_ANNOTATION = {
     "bool": st.booleans(),
     "Any": json_values,
     "Sequence[Any]": st.lists(json_values, max_size=2),
+    # A delta has as many ids as log probabilities, or none of one of them.
+    "Sequence[int]": st.just(()) | st.tuples(*[st.integers(0, 2**31 - 1)] * 2),
+    "Sequence[float]": st.just(()) | st.tuples(st.floats(), st.floats()),
     "UserEvent": user_events,
     "Sequence[ToolCall]": st.lists(st.builds(po.ToolCall, texts, texts, json_values), max_size=2),
 }
