@@ -279,6 +279,7 @@ class Publisher:
     max_payload_bytes: int
     _is_started: bool
     _failures_seen: int
+    _awaits_first_event: bool
     _dumps: Callable[[Any], bytes]
     def __call__(self, ctx: LoopEvent, /) -> None: ...
     def relay(self, seen: ObservedEvent, /) -> None: ...

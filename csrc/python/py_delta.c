@@ -37,7 +37,7 @@ static inline bool can_publish(const struct route *route, Turn *turn, struct del
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(route->callbacks); i++) {
         Publisher *hub = (Publisher *)PyTuple_GET_ITEM(route->callbacks, i);
         if (!fits_delta(hub, &turn->header, bytes) ||
-            (hub->saver && !publisher_has_room(hub, promise->records, promise->words)))
+            !publisher_has_room(hub, promise->records, promise->words))
             return false;
     }
     return true;

@@ -45,6 +45,8 @@ static bool journal_has_room(Publisher *self, uint64_t records, uint64_t words) 
 }
 
 bool publisher_has_room(Publisher *self, uint64_t records, uint64_t words) {
+    if (self->awaits_first_event)
+        return false;
     if (self->saver &&
         (self->unannounced || atomic_load(&self->saver->saver->failures) != self->failures_seen))
         return false;
@@ -64,7 +66,8 @@ static void announce_losses(Publisher *self) {
     if (!self->unannounced || !is_open(self))
         return;
     if (!journal_has_room(self, 1, GAP_WORDS)) {
-        atomic_store(self->checkpoint, 0); /* The next event waits for room, and does it. */
+        atomic_store(&self->saver->saver->checkpoint,
+                     0); /* The next event waits for room, and does it. */
         return;
     }
     struct record gap = {.time_ns = clock_now_ns(),
@@ -335,13 +338,29 @@ static PyObject *publisher_format(Publisher *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static void choose_checkpoint(Publisher *self) {
+    static shared_word never = UINT64_MAX, at_once = 0;
+    self->checkpoint = self->awaits_first_event ? &at_once
+                       : self->saver            ? &self->saver->saver->checkpoint
+                                                : &never;
+}
+
+static PyObject *get_awaits_first_event(Publisher *self, void *Py_UNUSED(unused)) {
+    return PyBool_FromLong(self->awaits_first_event);
+}
+
+static int set_awaits_first_event(Publisher *self, PyObject *value, void *Py_UNUSED(unused)) {
+    self->awaits_first_event = value == Py_True;
+    choose_checkpoint(self);
+    return 0;
+}
+
 static void use_saver(Publisher *self, Saver *saver) {
-    static shared_word never = UINT64_MAX;
     size_t quick_bytes = (SAVER_QUICK_WORDS - 2 - DELTA_RUN_ID_WORDS) * 8;
-    self->checkpoint = saver ? &saver->saver->checkpoint : &never;
     self->quick_payload_bytes = Py_MIN(self->max_payload_bytes, saver ? quick_bytes : SIZE_MAX);
     self->failures_seen = 0;
     Py_XSETREF(self->saver, (Saver *)Py_XNewRef((PyObject *)saver));
+    choose_checkpoint(self);
 }
 
 static PyObject *publisher_start(Publisher *self, PyObject *args) {
@@ -412,6 +431,8 @@ int add_publisher(PyObject *module) {
     };
     static PyGetSetDef getset[] = {
         {"dropped", (getter)get_dropped, NULL, NULL, NULL},
+        {"_awaits_first_event", (getter)get_awaits_first_event, (setter)set_awaits_first_event,
+         NULL, NULL},
         {"_is_started", (getter)get_is_started, NULL, NULL, NULL},
         {0},
     };

@@ -19,7 +19,8 @@ typedef struct {
     size_t quick_payload_bytes;
     shared_word *checkpoint;
     _Atomic uint32_t *wake;
-    Saver *saver;                     /* NULL without a journal */
+    bool awaits_first_event; /* Until Python clears it, an event goes through `_wait_for_room`. */
+    Saver *saver;            /* NULL without a journal */
     unsigned long long failures_seen; /* those of the journal that have been logged */
     PyObject *ring_mapping;
     PyObject *channel_mapping;

@@ -15,7 +15,6 @@ from pyobserver.events.names import check_name
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.host.observers import EventObserver
 from pyobserver.host.waiting import close_in_turn, flush_in_turn
-from pyobserver.hub.controlled.first_event import FirstEvent
 from pyobserver.hub.cursor import parse_start
 from pyobserver.hub.folder import files_of, hub_folder
 from pyobserver.hub.members import count_subscribers
@@ -99,9 +98,7 @@ class EventHub(EventObserver):
         return self._publisher.dropped
 
     def _inline(self) -> Callable[[Any], object]:
-        publisher = self._publisher
-        publish = publisher if type(self).on_event is EventHub.on_event else super()._inline()
-        return FirstEvent(publisher, publish) if publisher.has_yet_to_listen else publish
+        return self._publisher if type(self).on_event is EventHub.on_event else super()._inline()
 
     def _registered_on(self, host: ObserverHost) -> None:
         hosts = self._publisher.hosts

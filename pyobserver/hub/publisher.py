@@ -85,7 +85,7 @@ class Publisher(_core.Publisher):
     ) -> None:
         self.folder, self.name, self.journal = folder, name, journal
         self.capacity, self.arena_bytes = capacity, arena_bytes
-        self.has_control = self.has_yet_to_listen = has_control
+        self.has_control = has_control
         self.hosts: Hosts = []
         self.closed = False
         self._dumps = orjson.dumps
@@ -108,20 +108,24 @@ class Publisher(_core.Publisher):
     def _listener(self) -> Listener | None:
         return ring.listener if (ring := self._own.ring) else None
 
-    def listen(self) -> None:
-        """Serve the control socket from now on, if this process has one."""
-        self._guard.run(self._listen)
-
     def _listen(self) -> None:
-        if listener := self._listener:
-            listener.start()
-        self.has_yet_to_listen = False
+        """Serve the control socket from now on, if this process has one."""
+        try:
+            if listener := self._listener:
+                listener.start()
+        except (OSError, RuntimeError) as error:
+            let_handlers_pass(error)
+            self._go_on_without_control(error)
+        self._awaits_first_event = False
+
+    def _go_on_without_control(self, cause: Exception) -> None:
+        self._throttle.error("socket", "the hub %r goes on without control: %s", self.name, cause)
 
     def desk(self) -> Desk | None:
         """Where this process's questions wait. It has none once the hub is closed."""
         with contextlib.suppress(HubClosed):
             self.open()
-        self.listen()
+        self._guard.run(self._listen)
         if (listener := self._listener) is None and not self.closed:
             raise HubError(f"the hub {self.name!r} could not make its socket in this process")
         return listener.desk if listener else None
@@ -146,8 +150,7 @@ class Publisher(_core.Publisher):
             )
         channel, _, open_runs, saving, listener = own.ring
         if not self._is_started:
-            if listener and not is_new:
-                listener.start()  # This is the first event of a fork's child.
+            self._awaits_first_event = listener is not None
             self._start(channel.mapping, open_runs, *([saving.saver] if saving else []))
         return channel.address
 
@@ -226,9 +229,7 @@ class Publisher(_core.Publisher):
         except HubError as error:
             if may_raise:
                 raise
-            self._throttle.error(
-                "socket", "the hub %r goes on without control: %s", self.name, error
-            )
+            self._go_on_without_control(error)
             return None
 
     def _reopen(self) -> None:
@@ -256,6 +257,9 @@ class Publisher(_core.Publisher):
         self._throttle.warning(type(error).__name__, message, self.name, event.kind, cause)
 
     def _wait_for_room(self, words: int) -> None:
+        # This comes before the event, since whoever reads of a run's start may cancel it at once.
+        if self._awaits_first_event:
+            self._guard.run(self._listen)
         if saving := self._saving:
             self._failures_seen = saving.log_failures()
             saving.wait_for_room(lambda: self._lacks_room(words))

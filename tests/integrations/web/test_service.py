@@ -50,9 +50,10 @@ class Service:
         return self.start(SERVICE / "billing.py")
 
     def billed(self):
-        with contextlib.closing(
-            sqlite3.connect(self.folder / "billing.db", timeout=30)
-        ) as database, contextlib.suppress(sqlite3.OperationalError):  # It has no table yet.
+        with (
+            contextlib.closing(sqlite3.connect(self.folder / "billing.db", timeout=30)) as database,
+            contextlib.suppress(sqlite3.OperationalError),
+        ):  # It has no table yet.
             return dict(database.execute("SELECT * FROM tokens"))
         return {}
 
