@@ -72,6 +72,21 @@ class Numbering:
     def stamp(self, ctx: LoopEvent, /) -> ObservedEvent: ...
     def before(self, on_event: Callable[[ObservedEvent], object], /) -> Callable[[Any], object]: ...
 
+NODE_CHAR: int
+NODE_BEHIND: int
+NODE_AHEAD: int
+NODE_SPLIT: int
+NODE_MARK: int
+NODE_MATCH: int
+CHECK_NONE: int
+CHECK_CARD: int
+CHECK_IBAN: int
+TEXT_EDGE: int
+
+class Matcher:
+    def __init__(self, *arrays_limit_and_marker: bytes | int | str) -> None: ...
+    def text(self, text: str, /) -> str: ...
+
 class Dispatcher:
     errors: int
     _raise_errors: bool
@@ -97,6 +112,14 @@ class Dispatcher:
         metadata: Any = None,
     ) -> Run:
         """Start a run. `parent` is the run, or the id of the run, whose sub-agent this is."""
+    def _redact_with(
+        self,
+        matcher: Matcher,
+        clean: Callable[[LoopEvent], object],
+        stand_ins: dict[type[Any], dict[str, Any]],
+        withheld: str,
+        /,
+    ) -> None: ...
     def _claim_run(self, run_id: str, cause: Cause, /) -> CancellationToken | None: ...
     def _implied_run_id(self) -> str: ...
     def _postpones(self) -> bool: ...

@@ -17,7 +17,7 @@ LAYERS = [
     *("effects", "_pytest_plugin", "integrations", "cli", "__main__"),
 ]
 LOADED_ON_DEMAND = {"sources": "integrations.nats", "runs": "sources"}
-MAY_USE_CORE = {"_later", "events", "host", "journal", "hub", "ledger"}
+MAY_USE_CORE = {"_later", "events", "redaction", "host", "journal", "hub", "ledger"}
 PUBLIC_ONLY = {"integrations", "cli"}
 SOURCES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
 

@@ -4,6 +4,7 @@
 #define PYOBSERVER_PY_DISPATCH_CALLS_H
 
 #include "py_dispatcher.h"
+#include "py_redaction.h"
 
 /* Take the exception of a callback. */
 void absorb_error(Dispatcher *self, PyObject *callback, PyObject *context, PyObject **to_raise);
@@ -42,6 +43,9 @@ call_observer(Dispatcher *self, PyObject *callback, PyObject *context, PyObject 
             *to_raise = take_exception();
             return;
         }
+    } else if (callback == self->stage) {
+        notify_redacted(self, context, to_raise);
+        return;
     } else {
         result = PyObject_CallOneArg(callback, context);
     }
@@ -51,8 +55,8 @@ call_observer(Dispatcher *self, PyObject *callback, PyObject *context, PyObject 
         absorb_error(self, callback, context, to_raise);
 }
 
-static inline void notify(Dispatcher *self, PyObject *context, PyObject **to_raise) {
-    struct route *route = &self->routes[shape_of(context)->index];
+static inline __attribute__((always_inline)) void
+notify_along(Dispatcher *self, struct route *route, PyObject *context, PyObject **to_raise) {
     PyObject *callbacks = route->callbacks;
     if (!callbacks)
         return;
@@ -65,6 +69,10 @@ static inline void notify(Dispatcher *self, PyObject *context, PyObject **to_rai
     for (Py_ssize_t i = called; i < PyTuple_GET_SIZE(callbacks); i++)
         call_observer(self, PyTuple_GET_ITEM(callbacks, i), context, to_raise);
     Py_DECREF(callbacks);
+}
+
+static inline void notify(Dispatcher *self, PyObject *context, PyObject **to_raise) {
+    notify_along(self, &self->routes[shape_of(context)->index], context, to_raise);
 }
 
 #endif

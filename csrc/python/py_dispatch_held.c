@@ -67,16 +67,40 @@ static bool is_on_duty(Dispatcher *self, uint64_t shift) {
     return holds_events(self) && self->held.shift == shift;
 }
 
+static void make_call(Dispatcher *self, PyObject *call, PyObject *context, PyObject **to_raise) {
+    if (PyTuple_CheckExact(call)) /* from `plan_redacted` */
+        call_observer(self, PyTuple_GET_ITEM(call, 0), PyTuple_GET_ITEM(call, 1), to_raise);
+    else
+        call_observer(self, call, context, to_raise);
+}
+
+/* An event is redacted only once. So whoever takes over meanwhile finds no call left to make, and
+ * this thread makes them after all. */
+static void redact_held(Dispatcher *self, PyObject *context, PyObject **to_raise) {
+    uint64_t shift = self->held.shift;
+    self->held.callbacks = PyTuple_New(0);
+    PyObject *plan = plan_redacted(self, context, to_raise);
+    if (plan && is_on_duty(self, shift)) {
+        Py_XSETREF(self->held.callbacks, plan);
+        return;
+    }
+    for (Py_ssize_t i = 0; plan && i < PyTuple_GET_SIZE(plan); i++)
+        make_call(self, PyTuple_GET_ITEM(plan, i), context, to_raise);
+    Py_XDECREF(plan);
+}
+
 /* Each call is claimed before it is made, so that whoever takes over makes only the others. */
 static void notify_the_rest(Dispatcher *self, PyObject *context, PyObject **to_raise) {
     struct held *held = &self->held;
     uint64_t shift = held->shift;
-    if (!held->callbacks)
+    if (!held->callbacks && self->stage)
+        redact_held(self, context, to_raise);
+    else if (!held->callbacks)
         held->callbacks = Py_XNewRef(self->routes[shape_of(context)->index].callbacks);
     PyObject *callbacks = Py_XNewRef(held->callbacks);
     while (callbacks && is_on_duty(self, shift) && held->called < PyTuple_GET_SIZE(callbacks)) {
         held->calls_begun++;
-        call_observer(self, PyTuple_GET_ITEM(callbacks, held->called++), context, to_raise);
+        make_call(self, PyTuple_GET_ITEM(callbacks, held->called++), context, to_raise);
     }
     if (is_on_duty(self, shift)) {
         held->next++;

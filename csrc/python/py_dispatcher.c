@@ -3,6 +3,7 @@
 
 #include "py_dispatch.h"
 #include "py_finaliser.h"
+#include "py_redaction.h"
 
 PyTypeObject *dispatcher_type, *host_class;
 
@@ -69,12 +70,12 @@ static PyObject *dispatcher_swap(Dispatcher *self, PyObject *args) {
         return NULL;
     if (self->entries != expected)
         Py_RETURN_FALSE;
-    struct route old[MAX_KINDS] = {0};
+    struct route old[MAX_KINDS] = {0}, *current = observers_routes(self);
     for (int i = 0; i < shape_count; i++) {
         PyObject *callbacks = PyDict_GetItem(routes, (PyObject *)shapes[i].type);
         if (callbacks && PyTuple_Check(callbacks)) {
-            old[i] = self->routes[i];
-            self->routes[i] = route_of(callbacks);
+            old[i] = current[i];
+            current[i] = route_of(callbacks);
         }
     }
     Py_SETREF(self->entries, Py_NewRef(entries));
@@ -127,25 +128,35 @@ static PyObject *install_callbacks(PyObject *Py_UNUSED(module), PyObject *type) 
     return Py_NewRef(type);
 }
 
-/* A host that holds events is kept alive by py_dispatch_held.c, so `held` needs no visit. */
-static int dispatcher_traverse(Dispatcher *self, visitproc visit, void *arg) {
-    Py_VISIT(Py_TYPE(self));
-    Py_VISIT(self->entries);
+int visit_routes(struct route *routes, visitproc visit, void *arg) {
     for (int i = 0; i < shape_count; i++) {
-        Py_VISIT(self->routes[i].callbacks);
-        Py_VISIT(self->routes[i].fan_out);
+        Py_VISIT(routes[i].callbacks);
+        Py_VISIT(routes[i].fan_out);
     }
     return 0;
 }
 
-static int dispatcher_clear(PyObject *object) {
-    Dispatcher *self = (Dispatcher *)object;
+void clear_routes(struct route *routes) {
     for (int i = 0; i < shape_count; i++) {
-        struct route old = self->routes[i];
-        self->routes[i] = (struct route){0};
+        struct route old = routes[i];
+        routes[i] = (struct route){0};
         Py_XDECREF(old.callbacks);
         Py_XDECREF(old.fan_out);
     }
+}
+
+/* A host that holds events is kept alive by py_dispatch_held.c, so `held` needs no visit. */
+static int dispatcher_traverse(Dispatcher *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE(self));
+    Py_VISIT(self->entries);
+    Py_VISIT(self->stage);
+    return visit_routes(self->routes, visit, arg);
+}
+
+static int dispatcher_clear(PyObject *object) {
+    Dispatcher *self = (Dispatcher *)object;
+    clear_routes(self->routes);
+    Py_CLEAR(self->stage);
     Py_CLEAR(self->entries);
     Py_CLEAR(self->open_runs);
     Py_CLEAR(self->only_run);
@@ -160,6 +171,7 @@ static void dispatcher_dealloc(PyObject *self) {
 int add_dispatcher(PyObject *module) {
     static PyMethodDef methods[] = {
         {"_swap", METHOD(dispatcher_swap), METH_VARARGS, NULL},
+        {"_redact_with", METHOD(dispatcher_redact_with), METH_VARARGS, NULL},
         {"_claim_run", METHOD(dispatcher_claim_run), METH_VARARGS, NULL},
         {"_release_held", METHOD(release_held), METH_NOARGS, NULL},
         {"_finish_held", METHOD(finish_held), METH_NOARGS, NULL},

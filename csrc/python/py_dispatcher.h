@@ -32,7 +32,7 @@ struct activity {
 struct held {
     PyObject *items;     /* a list of events, and of functions to call after them */
     Py_ssize_t next;     /* the first of them that has not reached everyone */
-    PyObject *callbacks; /* its route, once its delivery has begun */
+    PyObject *callbacks; /* its route or its redacted plan, once its delivery has begun */
     Py_ssize_t called;   /* how many of those have been called with it */
     uint64_t generation; /* of the process that holds them */
     uint64_t thread;     /* the one that delivers them, or 0 */
@@ -59,6 +59,7 @@ typedef struct {
     bool has_scopes;
     struct route routes[MAX_KINDS];
     struct held held;
+    PyObject *stage; /* of py_redaction.h, or NULL */
 } Dispatcher;
 
 extern PyTypeObject *dispatcher_type;
@@ -68,14 +69,17 @@ static inline bool opens_or_ends_a_run(const struct shape *shape) {
     return shape->role == RUN_START || shape->role == RUN_END;
 }
 
+/* For the collector. Each takes the routes of all kinds. */
+int visit_routes(struct route *routes, visitproc visit, void *arg);
+void clear_routes(struct route *routes);
+
 /* The run for an event that names none. Borrowed; NULL when there is none, or several. */
 PyObject *implied_run(Dispatcher *self);
 
 /* Notify every observer of a context. Returns None, or NULL with an exception.
  *
  * Kinds with an empty route, and deltas along one with `only_hubs`, may never get here. So a stage
- * that changes events stands in the routes: as the one callback of every kind it gets each event,
- * in order and outside finalisers, and emits its own to a second host, which has the sinks. */
+ * that changes events stands in the routes, as that of py_redaction.h does. */
 PyObject *dispatch(Dispatcher *self, PyObject *context);
 
 /* Whether this thread is inside a callback, where events must wait their turn. */

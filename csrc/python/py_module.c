@@ -90,12 +90,13 @@ PyObject *init_cffi_module(void);
 
 PyMODINIT_FUNC PyInit__core(void) {
     static int (*const parts[])(PyObject *) = {
-        add_contexts,  add_envelope,   add_numbering,  add_json,  add_dispatch,  add_dispatcher,
-        add_finaliser, add_id,         add_snapshot,   add_scope, add_span,      add_run,
-        add_turn,      add_call,       add_inbox,      add_files, add_publisher, add_source,
-        add_reader,    add_row_writer, add_row_parser, add_saver, add_journal,   add_guard,
-        add_row_count, add_payload,    add_outbox,     add_steps, add_held,      add_lock,
-        add_tape,      add_sorter,
+        add_contexts,   add_envelope,  add_numbering, add_json,       add_dispatch,
+        add_dispatcher, add_finaliser, add_id,        add_snapshot,   add_scope,
+        add_span,       add_run,       add_turn,      add_call,       add_inbox,
+        add_files,      add_publisher, add_source,    add_reader,     add_row_writer,
+        add_row_parser, add_saver,     add_journal,   add_guard,      add_row_count,
+        add_payload,    add_outbox,    add_steps,     add_held,       add_lock,
+        add_tape,       add_sorter,    add_matcher,   add_open_texts, add_redaction,
     };
     PyObject *module = (empty_text = PyUnicode_New(0, 0)) ? init_cffi_module() : NULL;
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)

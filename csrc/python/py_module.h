@@ -49,6 +49,9 @@ int add_outbox(PyObject *module);
 int add_steps(PyObject *module);
 int add_row_writer(PyObject *module);
 int add_row_parser(PyObject *module);
+int add_matcher(PyObject *module);
+int add_open_texts(PyObject *module);
+int add_redaction(PyObject *module);
 
 /* Make a type and put it in the module, which keeps it alive. */
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec);

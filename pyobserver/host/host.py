@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pyobserver import _core, _later
 from pyobserver._log import Throttle
@@ -14,6 +14,10 @@ from pyobserver.host.callbacks import Callbacks
 from pyobserver.host.cancellation import Cause
 from pyobserver.host.fan_out import fan_out
 from pyobserver.host.recipient import Method, Recipient, report_failure
+
+if TYPE_CHECKING:
+    from pyobserver.redaction.events import EventRedaction
+    from pyobserver.redaction.redactor import Redactor
 
 # How long a finaliser's events wait for the host's next one, which keeps them on the loop's thread.
 _HOLD_S = 0.05
@@ -31,16 +35,23 @@ class ObserverHost(_core.Dispatcher, Callbacks):
     All of them are always notified. An observer's `Exception` is logged and counted in `errors`;
     any other `BaseException`, and every one under `raise_errors`, is raised after the rest were
     notified. An event that a callback emits waits until the current one has reached everyone.
-    Threads may share a host, and order holds for each.
+    Threads may share a host, and order holds for each. With `redact`, no observer gets what that
+    `Redactor` matches.
     """
 
-    __slots__ = ("__weakref__", "_throttle")
+    __slots__ = ("__weakref__", "_redaction", "_throttle")
     _fan_out = staticmethod(fan_out)
 
-    def __init__(self, *, raise_errors: bool = False) -> None:
+    def __init__(self, *, raise_errors: bool = False, redact: Redactor | None = None) -> None:
         self._raise_errors = bool(raise_errors)
         self._entries: tuple[_Entry, ...] = ()
         self._throttle = Throttle()
+        self._redaction: EventRedaction | None = None
+        if redact is not None:
+            # Only those who redact pay for loading it.
+            from pyobserver.host.redacting import start_redacting
+
+            self._redaction = start_redacting(self, redact)
 
     def register(self, obs: object) -> None:
         """Add an observer, from the next event on. Its methods are bound now."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import itertools
 import re
 from collections.abc import Callable, Iterable
@@ -10,21 +11,25 @@ from typing import Any, TypeVar, cast
 from pyobserver.redaction.names import is_secret_in_data
 
 REDACTED = "[redacted]"
+WITHHELD = "[withheld]"
 IDS = frozenset({"run_id", "parent_run_id", "call_id", "tool_call_id"})
 
 _Row = TypeVar("_Row")
 
 _ENVELOPE = frozenset({"v", "seq", "ts", "producer", "kind", "turn", "missed", "truncated"})
 # Under these a row has more of our own names, and not yet the application's data.
-_PARTS = frozenset({"turns", "tool_calls", "responses", "decisions", "event"})
+_PARTS = frozenset({"turns", "tool_calls", "responses", "decisions", "event", "usage"})
 _OPTION = re.compile(r"--?[\w-]{1,80}", re.ASCII)
+_BYTES = "base64:"
+# Shorter numbers are mostly counts, which a pattern for digits would take all of.
+_LEAST_LONG_NUMBER = 100_000
 _USER_OPTIONS = ("-u", "--user", "--proxy-user")
 
 
 class Cleaner:
     """`text` redacts one text. With `secrets`, the names of secrets count beside `fields`."""
 
-    def __init__(self, text: Callable[[str], str], fields: Iterable[str], secrets: bool) -> None:
+    def __init__(self, text: Callable[[str], str], fields: Iterable[str], *, secrets: bool) -> None:
         self._text = text
         self._fields = frozenset(name.casefold() for name in fields)
         self._secrets = secrets
@@ -46,6 +51,8 @@ class Cleaner:
         """What stands under one of a row's own names."""
         if name in IDS and isinstance(item, str):
             return item
+        if type(item) is int and not self.hides(name):
+            return item
         if not (is_part or name in _PARTS):
             return self.value(item, self.hides(name))
         if isinstance(item, list) and all(isinstance(one, dict) for one in item):
@@ -62,18 +69,37 @@ class Cleaner:
 
     def value(self, value: Any, is_hidden: bool = False) -> Any:
         if isinstance(value, str):
-            return REDACTED if is_hidden and value else self._text(value)
+            return REDACTED if is_hidden and value else self._string(value)
         if isinstance(value, dict):
             return self._object(
                 value, lambda key, one: self.value(one, is_hidden or self.hides(key))
             )
         if not isinstance(value, list | tuple):
-            return REDACTED if is_hidden and type(value) in (int, float) else value
+            is_number = type(value) in (int, float)
+            return REDACTED if is_number and (is_hidden or self._matches(value)) else value
         # A header is often a pair of name and value.
         if len(value) == 2 and self.hides(value[0]):
             return [self.value(value[0], is_hidden), self.value(value[1], True)]
         pairs = itertools.pairwise([None, *value])
         return [self.value(self._as_argument(before, item), is_hidden) for before, item in pairs]
+
+    def _string(self, text: str) -> str:
+        """Bytes stand in JSON as base64, which anyone can read."""
+        if text.startswith(_BYTES):
+            try:
+                data = base64.b64decode(text[len(_BYTES) :], validate=True)
+            except ValueError:
+                return self._text(text)
+            plain = data.decode("utf-8", "surrogateescape")
+            if (clean := self._text(plain)) != plain:
+                return _BYTES + base64.b64encode(clean.encode("utf-8", "surrogateescape")).decode()
+        return self._text(text)
+
+    def _matches(self, number: float) -> bool:
+        """A card's or an account's number need not be a string."""
+        if type(number) is not int or number < _LEAST_LONG_NUMBER:
+            return False
+        return self._text(digits := str(number)) != digits
 
     def _object(self, value: dict[Any, Any], clean: Callable[[Any, Any], Any]) -> dict[Any, Any]:
         cleaned: dict[Any, Any] = {}

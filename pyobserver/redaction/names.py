@@ -14,6 +14,8 @@ ENDINGS = (
 WORDS = ("auth", "jwt", "pwd")
 # In a text, what follows these names is a scheme or a list, and not yet the secret.
 HEADERS = ("authorization", "cookie", "cookie2")
+# After one of these, a token or key only says where to go on from.
+CURSORS = ("page", "next", "continuation", "idempotency")
 # These name a credential among headers and settings, but ordinary data anywhere else.
 _IN_REQUESTS = ("key", "signature", "assertion", "authentication", "bearer", "session", "sessionid")
 _ALONE_IN_REQUESTS = ("sig", "code", "pass")
@@ -28,7 +30,7 @@ _NAME_IN_REQUEST = re.compile(
     rf"(?:{_any_of(*ENDINGS, *WORDS, *HEADERS, *_IN_REQUESTS)})(?:-|$)"
     rf"|^(?:{_any_of(*_ALONE_IN_REQUESTS)})$"
 )
-_PAGING = re.compile(r"(?:page|next|continuation|idempotency)-?(?:token|key)$")
+_PAGING = re.compile(rf"(?:{_any_of(*CURSORS)})-?(?:token|key)$")
 _COUNTING = re.compile(r"(?:^|-)token-(?:ids?|counts?|limit|budget|usage)$")
 _BETWEEN_WORDS = re.compile(r"(?<=[a-z])(?=[A-Z])|[_.\s]")
 _LONGEST_ENDING = 32

@@ -14,10 +14,10 @@ from pyobserver.events.observed import ObservedEvent, from_row, to_row
 from pyobserver.events.table import KIND_OF_TYPE
 from pyobserver.events.truncation import cut_fields
 from pyobserver.ledger.names import MAX_ROW_BYTES
+from pyobserver.redaction.cleaning import WITHHELD
 
 Row = dict[str, Any]
 Redact = Callable[[Any], Any]
-WITHHELD = "[withheld]"
 
 _ENVELOPE = ("v", "seq", "ts", "producer", "run_id", "turn", "kind", "missed")
 

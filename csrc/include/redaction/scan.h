@@ -1,0 +1,49 @@
+/* Finds what to redact in a text that comes in pieces. Places count characters from its start. */
+#ifndef PYOBSERVER_REDACTION_SCAN_H
+#define PYOBSERVER_REDACTION_SCAN_H
+
+#include "redaction/automaton.h"
+
+struct characters {
+    const void *data;
+    int width; /* 1, 2 or 4 bytes */
+    size_t length;
+};
+
+static inline uint32_t character_at(struct characters text, size_t index) {
+    return text.width == 1   ? ((const uint8_t *)text.data)[index]
+           : text.width == 2 ? ((const uint16_t *)text.data)[index]
+                             : ((const uint32_t *)text.data)[index];
+}
+
+struct stretch {
+    size_t start, end;
+};
+
+/* All zero is the start of a text. */
+struct scan {
+    struct state *state; /* retained */
+    size_t place;        /* of the next character */
+    size_t *marks;       /* where the possible matches start, oldest first */
+    size_t mark_capacity;
+    struct stretch *found; /* in order, and joined where they overlap; the caller removes them */
+    size_t found_count, found_capacity;
+};
+
+/* Scans `text` from `first` on. What comes before that was scanned earlier, and goes back to
+ * `scan_settled`, or at least by `limit`. What is still a possible match at `limit` characters is
+ * found. After `is_last`, or after false for lack of memory, the scan cannot go on. */
+bool scan_more(struct scan *scan, struct automaton *automaton, struct characters text, size_t first,
+               size_t limit, bool is_last);
+
+/* No match that is yet to be found starts before this place. */
+static inline size_t scan_settled(const struct scan *scan) {
+    return scan->state && scan->state->mark_count ? scan->marks[0] : scan->place;
+}
+
+void scan_free(struct scan *scan);
+
+/* Defined in check_digits.c. It looks at the letters and digits from `start` up to `end`. */
+bool check_digits_hold(enum check check, struct characters text, size_t start, size_t end);
+
+#endif
