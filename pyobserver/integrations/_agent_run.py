@@ -17,6 +17,7 @@ from pyobserver import (
     ToolPreContext,
     describe_error,
 )
+from pyobserver.integrations._common import text_of
 from pyobserver.integrations._model_call import (
     CANCELLED,
     INTERRUPTED,
@@ -26,6 +27,7 @@ from pyobserver.integrations._model_call import (
     is_cancellation,
     ms_between,
 )
+from pyobserver.tools import FrameworkCall
 
 
 @dataclass(eq=False)
@@ -34,6 +36,7 @@ class OpenCall:
 
     call: ToolCall
     asked_by: ModelCall | None
+    gated: FrameworkCall
     began: float | None = None
     # Frameworks hand the model a bland text, or try again, so an exception is kept for the end.
     error: str | None = None
@@ -41,7 +44,7 @@ class OpenCall:
 
     @property
     def turn(self) -> int | None:
-        return self.asked_by.turn.index if self.asked_by else None
+        return self.gated.turn
 
     def is_passed_over(self, past_calls: Container[str] | None) -> bool:
         return not self.began and (past_calls is None or self.call.call_id in past_calls)
@@ -99,7 +102,7 @@ class AgentRun:
                 return
             calls = () if is_output else reply.tool_calls
             for call in calls:
-                self._open_turns[asked].add(self._add(OpenCall(call, asked)))
+                self._open_turns[asked].add(self._add(call, asked))
             self._replied[asked] = self._open_turns[asked]
             asked.succeed(reply)
             if not calls:
@@ -123,9 +126,11 @@ class AgentRun:
                 error, reason = asked.error, asked.stop_reason
             asked.turn.end(error, reason)
 
-    def _add(self, call: OpenCall) -> OpenCall:
-        self._calls.setdefault(call.call.call_id, []).append(call)
-        return call
+    def _add(self, call: ToolCall, asked: ModelCall | None) -> OpenCall:
+        gated = FrameworkCall(call, run=self.run, turn=asked.turn.index if asked else None)
+        added = OpenCall(call, asked, gated)
+        self._calls.setdefault(call.call_id, []).append(added)
+        return added
 
     @property
     def has_open_calls(self) -> bool:
@@ -146,7 +151,7 @@ class AgentRun:
             idle = [c for c in self._calls.get(call_id, ()) if not c.began or c.error]
             alike = (c for c in idle if (c.call.name, c.call.input) == (name, input))
             call = next(alike, idle[0] if idle else None)
-            call = call or self._add(OpenCall(ToolCall(call_id, name, input), None))
+            call = call or self._add(ToolCall(call_id, name, input), None)
             call.error = call.failed_at = None
             if not call.began and not self._has_ended:
                 call.began = time.perf_counter()
@@ -188,13 +193,15 @@ class AgentRun:
         if not call.began:
             self._emit_start(call, call.call.input)
         ended = call.failed_at or time.perf_counter()
+        is_error = is_error or call.error is not None
+        call.gated.end((call.error or text_of(output)) if is_error else None, stop_reason)
         self.run.emit(
             ToolPostContext(
                 call.turn,
                 call_id,
                 call.call.name,
                 output=call.error or output,
-                is_error=is_error or call.error is not None,
+                is_error=is_error or call.gated.is_error,
                 duration_ms=ms_between(call.began, ended) if call.began else None,
                 stop_reason=stop_reason,
             )

@@ -19,6 +19,8 @@ class Asker(Protocol):
 
 
 Confirm = Callable[[ToolCall, str], bool | Awaitable[bool]] | Asker
+# A framework's own way to ask. It has the answer only once its run is resumed.
+Pause = Callable[[Question], Answer | None]
 
 
 def takes_questions(confirm: object) -> bool:
@@ -49,12 +51,12 @@ def asking(confirm: Any, question: Question) -> Iterator[Callable[[], Any] | Non
             yield ask
 
 
-def answer_of(confirm: object, reply: object, reason: str) -> Answer | TypeError:
+def answer_of(confirm: object, reply: object) -> Answer | TypeError:
     """Only a real yes will do: the reply "no" is truthy as well."""
     if takes_questions(confirm):
         if isinstance(reply, Answer):
             return reply
         return TypeError(f"confirm.ask must return an Answer, not {reply!r:.80}")
     if isinstance(reply, bool):
-        return Answer(reply, reason=reason)
+        return Answer(reply)
     return TypeError(f"confirm must return True or False, not {reply!r:.80}")

@@ -6,25 +6,29 @@ import copy
 import types
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from pyobserver._log import Throttle
-from pyobserver.events.contexts import ToolPostContext
+from pyobserver.events.contexts import GateDecisionContext, ToolPostContext
 from pyobserver.events.kinds import Verdict
 from pyobserver.events.values import ToolCall, describe_error, forgive_value
 from pyobserver.host.cancellation import ToolCancelled
-from pyobserver.host.handles import Turn
-from pyobserver.host.questions import Answer
+from pyobserver.host.handles import Turn, current_run
+from pyobserver.host.questions import Answer, Question
 from pyobserver.hub.hub import EventHub
+from pyobserver.tools import enclosing
 from pyobserver.tools.audit import AuditLedger, audit_of
 from pyobserver.tools.budget import size_of
-from pyobserver.tools.confirming import Confirm, answer_of, asking, takes_questions
+from pyobserver.tools.confirming import Confirm, Pause, answer_of, asking, takes_questions
 from pyobserver.tools.context import ToolContext
+from pyobserver.tools.control_flow import flow_of
 from pyobserver.tools.gated_call import GatedCall
-from pyobserver.tools.invoking.blocking import Invoker
+from pyobserver.tools.invoking.blocking import BLOCKING, Invoker, complete, outcome_of
 from pyobserver.tools.policy import Allow, Ask, Deny, Ruling
 
-_BLOCKING = Invoker()
+if TYPE_CHECKING:
+    from pyobserver.tools.framework_call import FrameworkCall
+
 _ATOMS = frozenset({str, int, float, bool, type(None)})
 # However small the budget, this much of an exception's text is kept.
 _MIN_ERROR_CHARS = 200
@@ -77,13 +81,10 @@ class ToolGate:
 
         A refusal, a cancelled token or an `Exception` gives a result with `is_error` and a text for
         the model. Any other exception, such as Ctrl-C, is reported as `stopped` and passes on.
+        A framework's control flow, such as LangGraph's `interrupt`, passes on too. Inside a tool of
+        an observed framework, a call with that tool's id only adds its decisions.
         """
-        steps = self._run(_BLOCKING, tool, call, ctx, turn, actor)
-        try:
-            steps.send(None)
-        except StopIteration as done:
-            return cast(ToolPostContext, done.value)
-        raise AssertionError("a blocking call was suspended")
+        return complete(self._run(BLOCKING, tool, call, ctx, turn, actor))
 
     async def arun(
         self,
@@ -103,6 +104,50 @@ class ToolGate:
 
         return await self._run(AsyncInvoker(), tool, call, ctx, turn, actor)
 
+    def judge(
+        self,
+        call: ToolCall,
+        ctx: ToolContext | None = None,
+        *,
+        turn: Turn | None = None,
+        actor: str = "",
+    ) -> GateDecisionContext:
+        """Decide, run nothing, and return the last decision. Only decisions are emitted.
+
+        The caller may run the tool if the verdict is `allowed` or `confirmed`. With neither `ctx`
+        nor `turn`, the decisions go to the current run.
+        """
+        return complete(self._judge(BLOCKING, call, ctx, turn, actor))
+
+    async def ajudge(
+        self,
+        call: ToolCall,
+        ctx: ToolContext | None = None,
+        *,
+        turn: Turn | None = None,
+        actor: str = "",
+    ) -> GateDecisionContext:
+        """`judge` for asyncio. The policy and `confirm` may each be async."""
+        from pyobserver.tools.invoking.awaiting import AsyncInvoker
+
+        return await self._judge(AsyncInvoker(), call, ctx, turn, actor)
+
+    async def _judge(
+        self,
+        invoker: Invoker,
+        call: ToolCall,
+        ctx: ToolContext | None,
+        turn: Turn | None,
+        actor: str,
+    ) -> GateDecisionContext:
+        if ctx is None:
+            run = None if enclosing.innermost() else current_run()
+            ctx = ToolContext("", host=run.host if run else None)
+        call, fault, gated = self._take_up(call, ctx, turn, actor)
+        await self._decide(invoker, call, fault, gated)
+        gated.release()
+        return gated.decision
+
     async def _run(
         self,
         invoker: Invoker,
@@ -112,7 +157,28 @@ class ToolGate:
         turn: Turn | None,
         actor: str,
     ) -> ToolPostContext:
-        _check_arguments(tool, call, ctx, turn)
+        if not callable(tool):
+            raise TypeError(f"tool must be a function, not {type(tool).__name__}")
+        call, fault, gated = self._take_up(call, ctx, turn, actor, runs_tool=True)
+        try:
+            refusal = await self._decide(invoker, call, fault, gated)
+            return refusal or await _execute(invoker, tool, call, gated)
+        except BaseException as error:
+            gated.end(error)
+            raise
+
+    def _take_up(
+        self,
+        call: ToolCall,
+        ctx: ToolContext,
+        turn: Turn | None,
+        actor: str,
+        *,
+        runs_tool: bool = False,
+        outer: FrameworkCall | None = None,
+    ) -> tuple[ToolCall, str | None, GatedCall]:
+        """The gate's copy of the call, what is wrong with its input, and what reports its steps."""
+        _check_arguments(call, ctx, turn)
         ctx._outlet.note_loop()
         try:
             # From here on the caller, the observers, the policy and `confirm` each have their own.
@@ -124,23 +190,47 @@ class ToolGate:
         except BaseException as error:
             forgive_value(error)
             fault = f"the input cannot be read: {describe_error(error)}"
-        gated = GatedCall(call, ctx, turn, actor, self.surface, self._audit)
+        if outer is None and turn is None:
+            outer = enclosing.around(call, ctx.host, ctx.run_id)
+        gated = GatedCall(call, ctx, turn, actor, self.surface, self._audit, outer, runs_tool)
+        return call, fault, gated
+
+    async def _decide(
+        self,
+        invoker: Invoker,
+        call: ToolCall,
+        fault: str | None,
+        gated: GatedCall,
+        pause: Pause | None = None,
+        answer: Answer | None = None,
+    ) -> ToolPostContext | None:
+        """The result of a call that must not run. None if it may, or if it has paused."""
         try:
-            gated.begin(call, turn)
+            gated.begin(call)
             if gated.token.cancelled:
                 return gated.stop()
             if fault:
                 return gated.refuse(Verdict.FAILED, fault, gated.texts.not_an_object)
-            refusal = await self._judge(invoker, call, gated)
-            return refusal or await _execute(invoker, tool, call, gated)
+            ruling = await self._rule(invoker, call, gated)
+            if isinstance(ruling, ToolPostContext):
+                return ruling
+            if answer is not None and not answer.approved:
+                return _record(gated, answer, ruling.reason if isinstance(ruling, Ask) else "")
+            if isinstance(ruling, Allow):
+                return _step(gated, Verdict.ALLOWED)
+            question = gated.question(_copy_call(call), ruling.reason)
+            if self.confirm is not None or (pause is None and answer is None):
+                return await self._ask(invoker, question, gated)
+            if answer is not None:
+                return _record(gated, answer, ruling.reason)
+            return self._pause(cast(Pause, pause), question, gated)
         except BaseException as error:
             gated.end(error)
             raise
 
-    async def _judge(
+    async def _rule(
         self, invoker: Invoker, call: ToolCall, gated: GatedCall
-    ) -> ToolPostContext | None:
-        """The result of a call that must not run, or else None."""
+    ) -> Allow | Ask | ToolPostContext:
         ruling, error = await invoker.policy(partial(self.policy, _copy_call(call)), gated.token)
         if _is_stopped(gated, error):
             return gated.stop()
@@ -153,47 +243,66 @@ class ToolGate:
         gated.rule = ruling.rule
         if isinstance(ruling, Deny):
             return gated.refuse(Verdict.DENIED, ruling.reason, gated.texts.denied)
-        if isinstance(ruling, Allow):
-            unaudited = gated.step(Verdict.ALLOWED)
-        else:
-            with asking(self.confirm, gated.question(_copy_call(call), ruling.reason)) as ask:
-                if not (unaudited := gated.step(Verdict.CONFIRMATION_REQUESTED, ruling.reason)):
-                    answer = await self._ask(invoker, ask, ruling.reason, gated)
-                    if not isinstance(answer, Answer):
-                        return answer
-                    unaudited = gated.step(Verdict.CONFIRMED, answer.reason, answer.by)
-        if unaudited:
-            reason = f"the audit record could not be written: {unaudited}"
-            return gated.refuse(Verdict.STOPPED, reason, gated.texts.not_audited)
-        return None
+        return cast(Allow | Ask, ruling)
 
     async def _ask(
-        self, invoker: Invoker, ask: Callable[[], Any] | None, reason: str, gated: GatedCall
-    ) -> Answer | ToolPostContext:
-        """A yes, or else the result of a call that must not run."""
-        confirm, texts = self.confirm, gated.texts
-        if ask is None:
-            return gated.refuse(Verdict.REJECTED, "nobody to ask", texts.nobody_to_ask)
-        reply, error = await invoker.confirm(ask, gated.token)
+        self, invoker: Invoker, question: Question, gated: GatedCall
+    ) -> ToolPostContext | None:
+        confirm, reason = self.confirm, question.reason
+        with asking(confirm, question) as ask:
+            if refusal := _step(gated, Verdict.CONFIRMATION_REQUESTED, reason):
+                return refusal
+            if ask is None:
+                return gated.refuse(Verdict.REJECTED, "nobody to ask", gated.texts.nobody_to_ask)
+            reply, error = await invoker.confirm(ask, gated.token)
+            if _is_stopped(gated, error):
+                return gated.stop()
+            answer = answer_of(confirm, reply) if error is None else error
+            if not isinstance(answer, Answer):
+                return self._unanswered(gated, answer)
+            return _record(gated, answer, reason if isinstance(reply, bool) else "")
+
+    def _pause(self, pause: Pause, question: Question, gated: GatedCall) -> ToolPostContext | None:
+        answer, error = outcome_of(partial(pause, question))
+        if isinstance(answer, Answer):
+            # The run that paused has reported the request.
+            return _record(gated, answer, question.reason)
+        if refusal := _step(gated, Verdict.CONFIRMATION_REQUESTED, question.reason):
+            return refusal
         if _is_stopped(gated, error):
             return gated.stop()
-        answer = answer_of(confirm, reply, reason) if error is None else error
-        if not isinstance(answer, Answer):
-            self._throttle.error("confirm", "a gate's confirm failed", exc_info=answer)
-            return gated.refuse(Verdict.REJECTED, describe_error(answer), texts.nobody_to_ask)
-        if answer.approved:
-            return answer
-        # The reason of a plain False is only the policy's.
-        text = texts.rejected_because if answer is reply and answer.reason else texts.rejected
-        return gated.refuse(Verdict.REJECTED, answer.reason, text, decided_by=answer.by)
+        if error is None and answer is not None:
+            error = TypeError(f"pause must return an Answer or None, not {answer!r:.80}")
+        return None if error is None else self._unanswered(gated, error)
+
+    def _unanswered(self, gated: GatedCall, error: BaseException) -> ToolPostContext:
+        self._throttle.error("confirm", "a gate's confirm failed", exc_info=error)
+        return gated.refuse(Verdict.REJECTED, describe_error(error), gated.texts.nobody_to_ask)
+
+
+def _record(gated: GatedCall, answer: Answer, default_reason: str) -> ToolPostContext | None:
+    """Report an answer. The model is told only a reason that is the answer's own."""
+    reason, texts = answer.reason or default_reason, gated.texts
+    if answer.approved:
+        return _step(gated, Verdict.CONFIRMED, reason, answer.by)
+    text = texts.rejected_because if answer.reason else texts.rejected
+    return gated.refuse(Verdict.REJECTED, reason, text, decided_by=answer.by)
+
+
+def _step(
+    gated: GatedCall, verdict: Verdict, reason: str = "", decided_by: str = ""
+) -> ToolPostContext | None:
+    """Report a decision after which the call goes on, unless the audit lacks it."""
+    if unaudited := gated.step(verdict, reason, decided_by):
+        reason = f"the audit record could not be written: {unaudited}"
+        return gated.refuse(Verdict.STOPPED, reason, gated.texts.not_audited)
+    # A turn that is ending on another thread ends the call before it cancels the token.
+    return gated.stop() if gated.ended or gated.token.cancelled else None
 
 
 async def _execute(
     invoker: Invoker, tool: Callable[..., Any], call: ToolCall, gated: GatedCall
 ) -> ToolPostContext:
-    # A turn that is ending on another thread ends the call before it cancels the token.
-    if gated.ended or gated.token.cancelled:
-        return gated.stop()
     budget = gated.ctx.max_output_chars
     gated.has_started = True
     output, error = await invoker.tool(partial(tool, gated.ctx, **call.input), gated.token)
@@ -216,7 +325,7 @@ async def _execute(
 
 def _is_stopped(gated: GatedCall, error: BaseException | None) -> bool:
     """Whether the call was cancelled. Raises an error that is not the gate's to keep."""
-    if error is not None and not isinstance(error, Exception):
+    if error is not None and (not isinstance(error, Exception) or flow_of(error)):
         raise error
     return isinstance(error, ToolCancelled) or gated.token.cancelled
 
@@ -227,9 +336,7 @@ def _is_ruling(ruling: object) -> bool:
     return isinstance(ruling, Allow) and isinstance(ruling.rule, str)
 
 
-def _check_arguments(tool: object, call: object, ctx: object, turn: object) -> None:
-    if not callable(tool):
-        raise TypeError(f"tool must be a function, not {type(tool).__name__}")
+def _check_arguments(call: object, ctx: object, turn: object) -> None:
     if not isinstance(call, ToolCall):
         raise TypeError(f"call must be a ToolCall(call_id, name, input), not {type(call).__name__}")
     if not isinstance(ctx, ToolContext):

@@ -12,18 +12,28 @@ from pyobserver.events.contexts import GateDecisionContext, ToolPostContext, Too
 from pyobserver.events.convert import to_json_value
 from pyobserver.events.kinds import Verdict
 from pyobserver.events.payload import copy_of
-from pyobserver.events.values import ToolCall, forgive_value
-from pyobserver.host.handles import Run, Span, Turn, current_run, outcome_of, why_cut_short
+from pyobserver.events.values import ToolCall, describe_error, forgive_value
+from pyobserver.host.handles import (
+    INTERRUPTED,
+    Run,
+    Span,
+    Turn,
+    current_run,
+    outcome_of,
+    why_cut_short,
+)
 from pyobserver.host.host import ObserverHost
 from pyobserver.host.questions import Question
 from pyobserver.host.steps import Step, call_all, once, together
 from pyobserver.tools.context import ToolContext
+from pyobserver.tools.control_flow import Flow, flow_of
 from pyobserver.tools.joint_token import JointToken
 from pyobserver.tools.report import Report
 from pyobserver.tools.texts import TEXTS
 
 if TYPE_CHECKING:
     from pyobserver.tools.audit import Audit, JournalAudit
+    from pyobserver.tools.framework_call import FrameworkCall
 
 _NO_HOST = ObserverHost()
 # Not `jsontext`: an auditor must be able to compute a digest again, and orjson has its own
@@ -35,6 +45,8 @@ _canonical = json.JSONEncoder(
 
 class GatedCall(Span):
     """Starts with `tool.call` and ends with one last decision and one `tool.result`.
+
+    Where the gate runs no tool, or the call is `outer` itself, it reports only decisions.
 
     It is a child of its turn, so a turn that ends first stops the call. Each report is first
     prepared and then made from C, so an exception finds it either not begun or whole.
@@ -48,9 +60,18 @@ class GatedCall(Span):
         actor: str,
         surface: str,
         audit: Audit | JournalAudit | None,
+        outer: FrameworkCall | None,
+        runs_tool: bool,
     ) -> None:
-        self.ctx = bound = _bind(ctx, call.call_id, turn)
-        self._run = run = _run_of(bound, turn)
+        self.ctx = bound = _bind(ctx, call.call_id, turn, outer)
+        self._run = run = outer.run if outer else _run_of(bound, turn)
+        self._turn = turn
+        self._decisions: list[GateDecisionContext] = []
+        self._logs = [self._decisions]
+        self._is_whole = runs_tool
+        if outer is not None and outer.call.call_id == call.call_id:
+            self._logs.append(outer._decisions)
+            self._is_whole = False
         self.token = bound.cancel_token = (
             JointToken(ctx.cancel_token, run.cancel_token) if run else ctx.cancel_token.child()
         )
@@ -62,7 +83,7 @@ class GatedCall(Span):
         self._audit = audit
         self._actor = actor
         self._surface = surface
-        self._session_id = bound.session_id or (turn.run.session_id if turn else "")
+        self._session_id = bound.session_id or (run.session_id if run else "")
         self._digest = _digest(call.input)
         # Kept apart from `ctx`, which the tool is free to change.
         self._subject = bound.turn, call.call_id, call.name
@@ -72,9 +93,18 @@ class GatedCall(Span):
         self._unfinished: Report | None = None  # of a decision that is not the last
         self._rest: list[Step] = []  # of its end
 
-    def begin(self, call: ToolCall, turn: Turn | None) -> None:
+    @property
+    def decision(self) -> GateDecisionContext:
+        """The latest. A stop from another thread outranks a step that was under way."""
+        stops = [one for one in self._decisions if one.verdict is Verdict.STOPPED]
+        return (stops or self._decisions)[-1]
+
+    def begin(self, call: ToolCall) -> None:
+        if not self._is_whole:
+            self._begin(self._turn, together([]))
+            return
         start = ToolPreContext(*self._subject, input=copy_of(call.input), run_id=self._run_id)
-        self._begin(turn, partial(self._host.emit, start))
+        self._begin(self._turn, partial(self._host.emit, start))
 
     def question(self, call: ToolCall, reason: str) -> Question:
         return Question(call, reason, self._run_id, self._subject[0], self.token, self._run)
@@ -85,7 +115,7 @@ class GatedCall(Span):
         try:
             # An end that comes after this test finds the report, and completes it first.
             if not self.ended:
-                call_all(*report.steps())
+                call_all(*self._keeping(report), *report.steps())
         finally:
             self._unfinished = None
         return report.fault
@@ -105,6 +135,9 @@ class GatedCall(Span):
             run_id=self._run_id,
         )
         return Report(decision, self._host, self._audit, is_last=is_last)
+
+    def _keeping(self, report: Report) -> list[Step]:
+        return [partial(log.append, report._decision) for log in self._logs]
 
     def finish(
         self, verdict: Verdict, reason: str, output: Any, decided_by: str = ""
@@ -126,7 +159,21 @@ class GatedCall(Span):
         return self.finish(Verdict.STOPPED, reason, self._stopped_text())
 
     def end(self, error: BaseException) -> None:
-        self._cut_short(*outcome_of(error, None), None)
+        """An exception is passing through the gate."""
+        if (flow := flow_of(error)) is None:
+            self._cut_short(*outcome_of(error, None), None)
+        elif flow is Flow.RETURN and self.has_started:
+            self.finish(Verdict.EXECUTED, "", error.args[0] if error.args else None)
+        else:
+            self.release(describe_error(error), INTERRUPTED if flow is Flow.PAUSE else None)
+
+    def release(self, output: str = "", why: str | None = None) -> None:
+        """End with no last decision, since what comes of the call is for another to say."""
+        if not self.ended:
+            self._finish(*self._telling(self._post(output, True, why)))
+
+    def _telling(self, result: ToolPostContext) -> list[Step]:
+        return [once(self._host.on_tool_post, result)] if self._is_whole else []
 
     def _end_with_parent(self, error: str | None, stop_reason: str | None) -> None:
         self._cut_short(error, stop_reason, why_cut_short(error, stop_reason))
@@ -151,16 +198,17 @@ class GatedCall(Span):
         result = self._post(output, verdict is not Verdict.EXECUTED, why)
         report = self._report(verdict, reason, decided_by, is_last=True)
         earlier = once(GatedCall._complete_unfinished, self)
-        tell = once(self._host.on_tool_post, result)
+        tell = self._telling(result)
         return together(
             [
                 partial(self._results.append, result),
-                partial(self._rest.extend, [earlier, report.complete, tell]),
+                *self._keeping(report),
+                partial(self._rest.extend, [earlier, report.complete, *tell]),
                 # It stays a child of its turn until all is told.
                 partial(self._siblings.setdefault, self, None),
                 earlier,
                 *report.steps(),
-                tell,
+                *tell,
                 partial(self._siblings.pop, self, None),
                 self._rest.clear,
             ]
@@ -194,11 +242,15 @@ def _digest(given: object) -> str:
     return hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()
 
 
-def _bind(ctx: ToolContext, call_id: str, turn: Turn | None) -> ToolContext:
+def _bind(
+    ctx: ToolContext, call_id: str, turn: Turn | None, outer: FrameworkCall | None
+) -> ToolContext:
     bound = ctx.clone()
     bound.call_id = call_id
     if turn is not None:
         bound.host, bound.run_id, bound.turn = turn.run.host, turn.run.id, turn.index
+    elif outer is not None:
+        bound.host, bound.run_id, bound.turn = outer.host, outer.run_id, outer.turn
     elif not bound.run_id:
         # Looked up now: the tool's own threads, and action observers, are outside the `with`.
         if bound.host is not None:

@@ -215,6 +215,7 @@ class ObserverCallbackHandler(BaseCallbackHandler):
         alike = (call.call_id for call in waiting if (call.name, call.input) == (node.name, input))
         call_id = info.get("tool_call_id") or next(alike, str(run_id))
         node.call = agent.start_tool(call_id, node.name, input)
+        node.call.gated.enter()
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **info: Any) -> None:
         if (node := self._tree.get(run_id)) is None:

@@ -133,6 +133,7 @@ class ObserverCapability(AbstractCapability[Any]):
         started = report.agent.start_tool(
             call.tool_call_id, call.tool_name, parsed_input(call.args)
         )
+        started.gated.enter()
         try:
             with CancelGuard(report.token):
                 output = await handler(args)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeAlias, TypeVar, cast
 
 from pyobserver.events.values import forgive_value
 from pyobserver.host.cancellation import CancellationToken
 
 # What a function returned, or else what it raised.
 Outcome: TypeAlias = tuple[Any, BaseException | None]
+_Result = TypeVar("_Result")
 
 
 def outcome_of(function: Callable[[], Any]) -> Outcome:
@@ -36,7 +37,21 @@ class Invoker:
         if error is None and is_awaitable(value):
             if inspect.iscoroutine(value):
                 value.close()
-            return None, TypeError("an async function needs `await gate.arun(...)`, not `run`")
+            return None, TypeError(
+                "an async function needs `await gate.arun(...)`, `ajudge` or an async agent"
+            )
         return outcome
 
     confirm = tool = policy
+
+
+BLOCKING = Invoker()
+
+
+def complete(steps: Coroutine[Any, Any, _Result]) -> _Result:
+    """The result of steps that were given `BLOCKING`."""
+    try:
+        steps.send(None)
+    except StopIteration as done:
+        return cast(_Result, done.value)
+    raise AssertionError("a blocking call was suspended")
