@@ -186,6 +186,26 @@ def test_a_run_can_be_cancelled_from_outside(model, start_cli):  # noqa: F811
     assert (process.wait(), "Cancelled" in process.stderr.read()) == (1, True)
 
 
+def test_redact_hides_the_environments_secrets_from_readers_only(model):  # noqa: F811
+    require("openai")
+    secrets = {"DB_PASSWORD": "hunter2", "acme_key": "blue-moon", "API_TOKEN_2": "red-river"}
+    others = {"PWD": os.getcwd(), "USE_AUTH": "true", "MONKEY": "capuchin"}
+    said = " ".join([*secrets.values(), "sk-" + "a1B2" * 10, *others.values()])
+    model.script("hunter2", Say(tuple(said)))
+    program = """
+        import openai
+        stream = openai.OpenAI().responses.create(model="m", input="hunter2", stream=True)
+        print(*(getattr(event, "delta", "") for event in stream), sep="")
+    """
+    options = "--redact", "--requests", "--journal", "runs"
+    done = watch(*options, *python_command(program), env=os.environ | secrets | others)
+    assert done.stdout == said + "\n"
+    events = list(read_events(Path("runs")))
+    text = "".join(seen.event.delta for seen in events if seen.kind == "text.delta")
+    assert text == " ".join(["[redacted]"] * 4 + [*others.values()])
+    assert "hunter2" not in "".join(seen.to_json() for seen in events)
+
+
 def test_every_sdk_and_framework_is_watched(model, monkeypatch):  # noqa: F811
     for package in ("anthropic", "litellm", "langchain_openai", "agents", "pydantic_ai"):
         require(package)
