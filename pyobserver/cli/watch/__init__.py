@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "command", metavar="COMMAND", nargs=argparse.REMAINDER, help="such as: python app.py"
     )
     # All that follows the program's name is its own, so options cannot come in between.
-    parser.parse_intermixed_args = parser.parse_args  # type: ignore[method-assign,assignment]
+    parser.parse_intermixed_args = parser.parse_args  # type: ignore[method-assign]
 
 
 def run(args: argparse.Namespace) -> NoReturn:

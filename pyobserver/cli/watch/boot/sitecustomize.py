@@ -53,7 +53,7 @@ class _Waiting:
             self._start(None)
 
     def _renew_lock(self) -> None:
-        self._lock = _thread.RLock()  # type: ignore[attr-defined]
+        self._lock = _thread.RLock()
 
     def _start(self, package: object) -> None:
         # A second thread that imports an SDK waits here, or its first calls would be missed.
