@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from pyobserver.control.checks import check_timeout, lacks_control
+from pyobserver.events.values import ToolCall
 from pyobserver.host.questions import Answer, Question
 from pyobserver.hub.controlled.desk import HUB_CLOSED
 from pyobserver.hub.hub import EventHub
@@ -15,7 +17,8 @@ class RemoteConfirm:
     """Puts each question on the hub's list, where `Control` and the command line find it.
 
     With no answer in `timeout` seconds, or if the hub closes first, the call is rejected. Threads,
-    tasks and forked children may share it.
+    tasks and forked children may share it. If the call's host has a `Redactor`, the list shows only
+    what that leaves.
     """
 
     def __init__(self, hub: EventHub, *, timeout: float | None = 300.0) -> None:
@@ -33,7 +36,18 @@ class RemoteConfirm:
 
     def _listing(self, question: Question) -> AbstractContextManager[Callable[[], Answer]]:
         desk = self.hub._publisher.desk()
-        return desk.listing(question, self.timeout) if desk else nullcontext(lambda: HUB_CLOSED)
+        if desk is None:
+            return nullcontext(lambda: HUB_CLOSED)
+        return desk.listing(_redacted(question), self.timeout)
 
     def __repr__(self) -> str:
         return f"<RemoteConfirm on the hub {self.hub.name!r}>"
+
+
+def _redacted(question: Question) -> Question:
+    host = question.host or (question.run.host if question.run else None)
+    if host is None or host._redaction is None:
+        return question
+    call, field = question.call, host._redaction.field
+    shown = ToolCall(call.call_id, field("tool", call.name), field("input", call.input))
+    return dataclasses.replace(question, call=shown, reason=field("reason", question.reason))

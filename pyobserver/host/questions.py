@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from pyobserver.events.values import ToolCall
 from pyobserver.host.cancellation import CancellationToken
 from pyobserver.host.handles import Run
+from pyobserver.host.host import ObserverHost
 
 
 @dataclass(frozen=True, slots=True)
 class Question:
     """May this call run? `reason` is the policy's, and `turn` is the turn's index.
 
-    `run` is the handle of the run `run_id`, if the gate has it. Once `cancel_token` is cancelled,
-    no answer counts, so stop waiting for one.
+    `run` is the handle of the run `run_id`, if the gate has it, and `host` is the call's. Once
+    `cancel_token` is cancelled, no answer counts, so stop waiting for one.
     """
 
     call: ToolCall
@@ -23,6 +24,7 @@ class Question:
     turn: int | None = None
     cancel_token: CancellationToken = field(default_factory=CancellationToken)
     run: Run | None = None
+    host: ObserverHost | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -73,11 +73,7 @@ class EventRedaction:
             copy = self._copy(event)
             return (type(event) is UserEventContext and _take_apart(event, copy)) or copy
         except BaseException as error:
-            forgive_value(error)
-            # Its message may quote the secret.
-            message = "redaction raised %s, so the texts and payloads of a %s are withheld"
-            names = type(error).__name__, type(event).__name__
-            self._throttle.error(names, message, *names)
+            self._report(error, type(event).__name__)
             return None
 
     def decision(self, decision: GateDecisionContext) -> GateDecisionContext:
@@ -87,7 +83,22 @@ class EventRedaction:
             return clean
         return dataclasses.replace(decision, **STAND_INS[GateDecisionContext])
 
+    def field(self, name: str, value: Any) -> Any:
+        """What an observer would get of `value` in an event's field of this name."""
+        try:
+            return self._field(name, value)
+        except BaseException as error:
+            self._report(error, name)
+            return WITHHELD
+
+    def _report(self, error: BaseException, subject: str) -> None:
+        forgive_value(error)
+        # Its message may quote the secret.
+        names = type(error).__name__, subject
+        self._throttle.error(names, "redaction raised %s, so the text of %s is withheld", *names)
+
     def digest(self, data: bytes) -> str:
+        """An `args_digest` that cannot be checked against a guess without the key."""
         return _Keyed(self.redactor._digest(data))
 
     def _copy(self, event: Any) -> Any:

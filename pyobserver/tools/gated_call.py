@@ -32,6 +32,7 @@ from pyobserver.tools.report import Report
 from pyobserver.tools.texts import TEXTS
 
 if TYPE_CHECKING:
+    from pyobserver.redaction.events import EventRedaction
     from pyobserver.tools.audit import Audit, JournalAudit
     from pyobserver.tools.framework_call import FrameworkCall
 
@@ -84,7 +85,9 @@ class GatedCall(Span):
         self._actor = actor
         self._surface = surface
         self._session_id = bound.session_id or (run.session_id if run else "")
-        self._digest = _digest(call.input)
+        # A call that reports to no host is still audited under its run.
+        self._redaction = (bound.host or (run.host if run else _NO_HOST))._redaction
+        self._digest = _digest(call.input, self._redaction)
         # Kept apart from `ctx`, which the tool is free to change.
         self._subject = bound.turn, call.call_id, call.name
         self._run_id = bound.run_id
@@ -107,7 +110,8 @@ class GatedCall(Span):
         self._begin(self._turn, partial(self._host.emit, start))
 
     def question(self, call: ToolCall, reason: str) -> Question:
-        return Question(call, reason, self._run_id, self._subject[0], self.token, self._run)
+        turn, host = self._subject[0], None if self._host is _NO_HOST else self._host
+        return Question(call, reason, self._run_id, turn, self.token, self._run, host)
 
     def step(self, verdict: Verdict, reason: str = "", decided_by: str = "") -> str | None:
         """Report a decision that is not the last. Returns why the audit lacks it, if it does."""
@@ -134,7 +138,7 @@ class GatedCall(Span):
             decided_by=decided_by,
             run_id=self._run_id,
         )
-        return Report(decision, self._host, self._audit, is_last=is_last)
+        return Report(decision, self._host, self._audit, self._redaction, is_last=is_last)
 
     def _keeping(self, report: Report) -> list[Step]:
         return [partial(log.append, report._decision) for log in self._logs]
@@ -233,13 +237,14 @@ class GatedCall(Span):
         )
 
 
-def _digest(given: object) -> str:
+def _digest(given: object, redaction: EventRedaction | None) -> str:
     try:
         text = _canonical(given)
     except BaseException as error:  # it is no JSON
         forgive_value(error)
         text = _canonical(to_json_value(given))
-    return hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()
+    data = text.encode("utf-8", "backslashreplace")
+    return redaction.digest(data) if redaction else hashlib.sha256(data).hexdigest()
 
 
 def _bind(

@@ -13,6 +13,7 @@ from pyobserver.host.steps import Step, call_all, once
 from pyobserver.tools.actions import announcement
 
 if TYPE_CHECKING:
+    from pyobserver.redaction.events import EventRedaction
     from pyobserver.tools.audit import Audit, JournalAudit
 
 
@@ -24,12 +25,15 @@ class Report:
         decision: GateDecisionContext,
         host: ObserverHost,
         audit: Audit | JournalAudit | None,
+        redaction: EventRedaction | None,
         *,
         is_last: bool,
     ) -> None:
         self.fault: str | None = None  # why the audit lacks it
         self._decision, self._host, self._audit = decision, host, audit
-        self._announce = once(methodcaller("__call__"), announcement(decision))
+        # The host redacts its own copy, and what goes past it is redacted here.
+        self._shown = shown = redaction.decision(decision) if redaction else decision
+        self._announce = once(methodcaller("__call__"), announcement(shown))
         self._tell_host = once(host.on_gate_decision, decision)
         self._write: Step | None = None
         if audit is None:
@@ -37,7 +41,7 @@ class Report:
         # Inside a callback or a finaliser a host postpones events. That is too late for a decision
         # that may let the tool start, and soon enough for the last.
         if not audit.is_on(host) or (host._postpones() and not is_last):
-            self._write = audit.writing(decision)
+            self._write = audit.writing(shown)
         elif host._postpones():
             self._audit = None
 
@@ -51,7 +55,7 @@ class Report:
 
     def _record(self) -> None:
         if audit := self._audit:
-            self.fault = audit.record(self._decision, self._host, self._tell_host, self._write)
+            self.fault = audit.record(self._shown, self._host, self._tell_host, self._write)
 
     def complete(self) -> None:
         """Make the steps that remain, without waiting for the audit."""
