@@ -17,5 +17,5 @@ def start_redacting(host: _core.Dispatcher, redactor: Redactor) -> EventRedactio
         )
     redaction = EventRedaction(redactor)
     host._redact_with(redactor._matcher, redaction.clean, STAND_INS, WITHHELD)
-    redact_logs_with(redactor)
+    redact_logs_with(redaction)
     return redaction

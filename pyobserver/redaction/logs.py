@@ -8,21 +8,21 @@ import weakref
 from pyobserver._log import logger
 from pyobserver._signals import let_handlers_pass
 from pyobserver.redaction.cleaning import WITHHELD
-from pyobserver.redaction.redactor import Redactor
+from pyobserver.redaction.events import EventRedaction
 
-# A line does not say which host it is about, so every redactor sees it.
-_redactors: weakref.WeakKeyDictionary[Redactor, None] = weakref.WeakKeyDictionary()
+# A line does not say which host it is about, so the redactor of every host sees it.
+_in_use: weakref.WeakKeyDictionary[EventRedaction, None] = weakref.WeakKeyDictionary()
 
 
-def redact_logs_with(redactor: Redactor) -> None:
-    """For as long as the redactor exists."""
-    _redactors[redactor] = None
+def redact_logs_with(redaction: EventRedaction) -> None:
+    """For as long as its host exists."""
+    _in_use[redaction] = None
     logger.addFilter(_redact_record)
 
 
 def _redact_record(record: logging.LogRecord) -> bool:
     # keyrefs() copies in one step, so other threads may go on adding.
-    redactors = [one for reference in _redactors.keyrefs() if (one := reference()) is not None]
+    redactors = dict.fromkeys(one.redactor for weak in _in_use.keyrefs() if (one := weak()))
     if not redactors:
         return True
     try:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import json
+import logging
 import os
 import random
 import threading
@@ -405,6 +406,15 @@ def test_the_child_of_a_fork_forgets_held_text():
         print("parent" if pid else "child", log.text)
     """)
     assert done.stdout.split() == ["child", "parent", "hunt"]
+
+
+def test_log_lines_are_redacted_while_the_host_exists(caplog):
+    redactor, logger = po.Redactor(["once"]), logging.getLogger("pyobserver")
+    host = po.ObserverHost(redact=redactor)
+    logger.warning("said %s", "once")
+    del host
+    logger.warning("said %s", "once")
+    assert caplog.messages == [redactor.text("said once"), "said once"]
 
 
 def test_a_host_in_a_cycle_with_its_observer_is_collected():
