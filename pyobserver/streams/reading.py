@@ -47,6 +47,7 @@ def read_sse(
             for chunk in source:
                 if feed(chunk) or token.cancelled:
                     break
+                continue  # Or 3.14 jumps back outside the `try`, where Ctrl-C would escape it.
             else:
                 parser.flush()
             token.raise_if_cancelled()
@@ -81,6 +82,7 @@ async def aread_sse(
             async for chunk in source:
                 if feed(chunk) or token.cancelled:
                     break
+                continue  # Or 3.14 jumps back outside the `try`, where Ctrl-C would escape it.
             else:
                 parser.flush()
             token.raise_if_cancelled()

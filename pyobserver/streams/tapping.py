@@ -217,6 +217,7 @@ class _SyncTap(_Proxy):
                 yield item
                 if token.cancelled:
                     break
+                continue  # Or 3.14 jumps back outside the `try`, where Ctrl-C would escape it.
             token.raise_if_cancelled()
         except GeneratorExit:
             # This closes nothing yet, since another loop may take up where this one stopped.

@@ -67,8 +67,11 @@ class ObserverCallbackHandler(BaseCallbackHandler):
         return self  # configs are copied with their callbacks
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **info: Any) -> None:
+        is_step = any(tag.startswith("graph:step:") for tag in info.get("tags") or ())
+        if is_step:
+            self._tree.refuse_if_cancelled(info)
         parent = self._tree.enter(run_id, serialized, info, joins=False).parent
-        if parent and any(tag.startswith("graph:step:") for tag in info.get("tags") or ()):
+        if parent and is_step:
             parent.may_be_agent = True
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **info: Any) -> None:

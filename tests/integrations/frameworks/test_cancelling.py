@@ -222,6 +222,18 @@ def test_an_async_langchain_model_outside_a_graph_wakes(way, model, host, log):
         agent.finish(hanging_up(model, call(prompt)))
 
 
+def test_a_graph_starts_no_further_node(host, log):
+    module, reached = require("langgraph.graph"), []
+    graph = module.StateGraph(dict)
+    graph.add_sequence([("first", lambda _: cancel(host, log)), ("second", reached.append)])
+    graph.add_edge(module.START, "first")
+    handler = require("pyobserver.integrations.langchain").ObserverCallbackHandler(host)
+    with pytest.raises(Cancelled):
+        graph.compile().invoke({}, {"callbacks": [handler]})
+    assert_ends_as_cancelled(log)
+    assert reached == []
+
+
 def test_the_agents_sdks_sync_runner_wakes(mute_server, host, log):
     agent = Agents(host)
     with contextlib.closing(asyncio.new_event_loop()) as loop:
