@@ -160,6 +160,7 @@ static void dispatcher_dealloc(PyObject *self) {
 int add_dispatcher(PyObject *module) {
     static PyMethodDef methods[] = {
         {"_swap", METHOD(dispatcher_swap), METH_VARARGS, NULL},
+        {"_open_run", METHOD(dispatcher_open_run), METH_O, NULL},
         {"_claim_run", METHOD(dispatcher_claim_run), METH_VARARGS, NULL},
         {"_release_held", METHOD(release_held), METH_NOARGS, NULL},
         {"_finish_held", METHOD(finish_held), METH_NOARGS, NULL},

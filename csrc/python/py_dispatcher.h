@@ -91,6 +91,7 @@ PyObject *dispatcher_run(Dispatcher *self, FASTCALL_PARAMETERS);
 
 /* Defined in py_run_cancel.c. The token of the run if this call cancelled it, or else None. */
 PyObject *dispatcher_claim_run(Dispatcher *self, PyObject *args);
+PyObject *dispatcher_open_run(Dispatcher *self, PyObject *id);
 
 /* Defined in py_delta.c. */
 PyObject *dispatcher_text_batch(Dispatcher *self, FASTCALL_PARAMETERS);

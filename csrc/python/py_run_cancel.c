@@ -110,3 +110,8 @@ PyObject *dispatcher_claim_run(Dispatcher *host, PyObject *args) {
     Py_DECREF(run);
     return result;
 }
+
+PyObject *dispatcher_open_run(Dispatcher *host, PyObject *id) {
+    Run *run = PyUnicode_Check(id) ? find_run((PyObject *)host, id) : NULL;
+    return run ? (PyObject *)run : Py_NewRef(Py_None);
+}

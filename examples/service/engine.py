@@ -41,7 +41,7 @@ class Request:
 
 def step(host: ObserverHost, batch: list[Request]) -> None:
     deltas = [request.token(request.made) for request in batch]
-    token_ids = np.array([zlib.crc32(text.encode()) % 50_000 for text in deltas], np.int32)
+    token_ids = np.array([zlib.crc32(ascii(text).encode()) % 50_000 for text in deltas], np.int32)
     logprobs = np.full(len(batch), -0.25, np.float32)
     host.text_batch([one.turn for one in batch], deltas, token_ids=token_ids, logprobs=logprobs)
     for request in batch:

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from typing import Literal
 
 from fastapi import FastAPI, HTTPException, Request, Response
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PositiveInt
 from starlette.background import BackgroundTask
 
 from pyobserver.control import Control
@@ -19,14 +19,24 @@ from pyobserver.integrations.web import EventStream
 events, control = EventStream("engine"), Control("engine")
 
 
+class Part(BaseModel):
+    text: str
+
+
 class Message(BaseModel):
-    content: str
+    content: str | list[Part] | None = None
+
+    def text(self) -> str:
+        if isinstance(self.content, list):
+            return " ".join(part.text for part in self.content)
+        return self.content or ""
 
 
 class Completion(BaseModel):
     messages: list[Message] = Field(min_length=1)
     stream: Literal[True]
-    max_tokens: int = Field(16, ge=1)
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
     user: str = ""
 
 
@@ -45,8 +55,8 @@ async def start_run(asked: Completion) -> str:
     except OSError:
         raise HTTPException(503, "the engine is not running") from None
     with contextlib.closing(writer):
-        prompt = asked.messages[-1].content
-        work = {"prompt": prompt, "max_tokens": asked.max_tokens, "user": asked.user}
+        limit = asked.max_completion_tokens or asked.max_tokens or 16
+        work = {"prompt": asked.messages[-1].text(), "max_tokens": limit, "user": asked.user}
         writer.write(json.dumps(work).encode())
         writer.write_eof()
         return (await reader.read()).decode()
@@ -68,5 +78,5 @@ async def complete(asked: Completion, request: Request) -> Response:
 
 @app.get("/v1/runs/{run_id}")
 async def replay(run_id: str, request: Request) -> Response:
-    """Any run that the journal keeps, from its start."""
+    """Any run that the journal keeps, from its start. The engine's hub leads to the journal."""
     return await events.response(request, run_id=run_id, format="openai-chat")

@@ -85,7 +85,9 @@ class CancellationToken(_core.TokenCore):
         return cause.reason if (cause := self._cause) else ""
 
     def raise_if_cancelled(self) -> None:
-        if (cause := self._cause) is not None:
+        # A subclass may have its own idea of `cancelled`, such as a deadline, and then no cause.
+        if self.cancelled:
+            cause = self._cause or Cause.of("", "")
             message = f"the call was cancelled{cause.wording}"
             raise ToolCancelled(message, by=cause.by, reason=cause.reason)
 

@@ -11,7 +11,6 @@ from pyobserver.events.contexts import LoopEvent
 from pyobserver.events.table import KIND_OF_TYPE
 from pyobserver.host import handles
 from pyobserver.host.callbacks import Callbacks
-from pyobserver.host.cancellation import Cause
 from pyobserver.host.fan_out import fan_out
 from pyobserver.host.recipient import Method, Recipient, report_failure
 
@@ -69,16 +68,6 @@ class ObserverHost(_core.Dispatcher, Callbacks):
         """Once for each registration. Its class is asked, since a mock or proxy has any name."""
         if (method := getattr(type(obs), hook, None)) is not None:
             method(obs, self)
-
-    def _cancel_run(self, run_id: str, by: str, reason: str) -> bool:
-        """True if this call cancelled an open run of this process. Any thread may call it.
-
-        It runs the callbacks of the run's token, and no observer.
-        """
-        token = self._claim_run(run_id, Cause.of(by, reason))
-        if token is not None:
-            token._call_back()
-        return token is not None
 
     def _change(self, old: tuple[_Entry, ...], new: tuple[_Entry, ...], changed: _Entry) -> bool:
         """False if another thread, or a signal handler, has changed the entries meanwhile."""

@@ -66,8 +66,10 @@ def hang_up(frames: list[FrameType]) -> bool:
 
 def _socket_of(frame: FrameType) -> object:
     name, module = frame.f_code.co_name, _module_of(frame)
-    if name == "readinto" and module == "socket":  # under http.client, urllib3 and `makefile`
-        return getattr(frame.f_locals.get("self"), "_sock", None)
+    # Only under an HTTP client, since the file of another socket may be a database's.
+    if name == "readinto" and module == "socket":
+        is_http = frame.f_back and _module_of(frame.f_back).startswith(("http.client", "urllib3."))
+        return getattr(frame.f_locals.get("self"), "_sock", None) if is_http else None
     # Not HTTP/2, where other requests share the connection.
     if name == "_receive_event" and module.startswith("httpcore") and module.endswith(".http11"):
         stream = getattr(frame.f_locals.get("self"), "_network_stream", None)

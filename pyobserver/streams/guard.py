@@ -17,7 +17,8 @@ from pyobserver.host.steps import Step, together
 from pyobserver.streams import blocked
 from pyobserver.streams.closing import close_quietly
 
-# A reader may block just after we have looked, so we look again until it has left.
+# A reader may block just after we have looked, so we look again until it has left. A look walks
+# every thread's stack, so the looks at a reader that cannot be woken become rare.
 _LOOK_AGAIN_S = 0.02
 _GIVE_UP_S = 30.0
 
@@ -141,13 +142,14 @@ class CancelGuard:
 
 def _begin_looking(reference: weakref.ref[CancelGuard]) -> None:
     """Whoever cancels may be a signal handler or in a hurry, so the work is left to our thread."""
-    _later.leave(partial(_look, reference, time.monotonic() + _GIVE_UP_S, True))
+    _later.leave(partial(_look, reference, time.monotonic(), True))
 
 
-def _look(reference: weakref.ref[CancelGuard], deadline: float, is_first: bool) -> None:
+def _look(reference: weakref.ref[CancelGuard], began: float, is_first: bool) -> None:
     guard = reference()
     if guard is None or guard._unlisten is None or guard._has_woken:
         return
-    if time.monotonic() < deadline:
-        _later.leave(partial(_look, reference, deadline, False), delay_s=_LOOK_AGAIN_S)
+    if (waited_s := time.monotonic() - began) < _GIVE_UP_S:
+        delay_s = max(_LOOK_AGAIN_S, waited_s / 2)
+        _later.leave(partial(_look, reference, began, False), delay_s=delay_s)
     guard._wake(is_first)

@@ -211,4 +211,6 @@ def _bind(ctx: ToolContext, call_id: str, turn: Turn | None) -> ToolContext:
 def _run_of(bound: ToolContext, turn: Turn | None) -> Run | None:
     if turn is not None:
         return turn.run
-    return run if (run := current_run()) is not None and run.id == bound.run_id else None
+    if (run := current_run()) is not None and run.id == bound.run_id:
+        return run
+    return bound.host._open_run(bound.run_id) if isinstance(bound.host, ObserverHost) else None

@@ -17,7 +17,11 @@ class JointToken(CancellationToken):
     __slots__ = ("_others", "_own")
 
     def __init__(self, parent: CancellationToken, *others: CancellationToken) -> None:
-        self._own, self._others = parent.child(), others
+        # Only a plain token can be claimed, so a gated call inside another takes its parts.
+        if isinstance(parent, JointToken):
+            others, parent = (*parent._others, *others), parent._own
+        self._own: CancellationToken = parent.child()
+        self._others: tuple[CancellationToken, ...] = others
 
     @property
     def _cause(self) -> Cause | None:

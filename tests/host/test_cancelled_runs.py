@@ -25,6 +25,7 @@ from pyobserver import (
     TurnEndContext,
 )
 from pyobserver.runs import RunTracker
+from tests.host.helpers import cancel_run
 from tests.host.test_interrupts import witnessed
 from tests.interrupting import every_point
 
@@ -71,11 +72,11 @@ def test_cancelling_goes_down_to_child_runs_and_not_up(host, name):
     child, sibling = host.run(parent=name(parent)), host.run(parent=name(parent))
     grandchild = host.run(parent=name(child))
     child.end()
-    assert host._cancel_run(sibling.id, "bob", "")
+    assert cancel_run(host, sibling.id, "bob", "")
     assert not parent.cancel_token.cancelled
-    assert host._cancel_run(parent.id, "ada", "")
+    assert cancel_run(host, parent.id, "ada", "")
     assert (grandchild.cancel_token.by, sibling.cancel_token.by) == ("ada", "bob")
-    assert not host._cancel_run(grandchild.id, "eve", "")
+    assert not cancel_run(host, grandchild.id, "eve", "")
 
 
 def test_a_parent_that_is_elsewhere_or_a_mock_cancels_nothing(host):
@@ -88,9 +89,9 @@ def test_only_an_open_run_of_that_host_is_cancelled_and_no_observer_runs(host, l
     for run in runs[::2]:
         run.end()
     count = len(log.events)
-    assert not ObserverHost()._cancel_run(runs[1].id, "", "")
-    assert not host._cancel_run("unknown", "", "")
-    assert [host._cancel_run(run.id, "", "") for run in runs] == [False, True] * 1500
+    assert not cancel_run(ObserverHost(), runs[1].id, "", "")
+    assert not cancel_run(host, "unknown", "", "")
+    assert [cancel_run(host, run.id, "", "") for run in runs] == [False, True] * 1500
     assert [run.cancel_token.cancelled for run in runs] == [False, True] * 1500
     assert len(log.events) == count
 
@@ -100,7 +101,7 @@ def test_one_of_many_threads_cancels_and_wakes_a_waiter(host):
 
     def cancel(by):
         barrier.wait()
-        return host._cancel_run(run.id, by, "")
+        return cancel_run(host, run.id, by, "")
 
     with ThreadPoolExecutor(4) as pool:
         results = pool.map(cancel, "abcd")
@@ -116,7 +117,7 @@ def test_neither_host_nor_parent_keeps_a_dropped_run(host):
     del child
     gc.collect()
     assert [reference() for reference in references] == [None, None]
-    assert not host._cancel_run("child", "", "")
+    assert not cancel_run(host, "child", "", "")
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -124,7 +125,7 @@ def test_a_forked_child_cancels_only_its_own_runs(host):
     inherited = host.run()
     if not (pid := os.fork()):
         own = host.run()
-        os._exit(2 * host._cancel_run(inherited.id, "", "") + host._cancel_run(own.id, "", ""))
+        os._exit(2 * cancel_run(host, inherited.id, "", "") + cancel_run(host, own.id, "", ""))
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
 
 
@@ -209,7 +210,7 @@ def test_the_cancellation_of_another_token_is_an_error_of_the_run(host, log):
 
 def test_a_cancellation_at_any_moment_takes_effect_exactly_if_it_says_so(host, log):
     took = []
-    for interruption in every_point(lambda: took.append(host._cancel_run("r", "ada", ""))):
+    for interruption in every_point(lambda: took.append(cancel_run(host, "r", "ada", ""))):
         took.clear()
         log.reset()
         with interruption, contextlib.suppress(ValueError), host.run(run_id="r") as run, run.turn():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import socket
 import ssl
 import threading
 import urllib.request
@@ -217,3 +218,42 @@ def test_a_long_lived_parent_keeps_nothing_of_its_childrens_streams(host):
         del abandoned
         gc.collect()
         assert (reference(), parent.cancel_token._callbacks) == (None, {})
+
+
+def test_a_cancel_leaves_the_applications_own_connection_alone(turn):
+    ours, database = socket.socketpair()
+
+    def source():
+        yield CHUNK
+        threading.Timer(0.05, turn.run.cancel_token.cancel).start()
+        threading.Timer(0.3, database.sendall, [b"row\n"]).start()
+        rows.append(file.readline())
+        yield CHUNK
+
+    rows = []
+    with ours, database, ours.makefile("rb") as file, pytest.raises(Cancelled):
+        list(tap(source(), turn))
+    assert rows == [b"row\n"]
+
+
+def test_a_shield_keeps_one_runs_cancel_from_a_wait_that_runs_share(host):
+    async def main():
+        step, runs = asyncio.get_running_loop().create_future(), [host.run(), host.run()]
+
+        async def source():
+            yield CHUNK
+            await asyncio.shield(step)
+            yield {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}
+
+        async def read(run):
+            return len([item async for item in tap(source(), run.turn())])
+
+        first, second = (asyncio.create_task(read(run)) for run in runs)
+        await asyncio.sleep(0)
+        runs[0].cancel_token.cancel()
+        with pytest.raises(Cancelled):
+            await first
+        step.set_result(None)
+        return await second
+
+    assert asyncio.run(main()) == 2

@@ -202,3 +202,11 @@ def test_a_call_whose_run_pauses_is_interrupted(run, host):
         turn.run.end(stop_reason="interrupted")
 
     assert run(OPEN, pause, CALL, ToolContext("s"), turn=turn).stop_reason == "interrupted"
+
+
+def test_a_subclass_may_decide_when_it_is_cancelled():
+    class Overdue(CancellationToken):
+        cancelled = True
+
+    with pytest.raises(ToolCancelled, match=r"the call was cancelled$"):
+        Overdue().raise_if_cancelled()

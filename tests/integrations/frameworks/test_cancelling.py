@@ -16,6 +16,7 @@ from pyobserver import (
     TurnEndContext,
 )
 from pyobserver.integrations import observe_client
+from tests.host.helpers import cancel_run
 from tests.integrations.frameworks.drivers import (
     FRAMEWORKS,
     INTEGRATIONS,
@@ -43,7 +44,7 @@ def without_langchains_note(caplog):
 
 
 def cancel(host, log):
-    assert host._cancel_run(log.of(RunStartContext)[0].run_id, "ada", "bye")
+    assert cancel_run(host, log.of(RunStartContext)[0].run_id, "ada", "bye")
 
 
 @contextlib.contextmanager

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import signal
 import socket
 import sqlite3
 import subprocess
 import sys
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -144,6 +146,11 @@ def test_a_run_is_served_again_after_every_process_has_restarted(service):
     processes = service.start_engine(), service.start_web()
     run_id, original = asyncio.run(first_time())
     assert original == (" a b a b a b", "length", 6)
+    odd = {"messages": [{"content": [{"text": "\ud83d"}]}], "max_completion_tokens": 2}
+    body = json.dumps(odd | {"stream": True, "max_tokens": None}).encode()
+    request = Request(f"{service.url}/chat/completions", body, {"content-type": "application/json"})
+    with urlopen(request) as reply:
+        assert b'"completion_tokens":2' in reply.read()
     for process in processes:
         kill(process)
     service.start_engine()
