@@ -172,6 +172,7 @@ int add_dispatcher(PyObject *module) {
     static PyMethodDef methods[] = {
         {"_swap", METHOD(dispatcher_swap), METH_VARARGS, NULL},
         {"_redact_with", METHOD(dispatcher_redact_with), METH_VARARGS, NULL},
+        {"_open_run", METHOD(dispatcher_open_run), METH_O, NULL},
         {"_claim_run", METHOD(dispatcher_claim_run), METH_VARARGS, NULL},
         {"_release_held", METHOD(release_held), METH_NOARGS, NULL},
         {"_finish_held", METHOD(finish_held), METH_NOARGS, NULL},

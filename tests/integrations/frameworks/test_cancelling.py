@@ -16,6 +16,7 @@ from pyobserver import (
     TurnEndContext,
 )
 from pyobserver.integrations import observe_client
+from tests.host.helpers import cancel_run
 from tests.integrations.frameworks.drivers import (
     FRAMEWORKS,
     INTEGRATIONS,
@@ -43,7 +44,7 @@ def without_langchains_note(caplog):
 
 
 def cancel(host, log):
-    assert host._cancel_run(log.of(RunStartContext)[0].run_id, "ada", "bye")
+    assert cancel_run(host, log.of(RunStartContext)[0].run_id, "ada", "bye")
 
 
 @contextlib.contextmanager
@@ -220,6 +221,18 @@ def test_an_async_langchain_model_outside_a_graph_wakes(way, model, host, log):
 
     with cancelled_in_the_silence(model, host, log) as prompt:
         agent.finish(hanging_up(model, call(prompt)))
+
+
+def test_a_graph_starts_no_further_node(host, log):
+    module, reached = require("langgraph.graph"), []
+    graph = module.StateGraph(dict)
+    graph.add_sequence([("first", lambda _: cancel(host, log)), ("second", reached.append)])
+    graph.add_edge(module.START, "first")
+    handler = require("pyobserver.integrations.langchain").ObserverCallbackHandler(host)
+    with pytest.raises(Cancelled):
+        graph.compile().invoke({}, {"callbacks": [handler]})
+    assert_ends_as_cancelled(log)
+    assert reached == []
 
 
 def test_the_agents_sdks_sync_runner_wakes(mute_server, host, log):
