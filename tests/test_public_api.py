@@ -12,7 +12,7 @@ import pyobserver
 from tests.support import ROOT, require, run_python
 
 SNAPSHOTS = ROOT / "tests" / "public_api"
-INTEGRATIONS = ["langchain", "nats", "openai_agents", "otel", "pydantic_ai", "web"]
+INTEGRATIONS = ["langchain", "mcp", "nats", "openai_agents", "otel", "pydantic_ai", "web"]
 # Exported for annotations. Users never construct them, so that may change.
 MADE_BY_US = {"Call", "Columns", "LedgerReader", "Run", "Subscription", "Turn"}
 MADE_BY_US |= {"ActionHandle", "AsyncEffectStream", "Dispatch", "EffectStream", "Record"}

@@ -38,6 +38,8 @@ class OpenCall:
     asked_by: ModelCall | None
     gated: FrameworkCall
     began: float | None = None
+    # It is reported as begun, though its tool is yet to: a gate is judging it, or it has paused.
+    is_early: bool = False
     # Frameworks hand the model a bland text, or try again, so an exception is kept for the end.
     error: str | None = None
     failed_at: float | None = None
@@ -144,15 +146,19 @@ class AgentRun:
         with self._lock:
             return next(iter(self._calls.get(call_id, ())), None)
 
-    def start_tool(self, call_id: str, name: str, input: Any) -> OpenCall:
+    def start_tool(
+        self, call_id: str, name: str, input: Any, *, is_early: bool = False
+    ) -> OpenCall:
         """A tool begins, or begins again after an error that was only noted."""
         with self._lock:
             # Some servers give every call the same id.
-            idle = [c for c in self._calls.get(call_id, ()) if not c.began or c.error]
+            namesakes = self._calls.get(call_id, ())
+            idle = [] if is_early else [c for c in namesakes if c.is_early]
+            idle = idle or [c for c in namesakes if not c.began or c.error]
             alike = (c for c in idle if (c.call.name, c.call.input) == (name, input))
             call = next(alike, idle[0] if idle else None)
             call = call or self._add(ToolCall(call_id, name, input), None)
-            call.error = call.failed_at = None
+            call.error, call.failed_at, call.is_early = None, None, is_early
             if not call.began and not self._has_ended:
                 call.began = time.perf_counter()
                 self._emit_start(call, input)

@@ -25,8 +25,10 @@ from pyobserver import Cancelled, ObserverHost
 from pyobserver.integrations._agent_run import AgentRun, OpenCall
 from pyobserver.integrations._common import field, harmless, parsed_input, query_of
 from pyobserver.integrations._model_call import ModelCall, Reply, Tokens
+from pyobserver.integrations.openai_agents.gating import Gating
 from pyobserver.integrations.openai_agents.request import Prepared
 from pyobserver.streams import CancelGuard, read_reply, reported_cost
+from pyobserver.tools import ToolGate
 
 active_hooks: contextvars.ContextVar[ReportingHooks | None] = contextvars.ContextVar(
     "pyobserver_agents_hooks", default=None
@@ -40,7 +42,14 @@ _LAST = ("response.completed", "response.incomplete", "response.failed")
 class ReportingHooks(RunHooks[Any]):
     """Reports each step, and passes it on to the caller's own hooks."""
 
-    def __init__(self, agent: AgentRun, theirs: Any, run_config: object, requests: bool) -> None:
+    def __init__(
+        self,
+        agent: AgentRun,
+        theirs: Any,
+        run_config: object,
+        requests: bool,
+        gate: ToolGate | None,
+    ) -> None:
         self.agent = agent
         self.guard = CancelGuard(agent.run.cancel_token)
         # `run_sync` makes the run's task itself, so only the hooks can find it.
@@ -52,6 +61,7 @@ class ReportingHooks(RunHooks[Any]):
         self._is_streamed = False
         self._streamed_response: Any = None
         self._running: dict[int, OpenCall] = {}  # by the id() of the tool's context
+        self.gating = None if gate is None else Gating(gate, agent, self._running)
 
     async def on_agent_start(self, context: Any, agent: Any) -> None:
         await self._theirs.on_agent_start(context, agent)
@@ -76,11 +86,26 @@ class ReportingHooks(RunHooks[Any]):
     async def on_llm_end(self, context: Any, agent: Any, response: ModelResponse) -> None:
         self._answered(response)
         await self._theirs.on_llm_end(context, agent, response)
+        if self.gating:
+            await self.gating.judge_built_in(context, agent, response)
 
-    async def on_tool_start(self, context: Any, agent: Any, tool: Any) -> None:
-        self.guard.token.raise_if_cancelled()
-        self._start_tool(context, tool)
-        await self._theirs.on_tool_start(context, agent, tool)
+    @property
+    def on_tool_start(self) -> Callable[..., Coroutine[Any, Any, None]]:
+        # It too is called in another task, and looked up in the one whose context the tool gets.
+        caller = sys._getframe(1).f_locals
+        if not self.guard.token.cancelled and (
+            call := self._start_tool(caller.get("context"), caller.get("tool"))
+        ):
+            call.gated.enter()
+
+        async def start(context: Any, agent: Any, tool: Any) -> None:
+            self.guard.token.raise_if_cancelled()
+            call = self._start_tool(context, tool)
+            if self.gating:
+                self.gating.check(call, tool)
+            await self._theirs.on_tool_start(context, agent, tool)
+
+        return start
 
     async def on_tool_end(self, context: Any, agent: Any, tool: Any, result: object) -> None:
         self._end_tool(context, tool, result)
@@ -155,11 +180,15 @@ class ReportingHooks(RunHooks[Any]):
             self._streamed_response = event.response
 
     @harmless
-    def _start_tool(self, context: Any, tool: Any) -> None:
-        if call_id := getattr(context, "tool_call_id", None):
+    def _start_tool(self, context: Any, tool: Any) -> OpenCall | None:
+        if tool is None or not (call_id := getattr(context, "tool_call_id", None)):
+            return None
+        call = self._running.get(id(context))
+        if call is None or call.gated.ended or call.call.call_id != call_id:
             input = parsed_input(context.tool_arguments)
-            self._running[id(context)] = self.agent.start_tool(call_id, tool.name, input)
-            _report_handled_errors(tool)
+            call = self._running[id(context)] = self.agent.start_tool(call_id, tool.name, input)
+        _report_handled_errors(tool)
+        return call
 
     @harmless
     def note_error(self, context: Any, error: Exception) -> None:
@@ -258,6 +287,11 @@ def _tokens(usage: object) -> Tokens:
         field(of_input, "cache_write_tokens"),
         field(field(usage, "output_tokens_details"), "reasoning_tokens"),
     ).without_zeros()
+
+
+def active_gating() -> Gating | None:
+    hooks = active_hooks.get()
+    return hooks.gating if hooks else None
 
 
 class _HandledErrors:

@@ -13,13 +13,20 @@ from typing import Any
 from pyobserver import ObserverHost, current_run
 from pyobserver.integrations._agent_run import AgentRun
 from pyobserver.integrations._common import checked_host, field, needs_extra
+from pyobserver.integrations._gating import checked_gate
+from pyobserver.tools import ToolGate
 
 with needs_extra("openai-agents"):
     from agents import Agent, RunHooks, Runner, RunResult, RunResultStreaming
     from agents.lifecycle import RunHooksBase
     from agents.run import get_default_agent_runner, set_default_agent_runner
 
-    from pyobserver.integrations.openai_agents.hooks import ReportingHooks, active_hooks
+    from pyobserver.integrations.openai_agents import gating
+    from pyobserver.integrations.openai_agents.hooks import (
+        ReportingHooks,
+        active_gating,
+        active_hooks,
+    )
 
 _active_runner: contextvars.ContextVar[ObservedRunner | None] = contextvars.ContextVar(
     "pyobserver_agents_runner", default=None
@@ -31,13 +38,24 @@ class ObservedRunner:
 
     A run that begins inside one of its runs, as with `agent.as_tool()`, is a child run. The session
     is `session_id`, unless the run has a `session` or a `conversation_id`. With `requests`, what
-    the model is asked is reported too.
+    the model is asked is reported too. With `gate`, a tool runs only if that permits it, in child
+    runs too.
     """
 
-    def __init__(self, host: ObserverHost, *, session_id: str = "", requests: bool = False) -> None:
+    def __init__(
+        self,
+        host: ObserverHost,
+        *,
+        session_id: str = "",
+        requests: bool = False,
+        gate: ToolGate | None = None,
+    ) -> None:
         self._host = checked_host(host)
         self._session_id = session_id
         self._requests = requests
+        self._gate = checked_gate(gate)
+        if gate is not None:
+            gating.install(active_gating)
 
     async def run(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResult:
         with self._active():
@@ -79,7 +97,7 @@ class ObservedRunner:
         )
         theirs = options.get("hooks") or RunHooks()
         options["hooks"] = hooks = ReportingHooks(
-            AgentRun(run), theirs, options.get("run_config"), self._requests
+            AgentRun(run), theirs, options.get("run_config"), self._requests, self._gate
         )
         return hooks
 

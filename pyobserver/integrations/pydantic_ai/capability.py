@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import dataclasses
 import weakref
 from collections.abc import AsyncIterator, Iterable
@@ -15,10 +16,10 @@ from pyobserver import (
     CompactedContext,
     ObserverHost,
     PreCompactionContext,
-    ToolCall,
     current_run,
 )
 from pyobserver.integrations._agent_run import AgentRun
+from pyobserver.integrations._claims import setting
 from pyobserver.integrations._common import (
     checked_host,
     harmless,
@@ -27,8 +28,10 @@ from pyobserver.integrations._common import (
     query_in,
     text_of,
 )
-from pyobserver.integrations._model_call import ModelCall, Reply, Tokens
+from pyobserver.integrations._gating import checked_gate
+from pyobserver.integrations._model_call import INTERRUPTED, ModelCall, Reply, Tokens
 from pyobserver.streams import CancelGuard, provider_id
+from pyobserver.tools import FrameworkCall, ToolGate
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import DeferredToolRequests, RunContext, exceptions, messages
@@ -36,10 +39,14 @@ with needs_extra("pydantic-ai"):
     from pydantic_ai.models import Model, StreamedResponse
     from pydantic_ai.models.wrapper import WrapperModel
 
+    from pyobserver.integrations.pydantic_ai.gating import call_in, record_rejection, refusal_in
     from pyobserver.integrations.pydantic_ai.request import arguments_of
 
 _DEFERRALS = (exceptions.ApprovalRequired, exceptions.CallDeferred)
 _EVENT_FIELDS = {field.name for field in dataclasses.fields(messages.CustomEvent)}
+_active: contextvars.ContextVar[_Report | None] = contextvars.ContextVar(
+    "pyobserver_pydantic_ai_report", default=None
+)
 
 
 class ObserverCapability(AbstractCapability[Any]):
@@ -47,7 +54,8 @@ class ObserverCapability(AbstractCapability[Any]):
 
     Deltas come when the run is streamed. `stream=True` streams every request to have them always.
     The session is `session_id`, or else that of the run around this one, or else the conversation.
-    With `requests`, what the model is asked is reported too.
+    With `requests`, what the model is asked is reported too. With `gate`, each function tool
+    runs only if that permits it.
     """
 
     def __init__(
@@ -57,11 +65,13 @@ class ObserverCapability(AbstractCapability[Any]):
         session_id: str = "",
         stream: bool = False,
         requests: bool = False,
+        gate: ToolGate | None = None,
     ) -> None:
         self._host = checked_host(host)
         self._session_id = session_id
         self._stream = stream
         self._requests = requests
+        self._gate = checked_gate(gate)
         self._report: _Report | None = None
 
     @classmethod
@@ -79,21 +89,31 @@ class ObserverCapability(AbstractCapability[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> ObserverCapability:
         return ObserverCapability(
-            self._host, session_id=self._session_id, stream=self._stream, requests=self._requests
+            self._host,
+            session_id=self._session_id,
+            stream=self._stream,
+            requests=self._requests,
+            gate=self._gate,
         )
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
         outer = current_run()
         if outer is not None and outer.id == ctx.run_id and outer.host is self._host:
-            return await handler()  # both the agent and this run were given the capability
+            # Both the agent and this run were given the capability. The first gates for both.
+            if self._gate and (first := _active.get()) and first.agent.run is outer:
+                first.gates += [] if self._gate in first.gates else [self._gate]
+                self._gate = None
+            return await handler()
         session_id = self._session_id or (outer and outer.session_id) or ctx.conversation_id or ""
         metadata = {"agent": (ctx.agent and ctx.agent.name) or ""}
         with self._host.run(
             session_id=session_id, run_id=ctx.run_id, parent=outer, metadata=metadata
         ) as run:
             report = self._report = _Report(AgentRun(run, has_late_events=True), self._requests)
+            report.gates += [self._gate] if self._gate else []
             try:
-                result = await handler()
+                with setting(_active, report):
+                    result = await handler()
             except BaseException as error:
                 report.agent.end(_as_cancellation(error))
                 raise
@@ -107,6 +127,8 @@ class ObserverCapability(AbstractCapability[Any]):
 
     async def on_event(self, ctx: RunContext[Any], *, event: Any) -> None:
         if self._report:
+            if gates := self._report.gates:
+                await record_rejection(ctx, self._report.agent, gates, event)
             self._report.see(event)
 
     async def on_tool_validate_error(
@@ -128,6 +150,11 @@ class ObserverCapability(AbstractCapability[Any]):
         **_: Any,
     ) -> Any:
         if (report := self._report) is None:
+            # Where no run is reported, the gate still decides.
+            if self._gate is not None:
+                alone = FrameworkCall.here(call_in(call), self._host)
+                if refusal := await refusal_in(ctx, alone, [self._gate], alone.call):
+                    raise exceptions.ToolFailed(refusal)
             return await handler(args)
         report.token.raise_if_cancelled()
         started = report.agent.start_tool(
@@ -135,9 +162,20 @@ class ObserverCapability(AbstractCapability[Any]):
         )
         started.gated.enter()
         try:
+            refusal = await refusal_in(ctx, started.gated, report.gates, call_in(call))
+            if refusal is not None:
+                report.agent.end_tool(started, refusal, True)
+                # `SkipToolExecution` would read as a success.
+                raise exceptions.ToolFailed(refusal)
             with CancelGuard(report.token):
                 output = await handler(args)
         except _DEFERRALS:
+            # A handler may answer within this run, and the call then comes here again.
+            started.is_early = True
+            started.gated.conclude(None, INTERRUPTED)
+            raise
+        except exceptions.SkipToolExecution as skipped:
+            report.agent.end_tool(started, skipped.result)
             raise
         except Exception as error:
             if isinstance(error, Cancelled) and report.token.cancelled:
@@ -237,6 +275,7 @@ class _Report:
     def __init__(self, agent: AgentRun, requests: bool) -> None:
         self.agent = agent
         self.token = agent.run.cancel_token
+        self.gates: list[ToolGate] = []
         self._requests = requests
         self._asked: ModelCall | None = None
         self._attempts_told = 0
@@ -357,7 +396,7 @@ def _reply_of(response: messages.ModelResponse) -> Reply:
     return Reply(
         text or text_of(details.get("refusal")),
         "".join(part.content for part in parts if isinstance(part, messages.ThinkingPart)),
-        [ToolCall(c.tool_call_id, c.tool_name, parsed_input(c.args)) for c in response.tool_calls],
+        [call_in(part) for part in response.tool_calls],
         details.get("finish_reason") or response.finish_reason,
         response.model_name or "",
         _tokens(response.usage),
