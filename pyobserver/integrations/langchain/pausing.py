@@ -15,7 +15,6 @@ from typing import Any
 from langgraph.errors import GraphInterrupt
 from langgraph.types import interrupt
 
-from pyobserver import describe_error
 from pyobserver.integrations._common import field as field_of
 from pyobserver.tools import Answer, Question
 
@@ -61,13 +60,9 @@ class Pausing:
             if task is None or value is None:
                 return None
             try:
-                reply = self._take(task, value)
+                return _answer_in(self._take(task, value))
             except GraphInterrupt:
                 return None  # `ask` raises it again, once the gate has reported the request
-        try:
-            return _answer_in(reply)
-        except TypeError as error:
-            return Answer(False, reason=describe_error(error))
 
     def ask(self, question: Question) -> Answer:
         call = question.call
@@ -107,15 +102,16 @@ def _count_calls(state: Any) -> int:
 
 
 def _answer_in(reply: Any) -> Answer:
+    """Only a real yes will do: the reply "no" is truthy as well."""
     match reply:
         case Answer():
             return reply
         case bool():
             return Answer(reply)
-        case {"approved": approved, **rest}:
-            return Answer(approved, rest.get("by", ""), rest.get("reason", ""))
+        case {"approved": bool(approved)}:
+            return Answer(approved, str(reply.get("by") or ""), str(reply.get("reason") or ""))
         case {"decisions": [{"type": "approve" | "reject" as kind, **rest}]}:
-            return Answer(kind == "approve", reason=rest.get("message", ""))
-    raise TypeError(
-        f'resume with True, False or {{"approved": ..., "reason": ...}}, not {reply!r:.80}'
-    )
+            # As LangChain's own `HumanInTheLoopMiddleware` is answered.
+            return Answer(kind == "approve", reason=str(rest.get("message") or ""))
+    reason = f'the answer must be True, False or {{"approved": True}}, not {reply!r:.80}'
+    return Answer(False, reason=reason)

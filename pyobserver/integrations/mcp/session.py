@@ -100,10 +100,8 @@ class _Caller:
             if (refusal := await refusal_of(report.gated, report.gates)) is not None:
                 content = [{"type": "text", "text": refusal}]
                 return CallToolResult.model_validate({"content": content, "isError": True})
-        with contextlib.ExitStack() as stack:
-            for run in filter(None, (report.gated.run for report in reports)):
-                run.cancel_token.raise_if_cancelled()
-                stack.enter_context(CancelGuard(run.cancel_token))
+        run = next(filter(None, (report.gated.run for report in reports)), None)
+        with CancelGuard(run.cancel_token) if run else contextlib.nullcontext():
             return await self._send(*bound.args, **bound.kwargs)
 
 

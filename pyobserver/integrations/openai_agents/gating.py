@@ -96,7 +96,7 @@ class Gating:
         return await original(runs, **step | {"record_rejection": record_rejection})
 
     async def judge_built_in(self, context: Any, agent: Any, response: ModelResponse) -> None:
-        """Their hooks are not told the call, so they are judged as soon as the model has asked."""
+        """The SDK approves each kind in its own way, so all are judged once the model has asked."""
         items: list[Any] = response.output
         answered = {field(item, "call_id") for item in items if item.type.endswith("_output")}
         for item in items:
@@ -104,7 +104,7 @@ class Gating:
             if item.type not in _BUILT_IN or field(item, "call_id") in answered:
                 continue
             call = _built_in_call(item, agent)
-            started = self._start(call)
+            started = self._agent.start_tool(call.call_id, call.name, call.input, is_early=True)
             if (refusal := await refusal_of(started.gated, self._gates, call)) is None:
                 continue
             self._agent.end_tool(started, refusal, True)

@@ -22,7 +22,7 @@ ASKED = "confirmation_requested"
 
 
 @pytest.mark.parametrize("kind", FRAMEWORKS)
-def test_a_run_cancelled_during_the_question_runs_nothing(kind, host, log, model, tmp_path):
+def test_a_run_cancelled_during_the_question_runs_nothing(kind, host, log, model, tmp_path, caplog):
     class Cancelling:
         async def ask(self, question):
             question.run.cancel_token.cancel()
@@ -31,6 +31,9 @@ def test_a_run_cancelled_during_the_question_runs_nothing(kind, host, log, model
     agent = kind(host, ToolGate(policy, confirm=Cancelling()), model, tmp_path)
     with pytest.raises(Cancelled):
         agent.run([("pay", "Oban")])
+    # LangChain logs whatever a callback raises, also what it then lets pass.
+    assert all("ToolCancelled(" in one.getMessage() for one in caplog.records)
+    caplog.clear()
     assert agent.ran == []
     assert [one[1:] for one in story(log)] == [(ASKED, "stopped")]
     assert outcomes(log) == ["cancelled"]
@@ -94,11 +97,11 @@ def test_langchain_gates_without_a_handler(host, log):
 
 
 def test_langchain_judges_each_attempt_of_one_call(host, log):
-    outcomes = iter([0, 1])
+    divisors = iter([0, 1])
 
     def look():
         """Look at the weather."""
-        return 1 / next(outcomes)
+        return 1 / next(divisors)
 
     retry = require("langchain.agents.middleware").ToolRetryMiddleware(initial_delay=0)
     agent, config = sync_agent(host, ToolGate(policy), look, before=[retry], name="look")

@@ -54,7 +54,7 @@ def test_a_timeout_fails_the_call_and_a_cancelled_run_stops_it(host, log, tmp_pa
                 await asyncio.gather(session.call_tool("sail", {"forever": True}), cancel(run))
 
     asyncio.run(main())
-    assert story(log) == [("error", "allowed", "failed"), ("unfinished", "allowed", "stopped")]
+    assert story(log) == [("error", "allowed", "failed"), ("stopped", "allowed", "stopped")]
 
 
 def test_a_client_sends_what_was_judged_and_nothing_unconfirmed(host, log):
