@@ -16,6 +16,7 @@ INTEGRATIONS = ["langchain", "mcp", "nats", "openai_agents", "otel", "pydantic_a
 # Exported for annotations. Users never construct them, so that may change.
 MADE_BY_US = {"Call", "Columns", "LedgerReader", "Run", "Subscription", "Turn"}
 MADE_BY_US |= {"ActionHandle", "AsyncEffectStream", "Dispatch", "EffectStream", "Record"}
+MADE_BY_US |= {"Instrumentation"}
 MADE_BY_US |= {"EventReader", "NatsSubscription", "CallState", "RunState", "TurnState"}
 PROTOCOLS = {"__call__", "__enter__", "__aenter__", "__iter__", "__aiter__", "__len__"}
 
