@@ -72,6 +72,14 @@ def pytest_configure(config: pytest.Config) -> None:
     )
 
 
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """A test that asks for `block_network` gets it, even if it has no use for the fixture."""
+    for item in items:
+        is_blocked = any(one.kwargs.get("block_network") for one in item.iter_markers("cassette"))
+        if is_blocked and "cassette" not in (names := getattr(item, "fixturenames", ["cassette"])):
+            names.append("cassette")
+
+
 @pytest.fixture
 def cassette(request: pytest.FixtureRequest) -> Iterator[Cassette]:
     """This test's `Cassette`: it replays, or records under --pyobserver-record."""

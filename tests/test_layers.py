@@ -67,7 +67,11 @@ def faults(layer, source):
             yield f"{used} comes after {layer}"
         elif used == "_core" and layer not in MAY_USE_CORE:
             yield f"{layer} may not use _core"
-        elif layer in PUBLIC_ONLY and used != "_later" and not is_public(module, name):
+        elif (
+            layer in PUBLIC_ONLY
+            and used not in ("_later", "_signals")
+            and not is_public(module, name)
+        ):
             yield f"{module}.{name} is not public"
 
 

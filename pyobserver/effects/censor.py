@@ -28,6 +28,7 @@ _LABEL = re.compile(r"type|object|role|model|status|system_fingerprint|(?:\w+_)?
 # These say which of several interleaved texts a piece belongs to.
 _SELECTOR = re.compile(r"type|tool_call_id|(?:\w+_)?index")
 _SPELLINGS = ("logprobs", "token_ids")
+_MAX_DEPTH = 64
 _ERROR_PARTS = ("classes", "message", "args", "attributes", "cause")
 
 _Path = tuple[Any, ...]
@@ -197,11 +198,18 @@ def _same_shape(stored: Any, cleaned: Any) -> bool:
 
 
 def _document(text: str) -> Any:
-    """The JSON object or array that `text` is, or None."""
+    """The JSON object or array that `text` is. None if it is none, or too deep to look into."""
     try:
-        return loads(text) if text.lstrip().startswith(("{", "[")) else None
-    except ValueError:
+        document = loads(text) if text.lstrip().startswith(("{", "[")) else None
+    except (ValueError, RecursionError):
         return None
+    level = [] if document is None else [document]
+    for _ in range(_MAX_DEPTH):
+        inner = (one.values() if type(one) is dict else one for one in level)
+        level = [one for one in itertools.chain(*inner) if type(one) in (list, dict)]
+        if not level:
+            return document
+    return None
 
 
 def _without_spellings(stored: Any) -> Any:

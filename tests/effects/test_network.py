@@ -96,6 +96,10 @@ ANNOUNCING = """
     @pytest.mark.cassette(block_network=True)
     def test_refused(cassette):
         look_up()
+
+    @pytest.mark.cassette(block_network=True)
+    def test_refused_without_asking_for_the_fixture():
+        look_up()
 """
 
 
@@ -127,9 +131,9 @@ def test_real_connections_are_warned_of_refused_or_allowed(run_pytest, own_netwo
 
 def test_a_swallowed_refusal_fails_the_test_and_recording_is_free(run_pytest):
     replaying = run_pytest(ANNOUNCING)
-    assert "1 failed, 1 passed, 1 warning" in replaying
+    assert "2 failed, 1 passed, 1 warning" in replaying
     assert "block_network refused a look-up of far.test" in replaying
-    assert "2 passed in" in run_pytest(ANNOUNCING, "--pyobserver-record")
+    assert "3 passed in" in run_pytest(ANNOUNCING, "--pyobserver-record")
 
 
 def announce(host):

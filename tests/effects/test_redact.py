@@ -189,3 +189,15 @@ def test_the_closest_record_answers_and_the_redactor_makes_matching_exact(reload
 def test_anything_but_a_redactor_is_refused():
     with pytest.raises(TypeError, match="redact must be a Redactor, not list"):
         Recording(redact=[SECRET])
+
+
+@pytest.mark.parametrize("depth", [70, 300, 5000])
+def test_json_that_is_too_deep_to_open_is_redacted_as_text(tmp_path, depth):
+    deep, recording = (
+        "[" * depth + '"sk-abcdef0123456789"' + "]" * depth,
+        Recording(redact=REDACTOR),
+    )
+    recorded(recording, name="deep")(lambda: deep)()
+    recording.save(tmp_path / "deep.jsonl")
+    replayed = recorded(Replayer(Recording.load(tmp_path / "deep.jsonl")), name="deep")(lambda: 0)()
+    assert replayed == deep.replace("sk-abcdef0123456789", "[redacted]")

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from pyobserver import ObserverHost
+from pyobserver._signals import let_handlers_pass
 from pyobserver.integrations._common import logger
 
 Function = Callable[..., Any]
@@ -64,6 +66,7 @@ class Patches:
         try:
             yield
         except Exception as error:
+            let_handlers_pass(error)
             if not self._has_given_up:
                 self._has_given_up = True
                 message = "this version of %s cannot be instrumented, and runs unobserved: %r"
@@ -71,8 +74,25 @@ class Patches:
             self.undo()
 
 
+class _LikeGenerator(functools.partial[Any]):
+    """`inspect` looks through a partial, so it sees a generator function though `call` is none."""
+
+    call: Function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: object = None) -> Function:
+        return self if instance is None else types.MethodType(self, instance)
+
+
 def like(original: Function, call: Function) -> Function:
-    """`call` with the face of `original`, since callers look whether a function is async."""
+    """`call` with the face of `original`, since callers look what kind of function they have."""
+    if inspect.isgeneratorfunction(original) or inspect.isasyncgenfunction(original):
+        face = _LikeGenerator(original)
+        functools.update_wrapper(face, original)
+        face.call = call
+        return face
 
     async def awaiting(*args: Any, **kwargs: Any) -> Any:
         return await call(*args, **kwargs)

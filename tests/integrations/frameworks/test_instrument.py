@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import signal
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from pyobserver import (
     UsageContext,
 )
 from pyobserver.integrations import instrument, observe_client
+from pyobserver.integrations.instrumenting.patches import Patches
 from pyobserver.testing import EventLog
 from tests.integrations.frameworks.checks import (
     assert_well_formed,
@@ -387,3 +389,29 @@ def test_a_programs_own_package_called_agents_is_left_alone(tmp_path):
 def test_what_is_no_host_is_refused():
     with pytest.raises(TypeError, match="host must be an ObserverHost, not EventLog"):
         instrument(EventLog())
+
+
+def test_a_patched_stream_is_still_a_generator_function_to_those_who_look(host):
+    fakes = require("langchain_core.language_models.fake_chat_models")
+    runnable = require("langchain_core.runnables").RunnableLambda
+    handle = instrument(host)
+    try:
+        model = fakes.FakeListChatModel(responses=["hi"])
+        assert runnable(model.stream).invoke("x").content == "hi"
+        assert asyncio.run(runnable(model.astream).ainvoke("x")).content == "hi"
+    finally:
+        handle.remove()
+
+
+def test_a_signal_handlers_exception_is_not_taken_for_an_unknown_version():
+    def time_out(*_):
+        raise TimeoutError
+
+    patches = Patches("sdk", lambda: ("listener",))
+    before = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        with pytest.raises(TimeoutError), patches.or_give_up():
+            signal.raise_signal(signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert patches.listeners == ("listener",)
