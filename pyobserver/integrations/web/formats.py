@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
@@ -14,6 +15,7 @@ from starlette.types import Scope
 from pyobserver import HubClosed, ObservedEvent, RunEvicted, RunFeed, RunNotFound
 from pyobserver.encoders import Encoder
 from pyobserver.integrations.web import wire
+from pyobserver.integrations.web.shared_encoder import SharedEncoder
 
 Chunks = AsyncGenerator[bytes, None]
 
@@ -36,7 +38,9 @@ async def respond(
     paced: Callable[[Chunks], Chunks],
 ) -> Response:
     """Always from the run's start. Raises ValueError for a bad request, and what the feed does."""
-    encoder = Encoder(format, request=await _body_of(request))
+    body = await _body_of(request)
+    new_encoder = functools.partial(Encoder, format, request=body)
+    headers = new_encoder().headers
     # A query's format must not show more than the kinds that a route allows.
     if has_kinds:
         raise ValueError("a format needs the whole run, so it cannot be combined with kinds")
@@ -47,14 +51,16 @@ async def respond(
             batches = feed.batches(await feed.newest_run(session_id))
         else:
             raise ValueError("a format is for one run: give run=ID or session=ID")
-        first: list[ObservedEvent] = await anext(batches, [])
+        first: list[ObservedEvent] = await anext(batches)
     except (RunNotFound, RunEvicted) as error:
         # `useChat` asks to resume whenever a page loads, also for a chat that is new or long over.
         is_resume = format == "ai-sdk" and request.method != "POST"
         if is_resume and (run_id is None or isinstance(error, RunNotFound)):
             return Response(status_code=204)
         raise
-    return wire.EventResponse(paced(_chunks(encoder, first, batches)), encoder.headers)
+    # A client's request shapes its stream, so only those that sent none can share one.
+    encoder = SharedEncoder(new_encoder, None if body else (feed, format), first[0])
+    return wire.EventResponse(paced(_chunks(encoder, first, batches)), headers)
 
 
 async def _body_of(request: Request) -> dict[str, Any] | None:
@@ -80,15 +86,18 @@ async def _body_of(request: Request) -> dict[str, Any] | None:
 
 
 async def _chunks(
-    encoder: Encoder, first: list[ObservedEvent], rest: AsyncGenerator[list[ObservedEvent], None]
+    encoder: SharedEncoder,
+    first: list[ObservedEvent],
+    rest: AsyncGenerator[list[ObservedEvent], None],
 ) -> Chunks:
     async with contextlib.aclosing(rest):
-        yield b"".join(map(encoder.add, first))
-        del first
-        # These clients take a response that merely ends for a whole answer.
-        try:
-            while not encoder.ended and (batch := await anext(rest, None)) is not None:
-                yield b"".join(map(encoder.add, batch))
-        except HubClosed:
-            yield encoder.end("HubClosed: the server stopped before the run ended")
-        yield encoder.end()
+        with contextlib.closing(encoder):
+            yield encoder.add(first)
+            del first
+            # These clients take a response that merely ends for a whole answer.
+            try:
+                while not encoder.ended and (batch := await anext(rest, None)) is not None:
+                    yield encoder.add(batch)
+            except HubClosed:
+                yield encoder.end("HubClosed: the server stopped before the run ended")
+            yield encoder.end("SourceEnded: the events ended before the run did")
