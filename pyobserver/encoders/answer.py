@@ -39,7 +39,7 @@ class Answer:
         self.writer, self.run = writer, writer.run
         self.calls, self.sub_agents = Calls(writer), SubAgents(writer)
         self.is_over = False
-        self._replies = Replies(writer)
+        self._replies = Replies(writer, self.calls.begin_reply)
         # The turn of the latest reply or turn's end, and the limit at which that stopped.
         self._limit: tuple[int, str | None] = (-1, None)
         writer.start()
@@ -76,6 +76,8 @@ class Answer:
 
     def _add_to_turn(self, event: contexts.LoopEvent, is_truncated: bool) -> None:
         match event:
+            case contexts.TurnStartContext():
+                self.calls.await_reply(event.turn)
             case contexts.ResponseContext():
                 is_whole = self._replies.respond(event, is_truncated)
                 self.calls.respond(event, is_whole, is_truncated)

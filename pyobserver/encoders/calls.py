@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 from pyobserver.encoders.replies import truncated
 from pyobserver.encoders.writer import Call, Writer
@@ -21,9 +22,25 @@ class Calls:
         self._open: dict[CallState, Call] = {}
         self._client_ids: dict[str, str] = {}
         self._numbers = itertools.count(1)
+        self._count = 0
+        # For each turn, how many calls there were when its model was asked, as far as is known.
+        self._earlier: dict[int | None, int] = {}
+        self._answered: set[int] = set()
 
     def add(self, state: CallState) -> None:
-        self._held[state] = Call(state)
+        self._held[state] = Call(state, self._count)
+        self._earlier.setdefault(state.turn, self._count)
+        self._count += 1
+
+    def await_reply(self, turn: int) -> None:
+        self._earlier[turn] = self._count
+        self._answered.discard(turn)
+
+    def begin_reply(self, turn: int) -> None:
+        """The run has gone on past the earlier calls. Those of a turn beside this one stand."""
+        earlier = math.inf if turn in self._answered else self._earlier.get(turn, math.inf)
+        for call in self._held.values():
+            call.is_asked &= call.number >= earlier
 
     def client_id(self, call_id: str) -> str:
         return self._client_ids.get(call_id, call_id)
@@ -37,35 +54,30 @@ class Calls:
         ]
         for state, call in self._held.items():
             if state.turn == response.turn and (state.call_id, state.input) in asked:
-                call.is_void, call.is_truncated = not is_whole, is_truncated
+                call.is_asked, call.is_truncated = is_whole, is_truncated
+        self._answered.add(response.turn)
 
     def receive(self, state: CallState, is_truncated: bool) -> None:
         if call := self._held.get(state):
-            call.is_void, call.is_truncated = False, is_truncated
+            call.is_asked, call.is_truncated = True, is_truncated
 
     def reset(self, turn: int) -> None:
         for state, call in self._held.items():
-            call.is_void |= state.turn == turn
+            call.is_asked &= state.turn != turn
+        self.await_reply(turn)
 
     def update(self, state: CallState) -> None:
         if state.outcome == "requested":
             return
         if call := self._held.pop(state, None):
             self._open[state] = self._name(call)
-            if call.is_void:
-                self._void_twin(state)
+            for request in self._held.values():
+                request.is_taken_up |= _may_stand_for(call, request)
         # A gate's last decision comes before the result, which has the output.
         if state.is_over or state.outcome in ("running", "waiting"):
             self._tell(state, state.outcome)
         elif state in self._open and self._open[state].told == "requested":
             self._tell(state, "running")
-
-    def _void_twin(self, started: CallState) -> None:
-        """The fold gives a start to the oldest call of its id, though the retry's was meant."""
-        for state, call in self._held.items():
-            if (state.turn, state.call_id) == (started.turn, started.call_id) and not call.is_void:
-                call.is_void = True
-                return
 
     def _tell(self, state: CallState, outcome: str) -> None:
         if (call := self._open.get(state)) and call.told != outcome:
@@ -94,7 +106,18 @@ class Calls:
         return list(self._open.values())
 
     def requested(self) -> list[Call]:
-        calls = [call for call in self._held.values() if not call.is_void]
+        calls = [call for call in self._held.values() if call.is_asked and not call.is_taken_up]
         if any(call.is_truncated for call in calls):
             raise truncated("the input of a tool call")
         return [self._name(call) for call in calls]
+
+
+def _may_stand_for(taken_up: Call, request: Call) -> bool:
+    """A loop may report a call in another turn, or under an id of its own."""
+    ours, theirs = taken_up.state, request.state
+    if ours.call_id and ours.call_id == theirs.call_id:
+        return True
+    # A model may ask for the same thing twice, and then the ids tell which one this is.
+    if ours.call_id and taken_up.is_asked:
+        return False
+    return ours.tool == theirs.tool and (ours.input is None or ours.input == request.input)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pyobserver.encoders.writer import Part, Writer, as_text
@@ -40,8 +41,8 @@ class _Reply:
 class Replies:
     """Turns may stream at once, and each has at most one reply under way."""
 
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
+    def __init__(self, writer: Writer, on_new: Callable[[int], None]) -> None:
+        self._writer, self._on_new = writer, on_new
         self._numbers = itertools.count()
         self._by_turn: dict[int, list[_Reply]] = {}
         self._under_way: dict[int, _Reply] = {}
@@ -76,6 +77,7 @@ class Replies:
         return reply
 
     def _new(self, turn: int) -> _Reply:
+        self._on_new(turn)
         self._by_turn.setdefault(turn, []).append(reply := _Reply(turn))
         return reply
 

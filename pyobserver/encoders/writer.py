@@ -32,12 +32,18 @@ class Part:
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """A tool call. `id` is the one that the client knows, and `told` the last outcome it got."""
+    """A tool call. `id` is the one that the client knows, and `told` the last outcome it got.
+
+    `number` counts the calls of the run. One `is_asked` while the model waits for its result, and
+    `is_taken_up` once the server has dealt with it, though the fold made that another call.
+    """
 
     state: CallState
+    number: int
     id: str = ""
     told: str = "requested"
-    is_void: bool = False
+    is_asked: bool = False
+    is_taken_up: bool = False
     is_truncated: bool = False
 
     @property

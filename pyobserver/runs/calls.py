@@ -85,7 +85,7 @@ def fingerprint(given: object) -> int:
 
 @dataclass(slots=True)
 class Step:
-    """One event of a call. `detail` is its verdict, or the fingerprint of a request's input."""
+    """One event of a call. `detail` is a verdict, a start's input, or a request's fingerprint."""
 
     stage: int
     key: str
@@ -133,6 +133,14 @@ class Step:
             else None
         )
 
+    def choose(self, calls: list[CallState]) -> CallState:
+        """Of calls that fit equally well, the oldest, unless a start has another's input."""
+        # A retried reply may use an id again. Calls without an id pair up in order.
+        if len(calls) > 1 and self.stage == STARTED and self.call_id and self.detail is not None:
+            own = fingerprint(self.detail)
+            return next((call for call in calls if call._input == own), calls[0])
+        return calls[0]
+
     def _is_next_verdict(self, call: CallState) -> bool:
         if self.detail in ("confirmed", "rejected"):
             return call._verdict == "confirmation_requested"
@@ -161,11 +169,16 @@ class CallIndex:
             return None
         if len(calls) > _WINDOW:
             calls = self._likely((key, step.turn), step.stage) + self._likely(key, step.stage)
-        best, best_rank = None, None
+        best: list[CallState] = []
+        best_rank = None
         for call in calls:
-            if (rank := step.rank(call)) is not None and (best_rank is None or rank < best_rank):
-                best, best_rank = call, rank
-        return best
+            if (rank := step.rank(call)) is None:
+                continue
+            if best_rank is None or rank < best_rank:
+                best, best_rank = [call], rank
+            elif rank == best_rank and call not in best:
+                best.append(call)
+        return step.choose(best) if best else None
 
     def _likely(self, key: object, stage: int) -> list[CallState]:
         calls, first = self._lists.get(key, []), self._passed.get((key, stage), 0)

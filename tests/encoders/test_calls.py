@@ -47,6 +47,69 @@ def test_the_client_runs_only_what_the_server_has_not(client, host, log):
     assert (shown.to_run, shown.finish_reason) == ([("pick", {"of": [1, 2]})], "tool_calls")
 
 
+PAY, PICK = ToolCall("c1", "pay", {"sum": 5}), ToolCall("c2", "pick", {})
+
+
+def gate(ruling, **options):
+    asking = ToolGate(lambda call: ruling, confirm=lambda call, reason: False)
+    ctx = ToolContext("s", host=options.pop("host", None))
+    asking.run(lambda ctx, sum: "paid", PAY, ctx, **options)
+
+
+TAKING_UP = {
+    "run in a later turn": lambda turn: gate(Allow(), turn=turn.run.turn()),
+    "rejected in a later turn": lambda turn: gate(Ask("sure?"), turn=turn.run.turn()),
+    "without a turn": lambda turn: gate(Allow(), host=turn.run.host),
+    "with other input": lambda turn: turn.run.turn().tool("pay", {}, call_id="c1").result(1),
+    "without its id": lambda turn: turn.tool("pay", {"sum": 5}).result(1),
+    "without its id or input": lambda turn: turn.tool("pay", None).result(1),
+}
+
+
+@pytest.mark.parametrize("how", TAKING_UP)
+def test_the_client_runs_no_call_that_the_server_took_up_in_any_way(client, host, log, how):
+    with host.run() as run, run.turn() as turn:
+        ask_for(turn, PAY, PICK)
+        TAKING_UP[how](turn)
+    assert client.read(log.events).to_run == [("pick", {})]
+
+
+def test_a_response_does_not_revive_a_call_that_ran_while_it_streamed(client, host, log):
+    with host.run() as run, run.turn() as turn:
+        turn.emit(ToolCallReceivedContext(0, "c1", "pay", input=PAY.input))
+        turn.tool("pay", PAY.input).result(1)
+        ask_for(turn, PAY)
+    shown = client.read(log.events)
+    assert (shown.to_run, shown.finish_reason) == ([], "stop")
+
+
+@pytest.mark.parametrize("is_streamed", [True, False])
+@pytest.mark.parametrize("has_own_turn", [True, False])
+def test_the_client_runs_no_call_that_the_run_went_past(
+    client, host, log, is_streamed, has_own_turn
+):
+    with host.run() as run:
+        ask_for(turn := run.turn(), PAY)
+        turn = run.turn() if has_own_turn else turn
+        if is_streamed:
+            turn.text("Paid")
+        else:
+            ask_for(turn, PICK)
+    assert client.read(log.events).to_run == ([] if is_streamed else [("pick", {})])
+
+
+def test_calls_that_only_look_taken_up_or_passed_are_left_for_the_client(client, host, log):
+    with host.run() as run, run.turn() as turn, run.turn() as beside:
+        turn.tool("pay", PAY.input).result("before it was asked for")
+        turn.emit(ToolCallReceivedContext(0, "c0", "look", input={}))
+        turn.text("Paying twice")
+        ask_for(turn, PAY, ToolCall("c3", "pay", PAY.input))
+        turn.tool("pay", PAY.input, call_id="c1").result("the first of the two")
+        turn.tool("pay", {"sum": 6}).result("another sum")
+        ask_for(beside, PICK)
+    assert client.read(log.events).to_run == [("look", {}), ("pay", PAY.input), ("pick", {})]
+
+
 def test_a_turn_that_its_tool_fails_keeps_its_text(client, host, log):
     with host.run() as run:
         with contextlib.suppress(OSError), run.turn() as turn:

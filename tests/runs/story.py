@@ -87,7 +87,7 @@ class Story:
         self._random, self._producers = random.Random(seed), ["1-a", "2-b"]
         self._seq, self._losses = collections.Counter(), collections.Counter()
         acts = [self._speak, self._retry, self._bill, self._next_turn, self._ask, self._refuse]
-        acts += [self._request, self._respond, self._stop, self._delegate]
+        acts += [self._request, self._respond, self._stop, self._delegate, self._ask_again]
         acts += [self._call, self._finish] * 3 + [self._end]
         for _ in range(steps):
             talkers = [run for run in self._open.values() if not run.is_silent]
@@ -230,6 +230,15 @@ class Story:
     def _ask(self, run):
         run.calls.append(call := Call(self._fresh_id(), run.turn, "requested"))
         self._emit(run, po.ToolCallReceivedContext(run.turn, call.id, "t"))
+
+    def _ask_again(self, run):
+        """A retried reply uses an id again with other input, and the loop runs that call."""
+        call_id = self._fresh_id()
+        for number, outcome in enumerate(("requested", "ok")):
+            run.calls.append(Call(call_id, run.turn, outcome, has_result=outcome == "ok"))
+            self._emit(run, po.ToolCallReceivedContext(run.turn, call_id, "t", input=[number]))
+        self._emit(run, po.ToolPreContext(run.turn, call_id, "t", input=[1]))
+        self._emit(run, po.ToolPostContext(run.turn, call_id, "t"))
 
     def _begin_call(self, run, outcome):
         call = Call(self._random.choice(["", "shared", self._fresh_id()]), run.turn, outcome)

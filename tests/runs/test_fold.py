@@ -298,3 +298,13 @@ def test_read_runs_refuses_a_bad_filter_at_the_call(tmp_path):
         read_runs(tmp_path, outcome="failed")
     with pytest.raises(TypeError, match="until must be"):
         read_runs(tmp_path, until="today")
+
+
+def test_a_start_is_fingerprinted_only_to_choose_among_requests(monkeypatch):
+    taken, fingerprint = [], folding.calls.fingerprint
+    monkeypatch.setattr(folding.calls, "fingerprint", lambda x: taken.append(x) or fingerprint(x))
+    asked = [po.ToolCallReceivedContext(0, "c", "t", input=given) for given in "ab"]
+    starts = [po.ToolPreContext(0, "c", "t", input=given) for given in "bz"]
+    run = fold(in_run(START, *asked, starts[0], result("first"), starts[1], result("second"), END))
+    assert [(call.input, call.output) for call in run.calls] == [("z", "second"), ("b", "first")]
+    assert taken == ["a", "b", "b"]
