@@ -5,7 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from pyobserver.encoders.calls import Calls
-from pyobserver.encoders.replies import Incomplete, Replies, truncated
+from pyobserver.encoders.replies import (
+    REPLY_BROKE_OFF,
+    Incomplete,
+    Replies,
+    is_broken_off,
+    truncated,
+)
 from pyobserver.encoders.sub_agents import SubAgents
 from pyobserver.encoders.writer import Finish, Writer, as_text, known
 from pyobserver.events import contexts, values
@@ -64,7 +70,7 @@ class Answer:
                 if kind is contexts.ToolCallReceivedContext:
                     self.calls.receive(state, seen.truncated)
                 elif kind is contexts.ToolPreContext:
-                    self._replies.round_off(state.turn)
+                    self._replies.round_off(state.turn, by_call=True)
                 self.calls.update(state)
             else:
                 self.writer.model = (state and state.model) or self.writer.model
@@ -91,7 +97,9 @@ class Answer:
                 self.calls.reset(event.turn)
                 self._limit = event.turn, None
             case contexts.TurnEndContext():
-                if event.success:
+                if event.success and is_broken_off(event.stop_reason):
+                    self._replies.break_off(event.turn, REPLY_BROKE_OFF)
+                elif event.success:
                     self._replies.round_off(event.turn)
                 else:
                     self._replies.fail_turn(event.turn, as_text(event.error or _TURN_ENDED))
@@ -143,6 +151,8 @@ class Answer:
         if error := self._replies.error:
             self._replies.send_broken()
             raise Incomplete("failure", error)
+        if is_broken_off(self.run.stop_reason):
+            raise Incomplete("failure", REPLY_BROKE_OFF)
         is_paused, requested = self.run.stop_reason == INTERRUPTED, self.calls.requested()
         limit = _limit_of(self.run.stop_reason) or self._limit[1]
         self._replies.close_all()

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pyobserver.encoders.writer import Part, Writer, as_text
 from pyobserver.events.contexts import ResponseContext, TextDeltaContext
 from pyobserver.host.handles import CANCELLED
+from pyobserver.runs.turns import GAVE_UP
 
-_BROKEN_OFF = ("error", CANCELLED)
+REPLY_BROKE_OFF = "StreamError: the reply broke off"
+_BROKEN_OFF = GAVE_UP | {CANCELLED}
 
 
 class Incomplete(Exception):
@@ -24,6 +27,28 @@ def truncated(what: str) -> Incomplete:
     return Incomplete("truncated", f"Truncated: {what} was too large for the hub, and was cut")
 
 
+def is_broken_off(stop_reason: object) -> bool:
+    return str(stop_reason) in _BROKEN_OFF
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def _rest_of(whole: str, sent: str) -> str | None:
+    """What follows `sent`, or None if that is not the start. Loops trim and join white space."""
+    if whole.startswith(sent):
+        return whole[len(sent) :]
+    start, letters = _squeezed(sent), _squeezed(whole)
+    if letters in start:
+        return ""
+    if not letters.startswith(start):
+        return None
+    ends = [0, *(letter.end() for letter in re.finditer(r"\S", whole))]
+    rest = whole[ends[len(start)] :]
+    return rest.lstrip() if sent[-1].isspace() else rest
+
+
 @dataclass(eq=False, slots=True)
 class _Reply:
     """One model call. `text` and `thinking` are those of its `parts` that are open."""
@@ -33,9 +58,18 @@ class _Reply:
     text: Part | None = None
     thinking: Part | None = None
     response: ResponseContext | None = None
+    # How many of its parts came before the turn's latest tool call.
+    before_call: int = 0
 
-    def sent(self, is_thinking: bool) -> str:
-        return "".join(part.text for part in self.parts if part.is_thinking == is_thinking)
+    def sent(self, is_thinking: bool, first: int = 0) -> str:
+        return "".join(part.text for part in self.parts[first:] if part.is_thinking == is_thinking)
+
+    def rest(self, is_thinking: bool, whole: str) -> str | None:
+        """A loop may report only its last model call, and then earlier deltas are not part of it."""
+        rest = _rest_of(whole, self.sent(is_thinking))
+        if rest is None and self.before_call:
+            return _rest_of(whole, self.sent(is_thinking, self.before_call))
+        return rest
 
 
 class Replies:
@@ -114,33 +148,42 @@ class Replies:
         is_remnant = (
             is_broken and text == sent and not (response.stop_reason or response.tool_calls)
         )
-        if is_remnant or response.stop_reason in _BROKEN_OFF:
-            self.break_off(turn, "StreamError: the reply broke off").response = response
+        if is_remnant or is_broken_off(response.stop_reason):
+            self.break_off(turn, REPLY_BROKE_OFF).response = response
             return False
         if reply is None or (is_broken and not text.startswith(sent)):
             reply = self._begin(turn)
         # A call without streaming may complete what a broken stream began.
         self._broken.pop(reply, None)
         self._take_back(list(self._broken))
+        lacks_text = len(_squeezed(text)) > len(_squeezed(reply.sent(False)))
         if not is_truncated:
+            if lacks_text and reply.rest(False, text) is None:
+                self._void_text(reply)
             self._send_rest(reply, response)
-        elif text and not reply.sent(False):
+        elif lacks_text:
             raise truncated("the reply")
         reply.response = response
         self._under_way.pop(turn, None)
         self._close(reply)
         return True
 
+    def _void_text(self, reply: _Reply) -> None:
+        if not self._writer.take_back([part for part in reply.parts if not part.is_thinking]):
+            raise Incomplete("failure", "StreamError: the text that was sent is not the reply's")
+        reply.parts, reply.text = [part for part in reply.parts if part.is_thinking], None
+
     def _send_rest(self, reply: _Reply, response: ResponseContext) -> None:
         for is_thinking, given in ((True, response.thinking), (False, response.text)):
-            whole, sent = as_text(given or ""), reply.sent(is_thinking)
-            if whole != sent and whole.startswith(sent):
-                self._write(reply, whole[len(sent) :], is_thinking, None)
+            if rest := reply.rest(is_thinking, as_text(given or "")):
+                self._write(reply, rest, is_thinking, None)
 
-    def round_off(self, turn: int | None) -> None:
+    def round_off(self, turn: int | None, *, by_call: bool = False) -> None:
         """The text so far is whole. Any more of it comes as a new part."""
         if turn in self._under_way:
-            self._close(self._under_way[turn])
+            self._close(reply := self._under_way[turn])
+            if by_call:
+                reply.before_call = len(reply.parts)
 
     def fail_turn(self, turn: int, error: str) -> None:
         """This breaks a reply only in mid-stream: a turn also fails when its tool raises."""

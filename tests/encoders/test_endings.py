@@ -1,5 +1,6 @@
 """An answer that is not whole never reads as one."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ from pyobserver import (
     TextDeltaContext,
     ToolCall,
 )
+from pyobserver.streams import StreamError, read_sse
 
 
 @pytest.fixture
@@ -102,3 +104,29 @@ def test_what_the_hub_cut_is_an_error_only_if_the_client_needs_it(client, events
     asking = ResponseContext(0, "He", tool_calls=[ToolCall("c1", "write", {"text": "cu"})])
     check_broken(with_cut(4, asking), "Hello", "Truncated: the input")
     assert with_cut(4, ResponseContext(0, "He")).finish_reason == "stop"
+
+
+@pytest.mark.parametrize("reason", ["abort", "error"])
+def test_a_stream_that_its_server_gave_up_is_a_failure(client, host, log, reason):
+    chunk = {"choices": [{"index": 0, "delta": {"content": "Hel"}, "finish_reason": reason}]}
+    with host.run() as run, run.turn() as turn, pytest.raises(StreamError, match=reason):
+        read_sse(f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n".encode(), turn)
+    assert [response.stop_reason for response in log.of(ResponseContext)] == ["error"]
+    check_broken(client.read(log.events), "Hel", "StreamError: the provider stopped")
+
+
+@pytest.mark.parametrize("where", ["response", "turn", "run"])
+def test_an_engine_that_passes_an_abort_on_gives_no_whole_answer(client, host, log, where):
+    with host.run() as run, run.turn() as turn:
+        turn.text("Hel")
+        if where == "response":
+            turn.emit(ResponseContext(0, "Hel", stop_reason="abort"))
+        turn.end(stop_reason="abort" if where == "turn" else None)
+        run.end(stop_reason="abort" if where == "run" else None)
+    check_broken(client.read(log.events), "Hel", "StreamError: the reply broke off")
+
+
+def test_a_cut_response_cannot_complete_its_deltas(client, events):
+    response = ResponseContext(0, "Hello, wor", run_id=events[0].run_id)
+    cut = replace(events[4], event=response, truncated=True)
+    check_broken(client.read([*events[:4], cut, *events[4:]]), "Hello", "Truncated: ")

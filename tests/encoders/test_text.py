@@ -46,6 +46,43 @@ def test_a_response_gives_what_the_deltas_left_out(client, host, log, streamed):
     assert (shown.text, shown.thinking, shown.finish_reason) == ("Hello", "Hm", "stop")
 
 
+@pytest.mark.parametrize(
+    ("streamed", "whole", "text"),
+    [
+        (" Hel", "Hello world", " Hello world"),
+        ("\nHello ", "Hello world", "\nHello world"),
+        ("Hello", "\nHello world", "Hello world"),
+        (" ", "Hello", " Hello"),
+        (" Hello\n", "Hello", " Hello\n"),
+        ("One <call/> two", "One two", "One <call/> two"),
+    ],
+)
+def test_a_response_may_be_tidier_than_its_deltas(client, host, log, streamed, whole, text):
+    with host.run() as run, run.turn() as turn:
+        turn.text(streamed)
+        turn.emit(ResponseContext(0, whole))
+    shown = client.read(log.events)
+    assert (shown.text, shown.finish_reason) == (text, "stop")
+
+
+def test_a_response_after_a_tool_call_may_leave_out_the_earlier_text(client, host, log):
+    with host.run() as run, run.turn() as turn:
+        turn.text("Let me look. ")
+        turn.tool("look", {}).result("seen")
+        turn.emit(ResponseContext(0, "42"))
+    shown = client.read(log.events)
+    assert (shown.text, shown.finish_reason) == ("Let me look. 42", "stop")
+
+
+def test_deltas_that_a_longer_response_belies_are_replaced_or_an_error(client, host, log):
+    with host.run() as run, run.turn() as turn:
+        turn.text("Yes")
+        turn.emit(ResponseContext(0, "No, never"))
+    shown = client.read(log.events)
+    expected = ("No, never", "stop") if client.format == "ag-ui" else ("Yes", None)
+    assert (shown.text, shown.finish_reason) == expected
+
+
 def test_turns_that_stream_at_once_do_not_mix(client, host, log):
     with host.run() as run, run.turn() as first, run.turn() as second:
         for one, other in zip("abc", "xyz", strict=True):

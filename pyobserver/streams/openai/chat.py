@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from pyobserver.runs.turns import GAVE_UP
 from pyobserver.streams import tokens
 from pyobserver.streams.calls import PendingCall
 from pyobserver.streams.fold import NO_USAGE, ODD_SHAPE, Emit, Fold, Usage, openai_usage
 from pyobserver.streams.openai.chat_calls import CallRouter
 from pyobserver.streams.shapes import Fields, error_message, fields, items, string
 
-# Finish reasons by which a server says that it gave up.
-_FAILURES = frozenset({"error", "network_error", "insufficient_system_resource"})
 _COUNTS = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens")
 _NOT_SKIMMED = frozenset({"error", "usage", "x_groq", "sglext"})
 
@@ -113,7 +112,7 @@ class ChatFold(Fold):
         self.pass_tokens()
         if reason := choice.get("finish_reason"):
             self.stop_reason = string(reason)
-            if self.stop_reason in _FAILURES:
+            if self.stop_reason in GAVE_UP:
                 self.error = f"the provider stopped with the finish reason {self.stop_reason!r}"
         if error := choice.get("error"):
             self.error = error_message(error)
