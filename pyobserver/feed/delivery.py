@@ -127,6 +127,11 @@ class Delivery:
                 else:
                     end = _END_MISSED
                 continue
+            # The history may hold a later run of this id, whose start the journal failed to give.
+            began_ns = replay.run.state.started_ns
+            if began_ns and self._run.state.started_ns not in (None, began_ns):
+                end = _UNREADABLE
+                continue
             # What the journal lacks too is lost, and the listener counts it.
             is_lost = any(seq > places.get(who, 0) for who, seq in evicted.items())
             if is_lost or replay.has_failed or not self._run.evicted_after(places):

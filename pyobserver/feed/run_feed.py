@@ -166,22 +166,34 @@ class RunFeed:
         return max(found, key=lambda one: one[:2]).run_id
 
     async def stream(
-        self, run_id: str, after: int | Mapping[str, int] | None = None, *, timeout: float = 2.0
+        self,
+        run_id: str,
+        after: int | Mapping[str, int] | None = None,
+        *,
+        timeout: float = 2.0,
+        session_id: str | None = None,
     ) -> AsyncGenerator[ObservedEvent, None]:
         """One run, from its `run.start` or after a `seq`, to its `run.end`.
 
         Raises `RunNotFound` if the run does not show within `timeout` seconds, `RunEvicted` if its
         start is not kept, and `HubClosed` if the feed is closed meanwhile. With `after`, what is
         no longer held counts as `missed`, so `after=0` gives what is left. For a run with events
-        from several processes, `after` may map each producer to a `seq`.
+        from several processes, `after` may map each producer to a `seq`. An id may be used again:
+        with `session_id`, a run that is not known to be of that session is refused.
         """
-        async with contextlib.aclosing(self.batches(run_id, after, timeout=timeout)) as batches:
+        batches = self.batches(run_id, after, timeout=timeout, session_id=session_id)
+        async with contextlib.aclosing(batches):
             async for batch in batches:
                 for seen in batch:
                     yield seen
 
     async def batches(
-        self, run_id: str, after: int | Mapping[str, int] | None = None, *, timeout: float = 2.0
+        self,
+        run_id: str,
+        after: int | Mapping[str, int] | None = None,
+        *,
+        timeout: float = 2.0,
+        session_id: str | None = None,
     ) -> AsyncGenerator[list[ObservedEvent], None]:
         """As `stream`, in lists. The first comes once the run is found, and may be empty."""
         if not isinstance(run_id, str):
@@ -192,6 +204,10 @@ class RunFeed:
         delivery = Delivery(self._history, self._journal, self._read_all, self._start)
         with contextlib.closing(delivery):
             run = await delivery.begin(found, after)
+            if session_id is not None and not run.has_start:
+                raise RunEvicted(f"the start of the run {run_id!r:.80}, with its session, is gone")
+            if session_id not in (None, run.state.session_id):
+                raise RunNotFound(f"the newest run of the id {run_id!r:.80} is not that session's")
             if after is None and not run.is_whole:
                 raise RunEvicted(
                     f"the start of the run {run_id!r:.80} was evicted or deleted, or came before "

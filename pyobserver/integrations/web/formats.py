@@ -46,17 +46,21 @@ async def respond(
         raise ValueError("a format needs the whole run, so it cannot be combined with kinds")
     try:
         if run_id is not None:
-            batches = feed.batches(run_id)
+            found = run_id
         elif session_id is not None:
-            batches = feed.batches(await feed.newest_run(session_id))
+            found = await feed.newest_run(session_id)
         else:
             raise ValueError("a format is for one run: give run=ID or session=ID")
+        batches = feed.batches(found, session_id=session_id)
         first: list[ObservedEvent] = await anext(batches)
     except (RunNotFound, RunEvicted) as error:
         # `useChat` asks to resume whenever a page loads, also for a chat that is new or long over.
         is_resume = format == "ai-sdk" and request.method != "POST"
         if is_resume and (run_id is None or isinstance(error, RunNotFound)):
             return Response(status_code=204)
+        if isinstance(error, RunEvicted):
+            # The feed's advice, to take what is left, is of no use here.
+            raise RunEvicted("a format needs the whole run, and its start is not kept") from error
         raise
     # A client's request shapes its stream, so only those that sent none can share one.
     encoder = SharedEncoder(new_encoder, None if body else (feed, format), first[0])

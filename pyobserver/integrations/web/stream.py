@@ -112,7 +112,8 @@ class EventStream:
     ) -> Response:
         """Answer a request. What is given here, its query can neither replace nor widen.
 
-        `session_id` stands for that session's newest run. `format` is one of `pyobserver.encoders`.
+        `session_id` stands for that session's newest run, and never gives another session's.
+        `format` is one of `pyobserver.encoders`.
         """
         self._start()
         query = request.query_params
@@ -140,7 +141,7 @@ class EventStream:
                 chunks = await self._all_runs.read(last_id, start == "now", wanted)
             else:
                 after = await self._places(run_id, last_id)
-                batches = self.feed.batches(run_id, after)
+                batches = self.feed.batches(run_id, after, session_id=session_id)
                 if (first := await anext(batches, None)) is None:
                     return Response(status_code=204)  # a browser's sign to stop reconnecting
                 places = {self.feed.producer_of(run_id) or "": 0} | (after or {})

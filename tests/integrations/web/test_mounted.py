@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from pyobserver import ObservedEvent
+from pyobserver import EventHub, ObservedEvent, ObserverHost
 from tests.feed.test_run_feed import catch_up, in_loop, speak
 from tests.integrations.web.client import counted, text_of
 from tests.support import doc_examples, require, run_python
@@ -152,3 +152,50 @@ async def test_the_clients_of_a_run_share_the_encoding_of_what_they_get_together
         assert streams == [streams[0]] * 40
         assert (text_of(streams[0]), [row["kind"] for row in ends]) == ("x" * 100, ["run.end"])
         assert len(encoded) < 10 * 100
+
+
+@pytest.mark.parametrize("kept_by", ["ring", "ring and journal", "journal"])
+@pytest.mark.parametrize("query", ["", "&after=0", "&format=ag-ui", "&run=reused&format=ag-ui"])
+@in_loop
+async def test_a_session_never_gets_another_run_of_its_runs_id(web, tmp_path, kept_by, query):
+    host = ObserverHost()
+    with EventHub(journal=None if kept_by == "ring" else tmp_path / "journal") as hub:
+        host.register(hub)
+        for session in ("alice", "bob"):
+            with host.run(run_id="reused", session_id=session) as run:
+                run.turn().text(f"for {session}")
+        events = web.EventStream(hub.subscribe(start="now" if kept_by == "journal" else "oldest"))
+        async with events, client_of(events) as client:
+            alice, bob = [await client.get(f"/?session={who}{query}") for who in ("alice", "bob")]
+    assert (alice.status_code, "bob" in alice.text) == (404, False)
+    assert ("for bob" in bob.text, "alice" in bob.text) == (True, False)
+
+
+@in_loop
+async def test_only_a_client_of_rows_is_told_to_take_what_is_left(web, hub, host):
+    turn = host.run(run_id="a").turn()
+    async with web.EventStream(hub.subscribe()) as events, client_of(events) as client:
+        turn.text("late")
+        replies = [await client.get(f"/?run=a{query}") for query in ("", "&format=ag-ui")]
+    assert [(one.status_code, "after=0" in one.text) for one in replies] == [
+        (410, True),
+        (410, False),
+    ]
+
+
+@in_loop
+async def test_clients_of_one_run_get_what_their_own_requests_ask_for(web, hub, host):
+    asked = [("openai-chat", {"model": "a"}), ("openai-chat", {"model": "b", "logprobs": True})]
+    asked += [("ag-ui", {"threadId": "t"}), ("ag-ui", {}), ("ai-sdk", {}), ("openai-chat", {})]
+    async with web.EventStream(hub.subscribe()) as events, client_of(events) as client:
+        turn = host.run(run_id="a").turn()
+        posts = [client.post(f"/?run=a&format={name}", json=body) for name, body in asked * 2]
+        replies = asyncio.gather(*posts)
+        while events.clients < len(posts) and not replies.done():
+            await asyncio.sleep(0.01)
+        turn.token("x", 7, -0.5)
+        turn.run.end()
+        shared = [reply.text for reply in await replies]
+        alone = [(await client.post(f"/?run=a&format={n}", json=body)).text for n, body in asked]
+    assert shared == alone * 2
+    assert len(set(shared)) == len(asked)
