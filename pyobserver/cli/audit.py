@@ -142,7 +142,9 @@ def _record(call: CallState, limit: int | None) -> Record:
     run_id, session_id = call.note
     verdict = reason = rule = ""
     for ruling in (ruled := rulings(call)):
-        verdict, reason, rule = str(ruling.verdict), ruling.reason or reason, ruling.rule or rule
+        verdict, rule = str(ruling.verdict), ruling.rule or rule
+        # Beside a name, the policy's words would read as that person's.
+        reason = ruling.reason or ("" if ruling.decided_by else reason)
     # The ledger of an audit alone has no result, but the last decision says what went wrong.
     ending = call.decisions[-1].reason if len(call.decisions) > len(ruled) else None
     values = (

@@ -159,3 +159,11 @@ def test_calls_that_were_only_asked_for_get_a_notice(cli, tmp_path):
     done = cli("audit", write_ledger(tmp_path, stamped(po.ToolCallReceivedContext(0, "c", "t"))))
     assert (done.code, done.out) == (0, "")
     assert "asked for 1 tool call," in done.err
+
+
+@pytest.mark.parametrize("verdict", ["confirmed", "rejected"])
+@pytest.mark.parametrize(("by", "reason"), [("ada", ""), ("", "it writes")])
+def test_the_policys_words_are_not_put_in_an_approvers_mouth(audit, verdict, by, reason):
+    question = decision("confirmation_requested", reason="it writes")
+    calls = audit([call(), question, decision(verdict, decided_by=by), result("")])
+    assert picked(calls, "decided_by", "reason") == [(by, reason)]

@@ -24,7 +24,7 @@ _PLAIN_FIELDS = frozenset(
         *("turn", "attempt", "call_id", "tool", "verdict", "rule", "actor", "surface"),
         *("args_digest", "tokens_before", "tokens_after", "from_model", "to_model", "budget"),
         *("used", "limit", "repetitions", "similarity", "action", "effect_id", "family", "layer"),
-        *("name", "error"),
+        *("name", "error", "decided_by"),
     }
 )
 # Free text, which may quote a prompt or a tool's input.

@@ -230,6 +230,7 @@ def test_every_kind_and_odd_values_can_be_encoded(content, caplog):
 def test_without_content_no_kind_exports_a_prompt_or_a_value():
     names_and_errors = {"run_id", "session_id", "parent_run_id", "model", "provider", "call_id"}
     names_and_errors |= {"tool", "verdict", "rule", "actor", "surface", "args_digest", "name"}
+    names_and_errors |= {"decided_by"}
     names_and_errors |= {"from_model", "to_model", "budget", "action", "effect_id", "family"}
     names_and_errors |= {"layer", "stop_reason", "error", "kind"}
 

@@ -73,6 +73,7 @@ def test_html_from_a_model_a_tool_or_a_file_name_stays_text(page, serve, tmp_pat
             turn.thinking(HTML), turn.text(HTML[:9]), turn.text(HTML[9:])
             call = turn.tool(HTML, HTML)
             turn.emit(po.GateDecisionContext(0, call.id, HTML, HTML, reason=HTML, actor=HTML))
+            turn.emit(po.GateDecisionContext(0, call.id, HTML, "confirmed", decided_by=HTML))
             call.result(HTML)
             turn.emit(po.CustomContext(HTML, {"__proto__": HTML}))
             turn.emit(po.Unknown("constructor", {"data": HTML}))
@@ -80,6 +81,7 @@ def test_html_from_a_model_a_tool_or_a_file_name_stays_text(page, serve, tmp_pat
     page.goto(serve(folder).url)
     for part in (".error", ".reply", ".thinking", ".query", "#runs b", "#audit b", "summary b"):
         expect(page.locator(part).first).to_have_text(HTML)
+    expect(page.locator("#audit")).to_contain_text(f"decided by {HTML}")
     expect(page.locator("#source")).to_have_text(str(folder))
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 1)
     assert page.evaluate("window.ran") is None

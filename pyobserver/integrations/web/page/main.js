@@ -65,7 +65,8 @@ function drawAudit(current) {
     ? [...(current?.turns.values() ?? [])].flatMap((turn) => [...turn.calls.values()]).filter((call) => call.audited)
     : state.audit;
   syncChildren(byId("audit"), calls.slice(-LIMITS.audit).reverse(), (call) => chooser(call.runId), (node, call) => {
-    const why = dotted(call.reason, call.rule && `rule ${call.rule}`, call.actor && `by ${call.actor}`);
+    const decider = call.decided_by && `decided by ${call.decided_by}`;
+    const why = dotted(call.reason, call.rule && `rule ${call.rule}`, call.actor && `by ${call.actor}`, decider);
     const steps = call.steps.length > 2 ? call.steps.join(" → ").replaceAll("_", " ") : "";
     redrawIfChanged(node, [call.status, why, steps, call.input.slice(0, 200)], (status, why, steps, input) => [
       el("span", "line", el("b", "clip code", call.tool), pill(status, toneOf(call)), el("time", "", clock(call.start))),

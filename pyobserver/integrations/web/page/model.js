@@ -60,7 +60,7 @@ function callOf({ run, turn, data, at }) {
   const id = shown(data.call_id);
   return turn.calls.get(id) ?? setBounded(turn.calls, id, {
     runId: run.id, tool: shown(data.tool), start: at, end: null, status: "requested",
-    input: "", output: "", progress: "", steps: [], reason: "", rule: "", actor: "", audited: false,
+    input: "", output: "", progress: "", steps: [], reason: "", rule: "", actor: "", decided_by: "", audited: false,
   }, LIMITS.calls);
 }
 
@@ -171,7 +171,9 @@ const TURN_HANDLERS = new Map(Object.entries({
   "gate.decision": (event) => {
     const call = audited(callOf(event));
     call.status = pushBounded(call.steps, shown(event.data.verdict), 10);
-    for (const field of ["reason", "rule", "actor"]) call[field] = shown(event.data[field]) || call[field];
+    // Beside a name, the policy's words would read as that person's.
+    if (event.data.decided_by) call.reason = "";
+    for (const field of ["reason", "rule", "actor", "decided_by"]) call[field] = shown(event.data[field]) || call[field];
   },
   "tool.result": (event) => {
     const call = audited(callOf(event));
