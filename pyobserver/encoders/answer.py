@@ -38,7 +38,7 @@ _LIMITS = dict.fromkeys(
 _TURN_ENDED = "StreamError: the turn ended before its reply did"
 
 
-class Answer:
+class AnswerBuilder:
     """It gets each event after the fold has, and tells the writer what has changed."""
 
     def __init__(self, writer: Writer) -> None:

@@ -1,35 +1,31 @@
-"""Encoder: picks one run and its sub-agents out of events, and folds them for an `Answer`."""
+"""Encoder: picks one run and its sub-agents out of events, and folds them for its answer."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Any
 
 from pyobserver.encoders.ag_ui import AgUiWriter
 from pyobserver.encoders.ai_sdk import AiSdkWriter
-from pyobserver.encoders.answer import Answer
+from pyobserver.encoders.answer import AnswerBuilder
 from pyobserver.encoders.openai_chat import OpenAiChatWriter
 from pyobserver.encoders.writer import Writer
 from pyobserver.events.contexts import ProducerLostContext, RunStartContext
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.runs import CallState, RunState, RunTracker
+from pyobserver.runs.tracker import SOURCE_ENDED
 
 _WRITERS: dict[str, type[Writer]] = {
     "ag-ui": AgUiWriter,
     "ai-sdk": AiSdkWriter,
     "openai-chat": OpenAiChatWriter,
 }
-SSE_HEADERS: Mapping[str, str] = MappingProxyType(
-    {
-        "content-type": "text/event-stream; charset=utf-8",
-        "cache-control": "no-store",
-        # nginx would otherwise hold the tokens back until its buffer is full.
-        "x-accel-buffering": "no",
-    }
-)
-"""The headers of any stream of server-sent events."""
-_SOURCE_ENDED = "SourceEnded: the events ended before the run did"
+_SSE_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-store",
+    # nginx would otherwise hold the tokens back until its buffer is full.
+    "x-accel-buffering": "no",
+}
 
 
 class Encoder:
@@ -48,13 +44,13 @@ class Encoder:
         self._writer_type, self._request = _WRITERS[format], request or {}
         self._tracker = RunTracker(on_call=self._add_call, history=False)
         self._run_id = ""
-        self._answer: Answer | None = None
+        self._answer: AnswerBuilder | None = None
         self._ended = False
 
     @property
     def headers(self) -> dict[str, str]:
         """Those that the response needs."""
-        return {**SSE_HEADERS, **self._writer_type.headers}
+        return {**_SSE_HEADERS, **self._writer_type.headers}
 
     @property
     def ended(self) -> bool:
@@ -84,7 +80,7 @@ class Encoder:
             return b""
         return self._take(answer)
 
-    def end(self, error: str = _SOURCE_ENDED) -> bytes:
+    def end(self, error: str = SOURCE_ENDED) -> bytes:
         """Say that no more events will come. Unless it has `ended`, the client gets this error."""
         if self._ended:
             return b""
@@ -92,15 +88,15 @@ class Encoder:
         answer.fail("lost", error)
         return self._take(answer)
 
-    def _start(self, run: RunState) -> Answer:
-        self._answer = Answer(self._writer_type(run, self._request))
+    def _start(self, run: RunState) -> AnswerBuilder:
+        self._answer = AnswerBuilder(self._writer_type(run, self._request))
         return self._answer
 
     def _add_call(self, run: RunState, call: CallState) -> None:
         if run.id == self._run_id:
             (self._answer or self._start(run)).calls.add(call)
 
-    def _add_other(self, answer: Answer, seen: ObservedEvent) -> None:
+    def _add_other(self, answer: AnswerBuilder, seen: ObservedEvent) -> None:
         """Another run's event matters if it is a sub-agent's, or tells of a loss."""
         event, agents = seen.event, answer.sub_agents
         is_new = isinstance(event, RunStartContext) and agents.adopts(event)
@@ -108,7 +104,7 @@ class Encoder:
             agents.add(event, self._tracker.add(seen)[0], is_new)
             answer.review()
 
-    def _take(self, answer: Answer) -> bytes:
+    def _take(self, answer: AnswerBuilder) -> bytes:
         frames, self._ended = answer.writer.frames, answer.is_over
         chunk = b"".join(frames)
         frames.clear()

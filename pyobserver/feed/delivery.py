@@ -12,8 +12,8 @@ from pyobserver.feed.intake import wait_in
 from pyobserver.feed.journal import Journal
 from pyobserver.feed.listener import After, Listener, places_of
 from pyobserver.feed.replay import Replay
+from pyobserver.runs.tracker import SOURCE_ENDED
 
-SOURCE_ENDED = "SourceEnded: the events ended before the run did"
 _UNREADABLE = "EventsLost: the rest of the run could not be read from the journal"
 _END_MISSED = "EventsLost: the end of the run was among missed events"
 

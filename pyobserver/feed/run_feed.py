@@ -16,7 +16,7 @@ from pyobserver.events.errors import HubClosed
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.reader import EventReader
 from pyobserver.feed.backlog import Backlog
-from pyobserver.feed.delivery import SOURCE_ENDED, Delivery
+from pyobserver.feed.delivery import Delivery
 from pyobserver.feed.history import History, RunHistory
 from pyobserver.feed.intake import (
     BATCH,
@@ -29,6 +29,7 @@ from pyobserver.feed.intake import (
 from pyobserver.feed.journal import Journal
 from pyobserver.feed.replay import Replay
 from pyobserver.hub.subscription import Subscription
+from pyobserver.runs.tracker import SOURCE_ENDED
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -26,6 +26,7 @@ FOLDED = frozenset(
 )
 MAX_OPEN_RUNS = 100_000
 """The `max_open` of our own trackers. Behind a hub or a queue, the end of a run can be missed."""
+SOURCE_ENDED = "SourceEnded: the events ended before the run did"
 _MAX_IDLE_PRODUCERS = 10_000
 _CLOSED = "ProducerClosed: its producer was gone before the run ended"
 _CALLS_KEPT_AFTER_THE_END = 16

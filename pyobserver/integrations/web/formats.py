@@ -104,4 +104,4 @@ async def _chunks(
                     yield encoder.add(batch)
             except HubClosed:
                 yield encoder.end("HubClosed: the server stopped before the run ended")
-            yield encoder.end("SourceEnded: the events ended before the run did")
+            yield encoder.end()

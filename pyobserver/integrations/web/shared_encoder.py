@@ -105,11 +105,11 @@ class SharedEncoder:
             theirs.members += 1
             self._encoding = theirs
 
-    def end(self, error: str) -> bytes:
+    def end(self, error: str | None = None) -> bytes:
         """As `Encoder.end`."""
         return self._leave([], error)
 
-    def _leave(self, last_events: list[ObservedEvent], error: str) -> bytes:
+    def _leave(self, last_events: list[ObservedEvent], error: str | None) -> bytes:
         if self.ended:
             return b""
         encoder = self._encoding.encoder
@@ -117,7 +117,8 @@ class SharedEncoder:
             # The others go on. Every format's error may follow whatever came after the start.
             (encoder := self._new()).add(self._encoding.start)
         self.close()
-        return b"".join(map(encoder.add, last_events[:1])) + encoder.end(error)
+        text = b"".join(map(encoder.add, last_events[:1]))
+        return text + (encoder.end() if error is None else encoder.end(error))
 
     def close(self) -> None:
         if not self._has_left:

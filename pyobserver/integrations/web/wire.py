@@ -14,11 +14,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from pyobserver import ObservedEvent
-from pyobserver.encoders import SSE_HEADERS
+from pyobserver.encoders import Encoder
 
 # A stalled client holds on to one chunk.
 CHUNK_BYTES = 256 << 10
 _HEARTBEAT_S = 15.0
+# This format has only the headers that any stream of server-sent events needs.
+_HEADERS = Encoder("ag-ui").headers
 
 
 @functools.lru_cache(maxsize=1024)
@@ -54,7 +56,7 @@ class EventResponse(Response):
     """Unlike Starlette's StreamingResponse, it notices a client that leaves a silent stream."""
 
     def __init__(
-        self, chunks: AsyncGenerator[bytes, None], headers: Mapping[str, str] = SSE_HEADERS
+        self, chunks: AsyncGenerator[bytes, None], headers: Mapping[str, str] = _HEADERS
     ) -> None:
         self._chunks = chunks
         self.status_code, self.background = 200, None
