@@ -164,7 +164,8 @@ def test_200_clients_at_1000_events_a_second(race, work, query, figure, unit):
                 peer: lambda: getattr(queues(query), figure),
                 slow_peer: lambda: getattr(slow(query), figure),
             },
-            targets={peer: 0.5} if work == "server CPU, one run" else None,
+            # Pauses save CPU, so only the peer that pauses as long as we do is a fair measure.
+            targets={slow_peer: 0.5} if work == "server CPU, one run" else None,
             unit=unit,
             rounds=3,
             warm_up=False,
