@@ -65,7 +65,7 @@ class _Reply:
         return "".join(part.text for part in self.parts[first:] if part.is_thinking == is_thinking)
 
     def rest(self, is_thinking: bool, whole: str) -> str | None:
-        """A loop may report only its last model call, and then earlier deltas are not part of it."""
+        """A loop may report only its last model call, which lacks the earlier deltas."""
         rest = _rest_of(whole, self.sent(is_thinking))
         if rest is None and self.before_call:
             return _rest_of(whole, self.sent(is_thinking, self.before_call))

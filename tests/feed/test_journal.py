@@ -255,3 +255,20 @@ async def test_a_run_whose_journal_is_replaced_midway_ends_as_lost(tmp_path, cap
         (end,) = await collect(stream)
         assert (end.event.stop_reason, end.event.error[:10]) == ("lost", "EventsLost")
         assert "could not read its journal" in caplog.text
+
+
+@in_loop
+async def test_a_replay_whose_journal_fails_does_not_go_on_with_a_later_run(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError("no disk")
+
+    with engine(tmp_path) as host:
+        host.run(run_id="a", session_id="alice").turn().text("hers")
+        async with feed_of() as feed:
+            events = []
+            async for seen in feed.stream("a", session_id="alice"):
+                events.append(seen)
+                if seen.kind == "text.delta" and seen.event.delta == "hers":
+                    speak(host, "a", "his")
+                    monkeypatch.setattr("pyobserver.feed.journal.Archive.open", fail)
+    assert (text_of(events), events[-1].event.stop_reason) == ("hers", "lost")
