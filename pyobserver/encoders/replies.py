@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pyobserver.encoders.writer import Part, Writer, as_text
 from pyobserver.events.contexts import ResponseContext, TextDeltaContext
 from pyobserver.host.handles import CANCELLED
+from pyobserver.redaction.secrets import REDACTED
 from pyobserver.runs.turns import GAVE_UP
 
 REPLY_BROKE_OFF = "StreamError: the reply broke off"
@@ -156,7 +157,8 @@ class Replies:
         # A call without streaming may complete what a broken stream began.
         self._broken.pop(reply, None)
         self._take_back(list(self._broken))
-        lacks_text = len(_squeezed(text)) > len(_squeezed(reply.sent(False)))
+        # A secret that spans deltas may be redacted in the response alone, by a longer mark.
+        lacks_text = len(_squeezed(text.replace(REDACTED, ""))) > len(_squeezed(reply.sent(False)))
         if not is_truncated:
             if lacks_text and reply.rest(False, text) is None:
                 self._void_text(reply)

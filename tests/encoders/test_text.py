@@ -54,6 +54,7 @@ def test_a_response_gives_what_the_deltas_left_out(client, host, log, streamed):
         ("Hello", "\nHello world", "Hello world"),
         (" ", "Hello", " Hello"),
         (" Hello\n", "Hello", " Hello\n"),
+        ("pin=1234 ok", "pin=[redacted] ok", "pin=1234 ok"),
         ("One <call/> two", "One two", "One <call/> two"),
     ],
 )
