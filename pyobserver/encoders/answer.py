@@ -5,7 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from pyobserver.encoders.calls import Calls
-from pyobserver.encoders.replies import Incomplete, Replies, truncated
+from pyobserver.encoders.replies import (
+    REPLY_BROKE_OFF,
+    Incomplete,
+    Replies,
+    is_broken_off,
+    truncated,
+)
 from pyobserver.encoders.sub_agents import SubAgents
 from pyobserver.encoders.writer import Finish, Writer, as_text, known
 from pyobserver.events import contexts, values
@@ -32,14 +38,14 @@ _LIMITS = dict.fromkeys(
 _TURN_ENDED = "StreamError: the turn ended before its reply did"
 
 
-class Answer:
+class AnswerBuilder:
     """It gets each event after the fold has, and tells the writer what has changed."""
 
     def __init__(self, writer: Writer) -> None:
         self.writer, self.run = writer, writer.run
         self.calls, self.sub_agents = Calls(writer), SubAgents(writer)
         self.is_over = False
-        self._replies = Replies(writer)
+        self._replies = Replies(writer, self.calls.begin_reply)
         # The turn of the latest reply or turn's end, and the limit at which that stopped.
         self._limit: tuple[int, str | None] = (-1, None)
         writer.start()
@@ -64,7 +70,7 @@ class Answer:
                 if kind is contexts.ToolCallReceivedContext:
                     self.calls.receive(state, seen.truncated)
                 elif kind is contexts.ToolPreContext:
-                    self._replies.round_off(state.turn)
+                    self._replies.round_off(state.turn, by_call=True)
                 self.calls.update(state)
             else:
                 self.writer.model = (state and state.model) or self.writer.model
@@ -76,6 +82,8 @@ class Answer:
 
     def _add_to_turn(self, event: contexts.LoopEvent, is_truncated: bool) -> None:
         match event:
+            case contexts.TurnStartContext():
+                self.calls.await_reply(event.turn)
             case contexts.ResponseContext():
                 is_whole = self._replies.respond(event, is_truncated)
                 self.calls.respond(event, is_whole, is_truncated)
@@ -89,7 +97,9 @@ class Answer:
                 self.calls.reset(event.turn)
                 self._limit = event.turn, None
             case contexts.TurnEndContext():
-                if event.success:
+                if event.success and is_broken_off(event.stop_reason):
+                    self._replies.break_off(event.turn, REPLY_BROKE_OFF)
+                elif event.success:
                     self._replies.round_off(event.turn)
                 else:
                     self._replies.fail_turn(event.turn, as_text(event.error or _TURN_ENDED))
@@ -141,6 +151,8 @@ class Answer:
         if error := self._replies.error:
             self._replies.send_broken()
             raise Incomplete("failure", error)
+        if is_broken_off(self.run.stop_reason):
+            raise Incomplete("failure", REPLY_BROKE_OFF)
         is_paused, requested = self.run.stop_reason == INTERRUPTED, self.calls.requested()
         limit = _limit_of(self.run.stop_reason) or self._limit[1]
         self._replies.close_all()

@@ -12,8 +12,8 @@ from pyobserver.feed.intake import wait_in
 from pyobserver.feed.journal import Journal
 from pyobserver.feed.listener import After, Listener, places_of
 from pyobserver.feed.replay import Replay
+from pyobserver.runs.tracker import SOURCE_ENDED
 
-SOURCE_ENDED = "SourceEnded: the events ended before the run did"
 _UNREADABLE = "EventsLost: the rest of the run could not be read from the journal"
 _END_MISSED = "EventsLost: the end of the run was among missed events"
 
@@ -126,6 +126,11 @@ class Delivery:
                     self._hold(run)
                 else:
                     end = _END_MISSED
+                continue
+            # The history may hold a later run of this id, whose start the journal failed to give.
+            began_ns = replay.run.state.started_ns
+            if began_ns and self._run.state.started_ns not in (None, began_ns):
+                end = _UNREADABLE
                 continue
             # What the journal lacks too is lost, and the listener counts it.
             is_lost = any(seq > places.get(who, 0) for who, seq in evicted.items())
