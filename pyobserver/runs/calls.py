@@ -107,7 +107,9 @@ class Step:
             # The very same request before it is taken up is a retried reply, or a second tap.
             is_said_again = self.call_id and is_same and not stages & ~REQUESTED
             fits = is_said_again if stages & stage else is_same or not stages & _OVER
-            fits = fits and is_near and not is_other_tool
+            # A resumed run ends its paused call in no turn, and a later reply may reuse the id.
+            is_later = is_other_turn and stages & _OVER and self.time_ns > call._latest_ns
+            fits = fits and is_near and not is_other_tool and not is_later
             return (stages & stage, is_other_turn, not is_same) if fits else None
         if stage == STARTED:
             # A hub keeps no order between producers, so a result may be read before its start.

@@ -308,3 +308,17 @@ def test_a_start_is_fingerprinted_only_to_choose_among_requests(monkeypatch):
     run = fold(in_run(START, *asked, starts[0], result("first"), starts[1], result("second"), END))
     assert [(call.input, call.output) for call in run.calls] == [("z", "second"), ("b", "first")]
     assert taken == ["a", "b", "b"]
+
+
+def test_a_later_request_does_not_take_over_a_finished_call_of_its_id():
+    events = [
+        po.RunStartContext(run_id="r"),
+        po.ToolPreContext(None, "c0", "rm", input={"path": "a"}, run_id="r"),
+        po.ToolPostContext(None, "c0", "rm", output="removed a", run_id="r"),
+        po.ToolCallReceivedContext(0, "c0", "rm", input={"path": "b"}, run_id="r"),
+    ]
+    tracker = RunTracker()
+    for seq, event in enumerate(events, 1):
+        tracker.on_event(po.ObservedEvent(event, "p", seq, seq))
+    calls = [(call.input["path"], call.outcome) for call in tracker.open["r"].calls]
+    assert calls == [("a", "ok"), ("b", "requested")]
