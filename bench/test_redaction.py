@@ -33,6 +33,25 @@ def test_a_redacted_token_into_a_hub(race, which, arguments, target):
         race(work, ours, empty_method(items), per=COUNT, targets={EMPTY: target}, rounds=21)
 
 
+def test_a_redacted_tool_call_into_a_hub(race):
+    rows = [{"id": n, "city": "Zürich", "note": "a mild and sunny day"} for n in range(17)]
+    calls = 500
+
+    def calling(turn):
+        def work():
+            for _ in range(calls):
+                turn.tool("search", {"query": "weather"}).result(rows)
+
+        return work
+
+    host, plain = ObserverHost(redact=Redactor()), ObserverHost()
+    with EventHub() as hub, host.run() as run, plain.run() as other:
+        for one in (host, plain):
+            one.register(hub)
+        work = "a tool call with a 1 KB result into a hub, with the default `Redactor`"
+        race(work, calling(run.turn()), {"the same without one": calling(other.turn())}, per=calls)
+
+
 def test_a_token_into_a_hub_while_another_host_redacts(race):
     other, host, items = ObserverHost(redact=Redactor()), ObserverHost(), tokens(COUNT)
     with EventHub() as hub, host.run() as run, run.turn() as turn:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import base64
+import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar, cast
 
 from pyobserver.redaction.names import is_secret_in_data
@@ -16,23 +17,52 @@ IDS = frozenset({"run_id", "parent_run_id", "call_id", "tool_call_id"})
 
 _Row = TypeVar("_Row")
 
-_ENVELOPE = frozenset({"v", "seq", "ts", "producer", "kind", "turn", "missed", "truncated"})
+_ENVELOPE = frozenset(
+    {"v", "seq", "ts", "producer", "run_id", "kind", "turn", "missed", "truncated"}
+)
 # Under these a row has more of our own names, and not yet the application's data.
 _PARTS = frozenset({"turns", "tool_calls", "responses", "decisions", "event", "usage"})
+# Observers go by these fields of ours, so they are not what an application means by `fields`.
+_STRUCTURE = frozenset(
+    {"name", "tool", "model", "from_model", "to_model", "provider", "agent_id", "effect_id"}
+    | {
+        "verdict",
+        "rule",
+        "surface",
+        "outcome",
+        "stop_reason",
+        "budget",
+        "family",
+        "action",
+        "layer",
+    }
+    | {"kind", "type", "turn", "event"}
+)
 _OPTION = re.compile(r"--?[\w-]{1,80}", re.ASCII)
 _BYTES = "base64:"
 # Shorter numbers are mostly counts, which a pattern for digits would take all of.
 _LEAST_LONG_NUMBER = 100_000
+_LONGEST_REMEMBERED_KEY = 64
 _USER_OPTIONS = ("-u", "--user", "--proxy-user")
 
 
 class Cleaner:
     """`text` redacts one text. With `secrets`, the names of secrets count beside `fields`."""
 
-    def __init__(self, text: Callable[[str], str], fields: Iterable[str], *, secrets: bool) -> None:
+    def __init__(
+        self,
+        text: Callable[[str], str],
+        fields: Iterable[str],
+        *,
+        secrets: bool,
+        ids: Collection[str] = IDS,
+    ) -> None:
         self._text = text
         self._fields = frozenset(name.casefold() for name in fields)
         self._secrets = secrets
+        self._ids = ids
+        # The rows of a table repeat their keys.
+        self._known_key = functools.lru_cache(maxsize=1024)(self._key)
 
     def row(self, row: _Row) -> _Row:
         if not isinstance(row, dict):
@@ -49,65 +79,77 @@ class Cleaner:
 
     def _own(self, name: Any, item: Any, is_part: bool = False) -> Any:
         """What stands under one of a row's own names."""
-        if name in IDS and isinstance(item, str):
+        if name in self._ids and isinstance(item, str):
             return item
-        if type(item) is int and not self.hides(name):
+        if type(item) is int and not self.hides_own(name):
             return item
         if not (is_part or name in _PARTS):
-            return self.value(item, self.hides(name))
+            return self.value(item, self.hides_own(name))
         if isinstance(item, list) and all(isinstance(one, dict) for one in item):
             return [self._own(name, one, True) for one in item]
         if not isinstance(item, dict):
             return self.value(item)
-        return self._object(item, self._own)
+        cleaned: dict[Any, Any] = {}
+        for key, one in item.items():
+            cleaned[_unused(self._key(key)[0], key, item, cleaned)] = self._own(key, one)
+        return cleaned
 
     def hides(self, name: Any) -> bool:
         """Whether all that stands under this name is to go."""
-        return isinstance(name, str) and (
-            name.casefold() in self._fields or (self._secrets and is_secret_in_data(name))
-        )
+        if not isinstance(name, str):
+            return False
+        name = _from_bytes(name) or name
+        return name.casefold() in self._fields or (self._secrets and is_secret_in_data(name))
+
+    def hides_own(self, name: Any) -> bool:
+        """The same for a field of an event."""
+        return name not in _STRUCTURE and self.hides(name)
 
     def value(self, value: Any, is_hidden: bool = False) -> Any:
         if isinstance(value, str):
             return REDACTED if is_hidden and value else self._string(value)
+        if (kind := type(value)) is int:
+            # A card's or an account's number need not be a string.
+            is_match = value >= _LEAST_LONG_NUMBER and self._text(text := str(value)) != text
+            return REDACTED if is_hidden or is_match else value
+        if kind is float:
+            return REDACTED if is_hidden else value
         if isinstance(value, dict):
-            return self._object(
-                value, lambda key, one: self.value(one, is_hidden or self.hides(key))
-            )
+            return self._object(value, is_hidden)
         if not isinstance(value, list | tuple):
-            is_number = type(value) in (int, float)
-            return REDACTED if is_number and (is_hidden or self._matches(value)) else value
+            return value
         # A header is often a pair of name and value.
         if len(value) == 2 and self.hides(value[0]):
             return [self.value(value[0], is_hidden), self.value(value[1], True)]
+        if str not in map(type, value):
+            return [self.value(item, is_hidden) for item in value]
         pairs = itertools.pairwise([None, *value])
         return [self.value(self._as_argument(before, item), is_hidden) for before, item in pairs]
 
     def _string(self, text: str) -> str:
-        """Bytes stand in JSON as base64, which anyone can read."""
-        if text.startswith(_BYTES):
-            try:
-                data = base64.b64decode(text[len(_BYTES) :], validate=True)
-            except ValueError:
-                return self._text(text)
-            plain = data.decode("utf-8", "surrogateescape")
-            if (clean := self._text(plain)) != plain:
-                return _BYTES + base64.b64encode(clean.encode("utf-8", "surrogateescape")).decode()
+        if (
+            text.startswith(_BYTES)
+            and (plain := _from_bytes(text))
+            and (clean := self._text(plain)) != plain
+        ):
+            return _BYTES + base64.b64encode(clean.encode("utf-8", "surrogateescape")).decode()
         return self._text(text)
 
-    def _matches(self, number: float) -> bool:
-        """A card's or an account's number need not be a string."""
-        if type(number) is not int or number < _LEAST_LONG_NUMBER:
-            return False
-        return self._text(digits := str(number)) != digits
+    def _key(self, key: Any) -> tuple[Any, bool]:
+        """What stands for it, and whether it hides its value."""
+        return self._string(key) if isinstance(key, str) else key, self.hides(key)
 
-    def _object(self, value: dict[Any, Any], clean: Callable[[Any, Any], Any]) -> dict[Any, Any]:
+    def _object(self, value: dict[Any, Any], is_hidden: bool) -> dict[Any, Any]:
         cleaned: dict[Any, Any] = {}
-        for key, item in value.items():
-            name = self._text(key) if isinstance(key, str) else key
-            if name != key and (name in cleaned or name in value):
-                name = f"{name} {len(cleaned)}"
-            cleaned[name] = clean(key, item)
+        # A copy, as another thread may be changing it.
+        for key, item in value.copy().items():
+            is_short = type(key) is str and len(key) <= _LONGEST_REMEMBERED_KEY
+            name, hides = self._known_key(key) if is_short else self._key(key)
+            if name != key:
+                name = _unused(name, key, value, cleaned)
+            if key == "value":  # A variable or a header is often a record of name and value.
+                hides = hides or self.hides(value.get("name", value.get("key")))
+            cleaned[name] = self.value(item, is_hidden or hides)
         return cleaned
 
     def _as_argument(self, before: Any, item: Any) -> Any:
@@ -119,3 +161,19 @@ class Cleaner:
         if before.lower() in _USER_OPTIONS:
             return self._text(f"-u {item}").removeprefix("-u ")
         return REDACTED if is_secret_in_data(before) else item
+
+
+def _from_bytes(text: str) -> str | None:
+    """Bytes stand in JSON as base64, which anyone can read."""
+    if not text.startswith(_BYTES):
+        return None
+    try:
+        data = base64.b64decode(text[len(_BYTES) :], validate=True)
+    except ValueError:
+        return None
+    return data.decode("utf-8", "surrogateescape")
+
+
+def _unused(name: Any, key: Any, old: dict[Any, Any], new: dict[Any, Any]) -> Any:
+    """Two keys may be redacted to one name, and both items must stay."""
+    return f"{name} {len(new)}" if name != key and (name in new or name in old) else name

@@ -7,6 +7,7 @@ from typing import Any
 
 from pyobserver.redaction.cleaning import REDACTED
 from pyobserver.redaction.names import is_secret as is_secret
+from pyobserver.redaction.names import is_secret_setting
 from pyobserver.redaction.secrets import clean_text
 
 # Under these, a credential can have any name.
@@ -48,4 +49,5 @@ def _is_schema(value: dict[str, Any]) -> bool:
 def _masked(name: str, item: Any) -> Any:
     if name in _PUBLIC_NAMES or not item or isinstance(item, int | float):
         return item
-    return REDACTED if is_secret(name) or _HOLDS_SECRETS.search(name) else without_credentials(item)
+    is_hidden = is_secret_setting(name) or _HOLDS_SECRETS.search(name)
+    return REDACTED if is_hidden else without_credentials(item)

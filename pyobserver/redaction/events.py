@@ -23,6 +23,7 @@ from pyobserver.events.values import (
     forgive_value,
 )
 from pyobserver.redaction.cleaning import IDS, WITHHELD
+from pyobserver.redaction.objects import clean_object
 from pyobserver.redaction.redactor import Redactor
 
 # Observers match on these, so they stay what they are around their redacted fields.
@@ -126,7 +127,7 @@ class EventRedaction:
                     names = wrapper.__match_args__
                     return wrapper(*(self._field(one, getattr(value, one)) for one in names))
         cleaner = self.redactor._cleaner
-        return cleaner.value(to_json_value(value), cleaner.hides(name))
+        return clean_object(cleaner, value, cleaner.hides_own(name))
 
 
 def _take_apart(event: UserEventContext, copy: UserEventContext) -> Partial | None:
@@ -137,7 +138,7 @@ def _take_apart(event: UserEventContext, copy: UserEventContext) -> Partial | No
         inner = inner.event
     if not (isinstance(inner, PartialResult) and isinstance(inner.content, str)):
         return None
-    source = repr((agents, inner.tool_call_id))
+    source = repr((event.call_id, agents, inner.tool_call_id))
     call_id = str(event.call_id or inner.tool_call_id)
     return Partial(source, call_id, inner.content, not inner.is_partial, partial(_rebuild, copy))
 

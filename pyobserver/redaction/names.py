@@ -8,41 +8,61 @@ import re
 # These may end a longer word, as in "PGPASSWORD". A space stands for any separator, or none.
 ENDINGS = (
     *("api key", "access key", "private key", "secret key", "account key", "subscription key"),
+    "secret key base",
     *("secret", "token", "password", "passwd", "passphrase", "credential", "credentials"),
 )
 # These must be whole words, or "OLDPWD" and "oauth" would count.
 WORDS = ("auth", "jwt", "pwd")
+# "tokens" alone is a count.
+PLURALS = (
+    *(f"{name}s" for name in ENDINGS if name.endswith(("key", "secret", "password", "phrase"))),
+    *("api tokens", "access tokens", "auth tokens", "refresh tokens", "cookies"),
+)
 # In a text, what follows these names is a scheme or a list, and not yet the secret.
 HEADERS = ("authorization", "cookie", "cookie2")
-# After one of these, a token or key only says where to go on from.
-CURSORS = ("page", "next", "continuation", "idempotency")
+# These end the name of a variable in capitals. "first_pass" and "sort_key" are ordinary data.
+IN_CAPITALS = ("_PASS", "_KEY")
+# In data, only these tokens are known to say no more than where to go on from.
+CURSOR = "(?:page_?|next_)token"
 # These name a credential among headers and settings, but ordinary data anywhere else.
 _IN_REQUESTS = ("key", "signature", "assertion", "authentication", "bearer", "session", "sessionid")
 _ALONE_IN_REQUESTS = ("sig", "code", "pass")
 
 
-def _any_of(*names: str) -> str:
-    return "|".join(names).replace(" ", "-?")
+def any_of(*names: str) -> str:
+    return "|".join(names).replace(" ", "[-_. ]?")
 
 
-_NAME = re.compile(rf"(?:{_any_of(*ENDINGS, *HEADERS)}|(?:^|-)(?:{_any_of(*WORDS)}))\Z")
+_ENDING = re.compile(rf"(?:{any_of(*ENDINGS, *PLURALS, *HEADERS)})\Z", re.IGNORECASE)
+_LAST_WORD = re.compile(rf"(?:^|-)(?:{any_of(*WORDS)})\Z")
+_CURSOR = re.compile(rf"{CURSOR}\Z", re.IGNORECASE)
 _NAME_IN_REQUEST = re.compile(
-    rf"(?:{_any_of(*ENDINGS, *WORDS, *HEADERS, *_IN_REQUESTS)})(?:-|$)"
-    rf"|^(?:{_any_of(*_ALONE_IN_REQUESTS)})$"
+    rf"(?:{any_of(*ENDINGS, *WORDS, *HEADERS, *_IN_REQUESTS)})(?:-|$)"
+    rf"|^(?:{any_of(*_ALONE_IN_REQUESTS)})$"
 )
-_PAGING = re.compile(rf"(?:{_any_of(*CURSORS)})-?(?:token|key)$")
+# A recording tells the pages of a listing apart by these.
+_PAGING = re.compile(r"(?:page|next|continuation|idempotency)-?(?:token|key)$")
 _COUNTING = re.compile(r"(?:^|-)token-(?:ids?|counts?|limit|budget|usage)$")
 _BETWEEN_WORDS = re.compile(r"(?<=[a-z])(?=[A-Z])|[_.\s]")
 _LONGEST_ENDING = 32
 
 
+def _words(name: str) -> str:
+    return _BETWEEN_WORDS.sub("-", name).lower()
+
+
 @functools.lru_cache(maxsize=1024)
 def is_secret(name: str) -> bool:
-    """Whether a header, a query parameter or an argument of this name holds a credential."""
-    words = _BETWEEN_WORDS.sub("-", name).lower()
-    return bool(_NAME_IN_REQUEST.search(words)) and not (
-        _PAGING.search(words) or _COUNTING.search(words)
+    """Whether a header or a query parameter of this name holds a credential."""
+    words = _words(name)
+    return bool(_NAME_IN_REQUEST.search(words) or _ENDING.search(name)) and not _PAGING.search(
+        words
     )
+
+
+def is_secret_setting(name: str) -> bool:
+    """The same for an argument of a call, where "token_ids" is no credential."""
+    return is_secret(name) and not _COUNTING.search(_words(name))
 
 
 def is_secret_in_data(name: str) -> bool:
@@ -52,5 +72,6 @@ def is_secret_in_data(name: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _ends_as_secret(ending: str) -> bool:
-    words = _BETWEEN_WORDS.sub("-", ending).lower()
-    return bool(_NAME.search(words)) and not _PAGING.search(words)
+    if ending.endswith(IN_CAPITALS) or _LAST_WORD.search(_words(ending)):
+        return True
+    return bool(_ENDING.search(ending)) and not _CURSOR.search(ending)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from pyobserver._core import CHECK_CARD, CHECK_IBAN
-from pyobserver.redaction.program import Rule
-from pyobserver.redaction.secrets import WORD_START
+from pyobserver.redaction.rule import WORD_START, Rule
 
 # Latin, Greek and Cyrillic. In a script without spaces, an address would take its sentence along.
 _LETTER = r"A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u024f\u0370-\u052f"

@@ -10,7 +10,7 @@ import itertools
 import re
 from array import array
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from pyobserver import _core
 from pyobserver._core import NODE_AHEAD, NODE_BEHIND, NODE_CHAR, NODE_MARK, NODE_MATCH, NODE_SPLIT
@@ -24,6 +24,7 @@ from pyobserver.redaction.characters import (
     set_of,
 )
 from pyobserver.redaction.cleaning import REDACTED
+from pyobserver.redaction.rule import Rule
 
 MAX_HELD_CHARS = 512
 # A character may cost a visit to each node, and `x{1000}` has a thousand.
@@ -39,17 +40,6 @@ _REFUSED = {
     "ATOMIC_GROUP": "an atomic group",
     "POSSESSIVE_REPEAT": "a possessive repeat",
 }
-
-
-class Rule(NamedTuple):
-    """A pattern of our own, in ASCII mode. It may look one character ahead or behind.
-
-    Redaction starts at its group, and what comes before that is a label, which stays. A branch
-    without a group is an exception: where it matches, later branches and later starts do not.
-    """
-
-    pattern: str
-    check: int = _core.CHECK_NONE
 
 
 class Program:
@@ -84,7 +74,8 @@ class Program:
     def add_rules(self, rules: Iterable[Rule]) -> None:
         self._is_own = True
         for rule in rules:
-            self._rules.append((self._pattern(rule.pattern, re.ASCII), rule.check))
+            entry = self._pattern(rule.pattern, re.ASCII, rule.finds_all)
+            self._rules.append((entry, rule.check))
 
     def matcher(self) -> _core.Matcher:
         starts, classes, memberships = classes_of(list(self._sets))
@@ -104,10 +95,10 @@ class Program:
     def _test(self, op: int, members: CharacterSet, then: int) -> int:
         return self._node(op, then, self._sets.setdefault(members, len(self._sets)))
 
-    def _pattern(self, pattern: str, flags: int) -> int:
+    def _pattern(self, pattern: str, flags: int, finds_all: bool = False) -> int:
         parsed = parser.parse(pattern, flags)
         self._last_allowed = len(self._nodes) + MAX_PATTERN_NODES
-        return self._sequence(parsed, parsed.state.flags, self._node(NODE_MATCH))
+        return self._sequence(parsed, parsed.state.flags, self._node(NODE_MATCH, 0, finds_all))
 
     def _sequence(self, items: Any, flags: int, then: int) -> int:
         for op, argument in reversed(items.data):
@@ -148,7 +139,7 @@ class Program:
         least, most, items = argument
 
         def body(after: int) -> int:
-            if max(len(self._nodes), least) > self._last_allowed:
+            if not self._is_own and max(len(self._nodes), least) > self._last_allowed:
                 raise ValueError(f"is too large: its repeats make over {MAX_PATTERN_NODES} steps")
             return self._sequence(items, flags, after)
 

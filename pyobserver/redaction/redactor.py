@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, final
 
 from pyobserver import _core
-from pyobserver.events.convert import to_json_value
 from pyobserver.redaction.cleaning import Cleaner
+from pyobserver.redaction.labels import field_rules, spellings
+from pyobserver.redaction.objects import clean_object
 from pyobserver.redaction.personal import PERSONAL_RULES
-from pyobserver.redaction.program import Program
 from pyobserver.redaction.secrets import SECRET_RULES
 
 _Row = TypeVar("_Row")
@@ -40,6 +40,9 @@ class Redactor:
         pii: bool = False,
         key: bytes | str | None = None,
     ) -> None:
+        for name, switch in ("secrets", secrets), ("pii", pii):
+            if isinstance(switch, Iterable):
+                raise TypeError(f"{name} must be True or False: give your own strings as values=")
         if key is not None and not isinstance(key, bytes | str):
             raise TypeError(f"key must be bytes or a str, not {type(key).__name__}")
         if key is not None and not key:
@@ -48,8 +51,8 @@ class Redactor:
         values, fields = _listed("values", values), _listed("fields", fields)
         patterns = _listed("patterns", patterns, re.Pattern)
         self._arguments = values, patterns, fields, bool(secrets), bool(pii)
-        self._matcher = _compile(values, patterns, secrets, pii)
-        self._cleaner = Cleaner(self.text, fields, secrets=secrets)
+        self._matcher = _compile(values, patterns, fields, secrets, pii)
+        self._cleaner = Cleaner(self._matcher.text, fields, secrets=secrets)
 
     def text(self, text: str) -> str:
         """`text`, with "[redacted]" for each match. Matches that overlap are one."""
@@ -57,7 +60,7 @@ class Redactor:
 
     def value(self, value: Any) -> Any:
         """A redacted copy of a JSON value. Anything else is first made one, as in a row."""
-        return self._cleaner.value(to_json_value(value))
+        return clean_object(self._cleaner, value)
 
     def __call__(self, row: _Row) -> _Row:
         """A redacted copy of a ledger's row or a trajectory's record, with its ids as they were."""
@@ -88,11 +91,18 @@ def _listed(name: str, given: Any, *other_types: type) -> tuple[Any, ...]:
 
 
 def _compile(
-    values: Iterable[str], patterns: Iterable[str | re.Pattern[str]], secrets: bool, pii: bool
+    values: Iterable[str],
+    patterns: Iterable[str | re.Pattern[str]],
+    fields: Iterable[str],
+    secrets: bool,
+    pii: bool,
 ) -> _core.Matcher:
+    # It leans on the inside of `re`, which a mere import of ours should not.
+    from pyobserver.redaction.program import Program
+
     program = Program()
     # An empty one, as from a variable that is not set, hides nothing.
-    for value in dict.fromkeys(filter(None, values)):
+    for value in sorted({text for one in values if one for text in spellings(one)}):
         program.add_value(value)
     for index, one in enumerate(patterns):
         pattern, flags = (one, 0) if isinstance(one, str) else (one.pattern, one.flags)
@@ -102,6 +112,7 @@ def _compile(
             program.add_pattern(pattern, flags)
         except ValueError as error:
             raise ValueError(f"patterns[{index}] {error}") from None
+    program.add_rules(field_rules(fields))
     program.add_rules(SECRET_RULES if secrets else ())
     program.add_rules(PERSONAL_RULES if pii else ())
     return program.matcher()

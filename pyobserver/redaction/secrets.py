@@ -7,13 +7,11 @@ from typing import TypeVar
 
 from pyobserver import _core
 from pyobserver.redaction.cleaning import Cleaner
-from pyobserver.redaction.names import CURSORS, ENDINGS, WORDS
-from pyobserver.redaction.program import Program, Rule
+from pyobserver.redaction.labels import MAYBE_QUOTE, QUOTED, caseless, labelled, setting
+from pyobserver.redaction.names import CURSOR, ENDINGS, HEADERS, IN_CAPITALS, PLURALS, WORDS, any_of
+from pyobserver.redaction.rule import WORD_START, Rule
 
 _Row = TypeVar("_Row")
-
-# Not within a word, unless the letter before belongs to an escape, as in JSON held in a string.
-WORD_START = r"(?:(?<![A-Za-z0-9])|\\[nrt]|%[0-9A-F]{2})"
 
 _KEYS = (
     r"(?:gsk_|xai-|pplx-|hf_|r8_|npm_|whsec_|[sr]k_(?:live|test)_)[A-Za-z0-9]{16,}",
@@ -23,22 +21,29 @@ _KEYS = (
     r"SG\.[\w-]{16,64}\.[\w-]{16,}",  # SendGrid
     r"(?<![-_])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",  # a JSON web token
 )
+_BASE64 = "[A-Za-z0-9+/]"
+_PEM_END = "-----END [A-Z ]{0,40}-----"
+# A text may only mention the first line, so something like a key must follow it.
+_PEM_BODY = (
+    rf"(?:(?:[^A-Za-z]|\\[nr]){{0,40}}(?:{_BASE64}{{16}}|Proc-Type:|Version:|Comment:)"
+    rf"|(?s:.{{0,160}}){_BASE64}{{40}})(?s:.*?)(?:{_PEM_END}|\Z)"
+    rf"|[\w\s+/=\\]{{0,200}}{_PEM_END}"
+)
 _BY_FORM = (
     *(f"{WORD_START}({key})" for key in _KEYS),
     # OpenAI, Anthropic and OpenRouter. A proxy's key may be short.
     rf"{WORD_START}(?:sk-learn\b|(sk-[\w-]{{4,}})(?![\w-]))",
-    r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----(?s:.*?)"
-    r"(?:-----END [A-Z ]{0,40}-----|\Z))",
+    rf"(-----BEGIN [A-Z ]{{0,20}}PRIVATE KEY[A-Z ]{{0,6}}-----(?:{_PEM_BODY}))",
 )
 
-_NAME = rf"(?:{'|'.join(ENDINGS).replace(' ', '[-_ ]?')}|(?<![a-z])(?:{'|'.join(WORDS)}))"
-_CURSOR = rf"(?:{'|'.join(CURSORS)})_?token"
+_NAME = rf"(?:{any_of(*ENDINGS)}|(?<![a-z])(?:{any_of(*WORDS)}))"
+# These are everyday words too, so they count only where the text has the form of data.
+_NAME_IN_DATA = rf"(?:{_NAME}|{any_of(*PLURALS, *HEADERS)}|(?-i:{any_of(*IN_CAPITALS)}))"
 _OPTION = rf"(?<![\w-])--?(?:[a-z]{{1,20}}-){{0,3}}{_NAME}[ \t]{{1,4}}"
 _USER_OPTION = r"""(?<![\w-])(?:-u|--(?:proxy-)?user)(?:[ \t]{1,4}|=)?\\?["']?"""
-_IS = r"""\\?["']?[ \t]{0,4}[:=][ \t]{0,4}"""
-_QUOTED = r"""\\?(?:"((?:\\*[^"\\\n])+)|'((?:\\*[^'\\\n])+))"""
+_IS = rf"{MAYBE_QUOTE}[ \t]{{0,4}}[:=][ \t]{{0,4}}"
 _IN_ARGUMENT = r"""[^\s"'\\]"""
-_IN_SETTING = r"""[^\s"'&,;\\]"""
+_IN_URL = r"""[^\s"'<>\\]"""
 # Twelve characters or more, with a digit among them.
 _LONG_WORD = "|".join(
     [
@@ -47,25 +52,36 @@ _LONG_WORD = "|".join(
     ]
 )
 _BY_LABEL = (
-    rf"""authorization{_IS}\\?["']?(?:basic|bearer|token) ([\w.~+/=-]+)""",
+    rf"authorization{_IS}{MAYBE_QUOTE}(?:(?:basic|bearer|token) ([\w.~+/=-]+)|({_LONG_WORD}))",
+    r"""cookie2?:[ \t]{0,4}([^\s"'=\\]{1,100}(?==)(?:=\\?"[^\s"]*"|[^\r\n"'\\])+)""",
     r"\bbearer ([\w.~+/=-]{16,})",
     r"[?&](?:key|auth|sig|(?:x-amz-|x-goog-)?signature)=([\w.~+/=%-]{8,})",
     r"://[^\s/:@]{0,200}:([^\s/@]{1,500})(?=@)",
-    # A pair of numbers is a user and a group, and two slashes make a URL.
-    rf"{_USER_OPTION}(?:\d+:\d+\b|[\w.@-]{{0,200}}:(?://|({_IN_ARGUMENT}+)(?!{_IN_ARGUMENT})))",
-    rf"{_OPTION}(?:{_QUOTED}|(?!-)({_IN_ARGUMENT}+))",
-    # In a sentence, only a long word is taken for the secret.
-    rf"""{_CURSOR}|{_NAME}(?: (?:provided|given|supplied|received|used|is|was))?:? \\?["'`]?"""
-    rf"({_LONG_WORD})",
-    rf"{_CURSOR}|{_NAME}{_IS}{_QUOTED}",
-    rf"{_CURSOR}|{_NAME}(?:=({_IN_SETTING}+)"
-    rf"|(?:[ \t]{{1,4}}=|:)[ \t]{{0,4}}({_IN_SETTING}{{8,}}|{_IN_SETTING}+(?=\\)))",
+    # A password may hold "/" and "@", but digits before a path are a port.
+    rf"""://[^\s/:"'\[]{{0,200}}:((?:\d{{1,20}}[^\s\d"'/?#]|[^\s\d"']){_IN_URL}{{0,200}})(?=@)""",
+    # To git and sort, -u is no user. Nor is a pair of numbers, and two slashes make a URL.
+    r"\b(?:git push|sort)(?: -[\w-]{1,20}){0,3} -u "
+    rf"|{_USER_OPTION}(?:\d+:\d+\b|(?:origin|upstream):"
+    rf"|[\w.@-]{{0,200}}:(?://|({_IN_ARGUMENT}+)(?!{_IN_ARGUMENT})))",
+    rf"""{_OPTION}(?:{QUOTED}|(?!-)({_IN_ARGUMENT}+))""",
 )
-SECRET_RULES = (*map(Rule, _BY_FORM), *(Rule(f"(?i){pattern}") for pattern in _BY_LABEL))
+# In a sentence, only a long word is taken for the secret.
+_IN_SENTENCE = (
+    rf"""{_NAME}(?: (?:provided|given|supplied|received|used|is|was))?:? \\?["'`]?({_LONG_WORD})"""
+)
+SECRET_RULES = (
+    *map(Rule, _BY_FORM),
+    *map(caseless, _BY_LABEL),
+    *(caseless(pattern, CURSOR) for pattern in (_IN_SENTENCE, setting(_NAME))),
+    *labelled(_NAME_IN_DATA, CURSOR),
+)
 
 
 @functools.cache
 def _matcher() -> _core.Matcher:
+    # It leans on the inside of `re`, which a mere import of ours should not.
+    from pyobserver.redaction.program import Program
+
     program = Program()
     program.add_rules(SECRET_RULES)
     return program.matcher()
@@ -75,10 +91,13 @@ def clean_text(text: str) -> str:
     return _matcher().text(text)
 
 
+_CLEANER = Cleaner(clean_text, (), secrets=True, ids=())
+
+
 def redact_secrets(row: _Row) -> _Row:
     """A copy of a row of either file, with common keys and tokens replaced by "[redacted]".
 
     It knows a secret by its form, such as `sk-...`, or by its label, such as `api_key`. It sees one
     row at a time, so it misses a secret that is split over deltas: a host's `Redactor` does not.
     """
-    return Cleaner(clean_text, (), secrets=True).row(row)
+    return _CLEANER.row(row)

@@ -189,11 +189,15 @@ def test_a_run_can_be_cancelled_from_outside(model, start_cli):  # noqa: F811
 def test_redact_hides_the_environments_secrets_from_readers_only(model):  # noqa: F811
     require("openai")
     secrets = {"DB_PASSWORD": "hunter2", "acme_key": "blue-moon", "API_TOKEN_2": "red-river"}
+    secrets |= {"DB_PASS": "green-hill"}
+    late = {"LATE_API_KEY": "kelp-forest"}
     others = {"PWD": os.getcwd(), "USE_AUTH": "true", "MONKEY": "capuchin"}
-    said = " ".join([*secrets.values(), "sk-" + "a1B2" * 10, *others.values()])
+    others |= {"AUTH_PROVIDER": "google", "AUTH_ENABLED": "always", "TOKEN_MODEL": "cl100k"}
+    said = " ".join([*secrets.values(), *late.values(), "sk-" + "a1B2" * 10, *others.values()])
     model.script("hunter2", Say(tuple(said)))
-    program = """
-        import openai
+    program = f"""
+        import openai, os
+        os.environ.update({late})
         stream = openai.OpenAI().responses.create(model="m", input="hunter2", stream=True)
         print(*(getattr(event, "delta", "") for event in stream), sep="")
     """
@@ -202,7 +206,7 @@ def test_redact_hides_the_environments_secrets_from_readers_only(model):  # noqa
     assert done.stdout == said + "\n"
     events = list(read_events(Path("runs")))
     text = "".join(seen.event.delta for seen in events if seen.kind == "text.delta")
-    assert text == " ".join(["[redacted]"] * 4 + [*others.values()])
+    assert text == " ".join(["[redacted]"] * 6 + [*others.values()])
     assert "hunter2" not in "".join(seen.to_json() for seen in events)
 
 

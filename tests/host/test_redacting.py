@@ -31,6 +31,7 @@ REDACTOR = po.Redactor(values=["hunter2", "пароль🙂"], patterns=[r"ACCT-
 SECRETS = [
     *(KEY, "hunter2", "пароль🙂", "ACCT-424242", "ada@example.com", "4111 1111 1111 1111"),
     *(f"password={BODY}", f"eyJ{BODY * 20}.{BODY}.{BODY}", f"postgres://ann:{BODY}@db"),
+    *(f"{{'api_keys': [b'{BODY}', {{'a': '{BODY}'}}]}}", f"Cookie: sid={BODY}\n"),
     f"-----BEGIN {PEM}\n{BODY * 30}\n-----END {PEM}",
 ]
 TELLTALES = ["aB3dE6", "hunter2", "пароль", "ACCT-424242", "ada@", "1111 1111"]
@@ -178,6 +179,28 @@ def test_real_replies_come_out_unchanged(pii):
         return [(one.text, one.thinking, [call.input for call in one.tool_calls]) for one in said]
 
     assert replies(log) == replies(truth)
+
+
+def test_partial_results_of_two_calls_do_not_mix_though_their_inner_ids_are_alike():
+    host, log = watched()
+    for call_id, piece, is_partial in ("A", "hun", True), ("B", "ok ", True), ("A", "ter2", False):
+        inner = po.SubAgent("worker", po.PartialResult("call_0", piece, is_partial))
+        host.emit(po.UserEventContext(inner, call_id=call_id, run_id="r"))
+    got = [(one.call_id, one.event.event.content) for one in log.of(po.UserEventContext)]
+    assert [pair for pair in got if pair[1]] == [("B", "ok "), ("A", R)]
+
+
+def test_fields_leave_the_names_of_tools_and_events():
+    redactor = po.Redactor(fields=["name", "tool"])
+    (host, log), (plain, truth) = watched(redactor), watched(None)
+    for one in host, plain:
+        one.emit(po.ResponseContext(0, "", tool_calls=[po.ToolCall("c", "find", {"name": "Ann"})]))
+        one.emit(po.CustomContext("my.event", {"name": "Ann"}))
+        one.emit(po.ToolPreContext(0, "c", "find"))
+    rows = [json.loads(seen.to_json()) for seen in truth.events]
+    expected = json.loads(json.dumps([row["data"] for row in rows]).replace("Ann", R))
+    assert [json.loads(seen.to_json())["data"] for seen in log.events] == expected
+    assert [redactor(row)["data"] for row in rows] == expected
 
 
 def test_only_what_may_become_a_match_is_held():

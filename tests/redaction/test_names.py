@@ -1,7 +1,7 @@
 import pytest
 
 import pyobserver as po
-from pyobserver.redaction.names import is_secret
+from pyobserver.redaction.names import is_secret, is_secret_setting
 
 
 @pytest.mark.parametrize(
@@ -9,6 +9,7 @@ from pyobserver.redaction.names import is_secret
     [
         *("credentials", "jwt", "pwd", "X-Auth", "passphrase", "api_key", "apiKey", "dbPwd"),
         *("PGPASSWORD", "Authorization", "Set-Cookie", "client_secret", "access_token"),
+        *("passPhrase", "userPassWord", "passWd", "secrets", "api_keys", "STRIPE_KEY"),
     ],
 )
 def test_rows_and_requests_know_the_same_names(name):
@@ -18,10 +19,10 @@ def test_rows_and_requests_know_the_same_names(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["token_ids", "max_tokens", "token_count", "page_token", "nextToken", "author"]
+    "name", ["token_ids", "max_tokens", "token_count", "page_token", "next_token", "author"]
 )
 def test_counts_and_cursors_are_no_secrets(name):
-    assert not is_secret(name)
+    assert not is_secret_setting(name)
     assert po.Redactor().value({name: 5}) == {name: 5}
 
 

@@ -121,7 +121,17 @@ def test_ordinary_rows_and_words_are_left_alone():
     "unit",
     [
         *("eyJ", "eyJ-", "SG.", "://a:", "token=", 'token:"', f"-----BEGIN {PEM}", "bearer "),
-        *("-u", " -u a", "--token ", "token ", "?key="),
+        *(
+            "-u",
+            " -u a",
+            "--token ",
+            "token ",
+            "?key=",
+            "token=[",
+            "token:{'a':",
+            "token=a&",
+            "cookie:a",
+        ),
     ],
 )
 @pytest.mark.timeout(30)

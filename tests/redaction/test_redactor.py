@@ -1,6 +1,7 @@
 """What a Redactor matches in a whole text or value."""
 
 import base64
+import collections
 import json
 import pickle
 import random
@@ -75,6 +76,8 @@ def test_a_pattern_that_cannot_be_followed_is_refused(pattern, cause):
         ({"values": [KEY, None]}, r"values\[1\] must be a str, not NoneType"),
         ({"fields": "ssn"}, "fields must be a list"),
         ({"patterns": [re.compile(b"a")]}, "not of bytes"),
+        ({"secrets": [KEY]}, "secrets must be True or False.* values="),
+        ({"pii": KEY}, "pii must be True or False"),
         ({"key": 7}, "key must be bytes or a str"),
     ],
 )
@@ -136,6 +139,26 @@ def test_a_value_is_a_copy_in_which_fields_numbers_and_bytes_are_redacted():
     }
     assert value["a"] == [{"SSN": {"n": 1}}]
     assert only().value({"password": KEY}) == {"password": KEY}
+
+
+def test_names_count_in_named_tuples_bytes_and_records():
+    login = collections.namedtuple("Login", "user password ssn")("ann", "x", 7)
+    value = po.Redactor(fields=["ssn"]).value
+    assert value({"rows": [login]}) == {"rows": [["ann", R, R]]}
+    assert list(value({b"authorization": b"x"}).values()) == [R]
+    assert value([(b"cookie", b"x")])[0][1] == R
+    assert value({"name": "DB_PASSWORD", "value": "x"}) == {"name": "DB_PASSWORD", "value": R}
+    assert list(value({KEY.encode(): 1})) == ["base64:" + base64.b64encode(R.encode()).decode()]
+
+
+def test_importing_needs_nothing_private_of_re():
+    done = run_python("""
+        import sys, pyobserver.effects
+        from pyobserver import EventLedgerObserver, ObserverHost, Redactor, redact_secrets
+        ObserverHost().run().turn().text("a")
+        print("pyobserver.redaction.characters" in sys.modules)
+    """)
+    assert done.stdout == "False\n"
 
 
 def test_it_serves_a_ledger_and_a_trajectory_and_leaves_their_ids(tmp_path):

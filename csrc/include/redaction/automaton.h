@@ -17,7 +17,7 @@ enum node_op {
     NODE_AHEAD,  /* goes on if the next character is in the set `arg` */
     NODE_SPLIT,  /* tries `next`, and then `arg` */
     NODE_MARK,   /* what is to be redacted starts here */
-    NODE_MATCH,
+    NODE_MATCH,  /* ends the worse threads of its rule, unless it is marked and has an `arg` */
 };
 
 /* What a match must pass before it counts. */

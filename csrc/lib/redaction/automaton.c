@@ -177,7 +177,7 @@ static void advance(struct automaton *self, const struct move *move, struct thre
                 break;
             if (thread.mark < move->from->mark_count)
                 self->matches[self->match_count++] = (struct match){thread.mark, check};
-            if (!check) {
+            if (!check && (!node->arg || thread.mark == UNMARKED)) {
                 self->outranked[rule] = move->stamp;
                 return;
             }

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import os
+import threading
+from typing import TYPE_CHECKING, Any
 
 import pyobserver
 from pyobserver.cli.watch.settings import Settings
@@ -16,23 +17,56 @@ _SHORTEST_SECRET = 6
 def start(text: str) -> None:
     """The hub closes itself at exit, and the child of a fork inherits all of this."""
     settings = Settings.from_text(text)
-    redactor = pyobserver.Redactor(values=_secret_values()) if settings.redact else None
-    host = pyobserver.ObserverHost(redact=redactor)
-    host.register(settings.open_hub())
+    hub = settings.open_hub()
+    if settings.redact:
+        host: pyobserver.ObserverHost = _RedactingHost(hub)
+    else:
+        host = pyobserver.ObserverHost()
+        host.register(hub)
     instrument(host, requests=settings.requests)
+
+
+class _RedactingHost(pyobserver.ObserverHost):
+    """Reads the environment at its first event, since `load_dotenv()` often follows the imports."""
+
+    def __init__(self, hub: pyobserver.EventHub) -> None:
+        super().__init__()
+        self._waiting_hub: pyobserver.EventHub | None = hub
+        self._renew_lock()
+        os.register_at_fork(after_in_child=self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._starting = threading.RLock()
+
+    def _start(self) -> None:
+        """The hub gets nothing until the redactor is in place."""
+        if self._waiting_hub is None:
+            return
+        redactor = pyobserver.Redactor(values=_secret_values())
+        with self._starting:
+            if self._waiting_hub is not None:
+                super().__init__(redact=redactor)
+                self.register(self._waiting_hub)
+                self._waiting_hub = None
+
+    if not TYPE_CHECKING:
+
+        def run(self, *args: Any, **kwargs: Any) -> Any:
+            self._start()
+            return super().run(*args, **kwargs)
+
+        def emit(self, event: Any) -> None:
+            self._start()
+            super().emit(event)
 
 
 def _secret_values() -> list[str]:
     redactor = pyobserver.Redactor()
 
     def says_secret(name: str) -> bool:
-        words = name.split("_")
-        # The telling word may be anywhere, as in API_KEY_2, and a redactor knows which those are.
-        starts = dict.fromkeys(itertools.accumulate(words, "{}_{}".format), "something")
-        return "KEY" in words or redactor.value(starts) != starts
+        # A redactor hides what stands under a secret's name. A number may follow, as in API_KEY_2.
+        probe = {"_" + name.upper().rstrip("_0123456789"): "something"}
+        return name != "PWD" and "something" not in redactor.value(probe).values()
 
-    return [
-        value
-        for name, value in os.environ.items()
-        if len(value) >= _SHORTEST_SECRET and name != "PWD" and says_secret(name.upper())
-    ]
+    variables = os.environ.copy().items()
+    return [text for name, text in variables if len(text) >= _SHORTEST_SECRET and says_secret(name)]
