@@ -19,6 +19,8 @@ LAYERS = [
 LOADED_ON_DEMAND = {"sources": "integrations.nats", "runs": "sources"}
 MAY_USE_CORE = {"_later", "events", "redaction", "host", "journal", "hub", "ledger"}
 PUBLIC_ONLY = {"integrations", "cli"}
+# The adapters' side of the gate, whose protocol is not promised to users.
+FOR_ADAPTERS = ("integrations", "pyobserver.tools.framework_call", "FrameworkCall")
 SOURCES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
 
 
@@ -70,6 +72,7 @@ def faults(layer, source):
         elif (
             layer in PUBLIC_ONLY
             and used not in ("_later", "_signals")
+            and (layer, module, name) != FOR_ADAPTERS
             and not is_public(module, name)
         ):
             yield f"{module}.{name} is not public"
@@ -96,6 +99,7 @@ def test_no_import_runs_against_the_layers():
         ("cli", "import pyobserver\npyobserver._core"),
         ("runs", "from pyobserver.sources import locate"),
         ("sources", "def f():\n from pyobserver.integrations import otel"),
+        ("cli", "from pyobserver.tools.framework_call import FrameworkCall"),
         ("cli", "from pyobserver.hub.hub import EventHub"),
         ("cli", "from pyobserver.integrations._common import x"),
     ],

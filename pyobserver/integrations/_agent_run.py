@@ -27,7 +27,7 @@ from pyobserver.integrations._model_call import (
     is_cancellation,
     ms_between,
 )
-from pyobserver.tools import FrameworkCall
+from pyobserver.tools.framework_call import FrameworkCall
 
 
 @dataclass(eq=False)
@@ -145,6 +145,11 @@ class AgentRun:
     def find(self, call_id: str) -> OpenCall | None:
         with self._lock:
             return next(iter(self._calls.get(call_id, ())), None)
+
+    def awaits(self, call_id: str) -> bool:
+        """Whether a call with this id is yet to begin, or may be tried again."""
+        with self._lock:
+            return any(not one.began or one.error for one in self._calls.get(call_id, ()))
 
     def start_tool(
         self, call_id: str, name: str, input: Any, *, is_early: bool = False

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence
 
-from pyobserver import ToolCall
-from pyobserver.tools import Answer, FrameworkCall, Question, ToolGate
+from pyobserver import ToolCall, to_json_value
+from pyobserver.tools import Answer, Question, ToolGate
+from pyobserver.tools.framework_call import FrameworkCall
 
 
 def checked_gate(gate: object) -> ToolGate | None:
@@ -14,20 +18,45 @@ def checked_gate(gate: object) -> ToolGate | None:
     return gate
 
 
+def question_id(gate: ToolGate, place: int, call: ToolCall) -> str:
+    """Names a gate, a call and its input, alike in every process."""
+    subject = [place, gate.surface, call.call_id, call.name, call.input]
+    try:
+        text = json.dumps(subject, sort_keys=True)
+    except (TypeError, ValueError, RecursionError):
+        text = json.dumps(to_json_value(subject), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def question_ids(gates: Sequence[ToolGate], call: ToolCall) -> list[str]:
+    return [question_id(gate, place, call) for place, gate in enumerate(gates)]
+
+
 async def refusal_of(
     gated: FrameworkCall,
-    gates: Iterable[ToolGate],
+    gates: Sequence[ToolGate],
     call: ToolCall | None = None,
-    pause: Callable[[Question], Answer | None] | None = None,
-    answer: Answer | None = None,
+    pause: Callable[[str, Question], None] | None = None,
+    answers: Mapping[str, Answer] | None = None,
 ) -> str | None:
-    """The text for the model of the first gate that refuses. A cancelled run raises instead."""
-    for gate in gates:
-        await gated.ajudge(gate, call, pause=pause, answer=answer)
+    """The text for the model of the first gate that refuses. A cancelled run raises instead.
+
+    `answers` are by the id of their question, which `pause` is given too.
+    """
+    for gate, asked in zip(gates, question_ids(gates, call or gated.call), strict=True):
+        ask = functools.partial(pause, asked) if pause else None
+        await gated.ajudge(gate, call, pause=ask, answer=(answers or {}).get(asked))
         if not gated.may_run:
             raise_if_cancelled(gated)
             return gated.refusal
     return None
+
+
+async def record_no(gated: FrameworkCall, gate: ToolGate, no: Answer) -> str | None:
+    """A no holds whoever asked. It goes to the gate that did, or else to the first."""
+    await gated.ajudge(gate, answer=no)
+    raise_if_cancelled(gated)
+    return gated.refusal
 
 
 def raise_if_cancelled(gated: FrameworkCall) -> None:

@@ -15,7 +15,6 @@ from pyobserver.host.questions import Answer, Question
 from pyobserver.tools.action_ledger import ActionLedger
 from pyobserver.tools.actions import ActionHandle, ActionObserver, add_action_observer
 from pyobserver.tools.context import LLMClient, SessionStore, ToolContext, is_self_echo
-from pyobserver.tools.framework_call import FrameworkCall
 from pyobserver.tools.gate import ToolGate
 from pyobserver.tools.policy import Allow, Ask, Deny, PatternPolicy, Ruling
 from pyobserver.tools.texts import Language
@@ -30,7 +29,6 @@ __all__ = [
     "CancellationToken",
     "Cancelled",
     "Deny",
-    "FrameworkCall",
     "LLMClient",
     "Language",
     "PartialResult",

@@ -46,6 +46,9 @@ class FrameworkCall:
         self.refusal: str | None = None
         self._decisions: list[GateDecisionContext] = []  # of every gate, also inside the tool
         self._gated: list[GatedCall] = []
+        # What each gate has let run in this attempt, and the same of the call that this one joins.
+        self._permits: dict[tuple[ToolGate, str, str], GateDecisionContext] = {}
+        self._outer_permits: dict[tuple[ToolGate, str, str], GateDecisionContext] = {}
 
     @staticmethod
     def here(call: ToolCall, host: ObserverHost) -> FrameworkCall:
@@ -53,13 +56,15 @@ class FrameworkCall:
 
         It takes those of the framework's call around it, or else the current run and its only open
         turn. Inside a call to the same tool it `is_joined`: it has that call's id, and its start
-        and result are the framework's to emit.
+        and result are the framework's to emit. A gate that has let that call run with the same
+        input lets it pass once more, with no new decision.
         """
         if (outer := enclosing.innermost()) is not None and outer.host is host:
             found = FrameworkCall(call, run=outer.run, turn=outer.turn, host=host)
             if outer.call.name == call.name:
                 found.call = ToolCall(outer.call.call_id, call.name, call.input)
                 found.is_joined, found._decisions = True, outer._decisions
+                found._outer_permits = outer._permits
             return found
         if (run := current_run()) is None or run.host is not host:
             return FrameworkCall(call, host=host)
@@ -115,10 +120,16 @@ class FrameworkCall:
         self.may_run, self.refusal = False, None
         ctx = ToolContext("", host=self.host)
         call, fault, gated = gate._take_up(call or self.call, ctx, None, "", outer=self)
+        subject = gate, call.name, gated._digest
+        if not gated.token.cancelled and (permit := self._outer_permits.pop(subject, None)):
+            self.may_run = True
+            return permit
         self._gated.append(gated)
         refusal = await gate._decide(invoker, call, fault, gated, pause, answer)
         self.refusal = refusal.output if refusal else None
         self.may_run = refusal is None and gated.decision.verdict in _PERMITS
+        if self.may_run:
+            self._permits[subject] = gated.decision
         return gated.decision
 
     def conclude(self, error: str | None = None, stop_reason: str | None = None) -> None:
@@ -127,6 +138,7 @@ class FrameworkCall:
         A pause, whose `stop_reason` is `interrupted`, is no end and gets no verdict.
         """
         gates, self._gated, self.may_run = self._gated, [], False
+        self._permits.clear()
         for gated in reversed(gates):
             if stop_reason == INTERRUPTED or self.is_error:
                 gated.release()

@@ -13,11 +13,11 @@ from pyobserver.tools import (
     Answer,
     Ask,
     Deny,
-    FrameworkCall,
     ToolCall,
     ToolContext,
     ToolGate,
 )
+from pyobserver.tools.framework_call import FrameworkCall
 
 CALL = ToolCall("c1", "add", {"x": 1})
 ASKED = "confirmation_requested"

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from pyobserver import Cancelled, ToolCall, current_run, describe_error
 from pyobserver.integrations._agent_run import AgentRun, OpenCall
+from pyobserver.integrations._claims import setting
 from pyobserver.integrations._common import needs_extra, text_of
 from pyobserver.integrations._gating import checked_gate, raise_if_cancelled
 from pyobserver.integrations._model_call import CANCELLED, INTERRUPTED
 from pyobserver.integrations.langchain.handler import ObserverCallbackHandler
 from pyobserver.integrations.langchain.messages import latest_tool_messages
 from pyobserver.integrations.langchain.tree import is_control_flow, is_interrupt
-from pyobserver.tools import FrameworkCall, ToolGate
+from pyobserver.tools import ToolGate
+from pyobserver.tools.framework_call import FrameworkCall
 
 with needs_extra("langgraph"):
     from langchain_core.messages import ToolMessage
@@ -28,6 +31,8 @@ else:
         from langchain.agents.middleware import AgentMiddleware
     except ModuleNotFoundError:  # a `ToolNode` needs no more than the methods
         AgentMiddleware = object
+
+_passing: ContextVar[_Step | None] = ContextVar("pyobserver_langchain_step", default=None)
 
 
 class GateMiddleware(AgentMiddleware):
@@ -44,15 +49,17 @@ class GateMiddleware(AgentMiddleware):
         self.gate = gate
 
     def wrap_tool_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
-        step, pausing = _Step(request), Pausing(request)
+        step = _Step(request)
         with step.reporting():
-            step.gated.judge(self.gate, step.call, pause=pausing.ask, answer=pausing.known_answer())
+            pausing = Pausing(request, step.call, self.gate, step.place)
+            step.gated.judge(self.gate, step.call, pause=pausing.ask, answer=pausing.answer())
             return step.ended(handler(request) if step.gated.may_run else step.refusal())
 
     async def awrap_tool_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
-        step, pausing = _Step(request), Pausing(request)
+        step = _Step(request)
         with step.reporting():
-            answer = pausing.known_answer()
+            pausing = Pausing(request, step.call, self.gate, step.place)
+            answer = await pausing.aanswer()
             await step.gated.ajudge(self.gate, step.call, pause=pausing.ask, answer=answer)
             return step.ended(await handler(request) if step.gated.may_run else step.refusal())
 
@@ -63,14 +70,22 @@ class _Step:
     def __init__(self, request: Any) -> None:
         given = request.tool_call
         self.call = call = ToolCall(given["id"] or "", given["name"], given["args"])
-        self._agent = _agent_of(request)
-        self._open: OpenCall | None = None
+        self._runtime: object = request.runtime
+        outer = _passing.get()
+        if outer is not None and outer._runtime is not self._runtime:
+            outer = None  # it is the call that this agent serves
+        self.place: int = outer.place + 1 if outer else 0
+        self._agent: AgentRun | None = outer._agent if outer else _agent_of(request, call)
+        self._open: OpenCall | None = outer._open if outer else None
         if self._agent is None:
-            self.gated = FrameworkCall(call, run=current_run())
-        else:
-            self._agent.run.cancel_token.raise_if_cancelled()
+            self.gated: FrameworkCall = (
+                outer.gated if outer else FrameworkCall(call, run=current_run())
+            )
+            return
+        self._agent.run.cancel_token.raise_if_cancelled()
+        if self._open is None or not self._open.is_early or self._open.gated.ended:
             self._open = self._agent.start_tool(call.call_id, call.name, call.input, is_early=True)
-            self.gated = self._open.gated
+        self.gated = self._open.gated
 
     def refusal(self) -> ToolMessage:
         raise_if_cancelled(self.gated)
@@ -93,7 +108,8 @@ class _Step:
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
         try:
-            yield
+            with setting(_passing, self):
+                yield
         except BaseException as error:
             if is_control_flow(error):
                 self.gated.conclude(None, INTERRUPTED if is_interrupt(error) else None)
@@ -108,11 +124,14 @@ class _Step:
             raise
 
 
-def _agent_of(request: Any) -> AgentRun | None:
+def _agent_of(request: Any, call: ToolCall) -> AgentRun | None:
     callbacks: Any = (getattr(request.runtime, "config", None) or {}).get("callbacks")
     for handler in getattr(callbacks, "handlers", ()):
         if isinstance(handler, ObserverCallbackHandler) and (
             node := handler._tree.get(callbacks.parent_run_id)
         ):
-            return node.nearest_agent()
+            agent = node.nearest_agent()
+            # A sub-agent that is resumed begins with its call, before any model has made it a run.
+            is_its_own = agent.awaits(call.call_id)
+            return agent if is_its_own else handler._tree.agent_for_model(node)
     return None

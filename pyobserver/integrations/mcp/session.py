@@ -37,7 +37,8 @@ from pyobserver.integrations._model_call import (
     ms_between,
 )
 from pyobserver.streams import CancelGuard
-from pyobserver.tools import FrameworkCall, ToolGate
+from pyobserver.tools import ToolGate
+from pyobserver.tools.framework_call import FrameworkCall
 
 with needs_extra("mcp"):
     from mcp.types import CallToolResult

@@ -48,7 +48,7 @@ class ReportingHooks(RunHooks[Any]):
         theirs: Any,
         run_config: object,
         requests: bool,
-        gate: ToolGate | None,
+        gates: list[ToolGate],
     ) -> None:
         self.agent = agent
         self.guard = CancelGuard(agent.run.cancel_token)
@@ -61,7 +61,7 @@ class ReportingHooks(RunHooks[Any]):
         self._is_streamed = False
         self._streamed_response: Any = None
         self._running: dict[int, OpenCall] = {}  # by the id() of the tool's context
-        self.gating = None if gate is None else Gating(gate, agent, self._running)
+        self.gating = Gating(gates, agent, self._running) if gates else None
 
     async def on_agent_start(self, context: Any, agent: Any) -> None:
         await self._theirs.on_agent_start(context, agent)
@@ -93,9 +93,10 @@ class ReportingHooks(RunHooks[Any]):
     def on_tool_start(self) -> Callable[..., Coroutine[Any, Any, None]]:
         # It too is called in another task, and looked up in the one whose context the tool gets.
         caller = sys._getframe(1).f_locals
-        if not self.guard.token.cancelled and (
-            call := self._start_tool(caller.get("context"), caller.get("tool"))
-        ):
+        # Version 0.27 has the second name of each.
+        context = caller.get("context") or caller.get("tool_context")
+        tool = caller.get("tool") or caller.get("func_tool")
+        if not self.guard.token.cancelled and (call := self._start_tool(context, tool)):
             call.gated.enter()
 
         async def start(context: Any, agent: Any, tool: Any) -> None:

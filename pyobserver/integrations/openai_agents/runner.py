@@ -96,8 +96,11 @@ class ObservedRunner:
             metadata={"agent": agent.name},
         )
         theirs = options.get("hooks") or RunHooks()
+        gates = list(around.gates) if (around := active_gating()) else []
+        if self._gate is not None and self._gate not in gates:
+            gates.append(self._gate)
         options["hooks"] = hooks = ReportingHooks(
-            AgentRun(run), theirs, options.get("run_config"), self._requests, self._gate
+            AgentRun(run), theirs, options.get("run_config"), self._requests, gates
         )
         return hooks
 

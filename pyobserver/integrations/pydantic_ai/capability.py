@@ -6,8 +6,9 @@ import asyncio
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import weakref
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
 from pyobserver import (
@@ -17,6 +18,7 @@ from pyobserver import (
     ObserverHost,
     PreCompactionContext,
     current_run,
+    describe_error,
 )
 from pyobserver.integrations._agent_run import AgentRun
 from pyobserver.integrations._claims import setting
@@ -29,17 +31,23 @@ from pyobserver.integrations._common import (
     text_of,
 )
 from pyobserver.integrations._gating import checked_gate
-from pyobserver.integrations._model_call import INTERRUPTED, ModelCall, Reply, Tokens
+from pyobserver.integrations._model_call import CANCELLED, INTERRUPTED, ModelCall, Reply, Tokens
 from pyobserver.streams import CancelGuard, provider_id
-from pyobserver.tools import FrameworkCall, ToolGate
+from pyobserver.tools import ToolGate
+from pyobserver.tools.framework_call import FrameworkCall
 
 with needs_extra("pydantic-ai"):
-    from pydantic_ai import DeferredToolRequests, RunContext, exceptions, messages
+    from pydantic_ai import DeferredToolRequests, RunContext, ToolDefinition, exceptions, messages
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
     from pydantic_ai.models import Model, StreamedResponse
     from pydantic_ai.models.wrapper import WrapperModel
 
-    from pyobserver.integrations.pydantic_ai.gating import call_in, record_rejection, refusal_in
+    from pyobserver.integrations.pydantic_ai.gating import (
+        Judging,
+        call_in,
+        check_again,
+        record_rejection,
+    )
     from pyobserver.integrations.pydantic_ai.request import arguments_of
 
 _DEFERRALS = (exceptions.ApprovalRequired, exceptions.CallDeferred)
@@ -140,34 +148,41 @@ class ObserverCapability(AbstractCapability[Any]):
 
     on_tool_execute_error = on_tool_validate_error
 
+    async def before_tool_execute(
+        self, ctx: RunContext[Any], *, call: messages.ToolCallPart, args: Any, **_: Any
+    ) -> Any:
+        await check_again(ctx, call, args)
+        return args
+
     async def wrap_tool_execute(
         self,
         ctx: RunContext[Any],
         *,
         call: messages.ToolCallPart,
+        tool_def: ToolDefinition,
         args: Any,
         handler: Any,
         **_: Any,
     ) -> Any:
         if (report := self._report) is None:
+            if self._gate is None:
+                return await handler(args)
             # Where no run is reported, the gate still decides.
-            if self._gate is not None:
-                alone = FrameworkCall.here(call_in(call), self._host)
-                if refusal := await refusal_in(ctx, alone, [self._gate], alone.call):
-                    raise exceptions.ToolFailed(refusal)
-            return await handler(args)
+            alone = FrameworkCall.here(call_in(call), self._host)
+            judging = Judging(ctx, call, tool_def, alone, [self._gate])
+            with _concluding(alone), judging.during_hooks():
+                await judging.check(args)
+                return await handler(args)
         report.token.raise_if_cancelled()
         started = report.agent.start_tool(
             call.tool_call_id, call.tool_name, parsed_input(call.args)
         )
         started.gated.enter()
+        refuse = functools.partial(report.agent.end_tool, started, is_error=True)
+        judging = Judging(ctx, call, tool_def, started.gated, report.gates, refuse)
         try:
-            refusal = await refusal_in(ctx, started.gated, report.gates, call_in(call))
-            if refusal is not None:
-                report.agent.end_tool(started, refusal, True)
-                # `SkipToolExecution` would read as a success.
-                raise exceptions.ToolFailed(refusal)
-            with CancelGuard(report.token):
+            await judging.check(args)
+            with CancelGuard(report.token), judging.during_hooks():
                 output = await handler(args)
         except _DEFERRALS:
             # A handler may answer within this run, and the call then comes here again.
@@ -191,6 +206,23 @@ class ObserverCapability(AbstractCapability[Any]):
         is_wrapped = isinstance(output, messages.ToolReturn)
         report.agent.end_tool(started, output.return_value if is_wrapped else output)
         return output
+
+
+@contextlib.contextmanager
+def _concluding(call: FrameworkCall) -> Iterator[None]:
+    try:
+        yield
+    except _DEFERRALS:
+        call.end(None, INTERRUPTED)
+        raise
+    except exceptions.SkipToolExecution:
+        call.end()
+        raise
+    except BaseException as error:
+        is_failure = isinstance(error, Exception) and not isinstance(error, Cancelled)
+        call.end(describe_error(error), None if is_failure else CANCELLED)
+        raise
+    call.end()
 
 
 def _as_cancellation(error: BaseException) -> BaseException:

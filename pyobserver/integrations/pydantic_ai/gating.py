@@ -1,34 +1,123 @@
-"""A gate before the tools of pydantic-ai."""
+"""A gate before the tools of pydantic-ai.
+
+An approval names only a call, and the history is all that outlives a pause. So the reply that made
+the call keeps, in its `metadata`, which question was put and which have had a yes.
+"""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from pydantic_ai import RunContext, exceptions, messages
+from pydantic_ai import RunContext, ToolDefinition, exceptions, messages
+from pydantic_core import to_jsonable_python
 
 from pyobserver import ToolCall
 from pyobserver.integrations._agent_run import AgentRun
+from pyobserver.integrations._claims import setting
 from pyobserver.integrations._common import parsed_input, text_of
-from pyobserver.integrations._gating import refusal_of
-from pyobserver.tools import Answer, FrameworkCall, Question, ToolGate
+from pyobserver.integrations._gating import question_ids, record_no, refusal_of
+from pyobserver.integrations._model_call import INTERRUPTED
+from pyobserver.tools import Answer, Question, ToolGate
+from pyobserver.tools.framework_call import FrameworkCall
+
+_NOTES = "pyobserver_questions"
+_under_way: ContextVar[tuple[Judging, ...]] = ContextVar("pyobserver_judging", default=())
 
 
 def call_in(part: messages.ToolCallPart) -> ToolCall:
     return ToolCall(part.tool_call_id, part.tool_name, parsed_input(part.args))
 
 
-async def refusal_in(
+def _call_to_run(part: messages.ToolCallPart, tool: ToolDefinition, args: Any) -> ToolCall:
+    """The arguments that the tool is to get, in the form in which a model sends them."""
+    given = to_jsonable_python(args, serialize_unknown=True)
+    fields = tool.parameters_json_schema.get("properties") or {}
+    if len(given) == 1:
+        # A tool's only parameter, if it is an object, lends the tool its fields.
+        ((name, value),) = given.items()
+        if fields and isinstance(value, dict) and (name not in fields or set(value) == set(fields)):
+            given = value
+    sent = part.args_as_dict()
+    for name, schema in fields.items():
+        has_default = isinstance(schema, dict) and "default" in schema
+        if name not in sent and has_default and given.get(name) == schema["default"]:
+            given.pop(name, None)
+    return ToolCall(part.tool_call_id, part.tool_name, given)
+
+
+@dataclass
+class Judging:
+    """One pass of a call. It is judged before any hook, and again if a hook changes its input."""
+
+    ctx: RunContext[Any]
+    part: messages.ToolCallPart
+    tool: ToolDefinition
+    gated: FrameworkCall
+    gates: list[ToolGate]
+    on_refusal: Callable[[str], None] | None = None
+    _judged: ToolCall | None = None
+
+    async def check(self, args: Any) -> None:
+        """Returns only if the tool may run with these arguments."""
+        if not self.gates or (call := _call_to_run(self.part, self.tool, args)) == self._judged:
+            return
+        if self._judged is not None:
+            self.gated.conclude(None, INTERRUPTED)  # the input that was let through never runs
+        if (refusal := await _refusal_in(self.ctx, self.gated, self.gates, call)) is not None:
+            if self.on_refusal:
+                self.on_refusal(refusal)
+            # `SkipToolExecution` would read as a success.
+            raise exceptions.ToolFailed(refusal)
+        self._judged = call
+
+    def during_hooks(self) -> contextlib.AbstractContextManager[None]:
+        return setting(_under_way, (*_under_way.get(), self))
+
+
+async def check_again(ctx: RunContext[Any], part: messages.ToolCallPart, args: Any) -> None:
+    for one in _under_way.get():
+        if (one.ctx.run_id, one.part.tool_call_id) == (ctx.run_id, part.tool_call_id):
+            await one.check(args)
+
+
+async def _refusal_in(
     ctx: RunContext[Any], gated: FrameworkCall, gates: list[ToolGate], call: ToolCall
 ) -> str | None:
     """None if the tool may run. Raises `ApprovalRequired` to ask."""
-    answer = None
-    if ctx.tool_call_approved:
-        answer = Answer(True, by=getattr(ctx, "_answered_by", None) or "")
-    return await refusal_of(gated, gates, call, _pause, answer)
+    reply = _reply_with(ctx, call.call_id)
+    notes = _notes_in(reply).get(call.call_id, {}) if ctx.tool_call_approved else {}
+    approved_by = dict(notes.get("approved_by", {}))
+    if pending := notes.get("pending"):
+        approved_by[pending] = getattr(ctx, "_answered_by", None) or ""
+
+    def note(pending: str | None) -> None:
+        if reply is not None:
+            place = question_ids(gates, call).index(pending) if pending else 0
+            ours = {call.call_id: {"pending": pending, "gate": place, "approved_by": approved_by}}
+            reply.metadata = (reply.metadata or {}) | {_NOTES: _notes_in(reply) | ours}
+
+    def pause(asked: str, question: Question) -> NoReturn:
+        note(asked)
+        raise exceptions.ApprovalRequired(metadata={"reason": question.reason, "input": call.input})
+
+    if pending:
+        note(None)  # the next pause may be the tool's own
+    answers = {asked: Answer(True, by) for asked, by in approved_by.items()}
+    return await refusal_of(gated, gates, call, pause, answers)
 
 
-def _pause(question: Question) -> NoReturn:
-    raise exceptions.ApprovalRequired(metadata={"reason": question.reason})
+def _reply_with(ctx: RunContext[Any], call_id: str) -> messages.ModelResponse | None:
+    replies = (one for one in reversed(ctx.messages) if isinstance(one, messages.ModelResponse))
+    found = (one for one in replies if any(c.tool_call_id == call_id for c in one.tool_calls))
+    return next(found, None)
+
+
+def _notes_in(reply: messages.ModelResponse | None) -> dict[str, Any]:
+    return dict((reply.metadata or {}).get(_NOTES, {})) if reply else {}
 
 
 async def record_rejection(
@@ -38,10 +127,9 @@ async def record_rejection(
     part = event.part if isinstance(event, messages.ToolResultEvent) else None
     if not isinstance(part, messages.ToolReturnPart) or part.outcome != "denied":
         return
-    replies = (one for one in reversed(ctx.messages) if isinstance(one, messages.ModelResponse))
-    asked = (one for reply in replies for one in reply.tool_calls)
-    if found := next((one for one in asked if one.tool_call_id == part.tool_call_id), None):
-        call = call_in(found)
+    if reply := _reply_with(ctx, part.tool_call_id):
+        call = next(call_in(c) for c in reply.tool_calls if c.tool_call_id == part.tool_call_id)
         started = agent.start_tool(call.call_id, call.name, call.input)
-        by = getattr(part, "answered_by", None) or ""
-        await refusal_of(started.gated, gates, answer=Answer(False, by, text_of(part.content)))
+        no = Answer(False, getattr(part, "answered_by", None) or "", text_of(part.content))
+        place = _notes_in(reply).get(call.call_id, {}).get("gate", 0)
+        await record_no(started.gated, gates[min(place, len(gates) - 1)], no)

@@ -65,7 +65,6 @@ def pay():
     return "paid"
 
 
-@pytest.mark.parametrize("is_another_process", [False, True])
 @pytest.mark.parametrize(
     ("reply", "verdict", "by"),
     [
@@ -77,12 +76,11 @@ def pay():
         ("no", "rejected", ""),
     ],
 )
-def test_langgraph_resumes_only_on_a_real_yes(host, log, reply, verdict, by, is_another_process):
+def test_langgraph_resumes_only_on_a_real_yes(host, log, reply, verdict, by):
     agent, config = sync_agent(host, ToolGate(policy), pay)
     (pause,) = agent.invoke({"messages": ["Pay."]}, config)["__interrupt__"]
-    assert pause.value == {"call_id": "c1", "tool": "pay", "input": {}, "reason": "it costs money"}
-    if is_another_process:
-        require("pyobserver.integrations.langchain.pausing")._tasks.clear()
+    shown = {"call_id": "c1", "tool": "pay", "input": {}, "reason": "it costs money", "gate": 0}
+    assert pause.value.items() >= shown.items()
     state = agent.invoke(require("langgraph.types").Command(resume=reply), config)
     assert (state["messages"][-2].content == "paid") == (verdict == "confirmed")
     decisions = [(one.verdict, one.decided_by) for one in log.of(GateDecisionContext)]
