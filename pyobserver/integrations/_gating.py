@@ -28,8 +28,8 @@ def question_id(gate: ToolGate, place: int, call: ToolCall) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def question_ids(gates: Sequence[ToolGate], call: ToolCall) -> list[str]:
-    return [question_id(gate, place, call) for place, gate in enumerate(gates)]
+def question_ids(gates: Sequence[ToolGate], call: ToolCall, first_place: int = 0) -> list[str]:
+    return [question_id(gate, place, call) for place, gate in enumerate(gates, first_place)]
 
 
 async def refusal_of(
@@ -38,12 +38,15 @@ async def refusal_of(
     call: ToolCall | None = None,
     pause: Callable[[str, Question], None] | None = None,
     answers: Mapping[str, Answer] | None = None,
+    first_place: int = 0,
 ) -> str | None:
     """The text for the model of the first gate that refuses. A cancelled run raises instead.
 
-    `answers` are by the id of their question, which `pause` is given too.
+    `answers` are by the id of their question, which `pause` is given too. `first_place` counts the
+    gates that come before these.
     """
-    for gate, asked in zip(gates, question_ids(gates, call or gated.call), strict=True):
+    ids = question_ids(gates, call or gated.call, first_place)
+    for gate, asked in zip(gates, ids, strict=True):
         ask = functools.partial(pause, asked) if pause else None
         await gated.ajudge(gate, call, pause=ask, answer=(answers or {}).get(asked))
         if not gated.may_run:

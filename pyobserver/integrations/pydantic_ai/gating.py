@@ -7,6 +7,7 @@ the call keeps, in its `metadata`, which question was put and which have had a y
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -67,7 +68,11 @@ class Judging:
             return
         if self._judged is not None:
             self.gated.conclude(None, INTERRUPTED)  # the input that was let through never runs
-        if (refusal := await _refusal_in(self.ctx, self.gated, self.gates, call)) is not None:
+        # The capability of another host has gates of its own, and their questions are others.
+        outer = itertools.takewhile(lambda one: one is not self, _judgings_of(self.ctx, self.part))
+        first_place = sum(len(one.gates) for one in outer)
+        refusal = await _refusal_in(self.ctx, self.gated, self.gates, call, first_place)
+        if refusal is not None:
             if self.on_refusal:
                 self.on_refusal(refusal)
             # `SkipToolExecution` would read as a success.
@@ -79,13 +84,21 @@ class Judging:
 
 
 async def check_again(ctx: RunContext[Any], part: messages.ToolCallPart, args: Any) -> None:
-    for one in _under_way.get():
-        if (one.ctx.run_id, one.part.tool_call_id) == (ctx.run_id, part.tool_call_id):
-            await one.check(args)
+    for one in _judgings_of(ctx, part):
+        await one.check(args)
+
+
+def _judgings_of(ctx: RunContext[Any], part: messages.ToolCallPart) -> list[Judging]:
+    subject = ctx.run_id, part.tool_call_id
+    return [one for one in _under_way.get() if (one.ctx.run_id, one.part.tool_call_id) == subject]
 
 
 async def _refusal_in(
-    ctx: RunContext[Any], gated: FrameworkCall, gates: list[ToolGate], call: ToolCall
+    ctx: RunContext[Any],
+    gated: FrameworkCall,
+    gates: list[ToolGate],
+    call: ToolCall,
+    first_place: int,
 ) -> str | None:
     """None if the tool may run. Raises `ApprovalRequired` to ask."""
     reply = _reply_with(ctx, call.call_id)
@@ -96,7 +109,7 @@ async def _refusal_in(
 
     def note(pending: str | None) -> None:
         if reply is not None:
-            place = question_ids(gates, call).index(pending) if pending else 0
+            place = question_ids(gates, call, first_place).index(pending) if pending else 0
             ours = {call.call_id: {"pending": pending, "gate": place, "approved_by": approved_by}}
             reply.metadata = (reply.metadata or {}) | {_NOTES: _notes_in(reply) | ours}
 
@@ -107,7 +120,7 @@ async def _refusal_in(
     if pending:
         note(None)  # the next pause may be the tool's own
     answers = {asked: Answer(True, by) for asked, by in approved_by.items()}
-    return await refusal_of(gated, gates, call, pause, answers)
+    return await refusal_of(gated, gates, call, pause, answers, first_place)
 
 
 def _reply_with(ctx: RunContext[Any], call_id: str) -> messages.ModelResponse | None:

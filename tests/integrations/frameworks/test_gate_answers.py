@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from pyobserver import ObserverHost
 from pyobserver.tools import Allow, Ask, Deny, ToolGate
 from tests.integrations.frameworks.gated import audit, story
 from tests.support import require
@@ -267,6 +268,13 @@ def ai_converse(host, tool, *gates, hooks=(), approval=True):
 def test_pydantic_ai_puts_the_tools_question_and_each_gates(host, rules):
     tool = require("pydantic_ai").Tool(rules.pay, requires_approval=True)
     assert ai_converse(host, tool, Rules(Ask("org")).gate, rules.gate) == [None, "org", "team"]
+    assert rules.ran == [1]
+
+
+def test_pydantic_ai_puts_the_question_of_another_hosts_gate(host, rules):
+    capability = require("pyobserver.integrations.pydantic_ai").ObserverCapability
+    other = capability(ObserverHost(), gate=Rules(Ask("org")).gate)
+    assert ai_converse(host, rules.pay, rules.gate, hooks=[other]) == ["org", "team"]
     assert rules.ran == [1]
 
 
