@@ -125,7 +125,7 @@ class Censor:
         texts = [piece.text for piece in pieces]
         if len(texts) > 1:
             whole = "".join(texts)
-            edits += [*self._in_json(whole), *self._in_text(whole)]
+            edits = [*self._in_json(whole), *edits, *self._in_text(whole)]
         return splice(texts, edits)
 
     def _in_text(self, text: str) -> list[Edit]:

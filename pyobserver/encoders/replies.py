@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pyobserver.encoders.writer import Part, Writer, as_text
 from pyobserver.events.contexts import ResponseContext, TextDeltaContext
 from pyobserver.host.handles import CANCELLED
-from pyobserver.redaction.secrets import REDACTED
+from pyobserver.redaction.cleaning import REDACTED
 from pyobserver.runs.turns import GAVE_UP
 
 REPLY_BROKE_OFF = "StreamError: the reply broke off"

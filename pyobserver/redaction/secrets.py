@@ -6,7 +6,6 @@ import functools
 from typing import TypeVar
 
 from pyobserver import _core
-from pyobserver.redaction.cleaning import REDACTED as REDACTED
 from pyobserver.redaction.cleaning import Cleaner
 from pyobserver.redaction.labels import MAYBE_QUOTE, QUOTED, caseless, labelled, setting
 from pyobserver.redaction.names import CURSOR, ENDINGS, HEADERS, IN_CAPITALS, PLURALS, WORDS, any_of

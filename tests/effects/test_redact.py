@@ -19,6 +19,7 @@ from pyobserver.effects import (
     http_client,
     recorded,
 )
+from pyobserver.effects.censor import Censor
 from pyobserver.tools import ToolContext
 from tests.model_server import sse
 from tests.support import require, shared
@@ -201,3 +202,9 @@ def test_json_that_is_too_deep_to_open_is_redacted_as_text(tmp_path, depth):
     recording.save(tmp_path / "deep.jsonl")
     replayed = recorded(Replayer(Recording.load(tmp_path / "deep.jsonl")), name="deep")(lambda: 0)()
     assert replayed == deep.replace("sk-abcdef0123456789", "[redacted]")
+
+
+def test_streamed_arguments_with_a_secret_number_are_still_json():
+    pieces = ['{"ssn": 12345', '6789, "a": 1}']
+    sent = Censor(REDACTOR).stream([{"arguments": piece} for piece in pieces])
+    assert json.loads("".join(item["arguments"] for item in sent)) == {"ssn": "[redacted]", "a": 1}
