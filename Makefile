@@ -5,7 +5,7 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python
 PINS ?= --constraint constraints.txt
 PIP := $(RUN) -m pip install --quiet --disable-pip-version-check $(PINS)
-EXTRAS := openai,anthropic,google-genai,litellm,langchain,openai-agents,pydantic-ai,mcp,cost,top,serve,otel,nats
+EXTRAS := openai,anthropic,google-genai,bedrock,litellm,langchain,openai-agents,pydantic-ai,mcp,cost,top,serve,otel,nats
 CORE_TESTS := tests/events tests/host tests/hub tests/journal tests/ledger tests/feed tests/tools \
 	$(wildcard tests/control) tests/encoders/test_functions.py \
 	tests/test_layers.py tests/test_public_api.py::test_the_api_is_as_pinned
