@@ -19,7 +19,7 @@ class Closable(Protocol):
 
 
 class Stage(enum.IntEnum):
-    """Queues go first, since they drain into the sinks."""
+    """The order of closing at exit. Queues go first, since they drain into the sinks."""
 
     QUEUES = 0
     SINKS = 1
@@ -47,8 +47,9 @@ def _close(stage: Stage) -> None:
 def let_emitters_finish() -> None:
     """At exit only: wait for the threads that may still emit, and drain the queues."""
     if _is_multiprocessing_child() and threading.main_thread().is_alive():
-        # Its finalizers run before it waits for its threads. This is the call that it makes
-        # next; it also stops the idle threads of executors.
+        # A child of multiprocessing runs its finalizers before it waits for its threads, so we wait
+        # here, by the call that it would make next. That call also stops the idle threads of
+        # executors.
         threading._shutdown()  # type: ignore[attr-defined]
     finish_at_exit()
     _close(Stage.QUEUES)
@@ -65,17 +66,22 @@ def _is_multiprocessing_child() -> bool:
 
 
 class _ChildExit:
-    """A child of multiprocessing may leave by os._exit, and then only its finalizers run."""
+    """Closes things in a child of multiprocessing, which may skip `atexit`.
+
+    Such a child may leave by `os._exit`, and then only the finalizers of multiprocessing run.
+    """
 
     def __init__(self) -> None:
         self._watching = False
 
     def watch(self) -> None:
-        # Whoever has not loaded it has no such children, and is spared the import.
+        # A program that has not imported multiprocessing has no such children, so we need not
+        # import it either.
         if self._watching or (util := sys.modules.get("multiprocessing.util")) is None:
             return
         self._watching = True
-        # A starting child drops the finalizers that it has, and then runs these hooks.
+        # A new child drops the finalizers that it inherited and then runs the after-fork hooks, so
+        # a hook must add our finalizer again.
         util.register_after_fork(self, _ChildExit._add_finalizer)
         self._add_finalizer()
 

@@ -1,8 +1,8 @@
 """Work that a finaliser leaves for a safe moment.
 
-A finaliser can run in the middle of any code, also code that holds a lock. So it calls no observer
-and takes no lock. Nothing here takes one either: the work goes to a thread, which lives only while
-there is some.
+A finaliser can run in the middle of any code, even code that holds a lock. So a finaliser must call
+no observer and take no lock. This module takes none either: it hands the work to a helper thread,
+which lives only while there is work.
 """
 
 from __future__ import annotations
@@ -27,10 +27,10 @@ from pyobserver._signals import block_signals
 
 Work = Callable[[], object]
 
-# The work may need a lock that the waiting thread holds, so no wait for it is longer.
+# The work may need a lock that the waiting thread holds, so every wait for it has a limit.
 _PATIENCE_S = 0.25
 _EXIT_PATIENCE_S = 2.0
-# Work that takes longer keeps its thread, and the rest goes to a new one.
+# Work that takes longer than this keeps its thread, and the remaining work goes to a new one.
 _SLOW_S = 0.05
 _LINGER_S = 0.05
 _TICK_S = 0.005
@@ -40,7 +40,7 @@ is_collecting = _core.is_collecting
 
 
 class _Shift:
-    """The time of one thread at the agenda."""
+    """The state of one helper thread: since when it has been busy, and whether it should end."""
 
     def __init__(self) -> None:
         self.busy_since: float | None = None
@@ -51,6 +51,8 @@ class _Shift:
 
 
 class _Agenda:
+    """The work that waits, and the helper threads that do it."""
+
     def __init__(self) -> None:
         self.is_exiting = False
         self.start_afresh()
@@ -72,10 +74,10 @@ class _Agenda:
         if (self.work or self.delayed) and not self.has_thread:
             try:
                 self.has_thread = True
-                # Starting a `Thread` takes locks, so a bare thread does it.
+                # `Thread.start` takes locks, so a bare `_thread` starts the helper for us.
                 _thread.start_new_thread(self._supervise, ())
             except BaseException as error:
-                # The next work tries again, and so does the exit.
+                # The next `leave` tries again, and whatever is still left is done at exit.
                 self.has_thread = False
                 if not isinstance(error, RuntimeError):
                     raise
@@ -138,7 +140,7 @@ def _do(work: Work) -> None:
 
 
 def leave(work: Work, *, delay_s: float = 0.0) -> None:
-    """Have our thread do `work`. It begins in order, and what it raises is logged."""
+    """Have a helper thread do `work`. Work begins in order, and what it raises is logged."""
     if delay_s:
         _agenda.delayed.append((time.monotonic() + delay_s, work))
     else:
@@ -148,7 +150,10 @@ def leave(work: Work, *, delay_s: float = 0.0) -> None:
 
 
 def may_wait() -> bool:
-    """False in the collector and on our thread, where a wait would hold up what it waits for."""
+    """Whether this thread may wait for work that was left.
+
+    The garbage collector and a helper thread may not, since they would hold up that very work.
+    """
     return not is_collecting() and _thread.get_ident() not in _agenda.shifts
 
 
@@ -165,7 +170,7 @@ def _leave_and_wait(works: Iterable[Work], timeout: float | None = None) -> None
 
 
 def catch_up(hosts: Iterable[_core.Dispatcher], timeout: float | None = None) -> None:
-    """Give what `hosts` hold, and the work that was left so far, a moment to get done.
+    """Wait briefly for the events that `hosts` hold, and for the work that was left so far.
 
     It does not wait for work that has already proved slow.
     """
@@ -175,9 +180,10 @@ def catch_up(hosts: Iterable[_core.Dispatcher], timeout: float | None = None) ->
 
 
 def finalise(work: Work) -> None:
-    """For a finaliser whose work takes locks or calls observers.
+    """Do the work of a finaliser that takes locks or calls observers, on a helper thread.
 
-    A program that drops the last reference may count on the effect, so then this waits a moment.
+    A program that drops the last reference may count on the effect at once, so this waits briefly
+    for the work if `may_wait` allows. At exit the work is done on this thread.
     """
     if sys.is_finalizing() or (_agenda.is_exiting and not is_collecting()):
         work()
@@ -186,9 +192,9 @@ def finalise(work: Work) -> None:
 
 
 def holding_events(function: Callable[..., object], *args: Any) -> None:
-    """For a finaliser that only emits: each host holds the events for a safe moment.
+    """Call `function` for a finaliser that only emits. Each host holds the events until it is safe.
 
-    It waits a moment when `finalise` would.
+    Like `finalise`, this waits briefly for their delivery if `may_wait` allows.
     """
     if _agenda.is_exiting:
         function(*args)
@@ -202,7 +208,7 @@ def holding_events(function: Callable[..., object], *args: Any) -> None:
 
 
 def run_aside(work: Work) -> None:
-    """Do `work` on a bare thread, where no signal handler can cut it short, and wait a moment."""
+    """Do `work` on a bare thread, where no signal handler can interrupt it, and wait briefly."""
     done = threading.Lock()
     done.acquire()
 
@@ -218,7 +224,7 @@ def run_aside(work: Work) -> None:
 
 
 def finish_at_exit() -> None:
-    """Our threads are about to die, so what they do not finish in time is done here."""
+    """Wait a while for the helper threads, then do the rest here, since they are about to die."""
     deadline = time.monotonic() + (0.0 if _agenda.is_exiting else _EXIT_PATIENCE_S)
     _agenda.is_exiting = True
     _deliver_what_is_held()

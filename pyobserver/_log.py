@@ -1,4 +1,4 @@
-"""The package's logger, and a brake for faults that repeat with every event."""
+"""The package's logger, and a rate limit for faults that repeat with every event."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The `cassette` fixture. Every pytest run loads this, so it imports nothing until it is used."""
+"""The `cassette` fixture. Every pytest run loads this module, so its imports wait for use."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class _Use:
         self.passed = False
 
     def take_complaint(self) -> str:
-        """What must fail the test, since the last time."""
+        """The mismatches and refusals since the last call, as text. Any of them fails the test."""
         refused = self.take_attempts("block_network refused") if self.network.block else ""
         return "\n".join(filter(None, [self._take_mismatches(), refused]))
 
@@ -45,7 +45,7 @@ class _Use:
         )
 
     def _take_mismatches(self) -> str:
-        """An SDK's retries repeat a mismatch, which is told once."""
+        """Each distinct mismatch is reported once, although an SDK's retries repeat it."""
         cassette = self.cassette
         messages = list(dict.fromkeys(map(str, cassette.mismatches)))
         cassette.mismatches.clear()
@@ -73,7 +73,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """A test that asks for `block_network` gets it, even if it has no use for the fixture."""
+    """Add the fixture to each test marked with `block_network`, even if it does not ask."""
     for item in items:
         is_blocked = any(one.kwargs.get("block_network") for one in item.iter_markers("cassette"))
         if is_blocked and "cassette" not in (names := getattr(item, "fixturenames", ["cassette"])):
@@ -94,7 +94,8 @@ def cassette(request: pytest.FixtureRequest) -> Iterator[Cassette]:
     use.cassette._insert(watch_network=True)
     yield use.cassette
     use.cassette._eject(failed=not use.passed)
-    # Only now, since under `-W error` the code under test could swallow an earlier warning.
+    # The warning waits until now. Under `-W error` it is an exception, which the code under test
+    # could have swallowed.
     if not use.network.block and (attempts := use.take_attempts("the test tried the network with")):
         warnings.warn(pytest.PytestWarning(attempts), stacklevel=1)
 
@@ -105,12 +106,12 @@ def _default_path(request: pytest.FixtureRequest) -> Path:
     classes = [node.name for node in request.node.listchain() if isinstance(node, pytest.Class)]
     name = ".".join([*classes, request.node.name])
     safe = re.sub(r"[^\w.\[\]-]", "_", name, flags=re.ASCII)[:_MAX_NAME_CHARS]
-    if safe != name:  # or two parameters could share a file
+    if safe != name:  # Without the hash, two parameters could share a file.
         safe += "-" + hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:8]
     return Path("cassettes", request.path.stem, f"{safe}.jsonl")
 
 
-# The old style of wrapper, since the new one would stop an older pytest from starting at all.
+# This is the old style of wrapper, since the new style would keep an older pytest from starting.
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     report = (yield).get_result()
@@ -124,7 +125,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     if report.failed and hasattr(report.longrepr, "addsection"):
         report.longrepr.addsection("unrecorded calls", complaint)
     else:
-        # Also a skip or an expected failure, which the missing record may have caused.
+        # A skip or an expected failure fails too, since the missing record may have caused it.
         earlier = f"{report.longrepr}\n" if report.failed else ""
         report.outcome, report.longrepr = "failed", earlier + complaint
         vars(report).pop("wasxfail", None)

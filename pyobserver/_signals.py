@@ -1,4 +1,7 @@
-"""Leaves signals to the application: its handlers' exceptions pass, and our threads take none."""
+"""Leaves signals to the application.
+
+The exceptions of its signal handlers are never swallowed, and our threads receive no signals.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,13 @@ from itertools import pairwise
 from types import CodeType, FrameType, TracebackType
 
 _SIGNALS: frozenset[int] = frozenset(_signal.valid_signals())
-# A fault that is blocked kills the process without asking its handler.
+# The signals of faults stay unblocked: a blocked fault kills the process without running its
+# handler.
 _BLOCKABLE = tuple(_SIGNALS - {signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV})
 
 
 def block_signals() -> None:
-    """Call it first on a thread of ours."""
+    """Block signals on this thread. Each thread that we start calls this first."""
     _signal.pthread_sigmask(_signal.SIG_BLOCK, _BLOCKABLE)
 
 
@@ -31,9 +35,10 @@ def set_signal_mask(mask: Iterable[int]) -> None:
 
 
 def is_from_handler(error: BaseException) -> bool:
-    """Whether a frame in its traceback is that of a signal handler."""
+    """Whether a signal handler raised `error`, as its traceback shows."""
     entry = error.__traceback__
-    # Reading the locals of the frame that has caught it would tie the two into a cycle.
+    # Skip the frame that caught the error. Reading its locals would tie the frame and the error
+    # into a reference cycle.
     if entry is not None and _is_a_caller(entry.tb_frame):
         entry = entry.tb_next
     while entry is not None:
@@ -51,10 +56,12 @@ def _is_a_caller(frame: FrameType) -> bool:
 
 
 def _is_of_handler(frame: FrameType) -> bool:
-    """A handler is given a signal's number and then its caller's frame.
+    """Whether this is the frame of a signal handler.
 
-    One that has let go of these is known by its code. That alone would not do, since a handler may
-    be taken out before we look, and shares the code of a decorator with other functions.
+    A handler's arguments give it away: a signal's number, and then the frame that it interrupted.
+    If it has deleted or rebound them, we compare its code with that of the installed handlers. That
+    test alone would not do: the handler may have been removed by now, and a decorated handler
+    shares its code with other functions.
     """
     found = inspect.getargvalues(frame)
     arguments = [found.locals.get(name) for name in found.args]
@@ -78,7 +85,10 @@ def _code_of(handler: object) -> CodeType | None:
 
 
 def let_handlers_pass(error: BaseException) -> None:
-    """Call it first in an `except` that would swallow the error."""
+    """Raise `error` again if a signal handler raised it.
+
+    Call this first in any `except` that would swallow the error.
+    """
     if is_from_handler(error):
         raise error
 

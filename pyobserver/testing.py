@@ -15,7 +15,10 @@ _Event = TypeVar("_Event", bound=LoopEvent)
 
 
 class EventLog(EventObserver):
-    """Keeps every event, with a copy of its payload, in `events`."""
+    """Keeps every event, with a copy of its payload, in `events`.
+
+    `missed` counts the events that did not get here. The list grows until `reset`.
+    """
 
     def __init__(self) -> None:
         self.events: list[ObservedEvent] = []

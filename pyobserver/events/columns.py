@@ -30,7 +30,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def columns_of(events: list[ObservedEvent]) -> tuple[Any, ...]:
-    """What py_columns.c makes of the same events."""
+    """The buffers for `Columns`, exactly as py_columns.c makes them of the same events."""
     deltas, data, token_ids, logprobs, token_offsets = [], [], array("i"), array("f"), [0]
     for seen in events:
         if isinstance(event := seen.event, TextDeltaContext | ThinkingDeltaContext):
@@ -86,10 +86,13 @@ class _Array(Generic[Item]):
 class Columns:
     """What `EventReader.recv_columns` returns: one read-only array for each field.
 
-    `kind`, `run` and `producer` are codes into `kinds`, `runs` and `producers`, which belong to
-    this batch. `turn` is -1 for none. The delta of row `i` is `deltas[offsets[i]:offsets[i + 1]]`,
-    empty for other kinds: the two buffers of an Arrow string array. Its tokens are those from
-    `token_offsets[i]` to `token_offsets[i + 1]` in `token_ids` (-1 for none) and `logprobs` (NaN).
+    `kind`, `run` and `producer` hold indexes into `kinds`, `runs` and `producers`, which are valid
+    only for this batch. `turn` is -1 for an event without a turn.
+
+    The delta of row `i` is `deltas[offsets[i]:offsets[i + 1]]`, and is empty for other kinds. These
+    are the two buffers of an Arrow string array. The row's tokens lie from `token_offsets[i]` to
+    `token_offsets[i + 1]` in `token_ids` and `logprobs`. An unknown id is -1, and an unknown log
+    probability is NaN.
     """
 
     # In the order of py_columns.c.
@@ -119,11 +122,11 @@ class Columns:
         return len(self._buffers[0]) // 8
 
     def event(self, row: int) -> ObservedEvent:
-        """Decode one row, for the few whose fields are wanted."""
+        """Decode one row into an event. This is slow, so use it only where arrays will not do."""
         return self.events([range(len(self))[row]])[0]
 
     def events(self, rows: Sequence[int] | NDArray[np.intp]) -> list[ObservedEvent]:
-        """Decode several rows, which costs less than each alone."""
+        """Decode several rows, which costs less than calling `event` for each."""
         arrays: list[Any] = [self.kind, self.run, self.producer, self.turn, self.seq, self.time_ns]
         arrays += [self.missed, self.truncated, self._data_offsets[:-1], self._data_offsets[1:]]
         arrays += [

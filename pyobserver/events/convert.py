@@ -32,9 +32,13 @@ def to_json_value(value: object) -> Any:
 
 
 class _Done(NamedTuple):
-    """A container that may come again. Walking every path of a graph would take for ever."""
+    """A container that was converted already and may come again.
 
-    original: object  # held, so that its id stays its own
+    Without this memory, a graph with shared parts would be walked along every path, which can take
+    for ever.
+    """
+
+    original: object  # This reference keeps another object from reusing the id.
     result: Any
     values: int
     depth: int
@@ -77,7 +81,8 @@ class _Conversion:
         try:
             simpler = _simplify(value)
             if _is_numpy(value) and value.dtype.kind in "biuf" and is_plain_json(simpler):
-                return simpler  # fresh lists, and an image has too many items to visit here
+                # The lists are fresh copies, and an image has too many items to visit one by one.
+                return simpler
             if isinstance(simpler, dict):
                 return self._object(simpler)
             return self._array(simpler) if isinstance(simpler, list) else self.convert(simpler)
@@ -101,12 +106,14 @@ class _Conversion:
     def _object(self, items: dict[Any, Any]) -> dict[str, Any]:
         converted: dict[str, Any] = {}
         for key, item in items.items():
-            # The outer two levels are a row and its data, whose later fields must stay.
+            # The outer two levels are a row and its `data`. Their remaining fields must stay, even
+            # past the budget.
             if self._budget <= 0 and len(self._path) > 2:
                 converted["<too large>"] = None
                 break
             name = key if type(key) is str else self._key(key)
-            # Keys such as 1 and "1" print alike. The real string keeps its name, and both stay.
+            # Keys such as 1 and "1" get the same name. The real string keeps it and the other key
+            # gets a suffix, so both items stay.
             if type(key) is not str and (name in converted or (name in items and key != name)):
                 name = f"{name} <{type(key).__name__} {len(converted)}>"
             converted[name] = self.convert(item)
@@ -163,7 +170,7 @@ def _simplify_record(value: Any) -> Any:
     if getattr(kind, "__pydantic_root_model__", False):
         return value.root
     if hasattr(kind, "__pydantic_fields_set__") or hasattr(kind, "__fields_set__"):
-        # Not model_dump(): it warns of, or fails on, values that our rule can convert.
+        # We avoid `model_dump()`, which warns or fails on values that our rule can convert.
         fields = getattr(kind, "model_fields", {})
         return {name: item for name, item in value if not getattr(fields.get(name), "exclude", 0)}
     if hasattr(kind, "__attrs_attrs__"):

@@ -1,4 +1,4 @@
-"""What can go wrong with a hub, a journal or a reader. None of it reaches the code that emits."""
+"""What can go wrong with a hub, a journal or a reader. Emitting never raises these."""
 
 
 class HubError(OSError):

@@ -12,7 +12,8 @@ from pyobserver.events.observed import ObservedEvent
 
 _MAX_MISSED = (1 << 63) - 1
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
-# Nanoseconds up to this still fit 64 bits. Unix milliseconds, a common slip, are far beyond it.
+# In nanoseconds, times up to this fit in 64 bits. Unix milliseconds, a common mistake, are far
+# beyond it.
 _MAX_UNIX_S = 9 * 10**9
 
 
@@ -54,9 +55,11 @@ def since_filter(since: datetime | float | None, name: str = "since") -> int | N
 class EventFilter:
     """Chooses among decoded events, and hides no loss. A ring's reader does the same in C.
 
-    The `missed` of an event that is left out rides on the next one chosen, and `kinds` and `run_id`
-    spare `producer.lost`. A filter that `is_for_rows` of a ledger takes that for a row like any
-    other, and keeps each loss for the next event of its own producer.
+    The `missed` of an event that is left out is added to the next event that is chosen. `kinds` and
+    `run_id` never leave out `producer.lost`.
+
+    With `is_for_rows`, which is for a ledger, `producer.lost` is filtered like any other row, and
+    each loss is added to the next chosen event of the same producer.
     """
 
     def __init__(
@@ -71,10 +74,11 @@ class EventFilter:
         self._since_ns = since_filter(since)
         self._is_for_rows = is_for_rows
         self._admits_all = (self._kinds, self._run_id, self._since_ns) == (None, None, None)
-        # By the producer whose next event must carry them. Under None, any event will do.
+        # The losses, by the producer whose next event must carry them. Those under None go with any
+        # event.
         self._losses: dict[str | None, int] = {}
         self.carried = 0
-        """The losses that wait for an event to ride on."""
+        """How many missed events wait to be added to the `missed` of a chosen event."""
 
     def carry(self, count: int, producer: str | None = None) -> None:
         if count:

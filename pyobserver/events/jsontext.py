@@ -10,10 +10,10 @@ import orjson
 from pyobserver._core import has_long_integer, is_plain_json
 from pyobserver.events.convert import to_json_value
 
-# Legal in a JSON string, but `str.splitlines` and some editors end a line at each.
+# These are legal in a JSON string, but `str.splitlines` and some editors end a line at each.
 _LINE_BREAKS = [(char.encode(), b"\\u%04x" % ord(char)) for char in "\x85\u2028\u2029"]
 
-# For C, which checks the value and the text itself, and so runs no bytecode.
+# The C code calls this. It checks the value and the text itself, and so runs no bytecode.
 dumps_plain = orjson.dumps
 
 

@@ -37,9 +37,10 @@ class TrajectoryEvent(_Row, total=False):
 class ObservedEvent(Frozen):
     """An event as a hub, a ledger or NATS gives it.
 
-    `producer` names whatever first numbered it, and `seq` counts from 1 for each producer.
-    `missed` is how many events of that producer were lost just before this one; nothing else means
-    loss, since a filter leaves holes in `seq`. `truncated` says that its largest values were cut.
+    `producer` names the hub or ledger that first numbered the event, and `seq` counts from 1 for
+    each producer. `missed` is how many events of that producer were lost just before this one. A
+    hole in `seq` is no sign of loss, since filters leave holes too. `truncated` says that the
+    event's largest values were cut.
     """
 
     event: LoopEvent
@@ -64,11 +65,12 @@ class ObservedEvent(Frozen):
 
     @staticmethod
     def from_json(row: str | bytes) -> ObservedEvent:
-        """Read one ledger row. Raises ValueError, with the cause, if it is none."""
+        """Read one ledger row. Raises ValueError, with the cause, if it is not a valid row."""
         return from_row(jsontext.loads(row))
 
     def _compared(self) -> tuple[Any, ...]:
-        # A row keeps microseconds, and an event equals what its row reads back as.
+        # Times are compared in microseconds, as a row keeps them, so that an event equals its copy
+        # from a ledger.
         stamp = self.producer, self.seq, self.time_ns // 1000, self.missed, self.truncated
         return self.event, self.run_id, *stamp
 
@@ -104,12 +106,13 @@ def _unknown_row(event: Unknown, header: dict[str, Any]) -> dict[str, Any]:
     envelope = event.envelope if isinstance(event.envelope, dict) else {"data": event.envelope}
     if all(envelope.get(key) == header[key] for key in ("seq", "producer", "kind")):
         return dict(envelope)
-    # It has been numbered anew, and what was lost before its first number is not lost again.
+    # The event has been numbered again. Its old `missed` belongs to the old numbering, and must not
+    # be counted twice.
     return header | {key: envelope[key] for key in envelope if key not in {*header, "missed"}}
 
 
 def from_row(row: Any) -> ObservedEvent:
-    """The reverse of `to_row`. Raises ValueError if `row` is none."""
+    """The reverse of `to_row`. Raises ValueError if `row` is not a valid row."""
     if not isinstance(row, dict):
         raise ValueError(f"a row must be a JSON object, not {type(row).__name__}")
     try:

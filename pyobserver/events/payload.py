@@ -107,7 +107,7 @@ def _user_event_from(data: Any) -> Any:
     if not isinstance(data, dict) or not isinstance(tag := data.get("type"), str):
         return data
     if (cls := USER_EVENT_TYPES.get(tag)) is None:
-        # A newer writer's type: a renderer can still look at it by name.
+        # A newer version wrote this type. As `Structured`, a renderer can still pick it by name.
         return Structured(tag, {name: value for name, value in data.items() if name != "type"})
     if cls is SubAgent:
         return SubAgent(data.get("agent_id", ""), _user_event_from(data.get("event")))
@@ -142,8 +142,11 @@ def _copy_json(value: Any) -> Any:
 
 
 def _copy_parts(value: Any) -> Any:
-    """Keep our own wrappers, which observers match on, around what cannot be copied."""
-    # Not `isinstance`, which would ask a lazy proxy for its class.
+    """Copy a value that `deepcopy` refused, part by part.
+
+    Our own classes, such as `ToolCall`, keep their type, since observers match on it.
+    """
+    # `isinstance` would ask a lazy proxy for its class, which runs its code.
     if issubclass(type(value), (ToolCall, *_USER_EVENT_TAGS)):
         return type(value)(*map(copy_of, _fields_of(value).values()))
     if type(value) is tuple and all(issubclass(type(item), ToolCall) for item in value):

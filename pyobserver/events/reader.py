@@ -22,7 +22,7 @@ Taken = TypeVar("Taken")
 
 # This is how long `async for` may keep the event loop while events keep coming.
 _TIME_SLICE_S = 0.001
-# A source is asked again at least this often, since not all news can wake its reader.
+# A source is asked again at least this often, since some changes cannot wake its reader.
 LONGEST_PAUSE_S = 0.25
 
 
@@ -35,11 +35,12 @@ def _at_least_one(max_events: int) -> int:
 class EventReader(abc.ABC):
     """Reads the events of a hub, a journal, a ledger or NATS, in order for each producer.
 
-    Where iteration ends, the `recv` family raises `HubClosed`. Waiting releases the GIL and
-    answers Ctrl-C, and `close` from another thread ends it.
+    At the end of the events, iteration stops and the `recv` methods raise `HubClosed`. A waiting
+    call releases the GIL and can be interrupted by Ctrl-C, or by `close` from another thread.
     """
 
-    # A source fills in the members from here to `close`, and users call those after them.
+    # A subclass implements the members from here to `close`. The receiving methods after them are
+    # built on those.
 
     _source_name: str
     """What messages call the source, such as "the hub 'chat'"."""
@@ -58,7 +59,7 @@ class EventReader(abc.ABC):
 
     def _at_hand(self) -> Iterator[ObservedEvent]:
         """Events that need no waiting, each taken only when it is asked for."""
-        # A sentinel of None would be compared with each event, by a call into Python.
+        # `iter(take, None)` would compare each event with None, which calls `__eq__` in Python.
         taken: Iterator[Any] = map(type(self)._take, itertools.repeat(self))
         return itertools.takewhile(bool, taken)
 
@@ -72,16 +73,17 @@ class EventReader(abc.ABC):
 
     @abc.abstractmethod
     def _backlog(self) -> Callable[[], bool]:
-        """A test of whether some of what the source holds at this call is still unsearched."""
+        """A function that says whether some of what the source holds now is still unsearched."""
 
     @abc.abstractmethod
     def _pause(self, seconds: float) -> None:
-        """Return when there may be news, and after `seconds` at the latest."""
+        """Wait until there may be new events, but for no longer than `seconds`."""
 
     def _doze(self, timeout: float | None, /) -> float | None:
-        """Pause if nothing is there and more will surely come. Returns what is left of `timeout`.
+        """Wait if no event is there and more will surely come. Returns what is left of `timeout`.
 
-        For a reader that keeps up, a source can do this for much less than a full round of waiting.
+        This is a shortcut for a reader that keeps up: a source can wait here for much less than a
+        round of `_wait_for` costs.
         """
         return timeout
 
@@ -92,7 +94,10 @@ class EventReader(abc.ABC):
     @property
     @abc.abstractmethod
     def missed(self) -> int:
-        """Events lost so far, of every kind. Unfiltered, received + missed = published."""
+        """How many events were lost so far, of any kind.
+
+        Without a filter, the events received and `missed` add up to those published.
+        """
 
     @property
     @abc.abstractmethod
@@ -111,7 +116,8 @@ class EventReader(abc.ABC):
     def commit(self, cursor: str | None = None) -> None:
         """Store the place after the last event received, for the next reader of this `consumer`.
 
-        A reader whose work lags behind its reading gives a `cursor` that it took earlier.
+        If your work lags behind your reading, give the `cursor` that you took at the last finished
+        event. Raises `HubError` for a reader that has no `consumer`.
         """
         raise HubError(
             f"this reader of {self._source_name} has no place to commit to: "
@@ -121,13 +127,13 @@ class EventReader(abc.ABC):
     def take_ended(self) -> list[str]:
         """Producers now known to be gone, closed or dead, whose events have all been received.
 
-        Each is told once, at the latest by the first call after the end of the reading. It never
-        waits. A source that cannot tell gives none.
+        Each producer is returned once, at the latest by the first call after the reading has ended.
+        This never waits. A source that cannot tell returns an empty list.
         """
         return []
 
     def open_runs(self, producer: str) -> Container[str] | None:
-        """Which runs `producer` has open now, to ask with `in`. None if the source cannot tell."""
+        """The ids of the runs that `producer` has open, for use with `in`. None if unknown."""
         return None
 
     def try_recv(self) -> ObservedEvent | None:
@@ -141,13 +147,16 @@ class EventReader(abc.ABC):
     def recv_batch(
         self, max_events: int = 4096, timeout: float | None = None
     ) -> list[ObservedEvent]:
-        """What is there, once there is anything. Empty after `timeout` seconds."""
+        """Wait for at least one event, and return up to `max_events` of those that are there.
+
+        The list is empty if `timeout` seconds pass first.
+        """
         take = functools.partial(self._take_batch, _at_least_one(max_events))
         return self._wait_for(take, timeout)
 
     def recv_columns(self, max_events: int = 65_536, timeout: float | None = None) -> Columns:
-        """As `recv_batch`, but as arrays. From a hub or a journal, it makes no object for each."""
-        # It is loaded first, because Ctrl-C during the import would otherwise cost the batch.
+        """As `recv_batch`, but as arrays. A hub or a journal then makes no object per event."""
+        # Import numpy before taking events, or Ctrl-C during the import would lose the batch.
         import numpy  # noqa: F401
 
         take = functools.partial(self._take_columns, _at_least_one(max_events))
@@ -215,7 +224,7 @@ class EventReader(abc.ABC):
 
         wait = _Wait(self, timeout)
         while True:
-            # This comes before taking, never after, so that a cancellation drops no event.
+            # Yield to the loop before taking, never after, so that a cancellation drops no event.
             if time.monotonic() >= self._yield_at:
                 await asyncio.sleep(0)
                 self._yield_at = time.monotonic() + _TIME_SLICE_S
@@ -243,6 +252,7 @@ class _Wait:
             raise HubClosed(f"no more events will come from {self._reader._source_name}")
         if not self._deadline.has_passed():
             return self._deadline.at_most(LONGEST_PAUSE_S)
-        # A filter may hide an event far down, so the search goes as far as was published by now.
+        # The time is up, but a filter may have skipped many events without reaching a match. So the
+        # search goes on through all that was published by now.
         self._is_behind = self._is_behind or self._reader._backlog()
         return 0.0 if self._is_behind() else None

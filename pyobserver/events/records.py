@@ -13,7 +13,10 @@ from pyobserver.events.truncation import cut_fields, cut_text
 
 
 def encode(event: LoopEvent, max_bytes: int) -> bytes:
-    """An object of the fields, or an array of an `Unknown` envelope. Empty if too large."""
+    """The event's fields as a JSON object.
+
+    Empty if that is too large. An `Unknown` becomes an array that holds its envelope.
+    """
     data = [event.envelope] if type(event) is Unknown else payload_of(event)
     return b"" if outweighs(data, max_bytes) else jsontext.dumps(data)
 
@@ -37,7 +40,8 @@ def decode(
         raise ValueError("the payload of a record must be an object")
     if is_known(kind):
         return event_from(kind, turn, run_id, data)
-    # A newer producer's kind: its envelope is the row that a ledger there would have written.
+    # This kind comes from a newer producer. Its envelope is the row that a ledger in that process
+    # would have written.
     bare = Unknown(kind, {"data": data}, turn=turn, run_id=run_id)
     row = to_row(ObservedEvent(bare, producer, seq, time_ns))
     return Unknown(kind, dict(row), turn=turn, run_id=run_id)

@@ -14,7 +14,8 @@ from pyobserver.events.payload import event_from
 from pyobserver.events.table import KINDS, UNKNOWN
 from pyobserver.events.timestamps import parse_time
 
-# Their data holds values that become objects of ours, so it cannot go straight to the constructor.
+# The data of these kinds holds values that become objects of ours, so it cannot go straight to the
+# constructor.
 _NESTED_KINDS = ("response", "user.event", "gate.decision")
 
 
@@ -24,7 +25,7 @@ def row_writer(
     add_step: Callable[[LoopEvent | ObservedEvent], object],
     write_step: Callable[[], object],
 ) -> _core.RowWriter:
-    """Spells the rows whose data is plain JSON, and leaves the others to `add_step`."""
+    """A C writer for the rows whose data is plain JSON. It leaves the others to `add_step`."""
     return _core.RowWriter(steps, stamp, jsontext.dumps_plain, add_step, write_step)
 
 
@@ -43,7 +44,7 @@ _BUILDERS: dict[str, tuple[Callable[..., LoopEvent], bool]] = {
 
 
 def parse_rows(block: bytes) -> tuple[list[Any], int]:
-    """One item for each line, and how many of them are still bytes.
+    """One item for each line, and how many of the items are still unparsed bytes.
 
     An item is an `ObservedEvent` if the line is a row in the usual form, without `missed`.
     """

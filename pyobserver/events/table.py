@@ -47,7 +47,7 @@ so an event that does not use it is stored as it always was."""
 
 UNKNOWN = ""
 KINDS: dict[str, Kind] = {}
-"""By kind. `Unknown` stands under UNKNOWN."""
+"""The table, by the kind's name. `Unknown` is under the key UNKNOWN."""
 
 KIND_OF_TYPE: dict[type[Any], Kind] = {}
 

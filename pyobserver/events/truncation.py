@@ -9,7 +9,8 @@ from pyobserver._core import outweighs
 from pyobserver.events.convert import to_json_value
 from pyobserver.events.jsontext import dumps
 
-# What joins an event to others, at the depths where our own fields stand.
+# These fields join an event to others, so they are never cut. That holds only for our own fields,
+# and not for such keys in the user's data.
 _IDS = frozenset(
     {"call_id", "tool_call_id", "effect_id", "agent_id", "session_id", "parent_run_id"}
     | {"tool", "name", "model", "type", "verdict", "args_digest"}
@@ -17,7 +18,8 @@ _IDS = frozenset(
 )
 # These hold our own structures, whose keys must all stay. Every other value is the user's.
 _OURS = frozenset({"event", "tool_calls"})
-# Below this it is better to keep the first items of a container than scraps of them all.
+# If each item of a container would get fewer bytes than this, keep the first items and drop the
+# rest.
 _LEAST_ITEM_BYTES = 64
 _MOST_ITEMS_CUT = 256
 
@@ -32,7 +34,7 @@ def cut_text(text: str, max_bytes: int) -> bytes:
 
 
 def cut_fields(fields: dict[str, Any], max_bytes: int) -> dict[str, Any]:
-    """Every field stays. The result is too large only if its ids are."""
+    """Cut the largest values, and keep every field. Only long ids can leave it too large."""
     names = [name for name in fields if name not in _IDS or not isinstance(fields[name], str | int)]
     sizes = [_size(fields[name], max_bytes) for name in names]
     frame = len(dumps(fields | dict.fromkeys(names, 0))) - len(names)
@@ -46,7 +48,10 @@ def cut_fields(fields: dict[str, Any], max_bytes: int) -> dict[str, Any]:
 
 
 def _size(value: Any, max_bytes: int) -> int:
-    """Exact up to `max_bytes`, so that the work follows what is kept, not what was given."""
+    """The size of the JSON, or `max_bytes + 1` for a value that is clearly larger.
+
+    Stopping there makes the work depend on how much is kept, and not on how much was given.
+    """
     return max(max_bytes, 0) + 1 if outweighs(value, max_bytes) else len(dumps(value))
 
 

@@ -54,9 +54,12 @@ UserEvent: TypeAlias = Progress | PartialResult | Structured | SubAgent
 
 
 def forgive_value(error: BaseException) -> None:
-    """Call it first in an `except` around a look into a user's value. It raises what must pass.
+    """Raise `error` again unless a user's value caused it.
 
-    Nothing is awaited there, so a `CancelledError` is the value's own, as from a cancelled future.
+    Call this first in an `except` around code that inspects such a value.
+
+    That code awaits nothing, so a `CancelledError` comes from the value, as from a cancelled
+    future.
     """
     cancelled = getattr(sys.modules.get("asyncio"), "CancelledError", Exception)
     if not isinstance(error, (Exception, cancelled)):

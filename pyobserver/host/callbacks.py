@@ -1,4 +1,7 @@
-"""The callbacks, spelled out for editors and type checkers. A test holds them to the table."""
+"""The callbacks, spelled out for editors and type checkers.
+
+A test checks them against the table of kinds.
+"""
 
 from __future__ import annotations
 

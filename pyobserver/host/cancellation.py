@@ -14,13 +14,13 @@ from pyobserver._signals import let_handlers_pass
 from pyobserver.host.steps import Step, call_all, together
 
 generator_of = _core.generator_of
-"""The coroutine of a frame, or None. It leads to the wait that a cancellation must end."""
+"""The coroutine of a frame, or None. Through it, a cancellation finds the wait that it must end."""
 
 
 class ToolCancelled(Exception):
     """Raised by `raise_if_cancelled`, and by the streams of a cancelled run.
 
-    `by` and `reason` are what `cancel` was told. The gate reports it as `stopped`.
+    `by` and `reason` are those given to `cancel`. The gate reports this exception as `stopped`.
     """
 
     by = reason = ""
@@ -50,12 +50,15 @@ class Cause(NamedTuple):
 
 @_core.install_token
 class CancellationToken(_core.TokenCore):
-    """Once cancelled, it stays so. It takes no lock, so a signal handler may cancel it."""
+    """A request to stop.
+
+    Once cancelled, it stays so. It takes no lock, so a signal handler may cancel it.
+    """
 
     __slots__ = ("__weakref__",)
 
     def __init__(self) -> None:
-        # It refuses arguments, which the C base would ignore.
+        # This exists to refuse arguments, which the C base class would ignore.
         pass
 
     def child(self) -> CancellationToken:
@@ -63,7 +66,10 @@ class CancellationToken(_core.TokenCore):
         return self._child()
 
     def cancel(self, by: str = "", reason: str = "") -> None:
-        """Say who cancels and why, if you like. The first cancellation's words stand."""
+        """Cancel the token, and call its `on_cancel` callbacks on this thread.
+
+        `by` and `reason` say who cancels and why. If it is cancelled again, the first ones stay.
+        """
         self._claim(Cause.of(by, reason))
         self._call_back()
 
@@ -76,7 +82,7 @@ class CancellationToken(_core.TokenCore):
 
     @property
     def by(self) -> str:
-        """Who cancelled it, or its ancestor. Empty if nobody has, or they did not say."""
+        """Who cancelled this token or its ancestor. Empty if nobody did, or no name was given."""
         return cause.by if (cause := self._cause) else ""
 
     @property
@@ -85,7 +91,7 @@ class CancellationToken(_core.TokenCore):
         return cause.reason if (cause := self._cause) else ""
 
     def raise_if_cancelled(self) -> None:
-        # A subclass may have its own idea of `cancelled`, such as a deadline, and then no cause.
+        # A subclass may define `cancelled` itself, as by a deadline. It then has no cause.
         if self.cancelled:
             cause = self._cause or Cause.of("", "")
             message = f"the call was cancelled{cause.wording}"
@@ -95,7 +101,7 @@ class CancellationToken(_core.TokenCore):
     def on_cancel(self, callback: Callable[[], object]) -> Iterator[None]:
         """Inside this `with`, a cancellation calls `callback` once, on the thread that cancels.
 
-        It is called on entry if the token is cancelled already. What it raises is logged.
+        If the token is cancelled already, `callback` is called on entry. What it raises is logged.
         """
         unspent = [callback]
 
@@ -121,7 +127,10 @@ class CancellationToken(_core.TokenCore):
         return lineage
 
     def _listen(self, callback: Callable[[], None]) -> Step:
-        """Have each `cancel` of it or of an ancestor call back, until the returned step is made."""
+        """Have `callback` called when this token or an ancestor is cancelled.
+
+        Returns a step that removes the callback.
+        """
         steps = []
         for token in self._lineage():
             token._callbacks[callback] = None
@@ -149,7 +158,7 @@ class CancellationToken(_core.TokenCore):
         return self.cancelled
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has its state of now, and none of its callbacks."""
+        """A copy has the token's present state, and none of its callbacks."""
         return _rebuild, (type(self), self._parent, self._cause), getattr(self, "__dict__", None)
 
     def __repr__(self) -> str:

@@ -72,7 +72,10 @@ def deliver(events: Iterable[ObservedEvent], obs: object, *, raise_errors: bool 
 
 
 def _spells(reader: EventReader, between: Callable[[], None]) -> Iterator[Iterable[ObservedEvent]]:
-    """Events are taken one by one, so that the reader's cursor is never ahead of the observer."""
+    """Yield the events in groups, and call `between` after each.
+
+    Events are taken one by one, so that the reader's cursor is never ahead of the observer.
+    """
     while True:
         yield itertools.islice(reader._at_hand(), _EVENTS_BETWEEN_QUESTIONS)
         between()

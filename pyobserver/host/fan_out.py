@@ -1,8 +1,8 @@
 """Calls many Python observers faster than C can.
 
-The interpreter runs a call from Python to Python without entering itself anew. So a busy route gets
-a function with one call on each line. If one raises, py_dispatch.c learns from the line which it
-was, and calls the rest itself.
+A call from Python to Python stays inside the interpreter's loop, while a call from C must enter it
+again. So a busy route gets a generated function with one call on each line. If a call raises,
+py_dispatch.c learns from the line number which one it was, and makes the remaining calls itself.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from pyobserver.host.recipient import Method
 
 
 def fan_out(callbacks: Sequence[Method]) -> Callable[[Any], None] | None:
-    """A function that calls each with its argument, or None unless all are written in Python."""
+    """A function that passes its argument to each callback. None unless all are in Python."""
     names: dict[str, Any] = {"__name__": __name__}
     lines = ["def notify(ctx):"]
     for number, callback in enumerate(callbacks):

@@ -49,7 +49,7 @@ class _Handle:
     _holding_events = staticmethod(_later.holding_events)
 
     def __copy__(self) -> Any:
-        """There is only one end to emit."""
+        """A copy is the handle itself, since its end must be emitted only once."""
         return self
 
 
@@ -73,13 +73,13 @@ class Turn(_core.TurnCore, _Handle):
     def request(self, /, messages: Any = None, **arguments: Any) -> None:
         """Report what the model is about to be asked. It takes the arguments of the SDK's call.
 
-        What the run's previous request has said is left out, and credentials among the tools and
-        settings are masked. Nothing that it is given is changed, and no iterator is read.
+        Messages that the run's previous request had are left out, and credentials among the tools
+        and settings are masked. The arguments are not changed, and no iterator among them is read.
         """
-        # Only those who report requests pay for compiling the patterns of credentials.
+        # The import waits until here, since it compiles the patterns of credentials.
         from pyobserver.host.requests import Requests
 
-        # One for each process, since a fork may copy a lock that is held.
+        # Each process has its own `Requests`, since a fork may copy its lock while that is held.
         requests = self.run._requests.setdefault(os.getpid(), Requests())
         requests.report(self.emit, self.index, {"messages": messages, **arguments})
 
@@ -97,7 +97,7 @@ class Call(_core.CallCore, _Handle):
 
 
 def show_as_function(cls: type, name: str) -> None:
-    """Let `mock` and `weakref` take a C method for a Python one. A call still runs only C."""
+    """Make a C method look like a Python one to `mock` and `weakref`. A call still runs only C."""
     native = getattr(cls, name)
 
     @functools.wraps(native)

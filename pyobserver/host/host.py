@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from pyobserver.redaction.events import EventRedaction
     from pyobserver.redaction.redactor import Redactor
 
-# How long a finaliser's events wait for the host's next one, which keeps them on the loop's thread.
+# How long a finaliser's events wait for the host's next event. If that comes in time, they are
+# delivered with it, on the agent loop's own thread.
 _HOLD_S = 0.05
 
 
@@ -31,11 +32,13 @@ class _Entry(NamedTuple):
 class ObserverHost(_core.Dispatcher, Callbacks):
     """Notifies its observers of each event, in the order in which they were registered.
 
-    All of them are always notified. An observer's `Exception` is logged and counted in `errors`;
-    any other `BaseException`, and every one under `raise_errors`, is raised after the rest were
-    notified. An event that a callback emits waits until the current one has reached everyone.
-    Threads may share a host, and order holds for each. With `redact`, no observer gets what that
-    `Redactor` matches.
+    Every observer is notified, even if an earlier one raises. An observer's `Exception` is logged
+    and counted in `errors`. Any other `BaseException`, and every exception under `raise_errors`, is
+    raised after the remaining observers were notified.
+
+    An event that a callback emits waits until the current event has reached every observer. Threads
+    may share a host, and each thread's events keep their order. With `redact`, no observer gets
+    what that `Redactor` matches.
     """
 
     __slots__ = ("__weakref__", "_redaction", "_throttle")
@@ -47,13 +50,17 @@ class ObserverHost(_core.Dispatcher, Callbacks):
         self._throttle = Throttle()
         self._redaction: EventRedaction | None = None
         if redact is not None:
-            # Only those who redact pay for loading it.
+            # The import waits until here, so that a host without `redact` does not pay for it.
             from pyobserver.host.redacting import start_redacting
 
             self._redaction = start_redacting(self, redact)
 
     def register(self, obs: object) -> None:
-        """Add an observer, from the next event on. Its methods are bound now."""
+        """Add an observer, from the next event on. Its methods are looked up now.
+
+        Its callbacks run on the thread that emits. An async callback is a TypeError: wrap such an
+        observer in a `BackgroundObserver`.
+        """
         if obs is self:
             raise ValueError("a host cannot observe itself")
         recipient = Recipient(obs)
@@ -76,7 +83,10 @@ class ObserverHost(_core.Dispatcher, Callbacks):
                 return
 
     def _tell(self, obs: object, hook: str) -> None:
-        """Once for each registration. Its class is asked, since a mock or proxy has any name."""
+        """Call the observer's `hook`, if it has one, once for each registration.
+
+        The hook is looked up on its class, since a mock or a proxy claims to have any attribute.
+        """
         if (method := getattr(type(obs), hook, None)) is not None:
             method(obs, self)
 
@@ -92,7 +102,7 @@ class ObserverHost(_core.Dispatcher, Callbacks):
         return len(self._entries)
 
     def __bool__(self) -> bool:
-        # Or `host or ObserverHost()` would throw away a host that is still empty.
+        # Otherwise `host or ObserverHost()` would throw away a host that is still empty.
         return True
 
     def is_empty(self) -> bool:

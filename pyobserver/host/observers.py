@@ -26,7 +26,7 @@ class LoopObserver(Callbacks):
         """`count` events did not get here. Never called for an inline observer."""
 
     def on_producer_end(self, producer: str, /) -> None:
-        """That producer is gone, and no more of its events will come. Never called inline."""
+        """`producer` is gone, and none of its events will follow. Never called inline."""
 
     def close(self) -> None:
         """No more events will come. Whoever owns the observer calls it; a host does not."""
@@ -35,12 +35,14 @@ class LoopObserver(Callbacks):
 class EventObserver(LoopObserver):
     """An observer with one method for all kinds.
 
-    Inline it numbers and stamps the events itself. Behind a queue or `deliver` it gets their
-    original envelopes. Set `only_kinds` to be spared the other kinds, and their cost.
+    Registered on a host, it numbers and stamps the events itself. Behind a queue or `deliver`, it
+    gets their original envelopes. Set `only_kinds` to get only those kinds, and pay nothing for the
+    others.
     """
 
     only_kinds: Collection[str] | None = None
-    # How long a queue that gives up at closing still waits for it to record that loss.
+    # If a queue times out in closing, it waits this much longer for the observer to record the
+    # loss.
     _loss_grace_s = 0.0
 
     def on_event(self, seen: ObservedEvent, /) -> None:
@@ -51,7 +53,7 @@ class EventObserver(LoopObserver):
         return self._numbering().before(self.on_event)
 
     def _numbering(self) -> _core.Numbering:
-        # Made on first use, so that a subclass need not call __init__.
+        # The numbering is made on first use, so that a subclass need not call `__init__`.
         numbering: _core.Numbering | None = vars(self).get("_numbers")
         return numbering or vars(self).setdefault("_numbers", _core.Numbering())
 

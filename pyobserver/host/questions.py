@@ -14,8 +14,8 @@ from pyobserver.host.host import ObserverHost
 class Question:
     """May this call run? `reason` is the policy's, and `turn` is the turn's index.
 
-    `run` is the handle of the run `run_id`, if the gate has it, and `host` is the call's. Once
-    `cancel_token` is cancelled, no answer counts, so stop waiting for one.
+    `run` is the handle of the run `run_id`, if the gate has it, and `host` is the host that the
+    call reports to. Once `cancel_token` is cancelled, no answer counts, so stop waiting for one.
     """
 
     call: ToolCall
@@ -36,11 +36,11 @@ class Answer:
     reason: str = ""
 
     def __post_init__(self) -> None:
-        # Only True will do: the answer "no" is truthy as well.
+        # `approved` must be a real bool, since a string such as "no" would count as true.
         for name, kind in (("approved", bool), ("by", str), ("reason", str)):
             if not isinstance(value := getattr(self, name), kind):
                 raise TypeError(f"{name} must be a {kind.__name__}, not {value!r:.80}")
 
     def __bool__(self) -> bool:
-        # Or `if answer:` would take a rejection for a yes.
+        # Otherwise `if answer:` would take a rejection for a yes.
         return self.approved

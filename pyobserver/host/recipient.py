@@ -31,7 +31,7 @@ _INHERITED = {
 
 
 class Recipient:
-    """The bound methods of one observer, without those that it only inherits."""
+    """The bound methods of one observer, without the defaults that it inherits from ours."""
 
     def __init__(self, observer: object) -> None:
         if isinstance(observer, type):
@@ -133,6 +133,6 @@ def is_async(method: Method) -> bool:
 
 
 def report_failure(throttle: Throttle, observer_name: str, what: str, error: BaseException) -> None:
-    """Log that an observer raised, which is all that such an error may do."""
+    """Log that an observer raised. An observer's error has no other effect."""
     key = observer_name, what, type(error).__name__
     throttle.error(key, "observer %s raised in %s", observer_name, what, exc_info=error)

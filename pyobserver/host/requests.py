@@ -16,15 +16,19 @@ from pyobserver.redaction.credentials import without_credentials
 # What Responses, Completions and Gemini call the messages, and the system prompt.
 _MESSAGE_NAMES = ("messages", "input", "prompt", "contents")
 _SYSTEM_NAMES = ("system", "instructions", "system_instruction")
-# The markers by which SDKs tell an argument that was left out from None.
+# The types by which SDKs mark an argument as not given, and that of None.
 _NOT_GIVEN = ("NoneType", "NotGiven", "Omit")
 
 
 class Requests:
-    """Of one run. It keeps hashes, since a loop may change its messages in place."""
+    """Remembers a run's previous request.
+
+    It keeps hashes, since a loop may change its messages in place.
+    """
 
     def __init__(self) -> None:
-        # Held while emitting, so that the previous request here is also the previous to a reader.
+        # This is held while emitting, so that readers see the requests in the order in which they
+        # were compared.
         self._lock = _core.Lock()
         self._messages: list[int] = []
         self._system: int | None = None
@@ -37,7 +41,7 @@ class Requests:
             model, system, messages, tools, params = _parts(arguments)
         except Exception as error:
             let_handlers_pass(error)
-            # One of them raises when it is looked at, which the run must not feel.
+            # An argument raised when it was inspected, and that must not reach the run.
             model, system, messages, tools, params = _parts(to_json_value(arguments))
         hashes, system_hash, tools_hash = list(map(_hash, messages)), _hash(system), _hash(tools)
 
@@ -58,7 +62,7 @@ class Requests:
                 self._messages, self._system, self._tools = hashes, system_hash, tools_hash
                 emit(request)
             except BaseException:
-                # Readers may lack this one, so the next leaves nothing out.
+                # Readers may have missed this request, so the next one leaves nothing out.
                 self._messages, self._system, self._tools = [], None, None
                 raise
 
@@ -91,7 +95,10 @@ def _take(params: dict[str, Any], names: tuple[str, ...], default: object) -> An
 
 
 def _listed(value: object) -> list[Any]:
-    """An iterator stays one unread item, since the SDK has yet to read it."""
+    """`value` as a list.
+
+    An iterator stays unread, as one item, since the SDK has yet to read it.
+    """
     return list(value) if isinstance(value, list | tuple | deque) else [value]
 
 

@@ -15,7 +15,10 @@ call_all = _core.call_all
 
 
 def once(function: Callable[[Any], object], argument: object) -> Step:
-    """A step that only its first call makes. It is all C, so using it up and calling are one."""
+    """A step that calls `function(argument)` only the first time that it is made.
+
+    The step is pure C, so no exception can come between using it up and making the call.
+    """
     return partial(next, map(function, [argument]), None)
 
 

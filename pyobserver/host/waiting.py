@@ -1,7 +1,8 @@
 """The one rule for `flush` and `close` of a sink while events are still on their way to it.
 
-What an observer emits waits its turn, as does what a signal handler emits when it has interrupted
-one. What a finaliser emits is held. None of these has reached a sink yet.
+An event that an observer emits waits until the current event is delivered. So does an event from a
+signal handler that has interrupted an observer. An event that a finaliser emits is held by its
+host. None of these has reached a sink yet.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ from functools import partial
 
 from pyobserver import _core, _later
 
-# An observer of held events may need a lock that the caller has, so there is always a limit.
+# An observer of the held events may need a lock that the caller holds, so the wait always has a
+# limit.
 _PATIENCE_S = 2.0
 _POLL_S = 0.001
 
@@ -22,7 +24,7 @@ def flush_in_turn(
 ) -> bool:
     """Call `flush` with the time that is left. False instead, if events have yet to reach `sink`.
 
-    Here and below, a `sink` of None stands for one that any host may have.
+    In this module, a `sink` of None is taken to be registered with every host.
     """
     if any(_reaches(host, sink) for host in _core.waiting_hosts()):
         return False
@@ -33,9 +35,9 @@ def flush_in_turn(
 def close_in_turn(
     sink: object, close: Callable[[float | None], object], timeout: float | None = None
 ) -> bool:
-    """Call `close`, or else return False and have it called after the events on their way.
+    """Call `close` now and return True, or return False and have it called after the events.
 
-    A sink may also be fed by another observer, so this gives the events of every host a chance.
+    This waits for the events of every host, since another observer may pass them on to `sink`.
     """
     left = _wait_for_held(sink, _core.holding_hosts(), timeout)
     hosts = [
@@ -56,7 +58,7 @@ def _after_held(hosts: list[_core.Dispatcher], close: Callable[[], object]) -> b
 def _wait_for_held(
     sink: object, hosts: list[_core.Dispatcher], timeout: float | None
 ) -> float | None:
-    """Returns what is left of `timeout`."""
+    """Wait for held events to reach `sink`. Returns what is left of `timeout`."""
     began = time.monotonic()
     _later.catch_up(hosts, timeout)
     if not hosts or not _later.may_wait():
@@ -68,7 +70,11 @@ def _wait_for_held(
 
 
 def _holders(sink: object) -> list[_core.Dispatcher]:
-    """To a callback of their own host, held events are simply later ones."""
+    """The hosts that hold events for `sink`.
+
+    A host whose callback is running here does not count: for that callback, the held events are
+    simply later ones.
+    """
     return [
         host
         for host in _core.holding_hosts()

@@ -1,4 +1,4 @@
-"""The taking end of an inbox (csrc/python/py_inbox.c): tells of each loss at its place."""
+"""Takes items from an inbox (csrc/python/py_inbox.c), and reports each loss in its place."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from pyobserver.events.observed import ObservedEvent
 
 
 class Order(enum.Enum):
-    """A method without arguments that has to be called at its place among the events."""
+    """An item that calls an observer's method without arguments, in its place among the events."""
 
     RESET = "reset"
     CLOSE = "close"
-    STOP = "stop"  # no method: the last item for an observer that is not to be closed
+    # This calls no method. It is the last item for an observer that is not to be closed.
+    STOP = "stop"
 
 
 class ProducerEnd(NamedTuple):
@@ -29,7 +30,7 @@ Item: TypeAlias = ObservedEvent | Order | ProducerEnd | int
 
 
 class Backlog:
-    """Not thread-safe: its mailbox has the lock."""
+    """Not thread-safe: call it under the mailbox's lock."""
 
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
@@ -40,7 +41,7 @@ class Backlog:
         return [count, end] if (count := self._missed.pop(end.producer, 0)) else [end]
 
     def take(self) -> list[Item]:
-        """The oldest item, if there is one, with what has to be said before and after it."""
+        """The oldest item, if any, with the losses and orders to report before and after it."""
         taken: list[Item] = []
         if (oldest := self._inbox.take()) is None:
             return taken

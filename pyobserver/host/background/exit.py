@@ -1,4 +1,4 @@
-"""Takes every mailbox through a fork and through the end of the process."""
+"""Restarts every mailbox after a fork, and drains and closes them all at exit."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from pyobserver._exit import Stage, close_at_exit
 if TYPE_CHECKING:
     from pyobserver.host.background.mailbox import Mailbox
 
-# Together under two seconds. Closing has its own share, which a hung observer cannot use up.
+# These add up to under two seconds. Closing has its own share, so that a hung observer cannot use
+# it up by draining.
 _EXIT_DRAIN_S = 1.8
 _EXIT_CLOSE_S = 0.15
 

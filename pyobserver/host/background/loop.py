@@ -39,7 +39,7 @@ class _OwnLoop(asyncio.SelectorEventLoop):
         if has_room:
             try:
                 threading.Thread(target=self._do_work, name=self._thread_name, daemon=True).start()
-            except RuntimeError:  # Python 3.12 starts none at exit
+            except RuntimeError:  # Python 3.12 starts no thread at exit.
                 self._do_work()
         return asyncio.wrap_future(future, loop=self)
 
@@ -92,7 +92,7 @@ class CallbackLoop:
             while not ended.wait(_POLL_S) and not self._loop.is_closed():
                 pass
         if tasks and not tasks[0].done():
-            # The loop closed on it. The mailbox reports that, and asyncio need not.
+            # The loop closed before the task ended. The mailbox reports that, so asyncio need not.
             tasks[0]._log_destroy_pending = False  # type: ignore[attr-defined]
         work.close()
 

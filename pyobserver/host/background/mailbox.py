@@ -33,11 +33,12 @@ _FLUSH_POLL_S = 0.05
 class Mailbox:
     """Turns items into calls, in order, on a worker. Putting never waits for a call.
 
-    A watchdog replaces a worker whose call outlasts `call_timeout`. The old one ends when its
-    call returns; while MAX_STUCK_CALLS have not, there is no new one and the backlog grows.
+    A watchdog replaces a worker whose call outlasts `call_timeout`. The old worker ends when its
+    call returns. While MAX_STUCK_CALLS workers are stuck, no new one starts and the backlog grows.
 
-    Only those threads, and async calls, take the lock. Putting, flushing and closing take none, so
-    an exception or a signal handler that interrupts them leaves nothing locked or half done.
+    Only the workers, the watchdog and async calls take the lock. Putting, flushing and closing take
+    none, so an exception or a signal handler that interrupts them leaves nothing locked or half
+    done.
     """
 
     loss_grace_s = 0.0
@@ -57,8 +58,10 @@ class Mailbox:
         if call_timeout is not None and not call_timeout > 0:
             raise ValueError(f"the timeout must be above 0 seconds, or None, not {call_timeout!r}")
         self.name = name
-        self.owner: Callable[[], object] = lambda: None  # gives what is registered with hosts
-        # A process that an observer starts inherits the mask, and must not be deaf to signals.
+        # This returns the observer that is registered with hosts.
+        self.owner: Callable[[], object] = lambda: None
+        # Calls run under the creator's signal mask, since a process that an observer starts
+        # inherits the mask and must still receive signals.
         self.mask_for_calls = signal_mask()
         self._jobs_for = jobs_for
         self._call_timeout = call_timeout
@@ -98,7 +101,7 @@ class Mailbox:
 
     @property
     def is_in_use(self) -> bool:
-        """False once given up on, and in the child of a fork that has put nothing."""
+        """False after `close` has timed out, and in a forked child that has put nothing yet."""
         return not self._given_up and (self._worker is not None or self.inbox.entered > 0)
 
     def put(self, item: Item) -> None:
@@ -106,7 +109,7 @@ class Mailbox:
         self.inbox.attend()
 
     def _attend(self, has_dropped: bool) -> None:
-        """The inbox calls this on the thread that has put."""
+        """Start a worker if needed and log drops. The inbox calls this on the putting thread."""
         self._find_worker()
         if has_dropped:
             cause = "is closed" if self.inbox.is_closed else "is too slow and its queue is full"
@@ -143,7 +146,10 @@ class Mailbox:
                 self._report_no_thread(error)
 
     def next_job(self, worker: Worker, *, wait: bool) -> Job | None:
-        """End the worker's job and give it the next. Without `wait`, only a ready async one."""
+        """End the worker's job and give it the next.
+
+        Without `wait`, it gets a job only if an async one is ready.
+        """
         while True:
             with self._lock:
                 worker.job = None
@@ -152,7 +158,8 @@ class Mailbox:
                         self._stuck.remove(worker)
                         self._start_threads()
                     return None
-                # Read first, since more may be put until it is closed.
+                # Read this before refilling. Otherwise a last item could be put, and the inbox
+                # closed, between the two.
                 was_closed = self.inbox.is_closed
                 has_jobs = self._refill()
                 if has_jobs and not self._is_held(self._jobs[0]):
@@ -170,7 +177,7 @@ class Mailbox:
                 set_signal_mask(self.mask_for_calls)
 
     def next_async_job(self, worker: Worker) -> Job | None:
-        """For the event loop, whose thread may be the one that gets Ctrl-C."""
+        """`next_job` for the event loop, whose thread may be the one that gets Ctrl-C."""
         try:
             return self.next_job(worker, wait=False)
         except BaseException:
@@ -180,7 +187,7 @@ class Mailbox:
             raise
 
     def _refill(self) -> bool:
-        """Whether there are jobs."""
+        """Turn the next items into jobs if none is left. Returns whether there are jobs."""
         while not self._jobs:
             self._note_progress()
             try:
@@ -194,12 +201,13 @@ class Mailbox:
         return True
 
     def _note_progress(self) -> None:
-        """No call is being awaited."""
+        """Wake the threads that wait in `flush`. Call it only while no call is being awaited."""
         if not self._jobs:
             self.inbox.in_hand = 0
         if self._flushers:
             for latch in self._flushers.copy():
-                with contextlib.suppress(RuntimeError):  # it has yet to wake from the last time
+                # The flusher has not woken from the last release yet.
+                with contextlib.suppress(RuntimeError):
                     latch.release()
 
     def _is_held(self, job: Job) -> bool:
@@ -340,7 +348,8 @@ class Mailbox:
         report_failure(self._throttle, self.name, job.name, error)
 
     def report_unstarted(self, job: Job) -> None:
-        if job in self._jobs.copy():  # it was being assigned, and will be again
+        # The job was interrupted while being assigned, and will be assigned again.
+        if job in self._jobs.copy():
             return
         self.inbox.dropped += job.is_event
         message = "observer %s has lost its event loop: %d events dropped so far"

@@ -54,12 +54,15 @@ class BackgroundObserver(EventObserver):
         if isinstance(obs, EventObserver):
             self._mailbox.loss_grace_s = obs._loss_grace_s
         self._enter = self._mailbox.inbox.entrance(self._numbering())
-        # This takes no lock and only wakes the worker, so a finaliser may do it.
+        # Closing the inbox takes no lock and only wakes the worker, so a finaliser may do it.
         weakref.finalize(self, self._mailbox.inbox.close, Order.STOP).atexit = False
 
     @property
     def dropped(self) -> int:
-        """Events that `obs` will never get: the queue was full or closed, or its loop was."""
+        """How many events `obs` will never get.
+
+        Events are dropped when the queue is full or closed, or when the event loop has closed.
+        """
         return self._mailbox.dropped
 
     def _inline(self) -> Callable[[Any], object]:
@@ -84,15 +87,17 @@ class BackgroundObserver(EventObserver):
     def flush(self, timeout: float | None = None) -> bool:
         """Wait until `obs` has handled what is queued now. False if the time ran out.
 
-        From a callback, or on the loop that runs the callbacks, it cannot wait and answers at once.
-        It is False while events for it wait their turn in a host.
+        Called from a callback of `obs`, or on the loop that runs the callbacks, it cannot wait and
+        returns at once. It also returns False while a host still has undelivered events for this
+        observer.
         """
         return self._mailbox.flush(timeout)
 
     def close(self, timeout: float | None = 2.0) -> None:
         """Drain the queue and close `obs`. What is left after `timeout` is dropped and counted.
 
-        Where `flush` cannot wait, this returns at once too, and the queue drains behind it.
+        Where `flush` cannot wait, this returns at once too, and the queue drains in the background.
+        Closing twice is harmless. Later events are counted in `dropped`.
         """
         self._mailbox.close(timeout)
 
@@ -125,7 +130,11 @@ class BackgroundObserver(EventObserver):
 
 
 class _Jobs:
-    """Which jobs an item stands for. Kept apart, so that the worker keeps no wrapper alive."""
+    """Turns items into jobs.
+
+    This is a class of its own so that the worker holds no reference to the `BackgroundObserver`,
+    which can then be collected.
+    """
 
     def __init__(self, recipient: Recipient) -> None:
         self._recipient = recipient
@@ -149,7 +158,10 @@ class _Jobs:
 
 
 def _wanted_kinds(recipient: Recipient) -> frozenset[str] | None:
-    """What the observer has no method for takes no time, and no room in the queue."""
+    """The kinds that the observer has a method for, or None for all.
+
+    Other kinds then cost no time, and no room in the queue.
+    """
     kinds = frozenset(kind for kind, row in KINDS.items() if row.callback in recipient.methods)
     if UNKNOWN in kinds:
         return None

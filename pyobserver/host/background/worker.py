@@ -16,15 +16,16 @@ if TYPE_CHECKING:
     from pyobserver.host.background.loop import CallbackLoop
     from pyobserver.host.background.mailbox import Mailbox
 
-# How long a stretch of async calls may keep the application's loop from its other tasks.
+# How long async calls in a row may keep the application's loop from its other tasks.
 _STRETCH_S = 0.001
 _STOP_WAIT_S = 0.01
 
 
 class Job:
-    """One call of an observer's method. `ask_to_stop` is called if it is given up on.
+    """One call of an observer's method. `ask_to_stop` is called if the call times out.
 
-    It does not begin while `is_held()`, which must soon turn false, unless the queue is filling.
+    The job does not begin while `is_held()` is true, unless the queue is half full. `is_held()`
+    must soon turn false.
     """
 
     __slots__ = (
@@ -55,7 +56,7 @@ class Job:
         self.ask_to_stop = ask_to_stop
         self.is_held = is_held
         self.began = 0.0
-        # Set once it is being awaited.
+        # This is set once the call is being awaited.
         self.cancel: Callable[[], object] | None = None
 
     @property
@@ -68,9 +69,9 @@ class Job:
             stop()
 
     def stop_from_afar(self) -> None:
-        """`stop` for a thread of the application, which those callbacks must not hold up."""
+        """`stop` on a new thread, so that the observer's callbacks cannot hold up the caller."""
         stopper = threading.Thread(target=self.stop, name="pyobserver stop", daemon=True)
-        with contextlib.suppress(RuntimeError):  # Python 3.12 starts none at exit
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread at exit.
             stopper.start()
             stopper.join(_STOP_WAIT_S)
 
@@ -107,7 +108,10 @@ class Worker(threading.Thread):
                 self._mailbox.report_unstarted(self.job)
 
     async def _await_jobs(self, loop: CallbackLoop, first: Job, result: Awaitable[Any]) -> None:
-        """Go on with the async jobs that follow: a change of threads for each costs far more."""
+        """Await this job and the async jobs that follow it.
+
+        Going back to the worker's thread for each job would cost far more.
+        """
         import asyncio
 
         cancel = loop.canceller()
@@ -132,6 +136,9 @@ class Worker(threading.Thread):
 
 
 def _is_ctrl_c(error: BaseException) -> bool:
-    """On the application's loop it lands in whichever task is running, and is not ours to keep."""
+    """Whether this is Ctrl-C, which must pass on.
+
+    On the application's loop it is raised in whichever task is running, even ours.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     return is_main and isinstance(error, KeyboardInterrupt)
