@@ -34,7 +34,7 @@ _VERDICTS = {
     "ask_denied": Verdict.REJECTED,
     "cancelled": Verdict.STOPPED,
 }
-# These say more than our verdict does, so their name stands in for a missing reason.
+# These verdicts say more than ours do, so their name is used as the reason if the row gives none.
 _FINER_VERDICTS = {
     "allow_modified": Verdict.ALLOWED,
     "ask_unresolved": Verdict.REJECTED,
@@ -73,9 +73,10 @@ class _Run:
 
 
 class LoopctlRows:
-    """Each run becomes a producer of its own, since `seq` starts again with it.
+    """Each run becomes a producer of its own, since loopctl's `seq` starts again with each run.
 
-    Older versions end a turn with tools twice, so a turn's end is held until the run moves on.
+    Older versions of loopctl end a turn with tools twice. So a turn's end is held until the run
+    moves on, and the two are merged.
     """
 
     def __init__(self) -> None:
@@ -92,7 +93,7 @@ class LoopctlRows:
             raise ValueError(f"the row has a value of the wrong type or size: {error}") from None
 
     def release(self) -> Iterator[ObservedEvent]:
-        """What is held, for when no more rows are there."""
+        """The turn ends that are still held. Call it when there are no more rows."""
         for run in self._runs.values():
             yield from run.release()
 
@@ -156,12 +157,12 @@ def _event_of(kind: str, row: dict[str, Any], run_id: str) -> LoopEvent:
 
 
 def _tokens(data: dict[str, Any]) -> tuple[int | None, int | None]:
-    """There, 0 means that the provider did not say."""
+    """The input and output tokens. In loopctl's rows, 0 means that the provider did not say."""
     return data.get("input_tokens") or None, data.get("output_tokens") or None
 
 
 def _joined(first: _TurnEnd | None, last: _TurnEnd) -> _TurnEnd:
-    """The durations add up, and the last counts that were reported win."""
+    """Merge two ends of one turn. The durations add up, and the last reported counts win."""
     if first is None:
         return last
     duration_ms = (first.end.duration_ms or 0) + (last.end.duration_ms or 0)

@@ -18,7 +18,10 @@ def lock_name(producer: str) -> str:
 
 
 def part_name(live_name: str, number: int) -> str:
-    """It keeps the extension, so that `events*.jsonl` matches the whole ledger, in order."""
+    """The name of a rotated part.
+
+    It keeps the extension, so that `events*.jsonl` matches the whole ledger, in order.
+    """
     stem, extension = os.path.splitext(live_name)
     return f"{stem}.{number:06d}{extension}"
 

@@ -1,6 +1,7 @@
 """Where a file stands in its ledger. A rotated ledger says so in the first row of each new file.
 
-That is how a reader knows what a deleted part held. `seq` cannot tell, since it may have holes.
+From this origin a reader knows how many events a deleted part held. `seq` cannot tell, since it may
+have holes.
 """
 
 from __future__ import annotations
@@ -25,7 +26,11 @@ _FIRST_LINE = re.compile(rb"\S[^\n]*")
 
 
 class Origin(NamedTuple):
-    """The time and checksum of a ledger's first row, and the rows and `missed` since then."""
+    """Where a file begins in its ledger.
+
+    `began_us` and `check` identify the ledger, by the time and checksum of its very first row.
+    `rows` and `missed` are the totals of all files before this one.
+    """
 
     began_us: int
     check: int
@@ -60,7 +65,10 @@ def first_time_ns(text: bytes) -> int:
 
 
 def origin_of(text: bytes) -> Origin | None:
-    """That of a file which starts with these lines. One that names none begins a ledger."""
+    """The origin of a file that starts with these lines.
+
+    A file whose first row names no origin is the first file of its ledger.
+    """
     if not (match := _FIRST_LINE.search(text)):
         return None
     if f'"{KEY}"'.encode() in (line := match[0]):
@@ -72,7 +80,7 @@ def origin_of(text: bytes) -> Origin | None:
 
 
 def with_origin(row: bytes, origin: Origin) -> bytes:
-    """It replaces the origin that a row was given for a write which then failed."""
+    """`row` with `origin` added. This replaces an origin left from a write that failed."""
     return _AT_ROW_END.sub(f',"{KEY}":"{origin}"}}'.encode(), row)
 
 

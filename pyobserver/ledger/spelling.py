@@ -18,12 +18,13 @@ _DATA_NUMBERS = {
     for field in row.fields
     if str(field.type).startswith(("int", "float"))
 }
-# Each unit has its own range of magnitudes for the years 1973 to 2262.
+# Seconds, milliseconds, microseconds and nanoseconds can be told apart by size, for the years 1973
+# to 2262.
 _NS_PER_UNIT = (10**9, 10**6, 10**3, 1)
 
 
 def respelled(row: Any) -> Any:
-    """`row` itself, unless its envelope shows that another tool has written it."""
+    """`row` with its numbers and time restored, if its envelope shows that a tool changed them."""
     if not isinstance(row, dict):
         return row
     if time_ns := unix_ns(row.get("ts")):

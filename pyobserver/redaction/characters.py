@@ -1,4 +1,4 @@
-"""Sets of characters, and the classes of those that no set tells apart."""
+"""Sets of characters, and the classes of characters that belong to exactly the same sets."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ else:
 
 __all__ = ["EDGE", "CharacterSet", "classes_of", "complement", "only", "parser", "set_of"]
 
-# The ascending code points at which a set starts and stops. TEXT_EDGE may be a member too.
+# The ascending code points at which a set starts and stops. TEXT_EDGE, which stands for the start
+# or end of a text, may be a member too.
 CharacterSet = tuple[int, ...]
 
 EDGE = (TEXT_EDGE, TEXT_EDGE + 1)
@@ -37,7 +38,7 @@ def complement(members: CharacterSet) -> CharacterSet:
 
 
 def set_of(op: Any, argument: Any, flags: int) -> CharacterSet:
-    """Of a parsed item that takes one character."""
+    """The set that a parsed item matches. The item must be one that takes a single character."""
     if op is parser.LITERAL and not flags & re.IGNORECASE:
         return only(chr(argument))
     return _ask_re(op, tuple(argument) if op is parser.IN else argument, flags)
@@ -45,12 +46,13 @@ def set_of(op: Any, argument: Any, flags: int) -> CharacterSet:
 
 @functools.lru_cache(maxsize=1024)
 def _ask_re(op: Any, argument: Any, flags: int) -> CharacterSet:
-    """Let `re` try each character, so that its rules for case and categories are ours."""
+    """Let `re` try each character, so that we follow its rules for case and categories."""
     items = argument if op is parser.IN else [(op, argument)]
     if flags & re.ASCII or not (
         flags & re.IGNORECASE or any(kind is parser.CATEGORY for kind, _ in items)
     ):
-        # One character past those that are named stands for all the rest.
+        # All characters above those that the pattern names behave alike, so trying one of them is
+        # enough.
         named = [one[1] if kind is parser.RANGE else one for kind, one in items]
         count = min(max(127, *filter(None, named), 0) + 2, TEXT_EDGE)
         candidates = "".join(map(chr, range(count)))
@@ -73,7 +75,7 @@ def _all_characters() -> str:
 class Classes(NamedTuple):
     range_starts: list[int]
     range_classes: list[int]
-    memberships: list[int]  # of each class, with a bit for each set
+    memberships: list[int]  # For each class, one bit for each set that it belongs to.
 
 
 def classes_of(sets: Sequence[CharacterSet]) -> Classes:

@@ -20,9 +20,10 @@ _Row = TypeVar("_Row")
 _ENVELOPE = frozenset(
     {"v", "seq", "ts", "producer", "run_id", "kind", "turn", "missed", "truncated"}
 )
-# Under these a row has more of our own names, and not yet the application's data.
+# Under these keys a row has more of our own fields, and not yet the application's data.
 _PARTS = frozenset({"turns", "tool_calls", "responses", "decisions", "event", "usage"})
-# Observers go by these fields of ours, so they are not what an application means by `fields`.
+# Observers depend on these fields of ours, so the same name in the application's `fields` does not
+# hide them.
 _STRUCTURE = frozenset(
     {"name", "tool", "model", "from_model", "to_model", "provider", "agent_id", "effect_id"}
     | {
@@ -40,14 +41,18 @@ _STRUCTURE = frozenset(
 )
 _OPTION = re.compile(r"--?[\w-]{1,80}", re.ASCII)
 _BYTES = "base64:"
-# Shorter numbers are mostly counts, which a pattern for digits would take all of.
+# Smaller numbers are mostly counts, and a pattern for digits would redact them all.
 _LEAST_LONG_NUMBER = 100_000
 _LONGEST_REMEMBERED_KEY = 64
 _USER_OPTIONS = ("-u", "--user", "--proxy-user")
 
 
 class Cleaner:
-    """`text` redacts one text. With `secrets`, the names of secrets count beside `fields`."""
+    """Redacts values and rows, using the function `text` for each string.
+
+    Values under the names in `fields` are hidden whole. With `secrets`, so are those under the
+    usual names of secrets.
+    """
 
     def __init__(
         self,
@@ -61,7 +66,7 @@ class Cleaner:
         self._fields = frozenset(name.casefold() for name in fields)
         self._secrets = secrets
         self._ids = ids
-        # The rows of a table repeat their keys.
+        # Keys are cached, since the rows of a table repeat them.
         self._known_key = functools.lru_cache(maxsize=1024)(self._key)
 
     def row(self, row: _Row) -> _Row:
@@ -72,13 +77,13 @@ class Cleaner:
             for name, item in row.items()
         }
         data = row.get("data")
-        # A delta's ids spell out its text, and so the secret in it.
+        # A delta's token ids spell out its text, and so the secret in it.
         if row.get("kind") == "text.delta" and isinstance(data, dict) and data != cleaned["data"]:
             cleaned["data"].pop("token_ids", None)
         return cast(_Row, cleaned)
 
     def _own(self, name: Any, item: Any, is_part: bool = False) -> Any:
-        """What stands under one of a row's own names."""
+        """Redact `item`, the value of one of our own fields in a row."""
         if name in self._ids and isinstance(item, str):
             return item
         if type(item) is int and not self.hides_own(name):
@@ -95,14 +100,14 @@ class Cleaner:
         return cleaned
 
     def hides(self, name: Any) -> bool:
-        """Whether all that stands under this name is to go."""
+        """Whether everything under this key is to be redacted."""
         if not isinstance(name, str):
             return False
         name = _from_bytes(name) or name
         return name.casefold() in self._fields or (self._secrets and is_secret_in_data(name))
 
     def hides_own(self, name: Any) -> bool:
-        """The same for a field of an event."""
+        """As `hides`, for one of an event's own fields."""
         return name not in _STRUCTURE and self.hides(name)
 
     def value(self, value: Any, is_hidden: bool = False) -> Any:
@@ -136,12 +141,12 @@ class Cleaner:
         return self._text(text)
 
     def _key(self, key: Any) -> tuple[Any, bool]:
-        """What stands for it, and whether it hides its value."""
+        """The redacted key, and whether its value is to be hidden."""
         return self._string(key) if isinstance(key, str) else key, self.hides(key)
 
     def _object(self, value: dict[Any, Any], is_hidden: bool) -> dict[Any, Any]:
         cleaned: dict[Any, Any] = {}
-        # A copy, as another thread may be changing it.
+        # Iterate over a copy, since another thread may be changing the dict.
         for key, item in value.copy().items():
             is_short = type(key) is str and len(key) <= _LONGEST_REMEMBERED_KEY
             name, hides = self._known_key(key) if is_short else self._key(key)
@@ -153,7 +158,7 @@ class Cleaner:
         return cleaned
 
     def _as_argument(self, before: Any, item: Any) -> Any:
-        """A command is often a list, in which an option labels the next item."""
+        """Redact `item` if `before` is an option that names a secret, as in a command's argv."""
         if not (self._secrets and isinstance(before, str) and isinstance(item, str)):
             return item
         if item.startswith("-") or not _OPTION.fullmatch(before):
@@ -164,7 +169,7 @@ class Cleaner:
 
 
 def _from_bytes(text: str) -> str | None:
-    """Bytes stand in JSON as base64, which anyone can read."""
+    """The text of bytes that JSON holds as base64, or None. Base64 hides no secret."""
     if not text.startswith(_BYTES):
         return None
     try:
@@ -175,5 +180,5 @@ def _from_bytes(text: str) -> str | None:
 
 
 def _unused(name: Any, key: Any, old: dict[Any, Any], new: dict[Any, Any]) -> Any:
-    """Two keys may be redacted to one name, and both items must stay."""
+    """`name`, with a number added if it is taken. Two keys may be redacted to the same name."""
     return f"{name} {len(new)}" if name != key and (name in new or name in old) else name

@@ -10,7 +10,7 @@ from pyobserver.redaction.names import is_secret as is_secret
 from pyobserver.redaction.names import is_secret_setting
 from pyobserver.redaction.secrets import clean_text
 
-# Under these, a credential can have any name.
+# Under these keys a credential can have any name, so the whole value is masked.
 _HOLDS_SECRETS = re.compile(r"(headers?|cookies|secrets|keys|[_a-z]query|\benv)$", re.IGNORECASE)
 # The address of a hosted MCP server often has its key in the path, under no name at all.
 _URL = re.compile(r"(?P<scheme>\w+://)(?:[^/?#\s]*@)?(?P<host>[^/?#\s]*)")

@@ -26,7 +26,7 @@ from pyobserver.redaction.cleaning import IDS, WITHHELD
 from pyobserver.redaction.objects import clean_object
 from pyobserver.redaction.redactor import Redactor
 
-# Observers match on these, so they stay what they are around their redacted fields.
+# Observers match on these classes, so they keep their type and only their fields are redacted.
 _WRAPPERS = (ToolCall, Progress, PartialResult, Structured, SubAgent)
 _HOLD_WRAPPERS = ("event", "tool_calls")
 _PAYLOADS = frozenset({"input", "output", "data", "metadata"})
@@ -43,33 +43,36 @@ def _stand_ins(fields: Any) -> dict[str, Any]:
     }
 
 
-# By type of context, what stands for each field that is withheld when redaction fails.
+# For each type of context, the value that replaces each field if redaction fails.
 STAND_INS = {cls: _stand_ins(row.fields) for cls, row in KIND_OF_TYPE.items()}
 
 
 class Partial(NamedTuple):
     """A partial result, taken apart. csrc/python/py_open_texts.h reads it by position."""
 
-    source: str  # tells the outputs of one run apart
-    call_id: str  # of the call whose result ends it
+    source: str  # This tells the outputs of one run apart.
+    call_id: str  # The call whose result ends this output.
     content: str
     is_last: bool
-    rebuild: Callable[[str, bool], UserEventContext]  # from a content and `is_partial`
+    rebuild: Callable[[str, bool], UserEventContext]  # This takes a content and `is_partial`.
 
 
 class _Keyed(str):
-    """A digest that needs no key any more."""
+    """A digest that was already made with the redactor's key, and must not be keyed again."""
 
 
 class EventRedaction:
-    """It remembers nothing of an event, so a call that was interrupted can be made again."""
+    """Redacts events. It keeps no state about them, so an interrupted call can be repeated."""
 
     def __init__(self, redactor: Redactor) -> None:
         self.redactor = redactor
         self._throttle = Throttle()
 
     def clean(self, event: LoopEvent) -> LoopEvent | Partial | None:
-        """None if it fails. Payloads become JSON values, which can hide nothing from us."""
+        """A redacted copy, or None if that fails.
+
+        Payloads become JSON values, so that no object can hide a secret from the redactor.
+        """
         try:
             copy = self._copy(event)
             return (type(event) is UserEventContext and _take_apart(event, copy)) or copy
@@ -78,7 +81,7 @@ class EventRedaction:
             return None
 
     def decision(self, decision: GateDecisionContext) -> GateDecisionContext:
-        """For those who get it from a gate, and not from the host."""
+        """The redacted decision, for those who get it from a gate and not from the host."""
         clean = self.clean(decision)
         if isinstance(clean, GateDecisionContext):
             return clean
@@ -94,7 +97,7 @@ class EventRedaction:
 
     def _report(self, error: BaseException, subject: str) -> None:
         forgive_value(error)
-        # Its message may quote the secret.
+        # The error's message may quote the secret, so only its type is logged.
         names = type(error).__name__, subject
         self._throttle.error(names, "redaction raised %s, so the text of %s is withheld", *names)
 
@@ -117,7 +120,8 @@ class EventRedaction:
         if kind in (int, float, bool) and name not in _PAYLOADS:
             return value
         if name == "args_digest" and issubclass(kind, str) and _PLAIN_DIGEST.fullmatch(value):
-            # One from a gate on another host, or from a file, would give a short secret away.
+            # A plain digest, as from a file or a gate on another host, would let anyone guess a
+            # short secret.
             return str(value) if kind is _Keyed else self.redactor._digest(value.encode())
         if name in _HOLD_WRAPPERS:
             if kind is tuple:

@@ -18,7 +18,10 @@ _DEPTH = 4
 
 
 def _strings(quote: str) -> list[tuple[str, str]]:
-    """The quote and one character of a string: as it is, and held in one or two other strings."""
+    """Pairs of patterns: a string's quote, and one character of the string.
+
+    There is a pair for a plain string, and for one that is held in one or two other strings.
+    """
     plain = rf"[^{quote}\\\n]"
     return [
         # The `repr` of JSON doubles a backslash, and leaves the quote after it as it is.
@@ -36,14 +39,15 @@ _SCALAR = f"(?:{QUOTED}|{_NUMBER})"
 
 
 def _items(depth: int) -> str:
-    """Passes over whole strings and closed brackets."""
+    """A pattern that passes over whole strings and closed brackets."""
     strings = "|".join(rf"{quote}{one}*{quote}(?!\w)" for quote, one in _STRINGS)
     nested = rf"|[\[{{(]{_items(depth - 1)}[\]}})]" if depth else ""
     return rf"""(?:[^"'\\\[\]{{}}()]|\\[nrt]|{strings}{nested})*"""
 
 
 _ITEMS = _items(_DEPTH)
-# Each string and number in brackets, other than a key. A call counts, as in `SecretStr("x")`.
+# This matches each string and number in brackets, other than a key. The brackets of a call count
+# too, as in `SecretStr("x")`.
 _IN_BRACKETS = (
     rf"(?:[\w.]{{1,40}}(?=\())?(?:[\[{{(]{_ITEMS})*"
     rf"(?:\{{{_ITEMS}:|[\[(](?:{_ITEMS}[,=])?){_GAP}{_SCALAR}"
@@ -51,13 +55,14 @@ _IN_BRACKETS = (
 _ANNOTATION = r":[ \t]?[a-z][\w.\[\], |]{0,40}="
 
 _PLAIN = r"""[^\s"'&,;\\]"""
-# It goes on over a backslash that is no line break, and over a separator that no setting follows.
+# The rest of an unquoted value. It goes on over a backslash, unless that spells a line break or a
+# tab, and over a separator, unless another setting follows.
 _REST = rf"""(?:{_PLAIN}|\\+[^\s"'\\nrt])*(?:[&,;]+[^\s"'&,;\\=]+(?!{_PLAIN}))*"""
 _NO_BRACKET = r"""[^\s"'&,;\\\[{]"""
 
 
 def labelled(name: str, exception: str = "") -> list[Rule]:
-    """For the values of what the pattern `name` matches, unless that ends as `exception` does."""
+    """Rules for the values under a key that matches `name`, unless `exception` matches its end."""
     key = rf"{MAYBE_QUOTE}\]?{_SPACE}(?::|=>?|:=){_SPACE}|{_ANNOTATION}{_SPACE}"
     pair = rf"""[\[(]{_GAP}{_PREFIX}{_QUOTE}[\w-]{{0,40}}{name}{_QUOTE},{_GAP}"""
     record = rf"{_QUOTE},{_GAP}{_QUOTE}value{_QUOTE}:{_SPACE}"
@@ -70,7 +75,7 @@ def labelled(name: str, exception: str = "") -> list[Rule]:
 
 
 def setting(name: str) -> str:
-    """After `name: ` or `name = ` a short word is more likely prose."""
+    """A pattern for `name: value` or `name = value`. A short value is taken for prose."""
     value = rf"{_PLAIN}{{8}}{_REST}|{_PLAIN}+(?=\\)"
     return rf"{name}(?:[ \t]{{1,4}}=|:){_SPACE}({value})"
 
@@ -80,7 +85,7 @@ def caseless(pattern: str, exception: str = "") -> Rule:
 
 
 def field_rules(fields: Iterable[str]) -> list[Rule]:
-    # Our rules know the case of ASCII letters only.
+    # Our rules ignore the case of ASCII letters only, so other names are listed in each case.
     cases = {case for one in fields for case in (one, one.lower(), one.upper(), one.capitalize())}
     names = {text.lower() if text.isascii() else text for one in cases for text in spellings(one)}
     if not (names := names - {""}):
@@ -91,7 +96,7 @@ def field_rules(fields: Iterable[str]) -> list[Rule]:
 
 
 def spellings(text: str) -> set[str]:
-    """As it is, and as JSON or `repr` would write it, once or twice over."""
+    """`text` as it is, and as JSON or `repr` would escape it, once or twice."""
     return {twice for once in _escaped(text) for twice in _escaped(once)}
 
 

@@ -15,7 +15,7 @@ _in_use: weakref.WeakKeyDictionary[EventRedaction, None] = weakref.WeakKeyDictio
 
 
 def redact_logs_with(redaction: EventRedaction) -> None:
-    """For as long as its host exists."""
+    """Redact our log lines with `redaction` for as long as its host exists."""
     _in_use[redaction] = None
     logger.addFilter(_redact_record)
 

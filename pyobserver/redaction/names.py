@@ -13,7 +13,7 @@ ENDINGS = (
 )
 # These must be whole words, or "OLDPWD" and "oauth" would count.
 WORDS = ("auth", "jwt", "pwd")
-# "tokens" alone is a count.
+# "tokens" alone is left out, since it is usually a count.
 PLURALS = (
     *(f"{name}s" for name in ENDINGS if name.endswith(("key", "secret", "password", "phrase"))),
     *("api tokens", "access tokens", "auth tokens", "refresh tokens", "cookies"),
@@ -22,7 +22,7 @@ PLURALS = (
 HEADERS = ("authorization", "cookie", "cookie2")
 # These end the name of a variable in capitals. "first_pass" and "sort_key" are ordinary data.
 IN_CAPITALS = ("_PASS", "_KEY")
-# In data, only these tokens are known to say no more than where to go on from.
+# In data, only these tokens are known to be harmless: they just say which page comes next.
 CURSOR = "(?:page_?|next_)token"
 # These name a credential among headers and settings, but ordinary data anywhere else.
 _IN_REQUESTS = ("key", "signature", "assertion", "authentication", "bearer", "session", "sessionid")
@@ -40,7 +40,7 @@ _NAME_IN_REQUEST = re.compile(
     rf"(?:{any_of(*ENDINGS, *WORDS, *HEADERS, *_IN_REQUESTS)})(?:-|$)"
     rf"|^(?:{any_of(*_ALONE_IN_REQUESTS)})$"
 )
-# A recording tells the pages of a listing apart by these.
+# These are not secret. A recording needs them to tell the pages of a listing apart.
 _PAGING = re.compile(r"(?:page|next|continuation|idempotency)-?(?:token|key)$")
 _COUNTING = re.compile(r"(?:^|-)token-(?:ids?|counts?|limit|budget|usage)$")
 _BETWEEN_WORDS = re.compile(r"(?<=[a-z])(?=[A-Z])|[_.\s]")
@@ -61,12 +61,12 @@ def is_secret(name: str) -> bool:
 
 
 def is_secret_setting(name: str) -> bool:
-    """The same for an argument of a call, where "token_ids" is no credential."""
+    """As `is_secret`, for an argument of a model call, where "token_ids" is not a credential."""
     return is_secret(name) and not _COUNTING.search(_words(name))
 
 
 def is_secret_in_data(name: str) -> bool:
-    """The same for a key of any data, where "key", "code" and "session" are everyday words."""
+    """As `is_secret`, for a key of any data, where "key", "code" and "session" are harmless."""
     return _ends_as_secret(name[-_LONGEST_ENDING:])
 
 

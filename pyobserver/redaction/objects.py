@@ -16,7 +16,7 @@ def clean_object(cleaner: Cleaner, value: Any, is_hidden: bool = False) -> Any:
 
 
 class _Naming(_Conversion):
-    """A named tuple becomes a list, so this is the last chance to go by its names."""
+    """Hides the secret fields of named tuples, whose names are lost once they become lists."""
 
     def __init__(self, cleaner: Cleaner) -> None:
         super().__init__()

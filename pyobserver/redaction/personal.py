@@ -5,7 +5,8 @@ from __future__ import annotations
 from pyobserver._core import CHECK_CARD, CHECK_IBAN
 from pyobserver.redaction.rule import WORD_START, Rule
 
-# Latin, Greek and Cyrillic. In a script without spaces, an address would take its sentence along.
+# Latin, Greek and Cyrillic letters only. In a script without spaces, the whole sentence around an
+# address would match.
 _LETTER = r"A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u024f\u0370-\u052f"
 _IN_MAILBOX = rf"[{_LETTER}\d_.%+-]"
 _EMAIL = (
@@ -14,7 +15,8 @@ _EMAIL = (
 )
 _GAP = r"[ \u00a0\u202f-]"
 _PHONE = rf"{WORD_START}(\+[1-9](?:(?:\)?(?:{_GAP}|\.)?\(?)\d){{7,14}})(?!\d)"
-# The digits after a decimal point are no card, and no network's numbers start with 0, 1 or 7 to 9.
+# The digits after a decimal point are not a card number, and no card network's numbers start with
+# 0, 1 or 7 to 9.
 _CARD = (
     rf"(?:(?<!\.){WORD_START}|(?<!\d)\.)"
     rf"([2-6]\d{{3}}(?:{_GAP}?\d{{4}}){{2}}{_GAP}?(?:\d{{1,4}}|\d{{4}}{_GAP}?\d{{1,3}})"

@@ -27,7 +27,8 @@ from pyobserver.redaction.cleaning import REDACTED
 from pyobserver.redaction.rule import Rule
 
 MAX_HELD_CHARS = 512
-# A character may cost a visit to each node, and `x{1000}` has a thousand.
+# A pattern's size is limited, since each character may cost a visit to every node. `x{1000}` has a
+# thousand nodes.
 MAX_PATTERN_NODES = 20_000
 
 _ONE_CHARACTER = (parser.LITERAL, parser.NOT_LITERAL, parser.ANY, parser.IN)
@@ -61,7 +62,7 @@ class Program:
         self._held_chars = max(self._held_chars, len(value))
 
     def add_pattern(self, pattern: str, flags: int) -> None:
-        """Raises ValueError with the rest of a sentence about the pattern."""
+        """Add a user's pattern. The message of a ValueError continues "The pattern ..."."""
         self._is_own = False
         try:
             entry = self._pattern(pattern, flags)
@@ -166,7 +167,7 @@ class Program:
         if anchor in (parser.AT_BEGINNING, parser.AT_BEGINNING_STRING):
             return self._test(NODE_BEHIND, EDGE, then)
         if anchor in (parser.AT_END, parser.AT_END_STRING):
-            # In a stream any newline may be the last, before which `$` matches.
+            # `$` also matches before a last newline, and in a stream any newline may be the last.
             return self._test(NODE_AHEAD, line_edge if anchor is parser.AT_END else EDGE, then)
         word = set_of(parser.IN, [(parser.CATEGORY, parser.CATEGORY_WORD)], flags)
         sides = [word, complement(word)]

@@ -55,11 +55,11 @@ class Redactor:
         self._cleaner = Cleaner(self._matcher.text, fields, secrets=secrets)
 
     def text(self, text: str) -> str:
-        """`text`, with "[redacted]" for each match. Matches that overlap are one."""
+        """`text`, with "[redacted]" for each match. Matches that overlap count as one."""
         return self._matcher.text(text)
 
     def value(self, value: Any) -> Any:
-        """A redacted copy of a JSON value. Anything else is first made one, as in a row."""
+        """A redacted copy of a JSON value. Any other value is first converted, as for a row."""
         return clean_object(self._cleaner, value)
 
     def __call__(self, row: _Row) -> _Row:
@@ -80,7 +80,7 @@ class Redactor:
 
 
 def _listed(name: str, given: Any, *other_types: type) -> tuple[Any, ...]:
-    """No message quotes what was given, since that may be a secret."""
+    """`given` as a checked tuple. No error message quotes it, since it may be a secret."""
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         raise TypeError(f"{name} must be a list of strings, not one {type(given).__name__}")
     items = tuple(given)
@@ -97,11 +97,12 @@ def _compile(
     secrets: bool,
     pii: bool,
 ) -> _core.Matcher:
-    # It leans on the inside of `re`, which a mere import of ours should not.
+    # The import waits until here: program.py uses private parts of `re`, and importing pyobserver
+    # should not depend on those.
     from pyobserver.redaction.program import Program
 
     program = Program()
-    # An empty one, as from a variable that is not set, hides nothing.
+    # An empty value, as from an environment variable that is not set, is ignored.
     for value in sorted({text for one in values if one for text in spellings(one)}):
         program.add_value(value)
     for index, one in enumerate(patterns):

@@ -23,7 +23,7 @@ _KEYS = (
 )
 _BASE64 = "[A-Za-z0-9+/]"
 _PEM_END = "-----END [A-Z ]{0,40}-----"
-# A text may only mention the first line, so something like a key must follow it.
+# A text may merely mention a PEM file's first line, so something like a key must follow that line.
 _PEM_BODY = (
     rf"(?:(?:[^A-Za-z]|\\[nr]){{0,40}}(?:{_BASE64}{{16}}|Proc-Type:|Version:|Comment:)"
     rf"|(?s:.{{0,160}}){_BASE64}{{40}})(?s:.*?)(?:{_PEM_END}|\Z)"
@@ -59,7 +59,8 @@ _BY_LABEL = (
     r"://[^\s/:@]{0,200}:([^\s/@]{1,500})(?=@)",
     # A password may hold "/" and "@", but digits before a path are a port.
     rf"""://[^\s/:"'\[]{{0,200}}:((?:\d{{1,20}}[^\s\d"'/?#]|[^\s\d"']){_IN_URL}{{0,200}})(?=@)""",
-    # To git and sort, -u is no user. Nor is a pair of numbers, and two slashes make a URL.
+    # `-u` names no user after `git push` or `sort`. A pair of numbers is no user and password
+    # either, and neither is a URL.
     r"\b(?:git push|sort)(?: -[\w-]{1,20}){0,3} -u "
     rf"|{_USER_OPTION}(?:\d+:\d+\b|(?:origin|upstream):"
     rf"|[\w.@-]{{0,200}}:(?://|({_IN_ARGUMENT}+)(?!{_IN_ARGUMENT})))",
@@ -79,7 +80,8 @@ SECRET_RULES = (
 
 @functools.cache
 def _matcher() -> _core.Matcher:
-    # It leans on the inside of `re`, which a mere import of ours should not.
+    # The import waits until here: program.py uses private parts of `re`, and importing pyobserver
+    # should not depend on those.
     from pyobserver.redaction.program import Program
 
     program = Program()

@@ -16,7 +16,10 @@ _LOOK_INTERVAL_S = 0.2
 
 
 class Departures:
-    """A producer that `look` finds may have unread rows, so it is told only after `confirm`."""
+    """Tracks the producers that are gone.
+
+    One that `look` finds may still have unread rows, so `take` returns it only after `confirm`.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -32,7 +35,8 @@ class Departures:
         self._due = time.monotonic() + _LOOK_INTERVAL_S
         if (folder := self._folder()) is None:
             return
-        # The locks come first, since a writer that closes meanwhile moves from them to the list.
+        # Look at the lock files first. A writer that closes meanwhile adds itself to the list of
+        # ended producers and then removes its lock, so it is still found.
         for source in (self._dead, self._ended):
             with contextlib.suppress(OSError):
                 for producer in source(folder):
@@ -41,7 +45,7 @@ class Departures:
                         self._found.append(producer)
 
     def confirm(self) -> None:
-        """All that was written before the last look has been received."""
+        """Call this once all rows written before the last `look` have been received."""
         self._confirmed += self._found
         self._found.clear()
 
@@ -50,12 +54,15 @@ class Departures:
         return taken
 
     def debt(self) -> int:
-        """What writers that closed on a full disk have lost, and no row tells of yet."""
+        """How many events writers lost in closing on a full disk, and no row reports yet."""
         folder = self._folder()
         return 0 if folder is None else sum(debts_in(folder).values())
 
     def _folder(self) -> str | None:
-        """A rotated part or another file may lack a producer's last rows, so it tells nothing."""
+        """The ledger's folder, or None if the path is a rotated part or some other file.
+
+        Such a file may lack a producer's last rows, so no end can be reported for it.
+        """
         if os.path.isdir(self._path):
             return self._path
         folder, name = os.path.split(self._path)

@@ -9,7 +9,7 @@ from pyobserver.ledger.names import MAX_ROW_BYTES
 
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB"
 
-# The number of the row's first line, the row on one line, and what is wrong instead.
+# The number of the row's first line, the row on one line, and a fault if there is no row.
 Found = tuple[int, bytes, str]
 
 _BETWEEN_ROWS = re.compile(rb"[^\s,\[\]]")
@@ -18,7 +18,7 @@ _IN_STRING = re.compile(rb'\\.|["\n]|\\\Z')
 
 
 class DocumentSplitter:
-    """It only matches braces. Whether what stands between them is JSON shows when it is parsed."""
+    """Splits rows by matching braces. Whether a row is valid JSON shows only when it is parsed."""
 
     def __init__(self) -> None:
         self._row = bytearray()
@@ -81,7 +81,8 @@ class DocumentSplitter:
                 self._row.clear()
                 yield self._row_line, b"", TOO_LONG
         if not self._depth:
-            # A tab is blank where a line's end is, and like it is refused inside a string.
+            # Newlines become tabs. JSON treats the two alike: as white space between values, and as
+            # an error inside a string.
             row = bytes(self._row).replace(b"\n", b"\t")
             self._row.clear()
             self._is_too_long = False

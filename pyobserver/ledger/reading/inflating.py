@@ -1,4 +1,4 @@
-"""Undoes gzip as its bytes come. The module `gzip` would wait for a pipe within a read."""
+"""Decompresses gzip as its bytes come. The `gzip` module would block on a pipe within a read."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import zlib
 from collections.abc import Callable
 
 MAGIC = b"\x1f\x8b"
-# Damage costs all that one step has inflated, so the steps are small.
+# Damage loses all the output of the step that meets it, so the steps are small.
 STEP_BYTES = 8 << 10
 _WITH_GZIP_HEADER = 16 + zlib.MAX_WBITS
 
 
 class Inflater:
-    """`read` gives None if there is nothing yet and no bytes at the end, both here and below."""
+    """Both its `read` and the one it is given return None for "nothing yet" and b"" at the end."""
 
     def __init__(self, head: bytes, read: Callable[[int], bytes | None]) -> None:
         self._packed, self._read = head, read

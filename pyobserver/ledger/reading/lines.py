@@ -24,7 +24,7 @@ _DOCUMENT = re.compile(rb'\s*(?:\[\s*(?:\{|\]\s*\Z)|\{\s*\n[ \t]*")')
 
 
 def takes_appended_lines(head: bytes) -> bool:
-    """Whether a file that starts so is still read rightly with lines of UTF-8 at its end."""
+    """Whether lines of UTF-8 can be appended to a file that starts with `head`, and still read."""
     head = head.removeprefix(codecs.BOM_UTF8)
     is_packed, ends_lines_by_cr = head.startswith(inflating.MAGIC), b"}\r{" in head
     return not (is_packed or ends_lines_by_cr or _DOCUMENT.match(head)) and _codec(head) == "utf-8"
@@ -36,7 +36,7 @@ def _codec(head: bytes) -> str:
 
 
 class Block(NamedTuple):
-    """Lines of which the first has the number `line`, or the `fault` that stands in their place."""
+    """Whole lines of a file, the first of which is number `line`, or a `fault` in their place."""
 
     path: str
     line: int
@@ -56,7 +56,7 @@ class Block(NamedTuple):
 
 
 def _open_at_once(path: str, flags: int) -> int:
-    """A FIFO would wait for its writer."""
+    """Open without blocking, since opening a FIFO would wait for its writer."""
     return os.open(path, flags | os.O_NONBLOCK)
 
 
@@ -81,7 +81,7 @@ class Part:
         self.origin: Origin | None = None
         self.bytes_read = self.text_bytes = self.lines_read = 0
         self.first_line: int | None = None
-        """A hash of it, by which the part is known again under another name or compressed."""
+        """A hash of the first line, which identifies the part after a rename or compression."""
 
     def status(self) -> os.stat_result:
         return os.fstat(self._raw.fileno())
@@ -94,7 +94,7 @@ class Part:
         return bool(self._unfinished)
 
     def was_emptied(self) -> bool:
-        """Whether it no longer starts as it did, as after logrotate's `copytruncate`."""
+        """Whether the file no longer starts as it did, as after logrotate's `copytruncate`."""
         if not self._is_regular:
             return False
         head = os.pread(self._raw.fileno(), len(self._raw_head), 0)

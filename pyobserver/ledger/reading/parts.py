@@ -12,7 +12,8 @@ from pyobserver.ledger.names import part_pattern
 from pyobserver.ledger.origins import first_time_ns
 from pyobserver.ledger.reading.lines import Part
 
-# Renaming changes none of it, and an inode that is used again differs in the rest.
+# A file's inode, size and modification time. Renaming changes none of them, and a new file that
+# reuses the inode differs in the other two.
 Identity = tuple[int, int, int]
 
 
@@ -41,7 +42,7 @@ def rotated_parts(live_path: str) -> list[Rotated]:
     pattern = part_pattern(live_name)
     series: dict[str | None, list[tuple[list[int], Rotated]]] = {}
     for name in names:
-        # While both are there, the compressed one is still being written.
+        # If a part exists both plain and compressed, the compressed file is still being written.
         is_twin = name.endswith(".gz") and name[:-3] in names
         if (match := pattern.fullmatch(name)) and (not is_twin or match["packed"]):
             path = os.path.join(folder, name)
@@ -61,7 +62,10 @@ def _look_at(path: str) -> Rotated | None:
 
 
 def _began_ns(rotated: Rotated) -> int:
-    """Names order the parts of one way of rotating. Between two ways, only the rows can tell."""
+    """The time of the part's first row.
+
+    Names order the parts of one rotation scheme, but only the rows can order those of two schemes.
+    """
     with contextlib.suppress(OSError), contextlib.closing(Part(rotated.path)) as part:
         for block in part.blocks():
             return first_time_ns(block.text)

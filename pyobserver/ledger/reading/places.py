@@ -18,16 +18,19 @@ _CURSOR = re.compile(rf"jsonl:({origins.PATTERN})_(?P<numbers>\d{{1,30}}(?:\.\d{
 
 
 class Place(NamedTuple):
-    """It names a file by its origin, which no renaming, compressing or copying changes."""
+    """A place after `rows` rows of a file.
+
+    The file is named by its origin, which no renaming, compressing or copying changes.
+    """
 
     part: Origin
     rows: int = 0
     missed: int = 0
-    """The sum over those rows of the file."""
+    """The sum of `missed` over those rows."""
     check: int = 0
-    """The checksum of the last of them."""
+    """The checksum of the last of those rows."""
     converted: int = 0
-    """The events since, which were made of loopctl's rows and so have no line of their own."""
+    """How many later events were converted from loopctl's rows, and have no line of their own."""
     carried: int = 0
     """The loss that the next event must carry."""
 
@@ -53,13 +56,14 @@ class Place(NamedTuple):
 
     @property
     def reached(self) -> Origin:
-        """The origin that a file would have which began here."""
+        """The origin that a new file would have if it began at this place."""
         return self.part.plus(self.rows, self.missed)
 
     def lost_before(self, part: Origin) -> int:
-        """The events between here and a later file, and the losses that they told of."""
+        """How many events lay between here and the later file `part`, including their `missed`."""
         reached = self.reached
-        # What a ledger held that had begun before its reader found it empty is no loss.
+        # If the reader found the ledger empty, only a ledger that began after that moment has rows
+        # that count as lost.
         has_begun_since = self.is_before_any_row and part.began_us >= reached.began_us
         if part.rows > reached.rows and (has_begun_since or part.shares_ledger_with(reached)):
             return part.rows - reached.rows + max(part.missed - reached.missed, 0)
@@ -73,7 +77,7 @@ def oldest_place(path: str) -> Place:
 
 
 def newest_place(live_path: str) -> Place:
-    """After the last whole line of the newest file that has one."""
+    """The place after the last whole line of the newest file that has one."""
     for path in _newest_first(live_path):
         if (part := open_part(path)) is not None:
             with contextlib.closing(part):
@@ -99,7 +103,10 @@ def end_of(part: Part, blocks: Iterator[Block]) -> Place | None:
 
 
 def skip_to(place: Place, trail: Trail, blocks: Iterator[Block]) -> Block:
-    """Take blocks up to `place`, and return what is left of the last. Raises ValueError."""
+    """Take blocks up to `place`, and return the rest of the last one.
+
+    Raises ValueError if the ledger has no such place.
+    """
     while (block := next(blocks, IDLE)) is not IDLE:
         if (part := block.origin) is None:
             continue

@@ -22,14 +22,15 @@ from pyobserver.ledger.reading.stretches import Stretch
 
 _MAX_LOGGED_LINES = 100
 _POLL_S = 0.025
-# A pipe holds little, and its writer waits for us, so the first pauses are short.
+# A pipe holds little and its writer waits for us, so the first pauses are short.
 _FIRST_PIPE_POLL_S = 0.0001
-# A filter may reject everything for a long while, and a take must not block.
+# One take reads at most this many stretches, since a filter may reject everything for a long while
+# and a take must not block.
 _STRETCHES_IN_A_TAKE = 64
 
 
 class LedgerError(ValueError):
-    """A line of a ledger that is no row. `line` counts from 1."""
+    """A line of a ledger is not a valid row. `line` counts from 1."""
 
     def __init__(self, path: str, line: int, reason: str) -> None:
         super().__init__(path, line, reason)
@@ -74,7 +75,7 @@ class _Offer:
 
     @functools.cached_property
     def _counts(self) -> list[int]:
-        """For each chosen event, how many of the stretch's it is the last of."""
+        """For each chosen event, its position in the stretch, counted from 1."""
         admitted = map(self._chooser.admits, self._stretch.events)
         return list(itertools.compress(itertools.count(1), admitted))
 
@@ -100,7 +101,10 @@ class _Offer:
 
 
 class LedgerReader(EventReader):
-    """What `read_ledger` gives. Any thread may call `stop` and `close`; the rest is for one."""
+    """What `read_ledger` returns.
+
+    Any thread may call `stop` and `close`. Use the other methods from one thread only.
+    """
 
     def __init__(self, reading: Reading, start: str, chooser: EventFilter, damage: _Damage) -> None:
         self._source_name = f"the ledger {reading.path}"
@@ -116,7 +120,7 @@ class LedgerReader(EventReader):
 
     @property
     def missed(self) -> int:
-        """Events lost so far: those that the ledger tells of, and those of deleted parts."""
+        """Events lost so far: those that the ledger's rows report, and those of deleted parts."""
         with self._lock:
             return self._missed + self._offer.missed() + self._debt
 
@@ -138,12 +142,12 @@ class LedgerReader(EventReader):
 
     @property
     def rows_read(self) -> int:
-        """How many events were parsed so far, whatever the filter made of them."""
+        """How many events were parsed so far, including those that the filter left out."""
         return self._rows_read
 
     @property
     def bytes_read(self) -> int:
-        """Bytes as they are on the disk, compressed or not."""
+        """How many bytes were read so far, counted as they are on the disk, compressed or not."""
         return self._reading.trail.bytes_read if self._reading.trail else 0
 
     @property
@@ -154,7 +158,8 @@ class LedgerReader(EventReader):
     def take_ended(self) -> list[str]:
         """Producers whose writer has closed or died, and whose rows have all been received.
 
-        Without `follow` it tells at the end, of those that were gone when the reading began.
+        Without `follow`, they are returned at the end, and only those that were gone when the
+        reading began.
         """
         with self._lock:
             return self._reading.departures.take()
@@ -170,12 +175,14 @@ class LedgerReader(EventReader):
         with self._lock:
             self._offer.unwanted += len(list(self._offer.ahead))
             self._orphaned = self._offer.place().carried
-            # It refuses if `on_damage` or a signal handler has called us from within it.
+            # A running generator cannot be closed. That happens if `on_damage` or a signal handler
+            # has called us from inside it.
             with contextlib.suppress(ValueError):
                 self._stretches.close()
 
     def __iter__(self) -> Iterator[ObservedEvent]:
-        # A call of `__next__` costs half of what parsing a row does, so only each stretch has one.
+        # A call of `__next__` costs half as much as parsing a row, so it is made only for the first
+        # event of each stretch.
         firsts = iter(self.__next__, None)
         runs = (events for first in firsts for events in ([first], self._offer.ahead))
         return itertools.chain.from_iterable(runs)
@@ -227,7 +234,10 @@ class LedgerReader(EventReader):
         return stretch is not None
 
     def _restart(self) -> None:
-        """Ctrl-C has ended the generator, but a reader that is asked again must go on."""
+        """Start a new generator at the same place.
+
+        Ctrl-C has ended the old one, but a reader that is asked again must go on.
+        """
         missed, place = self.missed, self._offer.place()
         self._stretches.close()
         self._stretches = self._reading.again(place)

@@ -16,7 +16,7 @@ from pyobserver.ledger.reading.trail import DRY, IDLE, Trail
 
 
 class Reading:
-    """`report` gets the path, the number and the fault of each line that is no row."""
+    """One pass. `report` gets the path, number and fault of each line that is not a valid row."""
 
     def __init__(
         self, path: str, follow: bool, strict: bool, report: Callable[[str, int, str], None]
@@ -38,7 +38,7 @@ class Reading:
     def begin(self, start: str) -> tuple[Place, Generator[Stretch | None, None, None]]:
         """The place that `start` stands for, and the stretches from there on.
 
-        None among them says that there is nothing more for now.
+        The stretches include a None wherever there is nothing more to read for now.
         """
         if not isinstance(start, str):
             raise TypeError(
@@ -57,7 +57,7 @@ class Reading:
         return place, self._resumed(place)
 
     def again(self, place: Place) -> Generator[Stretch | None, None, None]:
-        """As `begin`, after an interrupt has ended the stretches that it gave."""
+        """As `begin`, after an interrupt has ended the generator that `begin` returned."""
         self._has_looked_last = False
         yield from self.begin(str(place))[1]
 
@@ -73,7 +73,7 @@ class Reading:
             raise
 
     def _goes_on(self) -> bool:
-        """False once there has been one more look after `stop`."""
+        """Whether to look for more rows. After `stop` there is one last look."""
         if self._has_looked_last:
             return False
         self._has_looked_last = self.stopped.is_set()
@@ -98,7 +98,8 @@ class Reading:
             for block in itertools.chain(first, blocks):
                 if block is IDLE:
                     self.departures.confirm()
-                # A look that began before the last block was read may have missed a rotation.
+                # One IDLE is not enough to stop at: a look that began before the last block was
+                # read may have missed a rotation.
                 if block is DRY or (block is IDLE and was_idle):
                     yield None
                     if block is DRY and not self._goes_on():

@@ -21,7 +21,11 @@ from pyobserver.ledger.spelling import respelled
 
 
 class Stretch:
-    """Events that follow `start`. Each has its index in `block`, unless they are loopctl's."""
+    """The events that follow the place `start`.
+
+    `indexes` has each event's line in `block`. It is empty for events converted from loopctl's
+    rows.
+    """
 
     def __init__(
         self,
@@ -43,12 +47,12 @@ class Stretch:
         return list(itertools.accumulate(seen.missed for seen in self.events))
 
     def place_after(self, count: int) -> Place:
-        """After that many of its events, which is at least one."""
+        """The place after the first `count` events. `count` is at least one."""
         start, block = self.start, self._block
         if not self._indexes or block.origin is None:
             return start._replace(converted=start.converted + count, carried=0)
         index = self._indexes[count - 1]
-        # Most stretches are a whole block, which is not worth splitting for its last line.
+        # Most stretches are a whole block. Finding its last line is cheaper than splitting it.
         is_last = isinstance(self._indexes, range) and count == len(self.events)
         line = block.text[block.text.rfind(b"\n", 0, -1) + 1 :] if is_last else self._lines[index]
         missed = start.missed if start.part == block.origin else 0
@@ -59,14 +63,18 @@ class Stretch:
 class Parser:
     def __init__(self, start: Place, report: Callable[[str, int, str], None], strict: bool) -> None:
         self._place = start._replace(carried=0)
-        # This is past damaged lines too, which a cursor is not, as a torn one may yet be finished.
+        # Unlike `_place`, this also moves past damaged lines. A cursor must not, since a torn line
+        # may yet be finished.
         self._passed = start
         self._report, self._strict = report, strict
         self._loopctl = LoopctlRows()
         self._repeats = start.converted
 
     def stretches(self, block: Block) -> Iterator[Stretch]:
-        """The `carried` of a stretch's start is what was deleted just before it."""
+        """Parse a block.
+
+        Where parts were deleted, the next stretch starts with them as `carried`.
+        """
         if block is IDLE:
             yield self._converted(list(self._loopctl.release()))
             return
@@ -84,13 +92,15 @@ class Parser:
                 yield self._own(block, items, range(count), 0)
         if block.origin is not None:
             self._passed = Place(block.origin, block.row + count, self._place.missed)
-        # Before the reader looks for more, its cursor moves past what a filter left out.
+        # This empty stretch moves the reader's cursor past what a filter left out, before the
+        # reader looks for more.
         yield Stretch(self._place, [])
 
     def _enter(self, part: Origin) -> Stretch:
         lost = self._passed.lost_before(part)
         self._passed = Place(part)
-        # loopctl's rows depend on those before them, so their place stays where they began.
+        # Converting a loopctl row needs the rows before it, so the place stays where those rows
+        # began.
         if not self._place.converted or part.rows:
             self._place, self._repeats = Place(part), 0
         return Stretch(self._place._replace(carried=lost), [])
@@ -141,14 +151,18 @@ class Parser:
         yield finish()
 
     def _read(self, line: bytes) -> ObservedEvent | list[ObservedEvent]:
-        """The event of one of our rows, or a list of those that any other line leads to."""
+        """The event of one of our rows.
+
+        Any other line gives a list of events, which may be empty.
+        """
         if not (text := line.removeprefix(codecs.BOM_UTF8).strip()):
             return []
         row = respelled(jsontext.loads(text))
         if is_loopctl(row):
             return self._loopctl.events(row)
         if isinstance(row, dict) and origins.KEY in row and Origin.parse(row[origins.KEY]):
-            del row[origins.KEY]  # it is the file's, and must not travel on in an `Unknown`
+            # The origin describes the file, and must not travel on in an `Unknown` event.
+            del row[origins.KEY]
         return from_row(row)
 
 

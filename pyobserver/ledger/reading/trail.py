@@ -23,9 +23,13 @@ DRY = Block("", 0, b"")
 
 
 class Trail:
-    """A folder stands for all its parts, and a file for itself and what later takes its name.
+    """The files to read.
 
-    A file that `looks_back` stands for its rotated parts too, as a cursor may lie in one of them.
+    A folder means all its parts. A file's path means that file, and any file that later takes its
+    name.
+
+    With `looks_back`, a file's path also means its rotated parts, since a cursor may lie in one of
+    them.
     """
 
     def __init__(self, path: str, *, looks_back: bool = False) -> None:
@@ -34,7 +38,8 @@ class Trail:
         has_parts, rotated = is_folder or looks_back, self._list()
         self._done = set() if has_parts else {part.identity for part in rotated}
         self._is_leaving_part = self.is_pipe = False
-        # Any other part may be a copy of a file that is also read, as after `gzip -k`.
+        # A part that is not among these may be a copy of a file that is also read, as after
+        # `gzip -k`.
         self._originals = {one.identity for one in rotated if one.path != f"{self.live_path}.gz"}
         self._copies: set[int | None] = set()
         self._lines_read: dict[int | None, int] = {}
@@ -49,7 +54,7 @@ class Trail:
             self.exists, self.is_pipe = True, not stat.S_ISREG(status.st_mode)
 
     def bytes_held(self) -> int:
-        """No less than is unread at this moment."""
+        """An upper bound on the bytes that are unread at this moment."""
         return (
             _MAX_PIPE_BYTES if self.is_pipe else Trail(self.live_path, looks_back=True).total_bytes
         )
@@ -63,7 +68,10 @@ class Trail:
             raise FileNotFoundError(errno.ENOENT, "there is no ledger", self.live_path)
 
     def blocks(self, goes_on: Callable[[], bool] | None) -> Generator[Block, None, None]:
-        """Without `goes_on`, what is there now. With it, all that comes until it returns False."""
+        """Without `goes_on`, the blocks that are there now.
+
+        With it, also new ones, until it returns False.
+        """
         while True:
             live = open_part(self.live_path)
             try:
@@ -83,7 +91,10 @@ class Trail:
                 return
 
     def _read_up_to(self, live: Part, size: int) -> Iterator[Block]:
-        """Stops soon after `size`, or a ledger that is fed its own rows would never end."""
+        """Read until just past `size`.
+
+        Otherwise a ledger that is fed its own rows would never end.
+        """
         for block in self._unread(live, live.blocks()):
             yield block
             if 0 < size < live.bytes_read:
@@ -96,17 +107,18 @@ class Trail:
             yield from self._rotated_before(None)
             return
         if live.is_mid_line and not self.is_pipe and time.time() - live.status().st_mtime < 1:
-            time.sleep(_WRITE_TIME_S)  # its writer may be in the middle of it
+            time.sleep(_WRITE_TIME_S)  # A writer may be in the middle of that line.
             if finished := next(self._unread(live, live.blocks()), None):
                 yield finished
                 return
         yield from self._unread(live, live.rest())
 
     def _follow(self, live: Part, goes_on: Callable[[], bool]) -> Generator[Block, None, bool]:
-        """Read it until another file has its place. False if told to stop first."""
+        """Read `live` until another file takes its place. Returns False if told to stop first."""
         while True:
             if not live.bytes_read:
-                # An empty file shows no sign of rows that came and were copied away meanwhile.
+                # The file is empty, but rows may have come and been rotated away by copying
+                # meanwhile.
                 yield from self._rotated_before(live)
             is_succeeded = self._is_succeeded(live)
             status = live.status()
@@ -124,7 +136,7 @@ class Trail:
         return True
 
     def _is_succeeded(self, live: Part) -> bool:
-        """A writer may still add to a moved file, until a newer one has a row."""
+        """Whether a newer file has a row. Until then a writer may still add to a moved file."""
         own = live.status()
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(status := os.stat(self.live_path), own):
@@ -184,9 +196,10 @@ class Trail:
             self._copies.add(part.first_line)
 
     def _settled_list(self) -> tuple[list[Rotated], bool]:
-        """The oldest parts, and whether there are no more.
+        """The oldest parts, and whether those are all of them.
 
-        A listing can miss a file that is renamed meanwhile, so a second must bear it out.
+        A listing can miss a file that is renamed meanwhile, so only what two listings agree on is
+        returned.
         """
         first = self._list()
         while (second := self._list())[: len(first)] != first:

@@ -28,9 +28,10 @@ _NO_START = "neither the start nor the end of their run came"
 class TrajectoryObserver(FileObserver):
     """Appends a record of each run to `trajectory.jsonl` in `directory`, when the run ends.
 
-    It holds what it needs of each open run, and nothing of one that has ended. The file is shared
-    and written as that of an `EventLedgerObserver` is. `redact(row) -> row` sees the rows that a
-    record is made of, and then the record. A run that is open at `close` gets no record.
+    It keeps in memory what it needs of each open run, and nothing of a run that has ended. The file
+    is shared and written like that of an `EventLedgerObserver`. `redact(row) -> row` sees the rows
+    that a record is made of, and then the record. A run that is still open at `close` gets no
+    record.
     """
 
     _sink: RecordSink
@@ -41,7 +42,8 @@ class TrajectoryObserver(FileObserver):
         self._runs = HookedTracker(
             self._write, on_open=self._number, show=show, max_open=MAX_OPEN_RUNS
         )
-        # The events of each run that has shown neither its start nor that of a turn.
+        # How many events each run has had, for the runs of which no `run.start` or `turn.start`
+        # came yet.
         self._early: dict[RunState, int] = {}
         self._joined_late: set[RunState] = set()
         self._early_events = self._unrecorded = 0
@@ -67,7 +69,10 @@ class TrajectoryObserver(FileObserver):
         self._in_turn(self._fold, seen)
 
     def _step(self, work: Callable[..., object], *args: Any) -> None:
-        """The sink calls this again if an exception cuts it short."""
+        """Do `work`.
+
+        If an exception interrupts it, the sink calls this again, to mend the state.
+        """
         if (interruption := self._sink.steps.interruption) is None:
             self._was_tried_again = False
             work(*args)
@@ -75,7 +80,10 @@ class TrajectoryObserver(FileObserver):
             self._mend(args[0] if work == self._fold else None, interruption.__name__)
 
     def _mend(self, seen: ObservedEvent | None, cause: str) -> None:
-        """Write or count each record that was under way, and count an event that is half folded."""
+        """After an interruption, write each unfinished record or count it as dropped.
+
+        An event that was only half folded into its run is counted as lost.
+        """
         may_try, self._was_tried_again = not self._was_tried_again, True
         if seen is not None and type(seen.event) is contexts.RunEndContext:
             self._mend_end(seen, may_try)
@@ -166,7 +174,7 @@ class TrajectoryObserver(FileObserver):
         self._in_turn(self._runs.on_producer_end, producer)
 
     def find_missed_ends(self, reader: EventReader) -> None:
-        """As that of a `RunTracker`."""
+        """As `RunTracker.find_missed_ends`."""
         self._in_turn(self._runs.find_missed_ends, reader)
 
     def reset(self) -> None:

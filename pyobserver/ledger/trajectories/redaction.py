@@ -20,7 +20,11 @@ _NOT_WITHHELD = ("v", "run_id", "started_at", "ended_at", "outcome", "missed")
 
 
 class RunRedaction:
-    """A function may be written for only one of the two shapes, but must take one of them."""
+    """Redacts one run's rows and its record.
+
+    `redact` may be written for rows only or for records only. If it handles neither, the record's
+    data is withheld.
+    """
 
     def __init__(self, redact: Redact | None, warn: Callable[[str], None]) -> None:
         self._redact = redact
@@ -28,7 +32,7 @@ class RunRedaction:
         self._passed_a_row = False
 
     def event(self, seen: ObservedEvent, event: _Event) -> _Event:
-        """`event`, in the envelope of `seen`, as a ledger with this `redact` would give it back."""
+        """`event`, in the envelope of `seen`, as it would read back from a ledger with `redact`."""
         if self._redact is None:
             return event
         seen = seen.__replace__(event=event)
@@ -41,7 +45,7 @@ class RunRedaction:
         return cast(_Event, shown if type(shown) is type(event) else readable(seen, row, None)[1])
 
     def deltas(self, first: ObservedEvent, text: str) -> Any:
-        """They are redacted as one, since a secret may be split over them."""
+        """The joined text of deltas, redacted in one piece, since a secret may span several."""
         event: Any = first.event
         return self.event(first, event.__replace__(delta=text)).delta if self._redact else text
 

@@ -22,10 +22,10 @@ _LOOK_BYTES = 4096
 
 
 class Appender:
-    """Makes the writes that `outbox` cannot make alone. Both `write` and `sync` raise OSError.
+    """Makes the writes that the C `outbox` cannot make alone. `write` and `sync` raise OSError.
 
-    One thread at a time may write, and any may sync. A write that an exception has cut short is
-    set right by the next.
+    One thread at a time may write, and any thread may sync. If an exception interrupts a write, the
+    next write repairs it.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class Appender:
         self._unsynced = Unsynced()
         self._last_part: int | None = None
         self._lock_is_stuck = False
-        self._is_changed = False  # by a write that `_unsynced` has not been told of
+        self._is_changed = False  # Whether there was a write that `_unsynced` has not been told of.
         self._outbox.has_new_start = False
         self._tally = Tally(self.path, self._outbox) if self._name == EVENTS_FILE else None
 
@@ -53,7 +53,7 @@ class Appender:
 
     def _open(self, *, has_rotated: bool = False) -> None:
         outbox = self._outbox
-        # Whoever writes the first row of the next file needs to know what this one holds.
+        # The first row of the next file must say what this one holds, so count that now.
         if self._tally and self._fd >= 0 and not _has_bytes(self.path):
             self._tally.finish(self._fd, is_newest=has_rotated)
         os.makedirs(self._folder, mode=0o700, exist_ok=True)
@@ -87,9 +87,10 @@ class Appender:
             self._is_changed = False
 
     def _lock(self) -> bool:
-        """Lock the folder, which stays when the file is moved. False if that cannot be done.
+        """Lock the folder, which unlike the file is never moved. Returns False on a timeout.
 
-        A holder that was stopped must not stop us. Appends do not mix even without the lock.
+        The wait is limited, since a holder that was suspended must not stop us. Appends do not mix
+        even without the lock.
         """
         pause_s, deadline = 0.00005, time.monotonic() + _LOCK_PATIENCE_S
         while True:
@@ -105,7 +106,7 @@ class Appender:
                 pause_s = min(pause_s * 2, 0.002)
             except OSError as error:
                 let_handlers_pass(error)
-                return True  # this file system has no such locks, so nobody holds one
+                return True  # This file system has no such locks, so nobody holds one.
             else:
                 self._lock_is_stuck = False
                 return True
@@ -115,7 +116,8 @@ class Appender:
         if outbox.begun:
             size, count = outbox.own_end, lines.index(b"\n", outbox.begun) + 1
             if self._size_if_in_place() != size:
-                # Another writer has ended the torn line. It is whole if it lacked only that.
+                # Another writer has ended our torn line. The row is whole if it lacked only its
+                # newline.
                 is_whole = count == outbox.begun + 1 and os.pread(self._fd, 1, size - 1) == b"}"
                 outbox.skip(count if is_whole else 0)
                 return
@@ -169,8 +171,8 @@ class Appender:
         while size not in (0, self._outbox.own_end) and os.pread(self._fd, 1, size - 1).strip(
             b"\n"
         ):
-            # A writer without the lock may be in the middle of its row. Linux lets one write into
-            # a file at a time, so an empty one waits for that row to end.
+            # A writer without the lock may be in the middle of its row. Linux allows one write to a
+            # file at a time, so this empty write waits until that row is finished.
             os.write(self._fd, b"")
             looked_at, size = size, os.fstat(self._fd).st_size
             if size == looked_at:
@@ -180,7 +182,7 @@ class Appender:
         return size
 
     def _fitting(self, lines: bytearray, size: int) -> int:
-        """How many bytes go into this file. A row larger than a part has one to itself."""
+        """How many bytes go into this file. A row larger than `max_bytes` gets a part to itself."""
         if size + len(lines) <= self._outbox.max_bytes:
             return len(lines)
         count = lines.rfind(b"\n", 0, max(self._outbox.max_bytes - size, 0)) + 1

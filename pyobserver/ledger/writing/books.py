@@ -9,7 +9,10 @@ _MAX_OWED = 1024
 
 
 class Latest(NamedTuple):
-    """A producer's newest row, kept past the limit so that there is one to carry `missed`."""
+    """A producer's newest row.
+
+    It is kept even if the buffer is full, so that there is a row to carry `missed`.
+    """
 
     line: bytes
     missed: int
@@ -17,18 +20,22 @@ class Latest(NamedTuple):
 
 
 class Books(NamedTuple):
-    """`deliver` tells of most losses twice: to `on_missed`, and in the next event's `missed`."""
+    """The counts of lost events, and which of them no row reports yet.
+
+    `deliver` reports most losses twice: to `on_missed`, and in the next event's `missed`. The books
+    make sure that each is written once.
+    """
 
     dropped: int = 0
     latest: Mapping[str, Latest] = {}
     owed: Mapping[str, int] = {}
-    """By producer, what its next row must carry."""
+    """By producer, the `missed` that its next row must carry."""
     unowned: int = 0
-    """What was owed by more producers than are remembered, or by an earlier writer."""
+    """Losses with no producer: those of an earlier writer, and those that overflowed `owed`."""
     announced: int = 0
-    """Told to `on_missed`, and claimed by no event so far."""
+    """Losses that `on_missed` reported, and that no event's `missed` has repeated yet."""
     stale: int = 0
-    """The part of `announced` that was there at the last look."""
+    """The part of `announced` that was already there at the last `take_orphans`."""
     recorded_early: int = 0
     debts_left: int = 0
     last_record: int = 0
@@ -38,7 +45,10 @@ class Books(NamedTuple):
         return self._replace(dropped=self.dropped + count)
 
     def claim(self, missed: int) -> tuple[Books, int]:
-        """How much of an event's `missed` is not yet in the file."""
+        """Match an event's `missed` with the announced losses.
+
+        Returns the new books, and how much of `missed` is not in the file yet.
+        """
         claimed = min(missed, self.announced)
         announced = self.announced - claimed
         recorded = min(missed - claimed, self.recorded_early)
@@ -58,7 +68,10 @@ class Books(NamedTuple):
         return self._replace(owed=owed)
 
     def take_losses(self, producer: str) -> tuple[Books, int]:
-        """What a new row of the producer must carry. It takes the place of the latest one."""
+        """The new books, and the `missed` that a new row of `producer` must carry.
+
+        The new row replaces the producer's `latest` row, which then counts as lost.
+        """
         owed, latest = dict(self.owed), dict(self.latest)
         count, dropped = owed.pop(producer, 0), self.dropped
         if (row := latest.pop(producer, None)) is not None:

@@ -31,9 +31,12 @@ def check_redact(redact: Redact | None) -> Redact | None:
 def redacted(
     row: Row, redact: Redact, warn: Callable[[str], None], other_keys: Collection[str] = ()
 ) -> Row | None:
-    """None if `redact` failed. It gets a copy in JSON values, so it sees all that is written.
+    """What `redact` makes of `row`, or None if it fails.
 
-    If it asks for one of `other_keys`, it is meant for another shape, and `row` itself comes back.
+    It is given a copy in JSON values, so it sees exactly what would be written.
+
+    A KeyError for one of `other_keys` shows that `redact` was written for another shape of row.
+    Then `row` itself is returned.
     """
     try:
         result = redact(jsontext.loads(jsontext.dumps(row)))
@@ -41,7 +44,7 @@ def redacted(
         let_handlers_pass(error)
         if isinstance(error, KeyError) and any(error.args == (key,) for key in other_keys):
             return row
-        # Its message may quote the secret.
+        # The error's message may quote the secret, so only its type is logged.
         warn(f"redact raised {type(error).__name__}, so the data of a row is withheld")
         return None
     if isinstance(result, dict) and result:
@@ -51,7 +54,7 @@ def redacted(
 
 
 def readable(seen: ObservedEvent, row: Row, result: Row | None) -> tuple[Row, LoopEvent]:
-    """What `redact` made of `row`, with what a reader needs put back, and the event it reads as."""
+    """The redacted row `result`, with any fields that a reader needs put back, and its event."""
     if result is not None:
         if "missed" in row:
             result = result | {"missed": row["missed"]}

@@ -31,7 +31,7 @@ _MAX_LATEST = 64
 
 
 class EventSink(Sink):
-    """Events enter by `rows`, in C. It leaves to `_add` those that need Python."""
+    """Events enter through `rows`, which is in C. Those that need Python are passed to `_add`."""
 
     def __init__(
         self,
@@ -72,7 +72,8 @@ class EventSink(Sink):
         if not self._closed:
             self._writer.start()
             return
-        # A queue that gives up at its own close tells of that only after its last call.
+        # The sink is closed, but this loss must still be written: a queue that times out in closing
+        # reports its loss only after its last call.
         if os.path.isdir(os.path.dirname(self.path)):
             self._write_orphans(True)
             self._write()
@@ -94,7 +95,8 @@ class EventSink(Sink):
                 self.steps.conclude(self._lose(self._books, 1, "it is closed"))
             return
         if not self.steps.is_concluded:
-            # The disk may have room again. A delta leaves it to the ledger's thread to find out.
+            # The disk may have room again, so try to write. For a delta, that is left to the
+            # ledger's thread.
             if self._books.latest and not is_delta:
                 self._write_waiting()
             self.steps.conclude(*self._entered(self._books, seen))
@@ -135,7 +137,7 @@ class EventSink(Sink):
 
     def _encoded(self, seen: ObservedEvent, missed: int) -> bytes | type[BaseException]:
         """The line, or the type of the exception that prevents it."""
-        # The exception may have come from `redact`, which must not see the row a second time.
+        # The interruption may have come from `redact`, which must not see the row a second time.
         if self.steps.interruption and self._redact is not None:
             return self.steps.interruption
         try:
@@ -147,7 +149,7 @@ class EventSink(Sink):
             raise
 
     def _room(self, is_delta: bool) -> int:
-        # Deltas give way first, since `response` repeats their text.
+        # Deltas are dropped first, since `response` repeats their text.
         limit = MAX_WAITING_BYTES // 2 if is_delta else MAX_WAITING_BYTES
         return limit - len(self._outbox.waiting)
 
@@ -159,7 +161,10 @@ class EventSink(Sink):
         return books, count
 
     def _set_fast_path(self) -> None:
-        """C spells the rows that carry no loss. It holds a delta only if a thread will write it."""
+        """Let C write the rows itself, unless they need redacting or must carry a loss.
+
+        C may buffer a delta only while the ledger's thread is running to write it.
+        """
         rows, books = self.rows, self._books
         is_simple = self._redact is None and not (books.owed or books.latest or self._is_closing)
         rows.is_failing = self._error is not None
@@ -200,7 +205,8 @@ class EventSink(Sink):
     def _take_debts(self) -> None:
         for path, count in debts_in(os.path.dirname(self.path)).items():
             books = self._books._replace(unowned=self._books.unowned + count)
-            # Whoever removes the file owes its count. No bytecode lies between the two.
+            # The writer that removes the file must report its count. This makes both calls from C,
+            # so no exception can come between them.
             with suppress_own(OSError):
                 next(zip(map(os.unlink, [path]), map(self.steps.commit, [books]), strict=True))
         self._has_taken_debts = True

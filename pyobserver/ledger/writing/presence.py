@@ -11,7 +11,10 @@ from pyobserver.ledger.names import ENDED_FILE, lock_name
 
 
 class Presence:
-    """It raises no OSError: without the evidence, readers merely cannot tell."""
+    """A lock file while a producer lives, and a line in a list once it has ended.
+
+    No method raises OSError: without these files, readers merely cannot tell who is gone.
+    """
 
     _fd = -1
 
@@ -20,19 +23,24 @@ class Presence:
         self.producer: str | None = None
 
     def begin(self, producer: str) -> None:
-        """Hold a lock in the producer's name, which the kernel lets go of if the process dies."""
+        """Lock a file named for the producer. The kernel releases the lock if the process dies."""
         self.producer = producer
         with suppress_own(OSError):
             path = os.path.join(self._folder, lock_name(producer))
             if self._fd < 0:
                 self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # Nobody holds a copy either, nor a file that is not locked yet. This tells them apart.
+            # A copy of this file is unlocked too, and so is a new file just before its lock. The
+            # inode number, written under the lock, lets a reader tell those from a dead writer's
+            # file.
             os.pwrite(self._fd, b"%d" % os.fstat(self._fd).st_ino, 0)
 
     def record_end(self, producer: str) -> bool:
-        """Call it once the producer's rows are in the ledger. Says whether it was recorded."""
-        # The line end comes first too, so that a write which a full disk cut spoils no later one.
+        """Record that `producer` has ended, once its rows are written.
+
+        Returns whether it worked.
+        """
+        # The line also starts with a newline, in case a full disk has cut the previous one short.
         line = b"\n%b\n" % jsontext.dumps(producer)
         with suppress_own(OSError):
             path = os.path.join(self._folder, ENDED_FILE)
@@ -44,14 +52,21 @@ class Presence:
         return False
 
     def end(self) -> None:
-        """If the end cannot be recorded, the lock's file stays and tells the same."""
+        """Record the end and remove the lock file.
+
+        If recording fails, the file stays. Unlocked, it tells readers the same.
+        """
         if self.producer is not None and self.record_end(self.producer):
             with suppress_own(OSError):
                 os.unlink(os.path.join(self._folder, lock_name(self.producer)))
         self.let_go()
 
     def let_go(self) -> None:
-        """The child of a fork shares the lock, and would keep a dead parent looking alive."""
+        """Close the lock file.
+
+        A forked child must do so, since it shares the lock and would keep a dead parent looking
+        alive.
+        """
         fd, self._fd, self.producer = self._fd, -1, None
         if fd >= 0:
             with suppress_own(OSError):

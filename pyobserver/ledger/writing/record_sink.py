@@ -6,7 +6,10 @@ from pyobserver.ledger.writing.sink import MAX_WAITING_BYTES, Sink
 
 
 class RecordSink(Sink):
-    """Call these within a step. A number that was the last to come is not taken again."""
+    """Call these methods within a step.
+
+    A step may be repeated, so a record with the same number as the last one is ignored.
+    """
 
     def add(self, number: int, line: bytes) -> None:
         if self._closed:

@@ -1,4 +1,4 @@
-"""Holds lines until their file takes them, and keeps that file's troubles from the run."""
+"""Holds lines until their file takes them, and keeps write errors away from the run."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from pyobserver.ledger.writing.books import Books
 from pyobserver.ledger.writing.ticker import Ticker
 
 MAX_WAITING_BYTES = 16 << 20
-# Leaves most of a delta's 100 ms for getting the GIL and the processor.
+# A delta must be written within 100 ms. This leaves most of that time for getting the GIL and the
+# processor.
 _TICK_S = 0.025
 
 _sinks: weakref.WeakSet[Sink] = weakref.WeakSet()
@@ -28,8 +29,8 @@ _sinks: weakref.WeakSet[Sink] = weakref.WeakSet()
 class Sink:
     """Any thread may call its public methods, and only `flush` raises.
 
-    The private ones run within `steps`, which repeats a step that an exception cuts short. So each
-    must be safe to stop at any bytecode and to do again.
+    The private methods run within `steps`, which repeats a step that an exception interrupts. So
+    each must be safe to stop at any bytecode, and to do again.
     """
 
     def __init__(
@@ -69,7 +70,7 @@ class Sink:
         self._syncer = Ticker("pyobserver-fsync", float(self._fsync), self._sync)
 
     def _after_fork(self) -> None:
-        """What waits is the parent's to write."""
+        """Start afresh in a forked child. The lines that wait are left for the parent to write."""
         self.steps.start_afresh()
         self._outbox.clear()
         self._file.close()
@@ -85,7 +86,8 @@ class Sink:
         return self._books.dropped
 
     def _note(self, message: str, topic: str = "") -> None:
-        # Not logged at once: a handler may hold its own lock while it waits for ours.
+        # The message is logged later, outside our lock. A log handler may hold its own lock while
+        # it waits for ours.
         self.steps.notes.append((topic or message, message))
 
     def _log_notes(self) -> None:
@@ -109,12 +111,13 @@ class Sink:
         self._fail(f"{self.path} has lost {books.dropped} rows so far: {cause}", "lost", thread)
 
     def _fail(self, message: str, topic: str, thread: int | None = None) -> None:
-        # Kept for the row's own thread too, or another thread's flush could use up the news.
+        # The failure is also kept for the thread that emitted the row. Otherwise another thread's
+        # `flush` could report it first, and this thread would never learn of it.
         self._unreported = self._unreported_by_thread[thread or threading.get_ident()] = message
         self._note(message, topic)
 
     def _write(self) -> bool:
-        """Says whether all that waited is in the file."""
+        """Write the lines that wait. Returns whether all of them are in the file."""
         if not self._outbox.waiting and not self.steps.interruption and self._error is None:
             return True
         try:
@@ -154,7 +157,7 @@ class Sink:
         self.steps.run(self._write_all, True)
 
     def _write_all(self, is_final: bool) -> bool:
-        """Says whether there was anything to write."""
+        """Write what waits. Returns whether there was anything to write."""
         if self._closed:
             return False
         had_lines = bool(self._outbox.waiting)
@@ -170,7 +173,8 @@ class Sink:
     def _flush(self) -> OSError | None:
         self._write_all(True)
         self._sync_quietly()
-        if self.steps.interruption:  # the caller gets that exception, so the news must keep
+        # The caller gets that exception, so keep the failure for the next flush.
+        if self.steps.interruption:
             return None
         news = self._unreported_by_thread.pop(threading.get_ident(), "") or self._unreported
         self._unreported = ""
@@ -193,13 +197,14 @@ class Sink:
         return was_open
 
     def _write_off(self, books: Books, lines: bytes) -> tuple[Books, int]:
-        """The books without `lines` or anything else that waits, and how many rows that is."""
+        """Give up `lines` and all else that waits. Returns the new books and the number of rows."""
         return books, _core.count_rows(lines)[0]
 
     def _let_go(self) -> None:
         self._sync_quietly()
         books, lines = self._books, bytes(self._outbox.waiting)
-        if lines.startswith(b"\n", self._outbox.begun):  # The file has that row, but for its end.
+        # The file has all of the first row except its newline.
+        if lines.startswith(b"\n", self._outbox.begun):
             lines = lines[self._outbox.begun + 1 :]
         books, count = self._write_off(books, lines)
         if count:

@@ -11,7 +11,7 @@ _MAX_UNSYNCED_FILES = 32
 
 
 class _File:
-    """A descriptor of its own, which lasts through rotation and for as long as anyone syncs it."""
+    """A file with its own descriptor, which outlasts rotation and any thread's sync."""
 
     fd = -1
 
@@ -24,14 +24,17 @@ class _File:
 
 
 class Unsynced:
-    """Only the writer may call its methods, except `sync`. All raise OSError."""
+    """The files that need syncing.
+
+    Any thread may call `sync`, and only the writer the other methods. All raise OSError.
+    """
 
     def __init__(self) -> None:
         self._files: list[_File] = []
         self._live: _File | None = None
 
     def begin_file(self, folder: str) -> None:
-        """A new file outlives a power cut only if its name does."""
+        """Have the folder synced too: a new file survives a power cut only if its name does."""
         self._live = None
         self._add(_File(os.open(folder, os.O_RDONLY)))
 
@@ -57,7 +60,8 @@ class Unsynced:
                 let_handlers_pass(error)
                 # The kernel reports a failure once, so trying again would prove nothing.
                 file.synced = changes
-                if error.errno != errno.EINVAL:  # a device or a folder that has nothing to sync
+                # EINVAL means a device or a folder that has nothing to sync.
+                if error.errno != errno.EINVAL:
                     raise
             file.synced = changes
         return bool(due)

@@ -15,14 +15,19 @@ from pyobserver.ledger.reading.lines import Part, takes_appended_lines
 from pyobserver.ledger.reading.parts import rotated_parts
 from pyobserver.ledger.reading.places import end_of
 
-# The run waits while the rows of other writers are counted. Past this, the ledger counts anew.
+# The run waits while other writers' rows are counted, so this is the most that is read. Beyond it,
+# the next file gets no origin and the count starts again.
 MAX_COUNTED_BYTES = 256 << 20
 _CHUNK_BYTES = 1 << 20
 _HEAD_BYTES = 512
 
 
 class Tally:
-    """A writer that is alone counts as it writes. What others wrote is read when the file ends."""
+    """Counts a file's rows.
+
+    Our own are counted as they are written. Those of other writers are read from the file when it
+    is rotated.
+    """
 
     def __init__(self, live_path: str, outbox: Outbox) -> None:
         self._live_path = live_path
@@ -48,7 +53,10 @@ class Tally:
         self._head = lines[:_HEAD_BYTES]
 
     def finish(self, fd: int, *, is_newest: bool) -> None:
-        """Count the rest of a file that was moved. `is_newest` if no other can have come since."""
+        """Count the rest of a file that was moved.
+
+        `is_newest` says that no other file can have been begun since.
+        """
         if not (head := os.pread(fd, _HEAD_BYTES, 0)):
             return
         if not head.startswith(self._head):
@@ -66,7 +74,7 @@ class Tally:
         self._is_whole, self._is_newest = True, is_newest
 
     def mark(self, lines: bytearray) -> None:
-        """Put its origin into the first row of a new file, if a file came before it."""
+        """Add the origin to the first row of a new file, if another file came before it."""
         origin = self._origin and self._origin.plus(*self._outbox.tally[1:])
         if not self._is_newest:
             with suppress_own(OSError):
@@ -76,7 +84,10 @@ class Tally:
             lines[:end] = row
 
     def _end_of_newest_part(self, own: Origin | None) -> Origin | None:
-        """`own` is the end of the last file that we wrote to, which may be deleted by now."""
+        """The origin that follows the newest rotated part, or None if that is too large to count.
+
+        `own` is the end of the last file that we wrote to, which may be deleted by now.
+        """
         for path, _ in reversed(rotated_parts(self._live_path)):
             with contextlib.closing(Part(path)) as part:
                 blocks = itertools.chain(part.blocks(), part.rest())
@@ -98,7 +109,7 @@ class Tally:
 
 
 def _lines_at(fd: int, offset: int, count: int) -> bytes:
-    """Whole lines, about `count` bytes of them. Only the file's last, or a huge one, has no end."""
+    """About `count` bytes of whole lines. Only the file's last line, or a huge one, is unended."""
     while len(text := os.pread(fd, count, offset)) == count and count < MAX_ROW_BYTES:
         if (end := text.rfind(b"\n") + 1) and not text[:end].isspace():
             return text[:end]

@@ -15,7 +15,7 @@ _LINGER_S = 1.0
 
 
 class _Shift:
-    """The life of one thread. These queues, unlike an Event, are safe in a signal handler."""
+    """The state of one thread. It uses queues since, unlike an Event, they are signal-safe."""
 
     def __init__(self) -> None:
         self.is_over = False
@@ -31,7 +31,10 @@ class _Shift:
 
 
 class Ticker:
-    """`chore` says whether it found work. It is done once more after `running` turns false."""
+    """Calls `chore`, which returns whether it found work, until it has found none for a while.
+
+    The chore is done once more after `running` turns false.
+    """
 
     def __init__(self, name: str, interval_s: float, chore: Callable[[], bool]) -> None:
         self._name = name
@@ -45,10 +48,15 @@ class Ticker:
         return self._shift is not None and not self._shift.is_over
 
     def start(self) -> bool:
-        """False if there can be no thread, as at exit. Callers must exclude each other."""
+        """Start the thread if needed.
+
+        Only one thread at a time may call this. Returns False if no thread can be started, as at
+        exit.
+        """
         if not self.running and not self._is_stopped:
             shift = _Shift()
-            # `Thread.start` waits for its thread, on which a finaliser may wait for our caller.
+            # `Thread.start` waits for the new thread, where a finaliser may run and wait for our
+            # caller. So a bare `_thread` starts it.
             try:
                 _thread.start_new_thread(self._launch, (shift,))
             except RuntimeError:
@@ -75,7 +83,8 @@ class Ticker:
                 elif time.monotonic() - worked_at > _LINGER_S:
                     break
         finally:
-            # Whoever still saw it running has already left their work for this last chore.
+            # A caller that saw `running` just before this has left its work for us, so do the chore
+            # one last time.
             shift.is_over = True
             self._chore()
 

@@ -20,11 +20,11 @@ _Self = TypeVar("_Self", bound="FileObserver")
 
 
 class EventsStillWaitError(OSError):
-    """The file has all that it was given, but a host still has events for it."""
+    """The file has every row that the observer was given, but a host still has events for it."""
 
 
 class FileObserver(EventObserver):
-    """What the observers of the two files share."""
+    """What `EventLedgerObserver` and `TrajectoryObserver` share."""
 
     _sink: Sink
 
@@ -35,7 +35,7 @@ class FileObserver(EventObserver):
 
     @property
     def dropped(self) -> int:
-        """How many rows it has given up, for want of room or because it was closed."""
+        """How many rows were dropped, because there was no room or the observer was closed."""
         return self._sink.dropped
 
     @property
@@ -46,7 +46,7 @@ class FileObserver(EventObserver):
     def flush(self) -> None:
         """Write what waits, and sync it if `fsync` is set.
 
-        Raises OSError if rows still wait, or if one was dropped since the last flush. When it
+        Raises OSError if rows still wait, or if a row was dropped since the last flush. When it
         returns, every row that this thread has added since its own last flush is in the file.
         """
         has_all = flush_in_turn(self, lambda _: True)
@@ -56,9 +56,10 @@ class FileObserver(EventObserver):
             raise EventsStillWaitError(errno.EDEADLK, cause, self._sink.path)
 
     def close(self) -> None:
-        """Write what waits and let go of the file. It never raises; later rows are `dropped`.
+        """Write what waits and close the file. It never raises, and later rows are `dropped`.
 
-        Within an observer's callback, it stays open for the events that were emitted there.
+        If called from an observer's callback, it closes only after the events that were emitted
+        there are written. Closing twice is harmless.
         """
         if not close_in_turn(self, lambda _: self._close()):
             self._sink.write_all()
