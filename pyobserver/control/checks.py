@@ -1,4 +1,4 @@
-"""The mistakes that `Control` and `RemoteConfirm` both refuse."""
+"""The argument checks and errors that `Control` and `RemoteConfirm` share."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 
 from pyobserver.events.errors import HubError
 
-# A longer wait is as good as none, and its deadline would not fit 64 bits.
+# A timeout this long counts as no timeout. A longer one's deadline would not fit in 64 bits.
 FOREVER_S = 1e9
 
 

@@ -24,9 +24,10 @@ from pyobserver.hub.open_runs import OpenRuns
 
 @dataclass(frozen=True, slots=True)
 class PendingQuestion:
-    """A call that waits for an answer. `input` is whole, as JSON, and `deadline_ns` is Unix time.
+    """A tool call that waits for an answer.
 
-    `id` is never used for another question. Without a timeout, `deadline_ns` is None.
+    `input` is the call's whole input, as a JSON value. `id` is never used for another question.
+    `deadline_ns` is Unix time, or None if the question has no timeout.
     """
 
     id: str
@@ -41,10 +42,12 @@ class PendingQuestion:
 class Control:
     """Cancels runs and answers questions in the producers of the hub `name`.
 
-    `cancel`, `approve` and `reject` return whether this call took effect, and raise `TimeoutError`
-    if a producer that might be the right one is silent for `timeout` seconds. All raise `HubError`
-    for a hub without `control=True`. Threads, tasks and forks may share it. It needs no closing,
-    and outlasts any restart of the hub.
+    `cancel`, `approve` and `reject` block, and return whether this call took effect. They raise
+    `TimeoutError` if a producer that might have the run or question does not reply in `timeout`
+    seconds. All methods raise `HubError` for a hub without `control=True`.
+
+    Threads, tasks and forked children may share a `Control`. It needs no closing, and keeps working
+    when the hub restarts.
     """
 
     def __init__(self, name: str, *, timeout: float | None = 2.0) -> None:
@@ -60,7 +63,10 @@ class Control:
         return self._took_effect(self._begin(wire.CANCEL, run_id, by, reason).finish(), run_id)
 
     def approve(self, id: str, *, by: str, reason: str = "") -> bool:
-        """Let the call run. False if the question is unknown, over or answered already."""
+        """Let the call run.
+
+        False if the question is unknown, no longer open or already answered.
+        """
         return self._took_effect(self._begin(wire.APPROVE, id, by, reason).finish())
 
     def reject(self, id: str, *, by: str, reason: str = "") -> bool:
@@ -68,7 +74,10 @@ class Control:
         return self._took_effect(self._begin(wire.REJECT, id, by, reason).finish())
 
     def pending(self) -> list[PendingQuestion]:
-        """What waits, soonest deadline first. A silent producer is left out, with a warning."""
+        """The open questions, soonest deadline first.
+
+        Those of a producer that does not reply in time are left out, with a warning.
+        """
         return self._questions(self._begin(wire.PENDING).finish())
 
     async def acancel(self, run_id: str, *, by: str = "", reason: str = "") -> bool:
@@ -98,7 +107,8 @@ class Control:
         return Exchange(request, self._searches(), self._connections)
 
     def _searches(self) -> Iterator[Sockets]:
-        # Listing the folder takes as long as a request, so those known from last time go first.
+        # Listing the folder takes as long as a request, so the producers that we found last time
+        # are asked first.
         yield self._known
         self._known = found = {
             producer: address.path(SOCKET, producer)
@@ -134,11 +144,16 @@ class Control:
         return f"the hub {self.name!r} (pid {pids}) did not answer in {self.timeout} s"
 
     def _check_producers(self, run_id: str | None = None) -> bool:
-        """Whether any lives. Raises HubError if none has control, or not the one with that run."""
+        """Whether any producer is alive.
+
+        Raises HubError if no live producer has control, or if the one that has `run_id` open lacks
+        it.
+        """
         has_control = has_other = False
         for address, files in list_files(self._folder, self.name).items():
             for producer in files[RING]:
-                # A socket is made before its ring and removed after it, hence this order.
+                # A producer makes its socket before its ring and removes it after, so look for the
+                # socket first.
                 has_socket = os.path.exists(address.path(SOCKET, producer))
                 if not is_live(address, producer):
                     continue

@@ -1,4 +1,4 @@
-"""Connections to producers. One for each is kept, since connecting takes as long as a request."""
+"""Keeps a connection to each producer, since connecting takes as long as a request."""
 
 from __future__ import annotations
 
@@ -11,14 +11,21 @@ from pyobserver.hub.controlled import paths
 
 
 class Connections:
-    """Whoever takes one has it alone, until it is given back with no request under way."""
+    """A pool of idle connections.
+
+    A caller has sole use of the connection that it takes, and gives it back only when no request is
+    under way.
+    """
 
     def __init__(self) -> None:
         self._idle: dict[str, socket.socket] = {}
         _all.add(self)
 
     def take(self, path: str) -> socket.socket:
-        """It never blocks. A producer whose queue is full gives BlockingIOError."""
+        """An idle or new connection.
+
+        Never blocks: a producer's full queue raises BlockingIOError.
+        """
         if (sock := self._idle.pop(path, None)) is not None:
             return sock
         sock = socket.socket(socket.AF_UNIX)
@@ -47,7 +54,7 @@ _all: weakref.WeakSet[Connections] = weakref.WeakSet()
 
 
 def _close_inherited() -> None:
-    """Parent and child would take each other's replies."""
+    """Close the parent's connections in a forked child, or each would take the other's replies."""
     for connections in _all:
         connections.keep_only(())
 

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 _RETRY_S = 0.002
-# Signal handlers run on the main thread, and a signal that another thread took wakes no sleeper.
+# Python runs signal handlers on the main thread. A signal that another thread receives does not
+# wake that thread, so it sleeps only briefly.
 _LONGEST_SLEEP_S = 0.25
 _CHUNK_BYTES = 65_536
 
@@ -36,7 +37,11 @@ class _Attempt:
         self._received: list[bytes] = []
 
     def advance(self) -> bytes | None:
-        """The reply once it is whole. It is empty if nobody listens, and so nothing can be done."""
+        """Send or receive what can be without blocking.
+
+        Returns the reply once it is whole, and None until then. The reply is empty if nobody
+        listens on the socket.
+        """
         try:
             sock = self.socket = self.socket or self._connections.take(self._path)
             if self.unsent:
@@ -57,7 +62,8 @@ class _Attempt:
             if not isinstance(error, ConnectionError):
                 cause = error.strerror or error
                 raise HubError(error.errno, f"cannot reach {self._path}: {cause}") from None
-        # A living producer that hangs up has not acted. A dead one will refuse the next try.
+        # The producer hung up, so start again. That is safe: a live producer that hangs up has not
+        # acted, and a dead one will refuse the next try.
         self.close()
         return None
 
@@ -68,12 +74,15 @@ class _Attempt:
 
 
 class Exchange:
-    """It is over at the first yes, when all have replied, or at the request's deadline."""
+    """One request to a hub's producers.
+
+    It ends at the first yes, when all have replied, or at the request's deadline.
+    """
 
     def __init__(
         self, request: wire.Request, searches: Iterable[Sockets], connections: Connections
     ) -> None:
-        """What one of `searches` finds is sent the request before the next is made."""
+        """The producers that one search finds get the request before the next search is made."""
         self._request, self._line, self._searches = request, request.encode(), searches
         self._connections = connections
         self.silent: dict[str, _Attempt] = {}
@@ -111,7 +120,10 @@ class Exchange:
         return self
 
     def _waits(self) -> Iterator[float]:
-        """Does what can be done, and yields how long at most to wait for a reply in between."""
+        """Drive the exchange.
+
+        Each value is the longest time to wait for a reply before going on.
+        """
         asked: set[str] = set()
         for sockets in self._searches:
             for producer, path in sockets.items():

@@ -16,9 +16,9 @@ from pyobserver.hub.hub import EventHub
 class RemoteConfirm:
     """Puts each question on the hub's list, where `Control` and the command line find it.
 
-    With no answer in `timeout` seconds, or if the hub closes first, the call is rejected. Threads,
-    tasks and forked children may share it. If the call's host has a `Redactor`, the list shows only
-    what that leaves.
+    The call is rejected if no answer comes in `timeout` seconds, or if the hub closes first.
+    Threads, tasks and forked children may share a `RemoteConfirm`. If the call's host has a
+    `Redactor`, the listed question is redacted.
     """
 
     def __init__(self, hub: EventHub, *, timeout: float | None = 300.0) -> None:

@@ -51,8 +51,8 @@ class _Budget(RunWatcher[_Account]):
 class TokenBudget(_Budget):
     """Warns when a run has used `warn_at` of `limit` tokens, and again when it has used them all.
 
-    Input and output both count, and a sub-agent's also count for the runs above it. It emits to
-    `host`, and stops nothing.
+    Input and output tokens both count, and a sub-agent's tokens also count for the runs above it.
+    The warning is a `budget.warn` event, emitted to `host`. It stops nothing.
     """
 
     _name = "tokens"
@@ -73,8 +73,8 @@ class TokenBudget(_Budget):
 class TimeBudget(_Budget):
     """Warns when a run has lasted `warn_at` of `limit` seconds, and again at `limit`.
 
-    It goes by the times of the run's events and has no timer, so a run that is silent is warned at
-    its next event. It emits to `host`, and stops nothing.
+    It has no timer and goes by the times of the run's events, so a silent run is warned only at its
+    next event. The warning is a `budget.warn` event, emitted to `host`. It stops nothing.
     """
 
     _name = "seconds"

@@ -89,7 +89,7 @@ class LoopDetector(RunWatcher[_RecentCalls]):
 
 
 def _repeats_shorter(streaks: Counter[int], length: int) -> bool:
-    """Whether the cycle is only a shorter one over again."""
+    """Whether the cycle of this length is only a shorter cycle repeated."""
     return any(length % part == 0 and streaks[part] >= length - part for part in range(1, length))
 
 
@@ -120,7 +120,7 @@ class ConvergenceDetector(RunWatcher[_Replies]):
     """
 
     only_kinds = (EventKind.RESPONSE, *BOUNDARIES)
-    _shares_state = False  # or a slow `similarity` would hold up other runs
+    _shares_state = False  # Otherwise a slow `similarity` would hold up other runs.
 
     def __init__(
         self,

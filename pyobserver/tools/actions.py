@@ -20,7 +20,8 @@ from pyobserver.host.cancellation import CancellationToken
 from pyobserver.host.recipient import is_async
 from pyobserver.host.steps import Step, together
 
-# How long after a decision an observer still lets those registered before it go first.
+# For this long after a decision, an observer waits for those registered before it to handle the
+# decision first.
 _PRECEDENCE_S = 0.05
 
 
@@ -30,7 +31,7 @@ class ActionObserver:
     def on_decision(
         self, decision: GateDecisionContext, cancel_token: CancellationToken, /
     ) -> Awaitable[None] | None:
-        """Called for each decision. The token is cancelled when the call's time is up."""
+        """Called for each decision. `cancel_token` is cancelled if this call takes too long."""
         return None
 
     def on_missed(self, count: int, /) -> Awaitable[None] | None:
@@ -38,7 +39,7 @@ class ActionObserver:
         return None
 
     def close(self) -> Awaitable[None] | None:
-        """No more will come: the observer was removed, or the process is ending."""
+        """No more decisions will come: the observer was removed, or the process is ending."""
         return None
 
 
@@ -97,11 +98,14 @@ class ActionHandle:
 
     @property
     def dropped(self) -> int:
-        """Decisions that the observer will never get."""
+        """How many decisions the observer will never get."""
         return self._mailbox.dropped
 
     def flush(self, timeout: float | None = None) -> bool:
-        """Wait until the decisions so far are handled or given up on. False if time ran out."""
+        """Wait until each decision so far is handled or has timed out.
+
+        False if `timeout` ran out.
+        """
         return self._mailbox.flush(timeout)
 
     def remove(self, timeout: float | None = 2.0) -> None:
@@ -137,7 +141,7 @@ os.register_at_fork(after_in_child=_renew_lock)
 def add_action_observer(
     obs: object, *, timeout: float | None = 5.0, max_queue: int = 10_000
 ) -> ActionHandle:
-    """Have `obs` told of every decision of every gate, in order and off the action's path.
+    """Have `obs` told of every decision of every gate, in order, without holding up any tool.
 
     A call that takes over `timeout` seconds has its token cancelled and is no longer awaited.
     Beyond `max_queue` waiting decisions the oldest are dropped, counted and logged.
@@ -151,9 +155,10 @@ def add_action_observer(
 
 def announcement(decision: GateDecisionContext) -> Step:
     """The step that queues a decision for each observer, in registration order."""
-    # No observer sees the envelope, so its time can be that of the monotonic clock.
+    # No observer sees this envelope, so it can hold the monotonic time that `_is_early` needs.
     seen = ObservedEvent(decision, "", next(_numbers), time.monotonic_ns())
     inboxes = [handle._mailbox.inbox for handle in _handles]
-    # Putting runs no Python, and so no other thread: all observers see the same order.
+    # The puts run no Python, so no other thread can come between them, and all observers see the
+    # same order.
     puts = [functools.partial(inbox.put, seen) for inbox in inboxes]
     return together(puts + [inbox.attend for inbox in inboxes])

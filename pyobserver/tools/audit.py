@@ -62,8 +62,9 @@ class JournalAudit:
     def record(
         self, decision: GateDecisionContext, host: ObserverHost, tell_host: Step, write: Step | None
     ) -> str | None:
-        """Returns why the journal lacks the decision, if it may."""
-        # A mark of our own leaves the caller's `hub.flush` its answer about earlier events.
+        """Store the decision. Returns None, or why the journal may lack it."""
+        # Flush from a mark of our own, so that the application's next `hub.flush` still reports
+        # earlier losses.
         publisher, deadline = self._hub._publisher, Deadline(_JOURNAL_WAIT_S)
         mark = publisher.mark()
         (write or tell_host)()
@@ -104,16 +105,18 @@ class Audit:
     def record(
         self, decision: GateDecisionContext, host: ObserverHost, tell_host: Step, write: Step | None
     ) -> str | None:
-        """Returns why the file lacks the decision, if it does."""
+        """Write the decision. Returns None, or why the file lacks it."""
         ledger = self._ledger
         if dropped := getattr(ledger, "dropped", 0):
-            # `flush` reports an old loss once, and that says nothing of this decision.
+            # `flush` raises once for an earlier loss. Get that out of the way, since it says
+            # nothing about this decision.
             with suppress_own(Exception):
                 ledger.flush()
         if write is None:
             errors = host.errors
             tell_host()
-            # The host keeps errors to itself, and a subclass's own code may be what raised.
+            # The host swallows observers' errors, and this one may have come from a subclass of the
+            # ledger. So write the decision again, directly.
             if host.errors != errors and type(ledger) is not EventLedgerObserver:
                 write = self.writing(decision)
         return self._settle(write, dropped)
@@ -123,7 +126,8 @@ class Audit:
         try:
             if write is not None:
                 write()
-            # The decision went straight to the ledger, so it is none of the events that wait.
+            # The decision went straight to the ledger, so it is not among the events that still
+            # wait.
             with contextlib.suppress(EventsStillWaitError):
                 ledger.flush()
             if getattr(ledger, "dropped", 0) != dropped:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pyobserver.events import jsontext
 
-# For a budget that has no room for words.
+# This mark is used if the budget has no room for one in words.
 _BARE_MARK = "[{offset}]"
 
 
 def size_of(output: object) -> int:
-    """In characters: those of a string, or of the compact JSON of anything else."""
+    """The length of a string, or of the compact JSON of anything else, in characters."""
     if output is None:
         return 0
     return len(output if type(output) is str else _as_text(output))
@@ -28,7 +28,8 @@ def page_of(text: str, offset: int, budget: int | None, mark: str) -> str:
     if budget is None or len(text) - offset <= budget:
         return text[offset:]
     for form in mark, _BARE_MARK:
-        # The true offset is smaller than this one, so its mark is no longer.
+        # The mark's length depends on the offset in it. The real offset is below the one used here,
+        # so its mark will fit.
         end = offset + budget - len(form.format(offset=offset + budget))
         if end > offset:
             return text[offset:end] + form.format(offset=end)

@@ -1,4 +1,4 @@
-"""The path under which released programs import these two, and their pickles name them."""
+"""Released programs import these two classes from here, and their pickles name this module."""
 
 from pyobserver.host.cancellation import CancellationToken, ToolCancelled
 

@@ -19,22 +19,24 @@ class Asker(Protocol):
 
 
 Confirm = Callable[[ToolCall, str], bool | Awaitable[bool]] | Asker
-# A framework's own way to ask. It has the answer only once its run is resumed.
+# A framework's own way to ask, by pausing its run. It has the answer only once the run is resumed.
 Pause = Callable[[Question], Answer | None]
 
 
 def takes_questions(confirm: object) -> bool:
-    # A function's stand-in, such as a mock, may claim to have an attribute of any name.
+    # A callable such as a mock may claim to have any attribute, so its `ask` must really be
+    # defined.
     is_real = not callable(confirm) or inspect.getattr_static(confirm, "ask", None) is not None
     return is_real and callable(getattr(confirm, "ask", None))
 
 
 @contextlib.contextmanager
 def asking(confirm: Any, question: Question) -> Iterator[Callable[[], Any] | None]:
-    """Gives the call that gets the reply, or None if there is nobody to ask.
+    """Gives a function that asks and returns the reply, or None if there is nobody to ask.
 
-    A `RemoteConfirm` lists its question on entry, so that whoever then reads of the request finds
-    it pending. If it has an `ask` of its own, that decides whether to list it at all.
+    A `RemoteConfirm` lists its question on entry, so that anyone who sees the
+    `confirmation_requested` decision finds the question pending. If a subclass overrides `ask`,
+    listing is left to that method.
     """
     if confirm is None:
         yield None
@@ -52,7 +54,10 @@ def asking(confirm: Any, question: Question) -> Iterator[Callable[[], Any] | Non
 
 
 def answer_of(confirm: object, reply: object) -> Answer | TypeError:
-    """Only a real yes will do: the reply "no" is truthy as well."""
+    """The reply as an `Answer`, or a TypeError if it has another type.
+
+    Truthiness will not do, since the string "no" is true as well.
+    """
     if takes_questions(confirm):
         if isinstance(reply, Answer):
             return reply

@@ -32,10 +32,11 @@ class SessionStore(Protocol):
 
 
 class ToolContext:
-    """A session's outlet to the user, back ends, language, token and output budget.
+    """What a tool is given: a way to reach the user, back ends, a cancel token and limits.
 
-    The gate gives each call a clone that also knows `run_id`, `turn` and `call_id`. Emitting is
-    safe from any thread, never waits for a queue, and is no error without an outlet.
+    The gate gives each call a clone that also knows `run_id`, `turn` and `call_id`. User events go
+    to the outlet `user_event_tx`, which is a queue or a function. Emitting is safe from any thread,
+    never waits for a queue, and is no error without an outlet.
     """
 
     def __init__(
@@ -74,7 +75,7 @@ class ToolContext:
         self.turn: int | None = None
         self.call_id = ""
         self._outlet = Outlet(user_event_tx)
-        # What an event passes through on its way out, innermost first.
+        # The functions that an event passes through on its way out, innermost first.
         self._stages: tuple[Callable[[UserEvent], UserEvent], ...] = ()
 
     @classmethod
@@ -92,7 +93,7 @@ class ToolContext:
 
     @property
     def dropped(self) -> int:
-        """User events that the outlet did not take, since it was full, closed or raised."""
+        """How many user events the outlet did not take, since it was full, closed or raised."""
         return self._outlet.dropped
 
     def clone(self) -> ToolContext:
@@ -126,7 +127,10 @@ class ToolContext:
         return clone
 
     def emit_user_event(self, event: UserEvent) -> None:
-        """Send `event` to `user_event_tx`, and to the host marked as a self-echo."""
+        """Send `event` to `user_event_tx`, and a copy to the host.
+
+        `is_self_echo` knows the copy.
+        """
         if not isinstance(event, UserEvent):
             raise TypeError(
                 "a user event is a Progress, PartialResult, Structured or SubAgent, "

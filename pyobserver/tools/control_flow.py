@@ -1,4 +1,4 @@
-"""The exceptions by which a framework steers its run. They are not the gate's to keep."""
+"""The exceptions by which a framework steers its run. The gate must let them pass."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ class Flow(enum.Enum):
     LEAVE = "the framework decides what becomes of the call"
 
 
-# By package and name, so that no framework is imported. The nearest base class decides.
+# Exceptions are listed by package and name, so that no framework is imported. The nearest base
+# class decides.
 _FLOWS = {
     ("langgraph", "GraphBubbleUp"): Flow.PAUSE,
     ("langgraph", "ParentCommand"): Flow.RETURN,
@@ -28,10 +29,11 @@ _FLOWS = {
 
 
 def flow_of(error: BaseException) -> Flow | None:
-    """None for an ordinary exception."""
+    """How `error` steers a framework's run, or None for an ordinary exception."""
     for kind in type(error).__mro__:
         if flow := _FLOWS.get((str(kind.__module__).partition(".")[0], kind.__name__)):
             return flow
-    # LangGraph marks the error of an answer that does not fit, so that it can be given again.
+    # If the value that resumes a run is invalid, LangGraph marks the error so that the run can be
+    # resumed again.
     is_invalid = getattr(sys.modules.get("langgraph.errors"), "is_invalid_resume", None)
     return Flow.PAUSE if is_invalid and is_invalid(error) else None

@@ -21,7 +21,11 @@ _open: dict[int, weakref.ref[FrameworkCall]] = {}
 
 
 def enter(call: FrameworkCall) -> None:
-    """It is not undone, since a framework may report the end from another task or thread."""
+    """Make `call` the innermost one in this context.
+
+    The entry is never taken out, since a framework may report the end from another task or thread.
+    Ended calls are skipped instead.
+    """
     outer = (one for one in _entered.get() if not one[0].ended and one[0] is not call)
     _entered.set((*outer, (call, current_run())))
     key, calls = id(call), _open
@@ -33,7 +37,10 @@ def leave(call: FrameworkCall) -> None:
 
 
 def innermost() -> FrameworkCall | None:
-    """None also where a tool has begun a run of its own, whose calls are that run's."""
+    """The innermost open call, if any.
+
+    It is None too if the tool has begun a run of its own, since calls then belong to that run.
+    """
     for call, run in reversed(_entered.get()):
         if not call.ended:
             return call if current_run() in (run, call.run) else None
@@ -41,10 +48,11 @@ def innermost() -> FrameworkCall | None:
 
 
 def around(call: ToolCall, host: ObserverHost | None, run_id: str) -> FrameworkCall | None:
-    """The call inside which a gate was given `call`, unless that is for another host or run."""
+    """The framework's call that encloses `call`, unless it is of another host or run."""
     found = [innermost()]
     if found[0] is None and _open and current_run() is None:
-        # A thread that a tool starts has none of its context, so the id is all there is to go by.
+        # A thread that a tool starts has none of the tool's context variables, so go by the call's
+        # id and name.
         known = (reference() for reference in _open.copy().values())
         subject = call.call_id, call.name
         found = [one for one in known if one and (one.call.call_id, one.call.name) == subject]

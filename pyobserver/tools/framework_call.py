@@ -44,9 +44,11 @@ class FrameworkCall:
         self.is_joined = False
         self.may_run = False
         self.refusal: str | None = None
-        self._decisions: list[GateDecisionContext] = []  # of every gate, also inside the tool
+        # The decisions of every gate, including gates inside the tool.
+        self._decisions: list[GateDecisionContext] = []
         self._gated: list[GatedCall] = []
-        # What each gate has let run in this attempt, and the same of the call that this one joins.
+        # What each gate has allowed in this attempt, for this call and for the outer call that it
+        # joins.
         self._permits: dict[tuple[ToolGate, str, str], GateDecisionContext] = {}
         self._outer_permits: dict[tuple[ToolGate, str, str], GateDecisionContext] = {}
 
@@ -54,10 +56,12 @@ class FrameworkCall:
     def here(call: ToolCall, host: ObserverHost) -> FrameworkCall:
         """A call that begins now, for an adapter that knows no run or turn.
 
-        It takes those of the framework's call around it, or else the current run and its only open
-        turn. Inside a call to the same tool it `is_joined`: it has that call's id, and its start
-        and result are the framework's to emit. A gate that has let that call run with the same
-        input lets it pass once more, with no new decision.
+        The call takes the run and turn of the framework's call around it, or else the current run
+        and its only open turn.
+
+        Inside a call to the same tool, it `is_joined`: it has the outer call's id, and the
+        framework emits its start and result. A gate that allowed the outer call with the same input
+        allows this one once, with no new decision.
         """
         if (outer := enclosing.innermost()) is not None and outer.host is host:
             found = FrameworkCall(call, run=outer.run, turn=outer.turn, host=host)
@@ -88,11 +92,13 @@ class FrameworkCall:
         pause: Pause | None = None,
         answer: Answer | None = None,
     ) -> GateDecisionContext:
-        """`gate.judge`, of `call` if the framework has changed the one that the model made.
+        """As `gate.judge`. Give `call` if the framework has changed the one that the model made.
 
-        A gate without `confirm` puts its question to `pause(question)`. That raises the framework's
-        pause or returns None, unless it has the `Answer`. `answer` is one that came with a resumed
-        run: a no always stands, and a yes counts only in place of `pause`.
+        A gate without `confirm` puts its question to `pause(question)`. That returns the `Answer`
+        if it has one, and otherwise raises the framework's pause or returns None.
+
+        `answer` is an answer that came with a resumed run. A no always stands. A yes counts only
+        for a gate without `confirm`.
         """
         return complete(self._judge(BLOCKING, gate, call, pause, answer))
 

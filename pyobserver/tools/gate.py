@@ -42,9 +42,9 @@ class ToolGate:
     `confirm` is a function of call and reason that returns a bool, or has a method `ask` that
     takes a `Question` and returns an `Answer`.
 
-    Whatever else happens, the tool does not run. With `audit`, it also runs only once that
-    decision is in the ledger's file. `surface` names the way in, such as "cli". Threads and tasks
-    may share a gate.
+    In any other case, such as a policy that raises, the tool does not run. With `audit`, the tool
+    starts only once the decision is in the ledger's file or the hub's journal. `surface` says in
+    each decision where the call came from, such as "cli". Threads and tasks may share a gate.
     """
 
     def __init__(
@@ -80,9 +80,11 @@ class ToolGate:
         """Call `tool(bound_ctx, **call.input)` if the policy permits, and return the result.
 
         A refusal, a cancelled token or an `Exception` gives a result with `is_error` and a text for
-        the model. Any other exception, such as Ctrl-C, is reported as `stopped` and passes on.
-        A framework's control flow, such as LangGraph's `interrupt`, passes on too. Inside a tool of
-        an observed framework, a call with that tool's id only adds its decisions.
+        the model. Any other exception, such as Ctrl-C, is reported as `stopped` and passes on. A
+        framework's control flow, such as LangGraph's `interrupt`, passes on too.
+
+        Inside a tool of an observed framework, a call with the same id emits only decisions, since
+        the framework emits its start and result.
         """
         return complete(self._run(BLOCKING, tool, call, ctx, turn, actor))
 
@@ -97,8 +99,9 @@ class ToolGate:
     ) -> ToolPostContext:
         """`run` for asyncio. The tool, the policy and `confirm` may each be async.
 
-        A sync tool or `confirm` runs on a thread. The token cancels an async tool's task.
-        Cancelling this task cancels the call's token, reports `stopped`, and passes on.
+        A sync tool or `confirm` runs on a thread. Cancelling the call's token cancels an async
+        tool's task. Cancelling the task that awaits this cancels the token, reports `stopped`, and
+        passes on.
         """
         from pyobserver.tools.invoking.awaiting import AsyncInvoker
 
@@ -177,11 +180,12 @@ class ToolGate:
         runs_tool: bool = False,
         outer: FrameworkCall | None = None,
     ) -> tuple[ToolCall, str | None, GatedCall]:
-        """The gate's copy of the call, what is wrong with its input, and what reports its steps."""
+        """The gate's copy of the call, any fault of its input, and the call's reporter."""
         _check_arguments(call, ctx, turn)
         ctx._outlet.note_loop()
         try:
-            # From here on the caller, the observers, the policy and `confirm` each have their own.
+            # The caller, the observers, the policy and `confirm` each get their own copy of the
+            # input, so none can change what another sees.
             call = _copy_call(call)
             is_object = type(call.input) is dict and all(isinstance(k, str) for k in call.input)
             fault = None if is_object else f"the input is {type(call.input).__name__}, no object"
@@ -204,7 +208,7 @@ class ToolGate:
         pause: Pause | None = None,
         answer: Answer | None = None,
     ) -> ToolPostContext | None:
-        """The result of a call that must not run. None if it may, or if it has paused."""
+        """Returns the result if the call must not run, and None if it may run or has paused."""
         try:
             gated.begin(call)
             if gated.token.cancelled:
@@ -265,7 +269,7 @@ class ToolGate:
     def _pause(self, pause: Pause, question: Question, gated: GatedCall) -> ToolPostContext | None:
         answer, error = outcome_of(partial(pause, question))
         if isinstance(answer, Answer):
-            # The run that paused has reported the request.
+            # `confirmation_requested` was already reported, by the run that paused.
             return _record(gated, answer, question.reason)
         if refusal := _step(gated, Verdict.CONFIRMATION_REQUESTED, question.reason):
             return refusal
@@ -281,7 +285,7 @@ class ToolGate:
 
 
 def _record(gated: GatedCall, answer: Answer, default_reason: str) -> ToolPostContext | None:
-    """Report an answer. The model is told only a reason that is the answer's own."""
+    """Report an answer. The model is told the reason only if the answer itself gave one."""
     reason, texts = answer.reason or default_reason, gated.texts
     if answer.approved:
         return _step(gated, Verdict.CONFIRMED, reason, answer.by)
@@ -292,11 +296,16 @@ def _record(gated: GatedCall, answer: Answer, default_reason: str) -> ToolPostCo
 def _step(
     gated: GatedCall, verdict: Verdict, reason: str = "", decided_by: str = ""
 ) -> ToolPostContext | None:
-    """Report a decision after which the call goes on, unless the audit lacks it."""
+    """Report a decision that lets the call go on.
+
+    Returns a result if the call must stop after all: the audit lacks the decision, or the call was
+    cancelled.
+    """
     if unaudited := gated.step(verdict, reason, decided_by):
         reason = f"the audit record could not be written: {unaudited}"
         return gated.refuse(Verdict.STOPPED, reason, gated.texts.not_audited)
-    # A turn that is ending on another thread ends the call before it cancels the token.
+    # Check `ended` too: a turn that ends on another thread ends the call before it cancels the
+    # token.
     return gated.stop() if gated.ended or gated.token.cancelled else None
 
 
@@ -309,7 +318,7 @@ async def _execute(
     if _is_stopped(gated, error):
         return gated.stop()
     if issubclass(type(output), (types.GeneratorType, types.AsyncGeneratorType)):
-        # Its body would run later, outside the gate.
+        # A generator's body would run later, outside the gate.
         error = TypeError("a tool must return its output; it streams by ctx.emit_partial_result")
     if error is not None:
         text = describe_error(error)
@@ -324,7 +333,7 @@ async def _execute(
 
 
 def _is_stopped(gated: GatedCall, error: BaseException | None) -> bool:
-    """Whether the call was cancelled. Raises an error that is not the gate's to keep."""
+    """Whether the call was cancelled. Raises `error` if the gate must let it pass."""
     if error is not None and (not isinstance(error, Exception) or flow_of(error)):
         raise error
     return isinstance(error, ToolCancelled) or gated.token.cancelled
@@ -353,7 +362,7 @@ def _copy_call(call: ToolCall) -> ToolCall:
 
 
 def _copy(value: Any, levels: int) -> Any:
-    """A deep copy in which what cannot be copied, such as a connection, is still itself."""
+    """A deep copy. What cannot be copied, such as a connection, is shared with the original."""
     if (levels := levels - 1) < 0:
         raise RecursionError
     if type(value) is dict:

@@ -37,17 +37,19 @@ if TYPE_CHECKING:
     from pyobserver.tools.framework_call import FrameworkCall
 
 _NO_HOST = ObserverHost()
-# Not `jsontext`: an auditor must be able to compute a digest again, and orjson has its own
-# spelling of floats.
+# This avoids `jsontext`, since an auditor must be able to compute the digest again and orjson
+# spells floats its own way.
 _canonical = json.JSONEncoder(
     ensure_ascii=False, allow_nan=False, sort_keys=True, separators=(",", ":")
 ).encode
 
 
 class GatedCall(Span):
-    """Starts with `tool.call` and ends with one last decision and one `tool.result`.
+    """One call through a gate. It emits `tool.call`, its decisions and one `tool.result`.
 
-    Where the gate runs no tool, or the call is `outer` itself, it reports only decisions.
+    If the gate runs no tool, or the call is the framework's call `outer`, it emits only decisions.
+    It is a child of its turn, so a turn that ends first stops the call. Each report is prepared in
+    Python and then made from C, so an exception cannot leave one half made.
 
     It is a child of its turn, so a turn that ends first stops the call. Each report is first
     prepared and then made from C, so an exception finds it either not begun or whole.
@@ -85,20 +87,22 @@ class GatedCall(Span):
         self._actor = actor
         self._surface = surface
         self._session_id = bound.session_id or (run.session_id if run else "")
-        # A call that reports to no host is still audited under its run.
+        # A call that reports to no host is still audited, so it uses the redactor of its run's
+        # host.
         self._redaction = (bound.host or (run.host if run else _NO_HOST))._redaction
         self._digest = _digest(call.input, self._redaction)
-        # Kept apart from `ctx`, which the tool is free to change.
+        # These are copied out of `ctx`, which the tool is free to change.
         self._subject = bound.turn, call.call_id, call.name
         self._run_id = bound.run_id
         self._results: list[ToolPostContext] = []
         self._siblings = {} if turn is None else turn._children
-        self._unfinished: Report | None = None  # of a decision that is not the last
-        self._rest: list[Step] = []  # of its end
+        # The report under way, of a decision that is not the last.
+        self._unfinished: Report | None = None
+        self._rest: list[Step] = []  # The steps of the call's end, while that is under way.
 
     @property
     def decision(self) -> GateDecisionContext:
-        """The latest. A stop from another thread outranks a step that was under way."""
+        """The latest decision. A stop from another thread wins over a step that was under way."""
         stops = [one for one in self._decisions if one.verdict is Verdict.STOPPED]
         return (stops or self._decisions)[-1]
 
@@ -117,7 +121,8 @@ class GatedCall(Span):
         """Report a decision that is not the last. Returns why the audit lacks it, if it does."""
         self._unfinished = report = self._report(verdict, reason, decided_by, is_last=False)
         try:
-            # An end that comes after this test finds the report, and completes it first.
+            # If the call ends after this check, the ending finds `_unfinished` and completes that
+            # report first.
             if not self.ended:
                 call_all(*self._keeping(report), *report.steps())
         finally:
@@ -163,7 +168,7 @@ class GatedCall(Span):
         return self.finish(Verdict.STOPPED, reason, self._stopped_text())
 
     def end(self, error: BaseException) -> None:
-        """An exception is passing through the gate."""
+        """End the call because `error` is passing through the gate."""
         if (flow := flow_of(error)) is None:
             self._cut_short(*outcome_of(error, None), None)
         elif flow is Flow.RETURN and self.has_started:
@@ -172,7 +177,7 @@ class GatedCall(Span):
             self.release(describe_error(error), INTERRUPTED if flow is Flow.PAUSE else None)
 
     def release(self, output: str = "", why: str | None = None) -> None:
-        """End with no last decision, since what comes of the call is for another to say."""
+        """End without a last decision, since the caller or the framework decides what follows."""
         if not self.ended:
             self._finish(*self._telling(self._post(output, True, why)))
 
@@ -181,14 +186,16 @@ class GatedCall(Span):
 
     def _end_with_parent(self, error: str | None, stop_reason: str | None) -> None:
         self._cut_short(error, stop_reason, why_cut_short(error, stop_reason))
-        # If the turn has come in the middle of this call's end, the rest of that goes first.
+        # If the turn's end has interrupted this call's own end, finish that before the turn goes
+        # on.
         call_all(*self._rest)
 
     def _cut_short(self, error: str | None, stop_reason: str | None, why: str | None) -> None:
         if not self.ended:
             reason = stop_reason or error or "its turn ended first"
             report = self._ending(Verdict.STOPPED, reason, self._stopped_text(), why)
-            # Twice, since a tool that is not told would go on if the first is interrupted.
+            # The token is cancelled twice in case the first try is interrupted, since the tool
+            # would otherwise go on.
             self._finish(self.token.cancel, report, self.token.cancel)
 
     def _ending(
@@ -208,7 +215,7 @@ class GatedCall(Span):
                 partial(self._results.append, result),
                 *self._keeping(report),
                 partial(self._rest.extend, [earlier, report.complete, *tell]),
-                # It stays a child of its turn until all is told.
+                # The call stays a child of its turn until everything is reported.
                 partial(self._siblings.setdefault, self, None),
                 earlier,
                 *report.steps(),
@@ -240,7 +247,7 @@ class GatedCall(Span):
 def _digest(given: object, redaction: EventRedaction | None) -> str:
     try:
         text = _canonical(given)
-    except BaseException as error:  # it is no JSON
+    except BaseException as error:  # The input is not plain JSON.
         forgive_value(error)
         text = _canonical(to_json_value(given))
     data = text.encode("utf-8", "backslashreplace")
@@ -257,7 +264,8 @@ def _bind(
     elif outer is not None:
         bound.host, bound.run_id, bound.turn = outer.host, outer.run_id, outer.turn
     elif not bound.run_id:
-        # Looked up now: the tool's own threads, and action observers, are outside the `with`.
+        # The run is looked up now, since the tool's own threads and action observers run outside
+        # its `with`.
         if bound.host is not None:
             bound.run_id = bound.host._implied_run_id()
         elif (run := current_run()) is not None:

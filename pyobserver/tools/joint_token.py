@@ -8,16 +8,17 @@ from pyobserver.host.cancellation import CancellationToken, Cause
 
 
 class JointToken(CancellationToken):
-    """Cancelled with any of its parents, none of which keeps it alive.
+    """Cancelled when any of its parents is. No parent keeps it alive.
 
-    It asks them each time. A callback on a parent would leave a moment in which the run is
-    cancelled and the call could still start.
+    It checks its parents each time that it is asked. With a callback on a parent, there would be a
+    moment in which the run is cancelled and the call could still start.
     """
 
     __slots__ = ("_others", "_own")
 
     def __init__(self, parent: CancellationToken, *others: CancellationToken) -> None:
-        # Only a plain token can be claimed, so a gated call inside another takes its parts.
+        # `_own` must be a plain token, since only that has the C state for `_claim`. So a gated
+        # call inside another one takes its parent apart.
         if isinstance(parent, JointToken):
             others, parent = (*parent._others, *others), parent._own
         self._own: CancellationToken = parent.child()

@@ -28,7 +28,7 @@ Target: TypeAlias = _Queue | Callable[[UserEvent], object]
 
 
 class Outlet:
-    """An event that the target cannot take is counted and logged, and is no error."""
+    """Sends user events to a queue or function. One that is not taken is counted and logged."""
 
     def __init__(self, target: Target | None) -> None:
         self.target = target
@@ -43,11 +43,12 @@ class Outlet:
         asyncio = sys.modules.get("asyncio")
         self._is_asyncio = asyncio is not None and isinstance(target, asyncio.Queue)
         self._loop: AbstractEventLoop | None = None
-        self._crossing: deque[UserEvent] = deque()  # from other threads, on their way to the loop
+        # Events on their way from other threads to the loop.
+        self._crossing: deque[UserEvent] = deque()
         self.note_loop()
 
     def note_loop(self) -> AbstractEventLoop | None:
-        """Take the running loop for that of an `asyncio.Queue`, if none is known. Returns it."""
+        """Return the running loop, and assume that it is the `asyncio.Queue`'s if none is known."""
         if not self._is_asyncio:
             return None
         running: AbstractEventLoop | None = sys.modules["asyncio"]._get_running_loop()
@@ -62,9 +63,10 @@ class Outlet:
             event = copy_of(event)
         if self._is_asyncio:
             running = self.note_loop()
-            # A queue learns its loop when someone first waits on it, and then it knows best.
+            # A queue learns its loop when someone first waits on it. That is better than our guess.
             loop = getattr(self.target, "_loop", None) or self._loop
-            # Through one line, or an event from the loop would overtake those from threads.
+            # Every event goes through this deque, or one from the loop would overtake those from
+            # threads.
             self._crossing.append(event)
             if loop is not None and loop is not running and loop.is_running():
                 try:
@@ -77,7 +79,7 @@ class Outlet:
             self._hand_over(event)
 
     def _hand_over_crossing(self) -> None:
-        # Only what is there now, so that a busy thread cannot keep the loop here.
+        # Hand over only what is there now, so that a busy thread cannot keep the loop here.
         with contextlib.suppress(IndexError):
             for _ in range(len(self._crossing)):
                 self._hand_over(self._crossing.popleft())

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 class Report:
-    """No step is made twice, so whoever ends the call in the middle can make those that remain."""
+    """The steps that report one decision.
+
+    No step is made twice, so whoever ends the call meanwhile can safely make those that remain.
+    """
 
     def __init__(
         self,
@@ -29,17 +32,19 @@ class Report:
         *,
         is_last: bool,
     ) -> None:
-        self.fault: str | None = None  # why the audit lacks it
+        self.fault: str | None = None  # Why the audit lacks the decision, if it does.
         self._decision, self._host, self._audit = decision, host, audit
-        # The host redacts its own copy, and what goes past it is redacted here.
+        # The host redacts its own copy. The copy for the audit and the action observers is redacted
+        # here.
         self._shown = shown = redaction.decision(decision) if redaction else decision
         self._announce = once(methodcaller("__call__"), announcement(shown))
         self._tell_host = once(host.on_gate_decision, decision)
         self._write: Step | None = None
         if audit is None:
             return
-        # Inside a callback or a finaliser a host postpones events. That is too late for a decision
-        # that may let the tool start, and soon enough for the last.
+        # Inside a callback or a finaliser, a host postpones events. A decision that may let the
+        # tool start cannot wait, so it is written directly. The last decision can wait for the
+        # host.
         if not audit.is_on(host) or (host._postpones() and not is_last):
             self._write = audit.writing(shown)
         elif host._postpones():
@@ -50,7 +55,8 @@ class Report:
             return [self._announce, self._tell_host]
         if _later.is_in_finaliser():
             return [self._announce, partial(_later.leave, self._record), self._tell_host]
-        # The audit first, since an observer may raise. What `_record` has done is not done again.
+        # The audit comes before the host, since an observer may raise. Steps that `_record` has
+        # made do nothing the second time.
         return [self._announce, self._record, *filter(None, [self._write]), self._tell_host]
 
     def _record(self) -> None:

@@ -8,7 +8,7 @@ from pyobserver.events.kinds import _Name
 
 
 class Language(_Name):
-    """The language of those texts. Verdicts, reasons and logs are always in English."""
+    """The language of the texts that a model reads. Verdicts, reasons and logs are in English."""
 
     EN = "en"
     ZH = "zh"

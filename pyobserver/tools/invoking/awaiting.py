@@ -31,7 +31,7 @@ class AsyncInvoker(Invoker):
 
     async def tool(self, function: Callable[[], Any], token: CancellationToken) -> Outcome:
         def unless_cancelled() -> Any:
-            # It may have waited long for a free thread.
+            # The token may have been cancelled while the tool waited for a free thread.
             token.raise_if_cancelled()
             return function()
 
@@ -55,7 +55,7 @@ async def _settled(outcome: Outcome, token: CancellationToken, grace_s: float) -
 async def _until_cancelled(
     work: Awaitable[Any], token: CancellationToken, grace_s: float
 ) -> Outcome:
-    """Await `work` in a task that the token cancels, and that has ended when this does."""
+    """Await `work` in a task that the token cancels. The task has ended when this returns."""
     loop = asyncio.get_running_loop()
     task = loop.create_task(_awaited(work))
 
@@ -64,7 +64,7 @@ async def _until_cancelled(
 
     try:
         with token.on_cancel(lambda: loop.call_soon_threadsafe(cancel_after_grace)):
-            # Not `await task`: a tool could then swallow the cancellation of the gate's caller.
+            # With `await task`, a tool could swallow the cancellation of the gate's caller.
             await asyncio.wait([task])
     except asyncio.CancelledError:
         token.cancel()
@@ -87,7 +87,11 @@ async def _awaited(work: Awaitable[Any]) -> Outcome:
 
 
 def _on_own_thread(function: Callable[[], Any]) -> asyncio.Future[Outcome]:
-    """A person may never answer, which must neither fill the loop's pool nor hold up the exit."""
+    """Call `function` on a daemon thread.
+
+    A person may never answer, and that must neither fill the loop's thread pool nor hold up the
+    exit.
+    """
     loop = asyncio.get_running_loop()
     future: asyncio.Future[Outcome] = loop.create_future()
 

@@ -30,7 +30,10 @@ def is_awaitable(value: object) -> bool:
 
 
 class Invoker:
-    """The methods are async so that the gate's steps are written once. These never suspend."""
+    """Calls functions for the blocking gate.
+
+    The methods never suspend. They are async only so that `run` and `arun` can share their code.
+    """
 
     async def policy(self, function: Callable[[], Any], token: CancellationToken) -> Outcome:
         value, error = outcome = outcome_of(function)
@@ -49,7 +52,7 @@ BLOCKING = Invoker()
 
 
 def complete(steps: Coroutine[Any, Any, _Result]) -> _Result:
-    """The result of steps that were given `BLOCKING`."""
+    """Run a coroutine of the gate that uses `BLOCKING`, and so never suspends, to its result."""
     try:
         steps.send(None)
     except StopIteration as done:
