@@ -16,12 +16,13 @@ from pyobserver.effects.values import Layer
 from pyobserver.host.host import ObserverHost
 from pyobserver.redaction.redactor import Redactor
 
-# Not a context variable: tools run on threads that the test did not start.
+# The cassettes whose `with` is open, innermost last. This is not a context variable, since tools
+# may run on threads that the test did not start.
 in_use: list[Cassette] = []
 
 
 class Cassette:
-    """With `record` it records and then saves to `path`; otherwise it replays `path`.
+    """With `record`, records calls and saves them to `path`. Otherwise replays `path`.
 
     Inside its `with`, tools under a bare `@recorded` use it. Leaving the `with` raises the first
     mismatch, even one that was swallowed. A run that fails never replaces an existing file.
@@ -58,7 +59,7 @@ class Cassette:
 
     @property
     def mismatches(self) -> list[ReplayMismatch]:
-        """Clear it if the mismatch was what you meant to test."""
+        """The calls that no record matched. Clear the list if the test meant to cause them."""
         return self._replayer.mismatches
 
     def assert_all_used(self) -> None:
@@ -68,7 +69,7 @@ class Cassette:
     def dispatcher(
         self, handler: Handler, *, layers: Iterable[Layer] = (), witness: ObserverHost | None = None
     ) -> Dispatcher:
-        """One that records `handler`, or replays in its place."""
+        """A `Dispatcher` that records `handler`, or replays the cassette in its place."""
         return dispatcher_for(self, handler, layers, witness)
 
     def __enter__(self) -> Cassette:

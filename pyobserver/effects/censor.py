@@ -1,7 +1,8 @@
 """Applies a `Redactor` to values in their stored form, and to streams of them.
 
-A secret may lie across items, chunks or the events of an SSE body, and inside JSON that is itself
-held in a string. What comes out must still decode, and parse as it did.
+A secret may be split across items, chunks or the events of an SSE body, and may lie inside JSON
+that is itself held in a string. The redacted value must still decode, and must parse as the
+original did.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ _JSON_SCALAR = re.compile(r'"(?:[^"\\]|\\.)*"|[\w.+-]+')
 _LINE = re.compile(r"(?P<field>data: ?)?(?P<payload>[^\r\n]+)")
 _FORM = re.compile(r"[\w.%\[\]-]+=[^\s&]*(?:&[^\s&]*)*")
 _URL_PART = re.compile(r"(?:(?<![^?&])(?P<name>[^/?&=]+)=)?(?P<value>[^/?&]+)")
-# Every item repeats these whole, so they are no pieces of a text.
+# Every item of a stream repeats these fields whole, so they are not pieces of a longer text.
 _LABEL = re.compile(r"type|object|role|model|status|system_fingerprint|(?:\w+_)?id")
 # These say which of several interleaved texts a piece belongs to.
 _SELECTOR = re.compile(r"type|tool_call_id|(?:\w+_)?index")
@@ -35,7 +36,7 @@ _Path = tuple[Any, ...]
 
 
 class _Piece(NamedTuple):
-    """A string at `holder[key]`, and what the redactor made of it alone."""
+    """The string at `holder[key]`. `alone` is what the redactor made of it by itself."""
 
     holder: Any
     key: Any
@@ -53,7 +54,11 @@ class Censor:
         return self._values([stored])[0]
 
     def stream(self, sent: Sequence[Any]) -> list[Any]:
-        """As many items as were sent. Their bytes are one body, and so are their texts."""
+        """The redacted items, as many as were sent.
+
+        All bytes items are redacted as one body, and the texts of the other items are joined in the
+        same way.
+        """
         chunks = iter(self._body([decode(item) for item in sent if is_bytes(item)]))
         others = iter(self._values([item for item in sent if not is_bytes(item)]))
         return [encode(next(chunks)) if is_bytes(item) else next(others) for item in sent]
@@ -75,7 +80,7 @@ class Censor:
     def _take(
         self, holder: Any, key: Any, cleaned: Any, path: _Path, texts: dict[_Path, list[_Piece]]
     ) -> None:
-        """Replace `holder[key]` with a copy that follows `cleaned`, and list its strings."""
+        """Replace `holder[key]` with a copy that follows `cleaned`. Add its strings to `texts`."""
         stored = holder[key]
         if type(stored) is dict and TAG in stored:
             self._take_tagged(holder, key, cleaned, path, texts)
@@ -113,11 +118,11 @@ class Censor:
         elif stored[TAG] in ("dict", "tuple", "set", "frozenset", "error", "path"):
             holder[key] = copy = dict(stored)
             self._take(copy, "v", cleaned, path, texts)
-        elif cleaned != stored["v"]:  # What is left of a date or a number would not decode.
+        elif cleaned != stored["v"]:  # A partly redacted date or number would not decode.
             holder[key] = REDACTED
 
     def _together(self, pieces: Sequence[_Piece]) -> list[str]:
-        """They may be one text or several, so what matches in either reading goes."""
+        """Redact the pieces both one by one and joined, since they may or may not be one text."""
         edits, at = [], 0
         for piece in pieces:
             edits += shifted([*self._in_json(piece.text), *between(piece.text, piece.alone)], at)
@@ -132,7 +137,10 @@ class Censor:
         return between(text, self._redactor.text(text))
 
     def _in_json(self, text: str) -> list[Edit]:
-        """A tool's arguments are JSON in a string. Its spacing stays, since requests repeat it."""
+        """The edits for JSON that is held in a string, such as a tool's arguments.
+
+        The spacing is kept, since later requests repeat the string and must match.
+        """
         if (document := _document(text)) is None:
             return []
         if (cleaned := decode(self.value(encode(document)))) == document:
@@ -163,7 +171,7 @@ class Censor:
         return list(map(as_bytes, splice(pieces, edits))) if edits else chunks
 
     def _in_lines(self, text: str) -> list[Edit]:
-        """The events of SSE or JSON Lines are a stream, and what lies between them is text."""
+        """Redact the events of SSE or JSON Lines as one stream, and what lies between as text."""
         spans, events = [], []
         for line in _LINE.finditer(text):
             document = _document(line["payload"])
@@ -198,7 +206,7 @@ def _same_shape(stored: Any, cleaned: Any) -> bool:
 
 
 def _document(text: str) -> Any:
-    """The JSON object or array that `text` is. None if it is none, or too deep to look into."""
+    """`text` parsed as a JSON object or array. None if it is neither, or is nested too deeply."""
     try:
         document = loads(text) if text.lstrip().startswith(("{", "[")) else None
     except (ValueError, RecursionError):
@@ -213,7 +221,7 @@ def _document(text: str) -> Any:
 
 
 def _without_spellings(stored: Any) -> Any:
-    """The tokens of a redacted text would spell it out again."""
+    """Blank out logprobs and token ids, which would spell out the redacted text again."""
     if type(stored) is list:
         return list(map(_without_spellings, stored))
     if type(stored) is not dict:

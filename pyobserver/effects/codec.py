@@ -70,7 +70,7 @@ def _encode(value: Any, depth: int, is_request: bool) -> Any:
         return value
     if depth > _MAX_DEPTH:
         raise ValueError(f"it holds itself, or is nested more than {_MAX_DEPTH} deep")
-    if is_request and is_live_context(value):  # It may lie deep inside an argument.
+    if is_request and is_live_context(value):  # Such an object may lie deep inside an argument.
         return None
     if kind is dict and TAG not in value and all(type(key) is str for key in value):
         return {key: _encode(item, depth + 1, is_request) for key, item in value.items()}
@@ -145,7 +145,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "error": objects.build_error,
     "object": _object_from,
 }
-# For checking a file: no class is looked up, let alone built, until a record is used.
+# These readers only check a file. No class is looked up or built until its record is used.
 _CHECKERS = _READERS | {
     "object": lambda parts: (parts["class"] + "", len(parts["fields"])),
     "error": objects.check_error,

@@ -18,14 +18,15 @@ from pyobserver.redaction.credentials import is_secret
 _MASK = "<redacted>"
 # Shorter values are stand-ins such as "test", and masking those would damage ordinary text.
 _MIN_SECRET_CHARS = 8
-# A request must match under any stand-in key, also one such as "placeholder" that a prompt holds.
+# A request must match whatever stand-in key is used in the replay, even a word such as
+# "placeholder" that the prompt also holds. So only longer values are masked there.
 _MIN_SECRET_CHARS_IN_REQUEST = 16
 _PARAMETER = re.compile(r'([\w-]{1,64})="([^"]+)"')
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
 
 def split_url(url: str) -> tuple[str, list[str]]:
-    """The URL without its credentials, and those."""
+    """The URL without its credentials, and a list of those credentials."""
     parts = urlsplit(url)
     user, _, host = parts.netloc.rpartition("@")
     kept, secrets = [], [_secret_of(user)]
@@ -40,13 +41,13 @@ def split_url(url: str) -> tuple[str, list[str]]:
 
 
 def _secret_of(login: str) -> str:
-    """Of `user:password`. Without a password the user is the key."""
+    """The password of `user:password`. If there is none, the user name is the secret."""
     user, _, password = login.partition(":")
     return password or user
 
 
 def without_loopback_port(url: str) -> str:
-    """A local test server has another port in every run."""
+    """Drop the port of a loopback URL, since a local test server has a new port in every run."""
     parts = urlsplit(url)
     host = parts.netloc.rpartition(":")[0]
     return parts._replace(netloc=host).geturl() if host in _LOOPBACK else url
@@ -58,7 +59,7 @@ def in_headers(headers: Iterable[tuple[str, str]]) -> list[str]:
         if name.lower() == "cookie":
             secrets += [pair.partition("=")[2] for pair in value.split(";")]
         elif is_secret(name):
-            secrets += value.split()[-1:]  # less a scheme, such as "Bearer"
+            secrets += value.split()[-1:]  # This leaves out a scheme, such as "Bearer".
             secrets += [text for key, text in _PARAMETER.findall(value) if is_secret(key)]
             if value.lower().startswith("basic "):
                 with contextlib.suppress(ValueError):
@@ -92,7 +93,7 @@ def is_http_request(family: str, request: Any) -> bool:
 def masked_again(
     family: str, request: Any, named: Sequence[str] = (), found: Sequence[str] = ()
 ) -> Any:
-    """A stored request as it would be stored today, when more may count as secret."""
+    """Mask a stored request again, since more may count as secret than when it was saved."""
     if not is_http_request(family, request):
         return request
     try:
@@ -108,7 +109,7 @@ def masked_again(
 
 
 def _spellings(secrets: Iterable[str]) -> list[str]:
-    """Each as it is, and as a URL or JSON would have it. The longest come first."""
+    """Each secret as it is, and as a URL or JSON would spell it. The longest come first."""
     found = set()
     for secret in filter(None, secrets):
         raw, escaped = secret.encode("utf-8", "replace"), json.dumps(secret)[1:-1]
@@ -130,7 +131,8 @@ def _masked(data: bytes, secrets: list[str]) -> bytes:
 class Mask:
     """Replaces known secrets wherever a server or an error message repeats them.
 
-    Those that the user `named` count at any length. Those `found` in a request may be stand-ins.
+    Secrets that the user `named` are masked at any length. Those `found` in a request may be
+    stand-ins such as "test", so short ones are left alone.
     """
 
     def __init__(self, named: Sequence[str], found: Sequence[str]) -> None:
@@ -151,7 +153,8 @@ class Mask:
         masked = self.in_request(dumps(decode(stored)))
         try:
             return encode_request(loads(masked))
-        except ValueError:  # The secret was a number, so a request's body is bytes too.
+        # Masking a number broke the JSON. A live request's body is then kept as bytes too.
+        except ValueError:
             return encode(masked)
 
     def across(self, sent: list[Any]) -> list[Any]:

@@ -18,7 +18,7 @@ _OTHER_KINDS = {
 
 
 def other_kind(first_line: bytes) -> str:
-    """What the file is instead, as the rest of a sentence, or "" if it may be a recording."""
+    """What else the file is, as the rest of a sentence. Empty if it may be a recording."""
     for starts, kind in _OTHER_KINDS.items():
         if first_line.startswith(starts):
             return kind

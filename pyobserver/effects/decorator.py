@@ -44,10 +44,11 @@ def recorded(
 ) -> Any:
     """Record a function's calls into a `Recording`, or answer them from a `Replayer`.
 
-    Without a source it follows the `Cassette` in use, and outside of any it is the plain function.
-    It may be sync, async or a generator. A call is known by `name` and its arguments, less
-    `self`, the parameters in `ignore`, and what a framework or the gate hands it, such as a
-    `RunContext` or a `ToolContext`. Its user events are replayed too.
+    Without a source it uses the `Cassette` whose `with` is open. If there is none, the function
+    just runs. The function may be sync, async or a generator, and its user events are replayed too.
+
+    A call is matched by `name` and its arguments. That leaves out `self`, the parameters in
+    `ignore`, and what a framework or the gate passes in, such as a `RunContext` or a `ToolContext`.
     """
     if callable(source) and not isinstance(source, Source):
         return recorded(name=name, ignore=ignore, witness=witness)(source)
@@ -77,14 +78,17 @@ class _Tool:
 
     @functools.cached_property
     def left_out(self) -> frozenset[str]:
-        """Found at the first call, by when the names in the annotations are defined."""
+        """The parameters that are not recorded.
+
+        They are found at the first call, since the names in annotations may be undefined before.
+        """
         return self.ignored | injected_parameters(self.function)
 
     def _is(self, test: Callable[[Any], bool]) -> bool:
         return test(self.function) or test(type(self.function).__call__)
 
     def wrapper(self) -> Callable[..., Any]:
-        """A function of the same kind, since the gate and frameworks look at which it is."""
+        """A wrapper that is sync, async or a generator as the tool is, since callers check that."""
 
         def plain(*args: Any, **kwargs: Any) -> Any:
             return self._invoke(Dispatcher.call, _Invocation.run, args, kwargs)
@@ -149,14 +153,21 @@ class _Tool:
 
 
 def _without(names: frozenset[str], request: Any) -> Any:
-    """Also for a stored request, since earlier releases kept what a framework hands a tool."""
+    """`request` without the inputs in `names`.
+
+    Stored requests need this too, since earlier releases recorded what a framework passes to a
+    tool.
+    """
     if type(request) is not dict or type(given := request.get("input")) is not dict:
         return request
     return request | {"input": {name: value for name, value in given.items() if name not in names}}
 
 
 class _Invocation:
-    """One call of the tool. What it shows the user is the record's `published`."""
+    """One call of the tool.
+
+    The user events that it emits are stored as the record's `published`.
+    """
 
     def __init__(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -17,7 +17,7 @@ _UNRESOLVED: Any = object()
 
 
 def _see_through(steps: list[Step]) -> None:
-    """Make all of the steps or none. One that an exception interrupts is made again."""
+    """Make all of the steps, or none. A step that an exception interrupts is made again."""
     try:
         while steps:
             steps[0]()
@@ -28,10 +28,11 @@ def _see_through(steps: list[Step]) -> None:
 
 
 class Dispatch:
-    """The second argument of a handler. Any thread may use it; once it is over, calls do nothing.
+    """The second argument of a handler, through which it reports on the effect that it serves.
 
-    `streamed` and `is_async` tell which method of the `Dispatcher` was called, and `adapter` is
-    the caller's context for the handler.
+    Any thread may use it. Once the dispatch is over, its methods do nothing. `streamed` and
+    `is_async` tell which method of the `Dispatcher` was called, and `adapter` is the caller's
+    context for the handler.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class Dispatch:
         self.is_async = is_async
         self._world = world
         self._watchers = (world,) if other is None else (world, other)
-        # Held while watchers are told, so that none hears anything after its `close`.
+        # This is held while watchers are called, so that none is called after its `close`.
         self._lock = threading.RLock()
         self._items: list[Any] = []
         self._resolved = _UNRESOLVED
@@ -62,7 +63,7 @@ class Dispatch:
         return self._world.published
 
     def origin(self, provider: str, model: str) -> None:
-        """Say who answers. After the first item it is too late, and only logged."""
+        """Name the provider and model. After the first item, this only logs a warning."""
         with self._lock:
             if self._over:
                 return
@@ -72,13 +73,13 @@ class Dispatch:
                 self._tell("origin", Origin(provider, model))
 
     def publish(self, output: Any) -> None:
-        """Share a tool's output with the caller, beside the answer. The last one stays."""
+        """Share a tool's output with the caller, beside the answer. The last output counts."""
         with self._lock:
             if not self._over:
                 self._tell("publish", output)
 
     def resolve(self, outcome: Any) -> None:
-        """Give the outcome yourself, in place of the fold. The first one stays.
+        """Give the outcome yourself, in place of the joined items. The first outcome counts.
 
         It is recorded in one step with the next item, or else when the dispatch ends.
         """
@@ -132,7 +133,7 @@ class Dispatch:
                 self._end(fold(self._items))
 
     def _stopped(self, error: BaseException | None) -> None:
-        """End with the handler's error. With none, or a cancellation, the caller has left."""
+        """End with the handler's error. None or a cancellation means that the caller has left."""
         with self._lock:
             if self._over or not self._has_begun:
                 return
@@ -162,12 +163,16 @@ class Dispatch:
         _see_through([partial(vars(self).update, _over=True, _items=[]), *steps])
 
     def _telling_other(self, method: str, *args: Any) -> list[Step]:
-        """The world can be told a thing again if it was interrupted, but no other watcher."""
+        """Steps that call the caller's own watcher at most once.
+
+        Only a `WorldObserver` can safely be called again after an interruption.
+        """
         return [once(lambda one: self._call(one, method, *args), one) for one in self._watchers[1:]]
 
     def _tell_item(self, method: str, item: Any) -> None:
         for watcher in self._watchers:
-            # The world folds its own copies, so it needs the items even if it keeps none.
+            # The `WorldObserver` joins its own copies of the items into the outcome, so it needs
+            # them even without `keep_events`.
             if watcher is self._world or self._call(watcher, "keep_events") is not False:
                 self._call(watcher, method, item)
 

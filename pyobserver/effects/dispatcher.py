@@ -82,7 +82,8 @@ class Dispatcher:
                     serving.set(dispatch._world._draft)
                     answer = await answer
                 finally:
-                    serving.set(outer)  # not `reset`: a dropped coroutine is closed in any context
+                    # `reset` would fail if a dropped coroutine is closed in another context.
+                    serving.set(outer)
             return dispatch._returned(answer)
         except BaseException as error:
             dispatch._stopped(error)
@@ -97,7 +98,7 @@ class Dispatcher:
         adapter: Any = None,
         observe: Observe | None = None,
     ) -> EffectStream:
-        """Begin now, and pull each item when it is asked for. Errors come with the pull."""
+        """Begin now, and pull each item when it is asked for. Iterating raises any error."""
         dispatch = self._open(adapter, observe, streamed=True, is_async=False)
         return self._start(EffectStream(dispatch), effect, _subject(turn, call_id))
 
@@ -130,7 +131,10 @@ class Dispatcher:
         return Dispatch(world, observe, streamed, is_async)
 
     def _start(self, stream: _Stream, effect: Effect, subject: Subject) -> _Stream:
-        """The stream is made first, so that it ends the dispatch if its caller never gets it."""
+        """Serve into a stream that exists already, so that its finaliser can end the dispatch.
+
+        That matters if an exception keeps the caller from getting the stream.
+        """
         try:
             stream._source = self._serve(effect, subject, stream._dispatch)
         except BaseException as error:
@@ -202,6 +206,6 @@ def _subject(turn: Turn | Subject | int | None, call_id: str) -> Subject:
         return turn._replace(call_id=call_id or turn.call_id)
     if isinstance(turn, Turn):
         return Subject(turn.run.id, turn.index, call_id)
-    # Taken now, since a stream may end in another task.
+    # The run is looked up now, since a stream may end in another task.
     run = current_run()
     return Subject(run.id if run else "", turn, call_id)

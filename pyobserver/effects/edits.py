@@ -1,4 +1,4 @@
-"""Changes to a text that was cut into pieces, made so that the other cuts stay where they are."""
+"""Edits a text that comes in pieces, and keeps the boundaries between the pieces in place."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def shifted(edits: Iterable[Edit], by: int) -> list[Edit]:
 
 
 def between(original: str, redacted: str) -> list[Edit]:
-    """The edits that make `redacted` of `original`."""
+    """The edits that turn `original` into `redacted`."""
     if redacted == original:
         return []
     holes = holes_in(original, redacted.split(REDACTED))
@@ -32,7 +32,7 @@ def between(original: str, redacted: str) -> list[Edit]:
 
 
 def holes_in(text: str, kept: Sequence[str]) -> list[Edit] | None:
-    """What lies between the `kept` parts of `text`, or None if it is not made of them."""
+    """The spans of `text` between its `kept` parts, or None if it does not hold those parts."""
     if len(kept) < 2 or not (text.startswith(kept[0]) and text.endswith(kept[-1])):
         return None
     holes, at, stop = [], len(kept[0]), len(text) - len(kept[-1])
@@ -45,10 +45,10 @@ def holes_in(text: str, kept: Sequence[str]) -> list[Edit] | None:
 
 
 def splice(pieces: Sequence[str], edits: Iterable[Edit]) -> list[str]:
-    """The pieces, with the text of each edit in the one where that edit starts."""
+    """The edited pieces. An edit's new text goes into the piece in which the edit starts."""
     starts = [0, *itertools.accumulate(map(len, pieces))]
     edited = list(pieces)
-    # Backwards, so that what is still to do stays where it is.
+    # Edit from the end, so that the offsets of the remaining edits stay valid.
     for start, end, text in reversed(_apart(edits)):
         first = bisect.bisect_right(starts, start) - 1
         for at in range(first, bisect.bisect_left(starts, end)):
@@ -58,7 +58,7 @@ def splice(pieces: Sequence[str], edits: Iterable[Edit]) -> list[str]:
 
 
 def _apart(edits: Iterable[Edit]) -> list[Edit]:
-    """In order, and with those that overlap made one."""
+    """The edits in order, with overlapping ones merged."""
     apart: list[Edit] = []
     for edit in sorted(edits, key=lambda edit: (edit.start, -edit.end)):
         if not apart or edit.start >= apart[-1].end:
@@ -69,7 +69,10 @@ def _apart(edits: Iterable[Edit]) -> list[Edit]:
 
 
 def as_text(chunks: Sequence[bytes]) -> list[str]:
-    """Any bytes come back from `as_bytes`. A character that was cut moves to the later chunk."""
+    """Decode chunks so that `as_bytes` restores any bytes, valid UTF-8 or not.
+
+    A character that is split between two chunks moves to the later one.
+    """
     decode = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode
     return [decode(chunk, at == len(chunks)) for at, chunk in enumerate(chunks, start=1)]
 

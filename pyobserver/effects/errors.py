@@ -6,7 +6,7 @@ from pyobserver.effects.values import Effect
 
 
 class RecordingError(ValueError):
-    """A file is no recording, is damaged, or was written by a newer version."""
+    """A file is not a recording, is damaged, or was written by a newer version."""
 
 
 class ReplayMismatch(Exception):
@@ -26,4 +26,4 @@ class ReplayMismatch(Exception):
 
 
 class ReplayCutShort(Exception):
-    """The caller asked for more than was recorded: the original caller had left by then."""
+    """The replay asked for more than was recorded, since the recorded caller had stopped early."""

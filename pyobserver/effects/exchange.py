@@ -16,7 +16,7 @@ from pyobserver.events.jsontext import loads
 
 # The only request headers that are stored and matched: they change what the answer is.
 _MATCHED_HEADERS = ("anthropic-beta", "openai-beta", "range")
-# These describe the bytes on the wire, and the body is handed on decompressed.
+# These describe the compressed bytes on the wire, but we hand the body on decompressed.
 _WIRE_HEADERS = ("content-encoding", "content-length")
 _BOUNDARY = re.compile(r'multipart/.*boundary="?([^";]+)')
 
@@ -72,7 +72,7 @@ class Exchange:
 
 
 def _body(content: bytes, content_type: str) -> Any:
-    if boundary := _BOUNDARY.match(content_type):  # random in each request
+    if boundary := _BOUNDARY.match(content_type):  # The boundary is random in each request.
         return content.replace(boundary[1].encode(), b"boundary")
     try:
         return loads(content)

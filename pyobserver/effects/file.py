@@ -1,7 +1,7 @@
 """The file of a recording: a header, then for each record a request, its items and its end.
 
-Each is a line of JSON, so that a diff shows the very chunk that changed. Times differ in every
-run, and so they all stand on the line of the end.
+Each of these is one line of JSON, so that a diff shows the very chunk that changed. Times differ in
+every run, so they are all kept together, on the record's last line.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def _present(**fields: Any) -> dict[str, Any]:
 
 
 def read(path: Path) -> tuple[list[Stored], bool, bool]:
-    """The records, and whether they were made with `keep_events`, and with `redact`."""
+    """The records, whether they were made with `keep_events`, and whether with `redact`."""
     lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
     records: dict[str, Stored] = {}
     header = current = None

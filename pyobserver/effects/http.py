@@ -98,7 +98,8 @@ def _client(
     library = _import_library(name)
     client = getattr(library, transport.CLIENT)
     network = {option: options.pop(option) for option in _NETWORK_OPTIONS if option in options}
-    # A whole client, since a bare transport would pass over the proxies of the environment.
+    # The live side is a whole client, since a bare transport would ignore the environment's
+    # proxies.
     is_live = isinstance(unwrap(source), Recording)
     live = client(trust_env=options.get("trust_env", True), **network) if is_live else None
     options.setdefault("follow_redirects", True)  # as the SDKs' own clients do
@@ -119,7 +120,10 @@ def _import_library(name: str | None) -> Any:
 
 @functools.cache
 def _bound(ours: type[Any], base: type[Any]) -> type[Any]:
-    """Each library checks for its own base classes, and neither is imported until it is used."""
+    """Our class with the library's base class added.
+
+    Each library checks for its own base classes, and neither library is imported until it is used.
+    """
     return type(ours.__name__, (ours, base), {})
 
 
@@ -177,7 +181,8 @@ class _AsyncTransport(_BaseTransport):
 class _BaseBody:
     def __init__(self, items: Any, exchange: Exchange) -> None:
         self._items = items
-        # Closed too, since a reader that is waiting inside `items` keeps those from closing it.
+        # The live response is closed separately, since `items` cannot close it while a reader is
+        # waiting inside them.
         self._live = exchange.live_response
         self._tail = b""
 
@@ -186,7 +191,7 @@ class _BaseBody:
         return chunk
 
     def _before_closing(self) -> None:
-        # The openai SDK closes at the end mark without reading on. That reply is whole.
+        # The openai SDK closes at the end mark without reading on, so such a reply counts as whole.
         if self._tail.rstrip().endswith(_END_MARK):
             self._items._finish(StopIteration())
 

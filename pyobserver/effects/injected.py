@@ -1,6 +1,7 @@
 """Knows the arguments that a framework hands to a tool, without importing any framework.
 
-They hold credentials, connections and ids that differ in every run, so no record may hold them.
+Those arguments hold credentials, connections and ids that differ in every run, so they must not be
+recorded.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ForwardRef, Union, get_args, get_origin
 
-# By package, since classes move between modules. Their subclasses count too.
+# Classes are listed by package, since they move between modules. Their subclasses count too.
 _CLASSES = {
     "agents": {"RunContextWrapper"},
     "fastmcp": {"Context"},
@@ -26,7 +27,8 @@ _CLASSES = {
     "pydantic_ai": {"RunContext"},
     "pyobserver": {"ToolContext"},
 }
-# These mark a plain value, so only their name is left where an annotation cannot be evaluated.
+# These annotations mark an argument whose value looks ordinary. If an annotation cannot be
+# evaluated, we go by these names.
 _MARKS = {
     *("InjectedState", "InjectedStore", "InjectedToolArg", "InjectedToolCallId"),
     *("RunnableConfig", "StreamWriter"),
@@ -38,12 +40,12 @@ _CONFIG_KEYS = {
 
 
 def is_context(argument: object) -> bool:
-    """Whether an argument's value shows that it is a framework's."""
+    """Whether an argument's value shows that a framework passed it."""
     return _is_config(argument) or is_live_context(argument)
 
 
 def _is_config(value: Any) -> bool:
-    """A RunnableConfig is a plain dict at run time."""
+    """Whether it looks like a RunnableConfig, which is a plain dict at run time."""
     return (
         type(value) is dict
         and isinstance(value.get("configurable"), dict)
@@ -52,7 +54,10 @@ def _is_config(value: Any) -> bool:
 
 
 def is_live_context(value: object) -> bool:
-    """The same for a part of any request. Plain JSON is never one, whatever it looks like."""
+    """As `is_context`, for any part of a request.
+
+    Plain JSON never counts, even if it looks like a config.
+    """
     if type(value) is dict:
         return _is_config(value) and is_live_context(value.get("callbacks"))
     if isinstance(value, types.FunctionType):  # LangGraph's stream writer is a closure.
@@ -91,7 +96,8 @@ def _is_injected(annotation: Any, namespace: dict[str, Any]) -> bool:
     if isinstance(annotation, ForwardRef):
         annotation = annotation.__forward_arg__
     if isinstance(annotation, str):
-        # One at a time, since `get_type_hints` gives up on all if one name is not defined.
+        # Each annotation is evaluated alone, since `get_type_hints` fails for all if one name is
+        # undefined.
         with contextlib.suppress(Exception):
             if _is_injected(eval(annotation, namespace), namespace):
                 return True

@@ -13,7 +13,7 @@ from pyobserver.redaction.cleaning import REDACTED
 Pattern = tuple[str, ...]
 # Where the HTTP clients and `@recorded` put the caller's own fields.
 _ENVELOPES = ("body", "input")
-# With its quotes, since a redacted number has become a string.
+# The pattern takes the quotes too, since a redacted number has become a string.
 _HOLE = re.compile(rf"""["']?{re.escape(REDACTED)}["']?""")
 _ABSENT: Any = object()
 _SHOWN_CHARS = 120
@@ -29,7 +29,7 @@ def parse_ignored(paths: Iterable[str] | str) -> frozenset[Pattern]:
 
 
 def without(value: Any, patterns: frozenset[Pattern]) -> Any:
-    """`value` less the fields that a pattern names. `*` is one step, and `**` any number."""
+    """`value` without the fields that a pattern names. `*` is one step, and `**` any number."""
     if not patterns or type(value) not in (dict, list):
         return value
     kept = {}

@@ -25,14 +25,14 @@ _ADDRESSES_IN: dict[str, Callable[[Any], Iterable[str]]] = {
     "gethostbyname_ex": lambda found: found[2],
 }
 
-# Not a context variable: asyncio looks names up on other threads.
+# This is not a context variable, since asyncio looks names up on other threads.
 _watching: list[NetworkGuard] = []
 
 
 class NetworkGuard:
-    """Between `start` and `stop` it lists in `attempts` what any thread tries beyond loopback.
+    """Lists in `attempts` what any thread tries beyond loopback, between `start` and `stop`.
 
-    With `block` each attempt also raises PermissionError, before anything has left.
+    With `block`, each attempt also raises PermissionError before anything is sent.
     """
 
     def __init__(self, block: bool, allow_hosts: Iterable[str]) -> None:
@@ -59,7 +59,7 @@ class NetworkGuard:
         wrapper = functools.wraps(original)(wrap(original, detail))
 
         def restore() -> None:
-            # A patch that the test laid over ours is the test's to take away.
+            # If the test has patched over our wrapper, leave its patch for it to remove.
             if getattr(owner, name) is wrapper:
                 setattr(owner, name, original)
 
@@ -69,7 +69,10 @@ class NetworkGuard:
     def _learning(
         self, look_up: Callable[..., Any], addresses_in: Callable[[Any], Iterable[str]]
     ) -> Callable[..., Any]:
-        """A connection names only an address, so those of an allowed name must be remembered."""
+        """Wrap a look-up so that it remembers the addresses of an allowed name.
+
+        A connection names only an address.
+        """
 
         def learn(host: Any, *args: Any, **kwargs: Any) -> Any:
             found = look_up(host, *args, **kwargs)
@@ -97,7 +100,10 @@ def refusal(attempt: str) -> PermissionError:
 
 @functools.cache
 def _add_audit_hook() -> None:
-    """Once, since a hook cannot be removed. It also sees functions that were imported by name."""
+    """Add the hook only once, since it cannot be removed.
+
+    Unlike our patches, it also sees functions that were imported by name.
+    """
     sys.addaudithook(_audit)
 
 
@@ -110,14 +116,15 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         if _address(_normal(args[0])) is None:  # An address needs no name server.
             _check_look_up(args[0])
     elif event == "socket.gethostbyaddr":
-        if args[0] != socket.gethostname():  # A local server asks for that as it starts.
+        # A local server looks up the machine's own name as it starts.
+        if args[0] != socket.gethostname():
             _check_look_up(args[0])
     elif event == "socket.getnameinfo":
         _check_look_up(args[0][0])
 
 
 def _checking_first(method: Callable[..., Any], position: slice) -> Callable[..., Any]:
-    """Given a name, these methods look it up before they raise their audit event."""
+    """Check the address before the call, since a socket looks a name up before its audit event."""
 
     def checked(sock: socket.socket, *args: Any) -> Any:
         for address in args[position]:

@@ -18,7 +18,7 @@ from typing import Any, cast
 
 from pyobserver.events.values import describe_error
 
-# Classes defined inside a function can be found in no module.
+# The classes named so far. One that was defined inside a function can be found in no module.
 _seen: weakref.WeakValueDictionary[str, type[Any]] = weakref.WeakValueDictionary()
 _MAX_CAUSES = 8
 _MAX_DATA_DEPTH = 32
@@ -40,7 +40,10 @@ def find_class(name: str) -> type[Any] | None:
 
 
 def _namespace(holder: object) -> Mapping[str, Any]:
-    """Not by getattr or isinstance: a lazy module or a proxy would import, or run code."""
+    """The attributes of a class or module, read without running any of its code.
+
+    With `getattr` or `isinstance`, a lazy module or a proxy could import or run something.
+    """
     for kind in type, types.ModuleType:
         if issubclass(type(holder), kind):
             return cast(Mapping[str, Any], vars(kind)["__dict__"].__get__(holder))
@@ -81,7 +84,7 @@ def build_object(name: str, fields: dict[str, Any], unset: list[str]) -> Any:
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return tuple.__new__(kind, [fields[field] for field in kind._fields])
     if _is_pydantic(kind):
-        # The base's own method: SDKs override it with one that coerces the values again.
+        # Use BaseModel's own method, since SDKs override it with one that coerces the values again.
         construct = sys.modules["pydantic"].BaseModel.model_construct.__func__
         return construct(kind, fields.keys() - set(unset), **fields)
     if not dataclasses.is_dataclass(kind):
@@ -94,7 +97,10 @@ def build_object(name: str, fields: dict[str, Any], unset: list[str]) -> Any:
 
 
 def parts_of_error(error: BaseException, causes: int = _MAX_CAUSES) -> dict[str, Any]:
-    """Its classes, message, arguments and cause. An attribute that is no plain data is None."""
+    """The error's classes, message, arguments and cause.
+
+    An attribute that is not plain data is stored as None.
+    """
     classes: list[type[Any]] = [kind for kind in type(error).__mro__ if issubclass(kind, Exception)]
     message = describe_error(error).partition(": ")[2]
     attributes = dict(vars(error))
@@ -117,7 +123,10 @@ def parts_of_error(error: BaseException, causes: int = _MAX_CAUSES) -> dict[str,
 
 
 def _is_data(value: Any, depth: int = 0) -> bool:
-    """Anything else may be a request with its credentials, or a live connection."""
+    """Whether it is plain data.
+
+    Anything else may be a request with credentials, or a connection.
+    """
     if type(value) in (dict, list, tuple):
         parts = value.items() if type(value) is dict else value
         return depth < _MAX_DATA_DEPTH and all(_is_data(part, depth + 1) for part in parts)
@@ -138,7 +147,7 @@ def check_error(parts: dict[str, Any]) -> None:
 
 
 def build_error(parts: dict[str, Any]) -> Exception:
-    """An exception of the recorded name and message, and of the nearest class that is at hand."""
+    """An exception with the recorded name and message, of the nearest class that is imported."""
     names, message = parts["classes"], parts["message"]
     found = (find_class(name) for name in names)
     bases = [kind for kind in found if kind is not None and issubclass(kind, Exception)]
@@ -158,7 +167,7 @@ def _fill(kind: type[Exception], parts: dict[str, Any]) -> Exception:
     args = tuple(parts.get("args", [parts["message"]]))
     error: Exception
     if vars(builtins).get(kind.__name__) is kind:
-        error = kind(*args)  # it keeps state in C fields that only its own constructor sets
+        error = kind(*args)  # A built-in exception has C fields that only its own constructor sets.
     else:
         makers = (vars(base).get("__new__") for base in kind.__mro__)
         error = next(new for new in makers if isinstance(new, types.BuiltinFunctionType))(kind)

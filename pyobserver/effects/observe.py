@@ -20,7 +20,7 @@ _NOBODY = Subject()
 
 
 class Observe(ABC):
-    """Watches one dispatch. Only `origin` must be written; an error in any method is logged.
+    """Watches one dispatch. A subclass must define only `origin`. What a method raises is logged.
 
     The order is `begin`, each `patch`, and then either `discard`, or `origin`, the items and one
     outcome. `close` is last. Values are the handler's own: copy what you keep.
@@ -36,7 +36,7 @@ class Observe(ABC):
 
     @abstractmethod
     def origin(self, origin: Origin) -> None:
-        """Who answers. It comes before the first item."""
+        """Names the provider and model. It is called before the first item."""
 
     def begin(self, effect: Effect, subject: Subject, streamed: bool) -> None:
         """The dispatch begins, before any layer has seen it."""
@@ -55,7 +55,7 @@ class Observe(ABC):
         """The handler's stream yielded or raised an error."""
 
     def outcome(self, outcome: Any) -> None:
-        """The answer or the fold of the stream, else a `Failure` or a `CutShort`."""
+        """The answer or the stream's joined items, or else a `Failure` or a `CutShort`."""
 
     def publish(self, output: Any) -> None:
         """The handler shared a tool's output with the caller."""
@@ -64,7 +64,7 @@ class Observe(ABC):
         """A layer put this effect in the place of the last."""
 
     def discard(self, layer: str) -> None:
-        """The layer of this name decided or failed, so no handler serves the effect."""
+        """The layer of this name gave the answer itself or failed, so no handler runs."""
 
     def close(self, error: BaseException | None = None) -> None:
         """Nothing follows. `error` is what the handler raised."""
@@ -76,21 +76,22 @@ class Observed:
 
     effect: Effect | None = None
     subject: Subject = _NOBODY
-    layer: str = ""  # the last to see the effect
+    layer: str = ""  # The last layer that saw the effect.
     origin: Origin | None = None
     items: int = 0
     answered: bool = False
     outcome: Any = None
-    is_fold: bool = False  # the outcome is made of the items, so a record need not hold it twice
+    # Whether the outcome is just the joined items, which a record need not store twice.
+    is_fold: bool = False
     closed: bool = False
 
 
 class WorldObserver(Observe):
     """Writes one dispatch into `recording`, and tells `witness` of it. Both are optional.
 
-    A `Dispatcher` makes one for each dispatch. Pass your own as `observe=` to read `published`
-    or `observed` afterwards: what you leave None is then the dispatcher's. Any thread may call
-    it, and after `close` or `discard` no call changes anything.
+    A `Dispatcher` makes one for each dispatch. Pass your own as `observe=` to read `published` or
+    `observed` afterwards. If its `recording` or `witness` is None, the dispatcher's is used. Any
+    thread may call it, and after `close` or `discard` no call changes anything.
     """
 
     def __init__(
@@ -109,11 +110,13 @@ class WorldObserver(Observe):
         self.observed = Observed()
         self.witness = witness
         self._redact: Mask | None = None
-        # Makes of a stored request what this caller would store today, for a `Replayer`.
+        # A `Replayer` applies this to a stored request, to get what this caller would store today.
         self._remask: Callable[[Any], Any] = lambda request: request
         self._draft: Draft | None = None
         self._lock = threading.RLock()
-        self._last_words: list[Step] = []  # appending is atomic, and only the first counts
+        # The step that tells the witness of the end. Appending is atomic, and only the first step
+        # counts.
+        self._last_words: list[Step] = []
         self._discarded_by: str | None = None
         if effect is not None:
             self.begin(effect, _NOBODY, streamed=False)
@@ -129,7 +132,7 @@ class WorldObserver(Observe):
         if self.recording is None:
             self.id = self.id or new_id()
             return
-        # One lock for the writers and the snapshot, which thus sees each step whole or not at all.
+        # Writers share the recording's lock with snapshots, so that no snapshot sees half a step.
         self._lock = self.recording._lock
         if self._draft is None:
             self._draft = Draft(self.recording, effect, self._redact)
@@ -210,7 +213,7 @@ class WorldObserver(Observe):
             self.observed.outcome, self.observed.answered = outcome, True
 
     def _tell_end(self) -> None:
-        """The witness hears it once, also if an earlier try was interrupted."""
+        """Tell the witness of the end exactly once, even if an earlier try was interrupted."""
         if not self._last_words:
             if self._discarded_by is not None:
                 self._last_words.append(self._telling("discarded", layer=self._discarded_by))

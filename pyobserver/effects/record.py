@@ -8,7 +8,7 @@ from typing import Any
 from pyobserver.effects.codec import decode, is_error
 from pyobserver.effects.values import CutShort, Effect, Failure, Origin, fold
 
-# How a dispatch ended. The fold is not stored beside the items that it is made of.
+# How a dispatch ended. FOLD means that the answer is the joined items, and is not stored again.
 ANSWER, FOLD, ERROR, CUT_SHORT = ENDINGS = ("answer", "fold", "error", "cut_short")
 
 
@@ -22,17 +22,17 @@ class Stored:
     within: str | None = None
     origin: Origin | None = None
     streamed: bool = False
-    verbatim: bool = True  # or else `sent` holds merged items
+    verbatim: bool = True  # If false, `sent` holds merged items.
     sent: list[Any] = field(default_factory=list)
     at_ms: list[float] = field(default_factory=list)
     ending: str = CUT_SHORT
     answer: Any = None
-    returned: Any = None  # what a call gave its caller, if it had resolved something else
+    returned: Any = None  # What the caller got, if the handler had resolved a different outcome.
     error: Any = None
     published: Any = None
 
     def yielded(self) -> list[Any]:
-        """What was sent, less the last error item if that was raised."""
+        """The items that were yielded: `sent`, without a last error that was raised."""
         was_raised = self.error is not None and self.sent and is_error(self.sent[-1])
         return self.sent[:-1] if was_raised else self.sent
 
@@ -65,7 +65,7 @@ class Record:
 
     @property
     def outcome(self) -> Any:
-        """The answer or the fold of the stream, else a `Failure` or a `CutShort`."""
+        """The answer or the stream's joined items, or else a `Failure` or a `CutShort`."""
         stored = self._stored
         if stored.ending == ANSWER:
             return decode(stored.answer)
@@ -82,7 +82,7 @@ class Record:
 
     @property
     def cut_short(self) -> bool:
-        """Whether it was cancelled or left, or is still open."""
+        """Whether the caller cancelled or stopped reading, or the dispatch is still open."""
         return self._stored.ending == CUT_SHORT
 
     @property

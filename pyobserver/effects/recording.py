@@ -24,8 +24,8 @@ from pyobserver.redaction.redactor import Redactor
 # The record whose handler is running in this task or thread.
 serving: ContextVar[Draft | None] = ContextVar("pyobserver_serving", default=None)
 
-# One for all recordings and replayers, so that a fork can wait until no step is half done.
-# Reentrant, since the garbage collector may close a stream while its thread holds this.
+# All recordings and replayers share this lock, so that a fork can wait until no step is half done.
+# It is reentrant, since the garbage collector may close a stream on a thread that holds it.
 records_lock = threading.RLock()
 os.register_at_fork(
     before=records_lock.acquire,
@@ -37,8 +37,8 @@ os.register_at_fork(
 class Recording:
     """Collects a record for each dispatch. Threads and tasks may share it.
 
-    With `keep_events` a stream's items are kept one by one, and without it only their fold.
-    No record holds what `redact` matches, while callers get their answers unchanged.
+    With `keep_events` a stream's items are kept one by one. Without it they are kept only joined.
+    What `redact` matches is kept out of the records, but callers get their answers unchanged.
     """
 
     def __init__(self, *, keep_events: bool = True, redact: Redactor | None = None) -> None:
@@ -51,7 +51,7 @@ class Recording:
 
     @property
     def records(self) -> list[Record]:
-        """A snapshot. A dispatch that is still open stands in it as cut short."""
+        """A snapshot of the records. A dispatch that is still open appears as cut short."""
         with self._lock:
             entries = list(self._entries.values())
             return [one if isinstance(one, Record) else one.snapshot() for one in entries]
@@ -75,7 +75,7 @@ class Recording:
         return recording
 
     def _add(self, draft: Draft, wanted_id: str) -> None:
-        """Twice is harmless."""
+        """Give the draft its id and its place. Adding it twice is harmless."""
         # Ids count up, so that recording the same run again changes none of them.
         with self._lock:
             while not draft.stored.id:
@@ -91,7 +91,7 @@ class Recording:
 
 
 class Draft:
-    """A record that is being written. Its `WorldObserver` holds the recording's lock around it."""
+    """A record that is being written. Its `WorldObserver` calls it under the recording's lock."""
 
     def __init__(self, recording: Recording, effect: Effect, redact: Mask | None) -> None:
         self._recording = recording
@@ -122,7 +122,7 @@ class Draft:
     def item(self, item: Any) -> None:
         stored, at_ms = self._keep(item), round((time.perf_counter() - self._began) * 1000, 1)
         self.stored.streamed = True
-        # As one step, since a signal handler may save between any two.
+        # Both lists grow in one step, since a signal handler may save between any two bytecodes.
         call_all(partial(self.stored.sent.append, stored), partial(self.stored.at_ms.append, at_ms))
 
     def outcome(self, outcome: Any, is_fold: bool) -> None:

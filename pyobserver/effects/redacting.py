@@ -1,4 +1,8 @@
-"""A record as a `Censor` leaves it. The names that our own clients and tools add are no fields."""
+"""Redacts a whole record with a `Censor`.
+
+The keys that our own clients and tools add, such as "name" and "input", are not taken for the
+user's `fields`.
+"""
 
 from __future__ import annotations
 

@@ -30,8 +30,9 @@ class Replayer:
 
     With `match="request"` calls may come in any order, and equal ones get their records in the
     recorded order. With `match="order"` only the family must agree. `ignore` names fields that do
-    not count, such as `"metadata.user"` or `"messages.*.id"`. With `pace` a stream's items come
-    at their recorded times.
+    not count, such as `"metadata.user"` or `"messages.*.id"`. With `pace` a stream's items come at
+    their recorded times. A call that no record matches raises `ReplayMismatch`, which is also kept
+    in `mismatches`.
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class Replayer:
 
     @property
     def unused(self) -> list[Record]:
-        """The records not yet replayed, less those made inside another's handler."""
+        """The records not yet replayed, except those made inside another record's handler."""
         return [r for r in self._records if r.id not in self._used and r._stored.within is None]
 
     def assert_all_used(self) -> None:
@@ -127,24 +128,29 @@ class Replayer:
         raise mismatch
 
     def _differences(self, stored: Any, request: Any, given: Any) -> list[matching.Difference]:
-        """Less those that redaction explains. `given` is the `request` before it was redacted."""
+        """The differences that redaction does not explain.
+
+        `given` is `request` before redaction.
+        """
         sides = (matching.without(side, self._ignored) for side in (stored, request))
         found = list(matching.differences(*sides))
-        # Without the redactor, nobody knows what stood in the place of a "[redacted]".
+        # Without the redactor we cannot know what a "[redacted]" replaced, so anything fits there.
         if self._is_redacted and self._censor is None:
             found = [one for one in found if not matching.fits(one.recorded, one.asked)]
-        # A request may repeat a part of a redacted answer, where the live one had the secret.
+        # A request may quote a replayed answer, and so have "[redacted]" where the recorded request
+        # had the secret.
         if self._is_redacted and found and REDACTED.encode() in dumps(given):
             found = [one for one in found if not matching.fits(one.asked, one.recorded)]
         return found
 
     def _search(self, family: str, differences: _Comparison) -> Record | None:
-        """The slow way, for a record that matches only once it is masked as this call was."""
+        """Compare with every record, to find one that matches only when masked as this call was."""
         left = (r for r in self._by_rank if r._stored.family == family and r.id not in self._used)
         fitting = (record for record in left if not differences(record))
         if not self._is_redacted:
             return next(fitting, None)
-        # Of two that fit, the longer owes less to its holes.
+        # If several fit, take the longest, since more of it matched as text and less as
+        # "[redacted]".
         return max(fitting, key=lambda record: len(dumps(record._stored.request)), default=None)
 
     def _explain(

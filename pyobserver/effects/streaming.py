@@ -29,7 +29,7 @@ def _items_of(answer: Any) -> Iterator[Any]:
 
 
 class _Stream:
-    _done = True  # until it is made
+    _done = True  # This keeps `__del__` quiet if `__init__` did not finish.
 
     def __init__(self, dispatch: Dispatch, source: Any = None) -> None:
         self._dispatch = dispatch
@@ -39,12 +39,12 @@ class _Stream:
 
     @property
     def origin(self) -> Origin | None:
-        """Who answers. It is known by the first item."""
+        """The provider and model. If the handler names them, it does so before the first item."""
         return self._dispatch._world.observed.origin
 
     @property
     def outcome(self) -> Any:
-        """As in the record, once the stream is over or resolved. Until then None."""
+        """The record's outcome once the stream is over or resolved, and None until then."""
         return self._dispatch._world.observed.outcome
 
     @property
@@ -62,11 +62,15 @@ class _Stream:
     def _finish(self, error: BaseException | None) -> None:
         is_exhausted = isinstance(error, StopIteration | StopAsyncIteration)
         end = self._dispatch._exhausted if is_exhausted else partial(self._dispatch._stopped, error)
-        # Twice, in case the first is interrupted. An exception before this leaves it to `__del__`.
+        # `end` is called twice, in case the first call is interrupted. If an exception comes before
+        # this line, `__del__` ends the dispatch.
         call_all(end, end, partial(setattr, self, "_done", True))
 
     def _to_close(self) -> list[Any]:
-        """The iterator, and the iterable behind it, which for an SDK holds the connection."""
+        """End the dispatch, and return the iterator and its iterable for closing.
+
+        With an SDK, it is the iterable that holds the connection.
+        """
         self._finish(None)
         source, items, self._source, self._items = self._source, self._items, None, None
         return [source] if items is source else [items, source]
@@ -98,7 +102,7 @@ class EffectStream(_Stream):
         return self._pass_on(item)
 
     def close(self) -> None:
-        """End the observation, then close the handler's iterator. Twice is harmless."""
+        """End the dispatch, then close the handler's iterator. Closing twice is harmless."""
         for part in self._to_close():
             # A generator that another thread is inside of cannot be closed, only dropped.
             if hasattr(part, "close") and not getattr(part, "gi_running", False):
@@ -131,7 +135,8 @@ class AsyncEffectStream(_Stream):
                 raise StopAsyncIteration from None
             raise
         finally:
-            serving.set(outer)  # not `reset`: a dropped coroutine is closed in any context
+            # `reset` would fail if a dropped coroutine is closed in another context.
+            serving.set(outer)
         return self._pass_on(item)
 
     async def _open(self) -> Any:
@@ -142,7 +147,7 @@ class AsyncEffectStream(_Stream):
         return self._items
 
     async def aclose(self) -> None:
-        """End the observation, then close the handler's iterator. Twice is harmless."""
+        """End the dispatch, then close the handler's iterator. Closing twice is harmless."""
         for part in self._to_close():
             close = getattr(part, "aclose", None) or getattr(part, "close", None)
             if close is not None and not _is_in_use(part) and inspect.isawaitable(done := close()):

@@ -23,14 +23,14 @@ class Effect:
 
 
 class Origin(NamedTuple):
-    """Who answered."""
+    """The provider and model that answered."""
 
     provider: str
     model: str
 
 
 class Subject(NamedTuple):
-    """On whose behalf an effect is dispatched."""
+    """The run, turn and call that an effect belongs to."""
 
     run_id: str = ""
     turn: int | None = None
@@ -39,14 +39,17 @@ class Subject(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Patch:
-    """A layer's word: serve this effect, of the same family, instead."""
+    """Returned by a layer to have this effect served instead. It must be of the same family."""
 
     effect: Effect
 
 
 @dataclass(frozen=True, slots=True)
 class Decide:
-    """A layer's word: this is the answer, and no handler runs. An exception is raised."""
+    """Returned by a layer to give the answer itself, so that no handler runs.
+
+    If `answer` is an exception, it is raised.
+    """
 
     answer: Any
 
@@ -62,7 +65,7 @@ class Layer(Protocol):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Failure:
-    """An error as an outcome or an item. `partial` is the fold of what a stream sent before it."""
+    """An error as an outcome or an item. `partial` is what a stream sent before it, joined."""
 
     error: BaseException
     partial: Any = None
@@ -79,13 +82,16 @@ class Failure:
 
 @dataclass(frozen=True, slots=True)
 class CutShort:
-    """The outcome of a dispatch that was cancelled or left. `partial` is the fold so far."""
+    """The outcome when the caller cancelled or stopped reading.
+
+    `partial` is what a stream had sent by then, joined.
+    """
 
     partial: Any = None
 
 
 def merge(items: Iterable[Any]) -> list[Any]:
-    """The items with each run of strings, and each run of bytes, joined."""
+    """The items, with neighbouring strings joined and neighbouring bytes joined."""
     blocks: list[Any] = []
     for kind, run in itertools.groupby(items, type):
         if kind is str or kind is bytes:

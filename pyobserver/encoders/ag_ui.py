@@ -21,11 +21,12 @@ Message = dict[str, Any]
 
 
 class AgUiWriter(Writer):
-    """It mirrors the client's messages, since only a snapshot of them all can remove one."""
+    """Keeps a copy of the client's messages, since only a snapshot of them all can remove one."""
 
     def __init__(self, run: RunState, request: Mapping[str, Any]) -> None:
         super().__init__(run, request)
-        # The same on a replay, but not for a later run that is given this run's id.
+        # The prefix of message ids is the same when this run is replayed, but differs for a later
+        # run that reuses the run's id.
         self._prefix = f"{run.id}:{run.first_ns // 1000:x}:"
         thread_id = as_text(run.session_id or request.get("threadId") or run.id)
         self._ids = {"threadId": thread_id, "runId": run.id}
@@ -45,9 +46,11 @@ class AgUiWriter(Writer):
             if isinstance(message, dict) and isinstance(message.get("id"), str):
                 is_ours = message["id"].startswith(self._prefix)
                 (replayed if is_ours else self._history).append(message)
-        # A call of an earlier run that has no result yet may get it from this one.
+        # Only the ids of calls that have a result are used up. An earlier run's call without a
+        # result may get it from this run.
         self.used_call_ids.update(str(message.get("toolCallId")) for message in self._history)
-        # A client that reconnects would append the replay to what it has of this run.
+        # A client that reconnects already has a part of this run. Remove that part, or the client
+        # would append the replay to it.
         if replayed:
             self._send_snapshot([one["id"] for one in replayed if one.get("role") == "reasoning"])
 
@@ -77,7 +80,7 @@ class AgUiWriter(Writer):
             if part in self._open:
                 self.close_part(part)
             del self._parts[message_id := self._id(part)]
-            # A call that ran is a fact, whatever becomes of the text beside it.
+            # A message with tool calls stays without its text, since those calls did run.
             if "toolCalls" not in self._messages[message_id]:
                 del self._messages[message_id]
         self._send_snapshot([self._id(part) for part in parts if part.is_thinking])
@@ -88,7 +91,8 @@ class AgUiWriter(Writer):
         for message_id, message in self._messages.items():
             part = self._parts.get(message_id)
             messages.append(message | {"content": part.text} if part else message)
-        # The client keeps all of its reasoning unless the snapshot has some.
+        # The client keeps all of its reasoning messages unless the snapshot has one, so send an
+        # empty one.
         if void_reasoning and not any(one.get("role") == "reasoning" for one in messages):
             messages.append({"id": void_reasoning[0], "role": "reasoning", "content": ""})
         self.send({"type": "MESSAGES_SNAPSHOT", "messages": messages})

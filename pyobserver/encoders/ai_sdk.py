@@ -21,7 +21,10 @@ from pyobserver.runs import RunState
 
 
 def _parsable(value: object) -> object:
-    """The client's parser throws at keys that could pollute a prototype, so these go as text."""
+    """`value`, or its JSON text if it has keys that the client's parser refuses.
+
+    The parser throws at any key that could pollute a JavaScript prototype.
+    """
     text = jsontext.dumps(value)
     is_refused = b'"__proto__":' in text or (b'"constructor":{' in text and b'"prototype":' in text)
     return text.decode() if is_refused else value
@@ -45,7 +48,8 @@ class AiSdkWriter(Writer):
         self.send({"type": "start", **known(messageId=self.run.id or None)})
 
     def _enter_step(self, turn: int | None) -> None:
-        # The end of a step makes the client forget its open parts, so turns at once share one.
+        # The end of a step makes the client forget its open parts, so turns that stream at the same
+        # time share one step.
         if turn is not None and turn != self._step and not self._open:
             self._leave_step()
             self.send({"type": "start-step"})
@@ -81,10 +85,12 @@ class AiSdkWriter(Writer):
         its = {"toolCallId": call.id}
         if before == "requested":
             self._enter_step(call.state.turn)
-            # Without the mark, `onToolCall` would run it once more in the browser.
+            # Without `providerExecuted`, the client's `onToolCall` would run the tool again in the
+            # browser.
             self._send_input(call, providerExecuted=True)
         elif call.told == "running" and call.state.turn == self._step:
-            # It was approved. In a later step this would add a second part.
+            # The call was approved. If a later step had begun, sending its input again would add a
+            # second part.
             self._send_input(call, providerExecuted=True)
         if call.told == "waiting":
             self.send({"type": "tool-approval-request", **its, "approvalId": call.id})

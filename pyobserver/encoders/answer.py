@@ -1,4 +1,8 @@
-"""What each event of a run means for the client's answer, whatever the format."""
+"""What each event of a run means for the client's answer, whatever the format.
+
+The answer here is all that the client is sent for the run. "The fold" is the `RunTracker`, which
+folds events into the state of runs, turns and calls.
+"""
 
 from __future__ import annotations
 
@@ -39,14 +43,14 @@ _TURN_ENDED = "StreamError: the turn ended before its reply did"
 
 
 class AnswerBuilder:
-    """It gets each event after the fold has, and tells the writer what has changed."""
+    """Gets each event after the tracker has folded it, and tells the writer what has changed."""
 
     def __init__(self, writer: Writer) -> None:
         self.writer, self.run = writer, writer.run
         self.calls, self.sub_agents = Calls(writer), SubAgents(writer)
         self.is_over = False
         self._replies = Replies(writer, self.calls.begin_reply)
-        # The turn of the latest reply or turn's end, and the limit at which that stopped.
+        # The latest turn that had a response or ended, and the limit that stopped it, if any.
         self._limit: tuple[int, str | None] = (-1, None)
         writer.start()
 
@@ -54,7 +58,7 @@ class AnswerBuilder:
         event: Any = seen.event
         kind = type(event)
         try:
-            # What was lost before a run began is none of its own.
+            # Events that were missed before the run's start cannot be this run's.
             if seen.missed and kind is not contexts.RunStartContext:
                 raise _gap(max(seen.missed, self.run.missed))
             if kind is contexts.TextDeltaContext or kind is contexts.ThinkingDeltaContext:
@@ -113,7 +117,7 @@ class AnswerBuilder:
                     self.writer.show_data(*data)
 
     def _data_of(self, told: object, call_id: str) -> tuple[str, Any, bool] | None:
-        """The name and value of a user event, and whether it is of passing interest only."""
+        """The name and value of a user event, and whether it matters only while the run lasts."""
         match told:
             case values.Progress(text):
                 call = known(toolCallId=self.calls.client_id(str(call_id)) or None)

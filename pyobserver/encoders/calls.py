@@ -14,7 +14,10 @@ from pyobserver.runs import CallState
 
 
 class Calls:
-    """A call is held back while it is `requested`: until then nobody knows who will run it."""
+    """The run's tool calls.
+
+    A call is held back while it is only `requested`, since nobody knows yet who will run it.
+    """
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
@@ -23,7 +26,8 @@ class Calls:
         self._client_ids: dict[str, str] = {}
         self._numbers = itertools.count(1)
         self._count = 0
-        # For each turn, how many calls there were when its model was asked, as far as is known.
+        # For each turn, how many calls the run had when the turn's model call began, as far as is
+        # known.
         self._earlier: dict[int | None, int] = {}
         self._answered: set[int] = set()
 
@@ -37,7 +41,10 @@ class Calls:
         self._answered.discard(turn)
 
     def begin_reply(self, turn: int) -> None:
-        """The run has gone on past the earlier calls. Those of a turn beside this one stand."""
+        """A new reply begins, so the model no longer waits for the calls from before its request.
+
+        The calls of a turn that streams at the same time as this one still stand.
+        """
         earlier = math.inf if turn in self._answered else self._earlier.get(turn, math.inf)
         for call in self._held.values():
             call.is_asked &= call.number >= earlier
@@ -46,7 +53,11 @@ class Calls:
         return self._client_ids.get(call_id, call_id)
 
     def respond(self, response: ResponseContext, is_whole: bool, is_truncated: bool) -> None:
-        """The fold keeps a failed reply's calls too, and joins a retry's equal ones to them."""
+        """Mark the calls that this response asks for.
+
+        The tracker's list cannot tell: it keeps a failed reply's calls too, and merges a retry's
+        equal calls into them.
+        """
         asked = [
             (str(one.call_id), to_json_value(one.input))
             for one in response.tool_calls
@@ -73,7 +84,7 @@ class Calls:
             self._open[state] = self._name(call)
             for request in self._held.values():
                 request.is_taken_up |= _may_stand_for(call, request)
-        # A gate's last decision comes before the result, which has the output.
+        # A gate's last decision comes before the result. Wait for the result, which has the output.
         if state.is_over or state.outcome in ("running", "waiting"):
             self._tell(state, state.outcome)
         elif state in self._open and self._open[state].told == "requested":
@@ -87,7 +98,11 @@ class Calls:
                 del self._open[state]
 
     def _name(self, call: Call) -> Call:
-        """Clients merge calls of one id, and some providers give none, or `call_0` each turn."""
+        """Give the call an id that is unique for the client.
+
+        Clients merge calls that share an id, and some providers give none, or `call_0` in each
+        turn.
+        """
         given, used = call.state.call_id, self._writer.used_call_ids
         call.id = given
         while not call.id or call.id in used:
@@ -97,7 +112,10 @@ class Calls:
         return call
 
     def settle(self, is_paused: bool) -> list[Call]:
-        """End the calls that the client would wait for in vain. Returns those of a pause."""
+        """End the calls that the client would wait for in vain.
+
+        Returns the calls that stay open, since they wait for an answer in a paused run.
+        """
         for state in list(self._open):
             outcome = state.outcome
             if outcome == "running" or (outcome == "waiting" and not is_paused):
@@ -113,7 +131,10 @@ class Calls:
 
 
 def _may_stand_for(taken_up: Call, request: Call) -> bool:
-    """A loop may report a call in another turn, or under an id of its own."""
+    """Whether `taken_up` is the loop's own report of the call that the model asked for.
+
+    A loop may report a call in another turn, or under an id of its own.
+    """
     ours, theirs = taken_up.state, request.state
     if ours.call_id and ours.call_id == theirs.call_id:
         return True

@@ -49,16 +49,16 @@ class Encoder:
 
     @property
     def headers(self) -> dict[str, str]:
-        """Those that the response needs."""
+        """The HTTP headers that the response needs."""
         return {**_SSE_HEADERS, **self._writer_type.headers}
 
     @property
     def ended(self) -> bool:
-        """Whether the last bytes have been given. Further events then give none."""
+        """Whether the last bytes have been returned. After that, `add` and `end` return nothing."""
         return self._ended
 
     def add(self, seen: ObservedEvent, /) -> bytes:
-        """The whole messages that this event gives, which may be none."""
+        """The bytes to send for this event: whole messages, or nothing."""
         if not isinstance(seen, ObservedEvent):
             raise TypeError(
                 "events must be ObservedEvents, as a subscription or EventLog.events has them, "
@@ -81,7 +81,10 @@ class Encoder:
         return self._take(answer)
 
     def end(self, error: str = SOURCE_ENDED) -> bytes:
-        """Say that no more events will come. Unless it has `ended`, the client gets this error."""
+        """Say that no more events will come.
+
+        Unless the run has `ended`, the bytes carry `error`.
+        """
         if self._ended:
             return b""
         answer = self._answer or self._start(RunState("", "", 0))

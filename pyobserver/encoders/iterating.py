@@ -15,8 +15,8 @@ def encode(
 ) -> Generator[bytes, None, None]:
     """The first run of `events` in `ag-ui`, `ai-sdk` or `openai-chat`, as whole messages.
 
-    It reads no further than the run's end, and leaves `events` open. If they raise, the client is
-    sent an error before the exception passes. `request` is as for `Encoder`.
+    It reads no further than the run's end, and leaves `events` open. If iterating `events` raises,
+    the client is sent an error before the exception passes on. `request` is as for `Encoder`.
     """
     return _chunks(iter(events), Encoder(format, request=request))
 

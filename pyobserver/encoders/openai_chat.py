@@ -33,13 +33,13 @@ class OpenAiChatWriter(Writer):
         self._wants_logprobs = bool(request.get("logprobs"))
         self.wants_tokens = self._wants_ids or self._wants_logprobs
         self._chunk: dict[str, Any] = {}
-        # Turns that stream at once would mix their words. The first of these parts is being
-        # sent, and the frames of the others wait.
+        # Turns that stream at the same time would mix their words. So only the first part in this
+        # queue is being sent, and the frames of the others wait here.
         self._queue: dict[Part, list[bytes]] = {}
         self._closed: set[Part] = set()
 
     def start(self) -> None:
-        """The first chunk waits for content, by when the model may be known."""
+        """Send nothing yet. The first chunk waits for content, when the model may be known."""
 
     def _greet(self) -> None:
         if not self._chunk:
@@ -77,7 +77,8 @@ class OpenAiChatWriter(Writer):
         if self._wants_ids and delta.token_ids:
             fields["token_ids"] = list(delta.token_ids)
         if self._wants_logprobs and delta.logprobs:
-            # Nothing says where one token's text ends, so the last has all of it.
+            # A delta does not say where each token's text ends, so the last token gets all of the
+            # text.
             texts = [""] * (len(delta.logprobs) - 1) + [delta.delta]
             content = [
                 {
@@ -120,7 +121,8 @@ class OpenAiChatWriter(Writer):
             self.send(self._choice({"tool_calls": [its]}))
         last, usage = self._choice({}, finish_reason=finish.reason), self._usage()
         options = self.request.get("stream_options")
-        # A client that did not ask for a chunk without choices may well read `choices[0]`.
+        # Usage gets its own chunk, without choices, only if the client asked for that. Other
+        # clients may well read `choices[0]`.
         if usage and isinstance(options, Mapping) and options.get("include_usage"):
             self.send(last)
             last = self._chunk | {"choices": []}

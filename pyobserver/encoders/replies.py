@@ -37,7 +37,10 @@ def _squeezed(text: str) -> str:
 
 
 def _rest_of(whole: str, sent: str) -> str | None:
-    """What follows `sent`, or None if that is not the start. Loops trim and join white space."""
+    """The part of `whole` after `sent`, or None if `whole` does not start with it.
+
+    White space is ignored in comparing, since loops trim and join texts.
+    """
     if whole.startswith(sent):
         return whole[len(sent) :]
     start, letters = _squeezed(sent), _squeezed(whole)
@@ -52,7 +55,7 @@ def _rest_of(whole: str, sent: str) -> str | None:
 
 @dataclass(eq=False, slots=True)
 class _Reply:
-    """One model call. `text` and `thinking` are those of its `parts` that are open."""
+    """One model call's reply. `text` and `thinking` are its parts that are still open."""
 
     turn: int
     parts: list[Part] = field(default_factory=list)
@@ -66,7 +69,11 @@ class _Reply:
         return "".join(part.text for part in self.parts[first:] if part.is_thinking == is_thinking)
 
     def rest(self, is_thinking: bool, whole: str) -> str | None:
-        """A loop may report only its last model call, which lacks the earlier deltas."""
+        """The part of `whole` that is not sent yet, or None if it does not follow what was sent.
+
+        A loop may report only the turn's last model call, so the text sent since the latest tool
+        call is tried too.
+        """
         rest = _rest_of(whole, self.sent(is_thinking))
         if rest is None and self.before_call:
             return _rest_of(whole, self.sent(is_thinking, self.before_call))
@@ -74,7 +81,7 @@ class _Reply:
 
 
 class Replies:
-    """Turns may stream at once, and each has at most one reply under way."""
+    """The run's replies. Turns may stream at the same time, each with at most one reply."""
 
     def __init__(self, writer: Writer, on_new: Callable[[int], None]) -> None:
         self._writer, self._on_new = writer, on_new
@@ -85,7 +92,7 @@ class Replies:
 
     @property
     def error(self) -> str | None:
-        """Why a reply broke off that no other has replaced."""
+        """The error of the latest reply that broke off and was not replaced by a retry."""
         return next(reversed(self._broken.values()), None)
 
     def add(
@@ -97,7 +104,7 @@ class Replies:
     def _write(
         self, reply: _Reply, piece: str, is_thinking: bool, tokens: TextDeltaContext | None
     ) -> None:
-        # Text ends a stretch of reasoning, but stays one part however often reasoning comes.
+        # Text closes the open reasoning part. Reasoning does not close the text part.
         if reply.thinking and not is_thinking:
             self._writer.close_part(reply.thinking)
             reply.thinking = None
@@ -157,7 +164,8 @@ class Replies:
         # A call without streaming may complete what a broken stream began.
         self._broken.pop(reply, None)
         self._take_back(list(self._broken))
-        # A secret that spans deltas may be redacted in the response alone, by a longer mark.
+        # A secret that spans deltas may be redacted only in the response. The mark can be longer
+        # than the secret, so it does not count as text that the client lacks.
         lacks_text = len(_squeezed(text.replace(REDACTED, ""))) > len(_squeezed(reply.sent(False)))
         if not is_truncated:
             if lacks_text and reply.rest(False, text) is None:
@@ -181,14 +189,17 @@ class Replies:
                 self._write(reply, rest, is_thinking, None)
 
     def round_off(self, turn: int | None, *, by_call: bool = False) -> None:
-        """The text so far is whole. Any more of it comes as a new part."""
+        """Close the reply's open parts, which are whole. Any more text opens a new part."""
         if turn in self._under_way:
             self._close(reply := self._under_way[turn])
             if by_call:
                 reply.before_call = len(reply.parts)
 
     def fail_turn(self, turn: int, error: str) -> None:
-        """This breaks a reply only in mid-stream: a turn also fails when its tool raises."""
+        """Break off the turn's reply only if it is streaming.
+
+        A turn also fails when a tool raises.
+        """
         if (reply := self._under_way.get(turn)) and (reply.text or reply.thinking):
             self.break_off(turn, error)
 
@@ -212,7 +223,10 @@ class Replies:
             self._close(reply)
 
     def send_broken(self) -> None:
-        """Send what came of broken replies without deltas, now that no retry can void it."""
+        """Send the text that broken replies have only in their response.
+
+        This waits for the run's end, when no retry can void that text.
+        """
         for reply in self._broken:
             if reply.response is not None:
                 self._send_rest(reply, reply.response)

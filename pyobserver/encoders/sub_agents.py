@@ -11,7 +11,7 @@ class SubAgents:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._known = {writer.run.id}
-        # For each that the client takes to be running, its latest reply.
+        # The latest reply of each sub-agent that the client believes to be running.
         self._open: dict[RunState, str] = {}
 
     def __contains__(self, run_id: str) -> bool:
@@ -31,7 +31,7 @@ class SubAgents:
             self.settle(is_last=False)
 
     def settle(self, *, is_last: bool) -> None:
-        """Tell of those that have ended, and at the parent's end also of those that have not."""
+        """Report the sub-agents that have ended. At the parent's end, report the others too."""
         for run in reversed(list(self._open)):
             if is_last or run.outcome != "running":
                 outcome = "unfinished" if run.outcome == "running" else run.outcome

@@ -22,7 +22,8 @@ class Part:
     turn: int
     is_thinking: bool
     pieces: list[str] = field(default_factory=list)
-    # The writer's bytes before the JSON of each piece, so that a delta builds no object.
+    # The frame's bytes before the JSON of a piece. They are made once, so that a delta builds no
+    # dict.
     head: bytes = b""
 
     @property
@@ -32,10 +33,11 @@ class Part:
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """A tool call. `id` is the one that the client knows, and `told` the last outcome it got.
+    """A tool call. `id` is the one that the client knows, and `told` the last outcome it was sent.
 
-    `number` counts the calls of the run. One `is_asked` while the model waits for its result, and
-    `is_taken_up` once the server has dealt with it, though the fold made that another call.
+    `number` counts the calls of the run. `is_asked` is true while the model waits for the call's
+    result. `is_taken_up` is true once the server has handled the call, even though the tracker
+    recorded that as a separate call.
     """
 
     state: CallState
@@ -59,7 +61,7 @@ class Call:
 
     @property
     def question(self) -> str:
-        """Why the gate asks about it, if one does."""
+        """The reason for which a gate asks about this call, or "" if no gate has decided on it."""
         return as_text(self.state.decisions[-1].reason) if self.state.decisions else ""
 
 
@@ -79,7 +81,7 @@ def as_text(value: object) -> str:
 
 
 def known(**fields: object) -> dict[str, Any]:
-    """Clients refuse a null in an optional field."""
+    """The fields that are not None, since clients refuse a null in an optional field."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -125,10 +127,13 @@ class Writer(abc.ABC):
 
     @abc.abstractmethod
     def take_back(self, parts: list[Part]) -> bool:
-        """Void these parts, and close those that are open. False if their text cannot be."""
+        """Void these parts, and close the open ones.
+
+        False if the format cannot take back their text.
+        """
 
     def show_call(self, call: Call, before: str) -> None:  # noqa: B027
-        """The server's call has got from the outcome `before` to `call.told`."""
+        """A call that the server runs has changed from the outcome `before` to `call.told`."""
 
     def show_data(self, name: str, value: Any, is_passing: bool) -> None:  # noqa: B027
         """A user event. One that `is_passing` is of no interest once the run has ended."""
