@@ -34,7 +34,7 @@ POLICY = PatternPolicy(allow="read_file", ask="run_command")
 
 
 def show(text: str) -> None:
-    """Print without control characters, by which a model or a program could redraw the prompt."""
+    """Print without control characters, which could let a model or a tool fake the prompt."""
     print("".join(c if c.isprintable() or c in "\n\t" else "?" for c in text), end="", flush=True)
 
 

@@ -35,7 +35,7 @@ def run_command(ctx: ToolContext, argv: list[str]) -> str:
     )
 
     def kill() -> None:
-        # The whole group: a child of the program would keep the pipe open.
+        # Kill the whole group, since a child of the program would keep the pipe open.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
 

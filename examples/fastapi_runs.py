@@ -40,7 +40,8 @@ class Question(BaseModel):
 
 @contextlib.asynccontextmanager
 async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-    # Each worker writes a ring of its own under the one name, and reads those of all.
+    # Each worker publishes into its own ring under the same hub name, and reads the rings of all
+    # workers.
     with EventHub(name=HUB) as hub:
         host.register(hub)
         async with events:
@@ -80,7 +81,7 @@ async def stream_run(run_id: str, request: Request) -> Response:
 
 @app.get("/runs/{run_id}")
 async def await_run(run_id: str) -> dict[str, object]:
-    """The whole answer once it is there, straight from the RunFeed."""
+    """Wait for the run to end, and return its whole text. This reads the RunFeed directly."""
     words, missed, outcome = [], 0, {}
     try:
         async for seen in events.feed.stream(run_id):

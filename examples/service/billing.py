@@ -28,7 +28,7 @@ def main() -> None:
             columns = reader.recv_columns()
             if lost := columns.missed.sum():
                 print(f"{lost} events were lost, and are not billed", flush=True)
-            # The counts and the place change together or not at all.
+            # One transaction stores the counts and the cursor, so a crash keeps both or neither.
             with database:
                 database.executemany(ADD, tokens_by_run(columns))
                 database.execute("UPDATE place SET cursor = ?", [reader.cursor])

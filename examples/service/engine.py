@@ -1,6 +1,7 @@
-"""An engine that steps up to 256 requests at once. Its "model" says the prompt again and again.
+"""An engine that steps up to 256 requests at once. Its "model" repeats the prompt.
 
-Requests come in on a Unix socket. Tokens leave only through the hub, and cancels come back by it.
+Requests come in on a Unix socket. Tokens leave only through the hub, and cancellations come back
+through the hub's control.
 """
 
 import asyncio
@@ -36,7 +37,7 @@ class Request:
             text = "".join(map(self.token, range(self.made)))
             self.turn.emit(ResponseContext(self.turn.index, text, stop_reason="length"))
         self.turn.usage(len(self.prompt), self.made, model="echo")
-        self.run.end()  # If its token is cancelled, it ends as cancelled.
+        self.run.end()  # If the run's cancel token is cancelled, the run ends as cancelled.
 
 
 def step(host: ObserverHost, batch: list[Request]) -> None:

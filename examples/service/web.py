@@ -1,6 +1,6 @@
 """An OpenAI-compatible endpoint. Any number of uvicorn workers can serve it.
 
-It checks nobody's identity: a real one would, before it starts a run or gives one out.
+It checks nobody's identity. A real service would, before it starts or streams a run.
 """
 
 import asyncio
@@ -63,7 +63,7 @@ async def start_run(asked: Completion) -> str:
 
 
 async def cancel(run_id: str) -> None:
-    """It changes nothing for a run that has ended, so it can follow every response."""
+    """Cancelling a run that has ended does nothing, so this can follow every response."""
     await control.acancel(run_id, by="web", reason="the client left")
 
 
@@ -78,5 +78,5 @@ async def complete(asked: Completion, request: Request) -> Response:
 
 @app.get("/v1/runs/{run_id}")
 async def replay(run_id: str, request: Request) -> Response:
-    """Any run that the journal keeps, from its start. The engine's hub leads to the journal."""
+    """Stream any stored run from its start. The engine's hub says where its journal is."""
     return await events.response(request, run_id=run_id, format="openai-chat")

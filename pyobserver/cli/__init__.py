@@ -12,8 +12,8 @@ and two functions:
         with args.source.open(start="oldest") as events:
             ...
 
-It catches nothing that `main` reports. `UserError` and any `OSError` become one line and exit 1, as
-does importing a package of `EXTRAS` that is missing; `UsageError` exits with 2. Ctrl-C and SIGTERM
+A command need not catch what `main` reports. `UserError` and any `OSError` become one line and exit
+1, as does importing a missing package of `EXTRAS`. `UsageError` exits with 2. Ctrl-C and SIGTERM
 both arrive as `KeyboardInterrupt`. `terminal.say` writes a notice to stderr, where the warnings of
 the `pyobserver` logger go too.
 """
@@ -72,7 +72,7 @@ class _Terminated(KeyboardInterrupt):
 
 
 class _ShowVersion(argparse.Action):
-    """Unlike argparse's own, it looks the version up only when asked, which takes a while."""
+    """Looks the version up only for `--version`, unlike argparse's action, since that is slow."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         print(f"pyobserver {pyobserver.__version__}")

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with controlling(args) as control:
-        # A whole id wins, also one of which the ring holds no event.
+        # Try the name as a whole id first. That works even if the ring holds no event of the run.
         if not control.cancel(run_id := args.run, **words(args)):
             run_id = look_up(Source("hub", args.name), args.run)
             if run_id == args.run or not control.cancel(run_id, **words(args)):

@@ -49,7 +49,10 @@ def _login_name() -> str:
 
 @contextlib.contextmanager
 def controlling(args: argparse.Namespace) -> Iterator[Control]:
-    """A name that no open hub has is an error here, since it is most likely mistyped."""
+    """The `Control` of the named hub.
+
+    If no such hub is open, that is an error here, since the name is most likely mistyped.
+    """
     try:
         control = Control(args.name, timeout=args.timeout)
         if args.name not in (names := [hub.name for hub in list_hubs()]):

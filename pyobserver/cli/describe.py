@@ -136,7 +136,7 @@ def _tokens(usage: po.UsageContext) -> str:
 
 
 def _user_event(event: object) -> tuple[object, ...]:
-    """A label, and what follows it."""
+    """The label of a user event, followed by the values to show."""
     agents = []
     while isinstance(event, po.SubAgent):
         agents.append(f"{event.agent_id}:")

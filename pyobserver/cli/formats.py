@@ -39,7 +39,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def utc_time(time_ns: int) -> str:
-    """As the `ts` of a ledger's row."""
+    """The time in the form of a ledger row's `ts`."""
     second, rest_ns = divmod(time_ns, 1_000_000_000)
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second)) + f".{rest_ns // 1000:06d}Z"
 
@@ -57,7 +57,7 @@ def tokens(given: int | None, made: int | None) -> str:
 
 
 def dollars(cost: float | None) -> str:
-    """With enough decimals that a small cost never reads as none."""
+    """The cost, with enough decimals that a small one never reads as zero."""
     if cost is None:
         return "-"
     decimals = 2 if cost >= 1 or not cost else max(4, 1 - math.floor(math.log10(cost)))
@@ -72,7 +72,7 @@ def total_cost(cost: float | None, unpriced_calls: int) -> str:
 
 
 def short_id(run_id: str) -> str:
-    """A random id differs at its start, and a made-up one mostly at its end."""
+    """Shorten an id. Random hex ids differ at their start, and other ids mostly at their end."""
     if len(run_id) <= 8:
         return run_id or "-"
     return run_id[:8] if re.fullmatch(r"[0-9a-f]+", run_id) else "…" + run_id[-7:]
@@ -88,7 +88,7 @@ def _width(text: str) -> int:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Aligned columns, with those of numbers to the right."""
+    """Aligned columns. Columns of numbers are aligned to the right."""
     columns = []
     for title, *cells in zip(header, *rows, strict=True):
         to_right = all(_NUMBER.fullmatch(cell) for cell in cells)

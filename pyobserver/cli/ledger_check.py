@@ -1,4 +1,4 @@
-"""Refuses a file or a pipe that is no ledger at once, and not with a warning for each line."""
+"""Refuses a file or a pipe that is not a ledger with one error, not a warning for each line."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MAX_TOLD_LINES = 100
 
 
 class _Probe:
-    """Reads a ledger, and keeps quiet about its damage until a row has shown that it is one."""
+    """Reads a ledger, and reports no damage until a valid row has shown that it is a ledger."""
 
     def __init__(self, path: str, **filters: Any) -> None:
         self._name = "standard input" if path == STDIN else path
@@ -45,12 +45,15 @@ class _Probe:
 def require_a_row(path: str, follow: bool) -> None:
     """Check a file or a folder, which can be read again afterwards."""
     with contextlib.suppress(FileNotFoundError):
-        # A follower may have come while the first row is half written.
+        # With `follow`, one bad line is allowed, since the first row may be half written.
         _Probe(path).check(allowed_faults=1 if follow else 0)
 
 
 class PipedLedger(_Probe):
-    """Stands in for a `LedgerReader`. A pipe can be read only once, so it is checked on the way."""
+    """Stands in for a `LedgerReader`.
+
+    A pipe can be read only once, so it is checked as it is read.
+    """
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._reader, name)

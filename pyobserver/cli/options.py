@@ -99,7 +99,7 @@ def moment(text: str) -> int:
 
 
 def as_datetime(time_ns: int | None) -> datetime | None:
-    """What `moment` gave, for the library's filters."""
+    """A time from `moment` as the `datetime` that the library's filters take."""
     if time_ns is None:
         return None
     return _EPOCH + timedelta(microseconds=max(0, min(time_ns, 1 << 63)) // 1000)

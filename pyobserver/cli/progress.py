@@ -14,7 +14,7 @@ _REFRESH_S = 0.1
 
 @contextlib.contextmanager
 def progress(reader: Any) -> Iterator[Callable[[str], object]]:
-    """Show how much of a ledger is read. Gives a way to write to stdout that spares the bar."""
+    """Show how much of a ledger is read. Gives a `write` for stdout that first clears the bar."""
     if not (hasattr(reader, "bytes_read") and sys.stderr and sys.stderr.isatty()):
         yield sys.stdout.write
         return
@@ -24,7 +24,7 @@ def progress(reader: Any) -> Iterator[Callable[[str], object]]:
     is_done, drawing = threading.Event(), threading.Lock()
     is_drawn = False
 
-    # On a thread, so that the loop over the rows pays nothing for it.
+    # A thread updates the bar, so that the loop over the rows pays nothing for it.
     def follow() -> None:
         nonlocal is_drawn
         while not is_done.wait(_REFRESH_S):

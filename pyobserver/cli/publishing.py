@@ -39,7 +39,11 @@ def open_hub(name: str | None, capacity: int, journal: str | None) -> EventHub:
 
 
 def require_saved(hub: EventHub) -> None:
-    """A hub never raises for its disk, but a command that was to store events has then failed."""
+    """Raise if the journal lacks events.
+
+    A hub itself never raises for its disk, but a command that was asked to store events has then
+    failed.
+    """
     if hub.journal and not hub.flush():
         raise UserError(f"some events did not reach the journal in {hub.journal.directory}")
 
@@ -58,7 +62,7 @@ class Pace:
 
     def wait(self, seconds: float) -> None:
         now = time.monotonic()
-        # After a stall it goes on at the pace, and not in a rush.
+        # After a stall, catch up only a little, so that the events do not come in a rush.
         self._due = (now if self._due is None else max(self._due, now - _MAX_CATCH_UP_S)) + seconds
         while (left := self._due - time.monotonic()) > 0:
             time.sleep(min(left, 3600))

@@ -64,7 +64,7 @@ def advise_on_prices(unpriced_calls: int) -> None:
 
 
 class Reading:
-    """The batches of a source. After each, its tracker learns which runs are lost."""
+    """The batches of a source. After each batch, the tracker is told which runs are lost."""
 
     def __init__(self, events: Events) -> None:
         self.events = events
@@ -90,7 +90,11 @@ class Reading:
             yield columns
 
     def tell_of_earlier_events(self) -> None:
-        """After unfiltered columns. What went before a reader came is not among its `missed`."""
+        """Say how many events the source had discarded before we began to read.
+
+        Those are not among the reader's `missed`. Call this after reading `columns` without a
+        filter.
+        """
         if earlier := sum(self._earlier_by_producer.values()):
             gone = counted(earlier, "earlier event")
             say(f"the source no longer holds {gone}: runs may be absent or in part")
@@ -113,15 +117,18 @@ class Reading:
                 raise UserError(str(error)) from None
             else:
                 yield batch
-                # Only a batch that was asked for after the end can tell that nothing is left.
-                # Times alone cannot: replayed and relayed events keep their old ones.
+                # Only a batch that was asked for after `end_soon` can show that nothing is left.
+                # Times alone cannot, since replayed and relayed events keep their old times.
                 is_last = end_ns is not None and (len(batch) < size or earliest_ns(batch) > end_ns)
             tracker.consult(self.events.reader)
 
 
 @contextlib.contextmanager
 def _on_first_signal(action: Callable[[], None]) -> Iterator[None]:
-    """An exception could strike in the middle of a sum. A second signal does interrupt."""
+    """Call `action` at the first SIGINT or SIGTERM, instead of raising.
+
+    An exception could strike in the middle of a sum. A second signal interrupts as usual.
+    """
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def restore() -> None:

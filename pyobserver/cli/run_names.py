@@ -18,7 +18,7 @@ _LISTED_IDS = 5
 
 
 def bare(name: str) -> str:
-    """Without the mark that `short_id` puts before the end of an id."""
+    """`name` without the "…" that `short_id` puts before the end of an id."""
     return name[1:] if name.startswith("…") and len(name) > MIN_CHARS else name
 
 
@@ -30,7 +30,7 @@ def may_name(name: str, run_id: str) -> bool:
 
 
 def the_one(name: str, ids: Collection[str]) -> str | None:
-    """Which of the ids that it may name is meant."""
+    """Which of the matching `ids` is meant by `name`. Raises UserError if that is ambiguous."""
     if name in ids:
         return name
     if len(ids) > 1:
@@ -62,7 +62,10 @@ def _is_stored(path: str) -> bool:
 
 
 def look_up(source: Source, name: str) -> str:
-    """By what the source holds now. A run that is still to come is named by its whole id."""
+    """The whole id for `name`, among the runs that the source holds now.
+
+    If none matches, `name` is taken as the whole id of a run that is still to come.
+    """
     if len(name) < MIN_CHARS or source.is_awaited():
         return name
     ids: set[str] = set()
@@ -85,7 +88,8 @@ def look_up(source: Source, name: str) -> str:
 class _OneRun:
     """Stands in for the reader of a ledger, which may be a pipe and so is read only once.
 
-    A whole id wins, so the events of a run that the name is only a part of wait for the end.
+    A run whose whole id is the name wins, and may come later. So if the name matches only a part of
+    a run's id, that run's events are held until the end.
     """
 
     def __init__(
@@ -136,7 +140,7 @@ class _OneRun:
         return chosen
 
     def _choose(self, batch: list[ObservedEvent], ids: set[str]) -> Iterator[ObservedEvent]:
-        """The `missed` of a row that is left out rides on the next of its producer."""
+        """The events to keep. A skipped row's `missed` is added to its producer's next event."""
         kinds, losses = self._kinds, self._losses
         for seen in batch:
             if (seen.run_id in ids and (kinds is None or seen.kind in kinds)) or (

@@ -14,20 +14,20 @@ _NEVER_NS = (1 << 63) - 1
 
 
 class Selection:
-    """An event is of the session that its run's start names, so it must be shown every start."""
+    """An event's session is named in its run's start, so `admits` must be given every start."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.is_narrow = (args.session, args.since, args.until) != (None, None, None)
         self.since_ns = 0 if args.since is None else _within_range(args.since)
-        # A row keeps microseconds, so the whole of that microsecond is meant.
+        # A row's time is in microseconds, so `--until` includes the whole of its microsecond.
         self.until_ns = _NEVER_NS if args.until is None else _within_range(args.until + 999)
         self.passed_over = 0
-        """The losses that were told by events which `choose` left out."""
+        """The sum of `missed` over the events that `choose` left out."""
         self._session: str | None = args.session
         self._producers_by_run: collections.OrderedDict[str, str] = collections.OrderedDict()
 
     def is_in_time(self, time_ns: Any) -> Any:
-        """Of one time, or of an array of them."""
+        """Whether a time is within the limits. Given an array of times, it returns an array."""
         return (time_ns >= self.since_ns) & (time_ns <= self.until_ns)
 
     def admits(self, seen: ObservedEvent) -> bool:
@@ -41,7 +41,8 @@ class Selection:
             runs.pop(seen.run_id, None)
             if event.session_id == self._session:
                 runs[seen.run_id] = seen.producer
-                # An ended run may still emit, so only the longest silent is forgotten.
+                # A run may still emit after its end, so runs are forgotten by how long they have
+                # been silent.
                 if len(runs) > MAX_OPEN_RUNS:
                     runs.popitem(last=False)
         elif type(event) is GateDecisionContext and event.session_id == self._session:

@@ -1,4 +1,4 @@
-"""Cuts columns into stretches of deltas, so that Python's work is not for each delta."""
+"""Cuts columns into stretches of deltas, so that Python works per stretch and not per delta."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ DELTA_KINDS = ("text.delta", "thinking.delta")
 
 
 class Stretches:
-    """A stretch is deltas of one run, kind and turn that follow each other, or one other event.
+    """A stretch is consecutive deltas of one run, kind and turn, or a single other event.
 
-    `order` has the rows by run. Iteration gives each stretch as its first event and its bounds in
-    `order`, as they began. None spans a loss, or a change in `apart`.
+    `order` lists the rows, sorted by run. Iteration gives each stretch as its first event and its
+    bounds in `order`, in the order in which the stretches began. No stretch spans a loss, or a
+    change in the column `apart`.
     """
 
     def __init__(self, columns: Columns, apart: NDArray[np.bool_] | None = None) -> None:
         self._columns = columns
         self.is_delta = np.array([kind in DELTA_KINDS for kind in columns.kinds])[columns.kind]
-        # numpy has a radix sort for 16 bits.
+        # numpy sorts 16-bit numbers by radix sort, which is faster.
         runs = columns.run.astype(np.uint16) if len(columns.runs) <= 1 << 16 else columns.run
         self.order = order = np.argsort(runs, kind="stable")
         self.begins = (~self.is_delta | columns.truncated)[order]

@@ -45,7 +45,7 @@ def _show(source: Source, output: Rows | Transcript, args: argparse.Namespace) -
     """False if it gave up waiting for a hub, because a folder of that name appeared."""
     may_switch = args.follow and args.start == "oldest" and source.is_awaited()
     selection, has_shown = Selection(args), False
-    # A run's session stands in its start.
+    # Only `run.start` names a run's session, so `--session` needs that kind too.
     kinds = [*args.kind, "run.start"] if args.kind and args.session is not None else args.kind
     settings = {"start": args.start, "follow": args.follow, "strict": args.strict}
     if source.kind == "journal" and args.session is None:
@@ -66,7 +66,8 @@ def _show(source: Source, output: Rows | Transcript, args: argparse.Namespace) -
             for seen in chosen:
                 if seen is not None:
                     may_switch = False
-                    # A producer's death passes the filters by run and by kind.
+                    # `producer.lost` passes the filters by run and by kind, so it counts as a match
+                    # only if it was asked for.
                     has_shown |= seen.kind != "producer.lost" or seen.kind in (args.kind or ())
                     output.show(seen)
                 elif may_switch and source.has_become_a_folder():

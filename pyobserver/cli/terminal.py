@@ -59,14 +59,20 @@ def paint(text: str, style: str) -> str:
 
 
 def flush() -> None:
-    """Also raises BrokenPipeError when there is nothing to write, so that idle commands end too."""
+    """Flush stdout, and raise BrokenPipeError if its reader has left.
+
+    It raises even when there was nothing to write, so that an idle command ends too.
+    """
     sys.stdout.flush()
     if reader_has_left():
         raise BrokenPipeError
 
 
 def discard_output() -> None:
-    """After stdout has failed. Python would try what is buffered again at exit, and complain."""
+    """Send stdout to /dev/null after it has failed.
+
+    Otherwise Python would try to write the buffer again at exit, and complain.
+    """
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 

@@ -26,7 +26,7 @@ class Rows:
         sys.stdout.write(terminal.harmless_json(seen.to_json()) + "\n")
 
     def show_loss(self, count: int) -> None:
-        """A loss that no row's `missed` tells of."""
+        """Report a loss that is in no row's `missed`."""
         terminal.say(f"missed {counted(count, 'event')}")
 
     def pause(self) -> None:
@@ -37,7 +37,7 @@ class Rows:
 
 
 class LedgerRows(Rows):
-    """Rows that are to be kept as a ledger, which has a row for each loss too."""
+    """Rows that may be kept as a ledger, so each loss gets a row too, as in a ledger."""
 
     def show_loss(self, count: int) -> None:
         super().show_loss(count)
@@ -60,7 +60,7 @@ class _Passage:
 
 
 class Transcript:
-    """One run's text streams onto the last line. That of others is held for up to a second.
+    """One run's text streams onto the last line. Other runs' text is held for up to a second.
 
     Runs that stream at once would otherwise take a line for each token. Each run keeps its order.
     """
@@ -143,7 +143,7 @@ class Transcript:
             self._release(run_id)
 
     def _write_text(self, passage: _Passage, text: str) -> None:
-        # Indented, so that a model's text cannot pass for a line of ours.
+        # Further lines are indented, so that a model's text cannot pass for a line of ours.
         text = terminal.harmless_lines(text).replace("\n", _INDENT)
         sys.stdout.write(self._paint(text, "dim" if passage.label == "thinking" else ""))
 

@@ -26,7 +26,7 @@ from pyobserver.cli.transcript import Printer, Transcript
 _BURST_TOKENS = 250_000
 _TINY_RING = 1024
 _DRAIN_S = 30.0
-# Each is the number of a token in the middle of one of the agent's replies.
+# The consumer is killed and restarted at these tokens, each in the middle of a reply.
 _KILL_AT, _RESTART_AT = 20, 36
 
 
@@ -47,7 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 class _Screen(Printer):
-    """The parent reports a failed stdout. Here it would be logged once for every event."""
+    """Prints the agent's events, and ignores a failed stdout.
+
+    The parent process reports that failure. Here it would be logged once for every event.
+    """
 
     def __init__(self) -> None:
         terminal.accept_any_text()
@@ -78,7 +81,7 @@ class _Counter(po.EventObserver):
 
 @contextlib.contextmanager
 def _counting(hub: po.EventHub) -> Iterator[list[int]]:
-    """Count in another process. Afterwards the list holds its pid, received and missed."""
+    """Count events in another process. Afterwards the list holds [pid, received, missed]."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
     figures: list[int] = []
     with ours, theirs, po.SubscriberProcess(hub, _Counter, theirs) as process:

@@ -69,7 +69,7 @@ def _tokens(text: str) -> list[str]:
 def run_agent(
     host: po.ObserverHost, speed: float, after_token: Callable[[str], None] = lambda token: None
 ) -> str:
-    """Returns the id of its run."""
+    """Run the script, and return the run's id."""
     policy = PatternPolicy(allow="read_*", ask="write_*", deny="delete_*")
     gate = ToolGate(policy, confirm=lambda call, reason: True, surface="demo")
     files, history = _Files(), _tokens(_QUERY)

@@ -37,7 +37,7 @@ class KilledConsumer:
         forget_consumer(self._journal, self._name)
 
     def _start(self) -> None:
-        # In a session of its own, Ctrl-C cannot reach it.
+        # The process gets its own session, so that Ctrl-C does not reach it.
         self._process = subprocess.Popen(
             [sys.executable, "-c", _PROGRAM, self._journal, self._name],
             stdin=subprocess.PIPE,
@@ -79,7 +79,8 @@ class KilledConsumer:
         """Compare what both processes got with what the agent said, token for token."""
         self._read_to_the_end()
         rows = [row for row in map(json.loads, self._lines) if row[0] == run_id]
-        # What was printed and not yet committed comes twice, with the same number.
+        # A token that was printed but not committed before the kill comes twice, with the same
+        # `seq`.
         tokens = list({seq: token for _, seq, token in rows}.values())
         if tokens != self._said:
             raise UserError(f"the consumer's {len(tokens)} tokens are not the agent's")

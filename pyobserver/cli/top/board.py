@@ -36,7 +36,10 @@ class Producer:
 
 @dataclass
 class Run:
-    """`pieces` is the end of its stream: (label, text, style), where deltas have no label."""
+    """A run's row.
+
+    `pieces` is the end of its stream, as (label, text, style). Deltas have no label.
+    """
 
     id: str
     state: RunState = field(compare=False)
@@ -58,7 +61,10 @@ class Run:
 
 
 class Board:
-    """A token here is one delta. Every table is bounded, and forgets its oldest."""
+    """The dashboard's figures.
+
+    A token here is one delta. Every table has a limit, and forgets its oldest rows.
+    """
 
     def __init__(self) -> None:
         self.events = self.run_count = self.call_count = self.tool_errors = 0
@@ -75,7 +81,10 @@ class Board:
         self._newest_ns, self._newest_came_ns = 0, time.monotonic_ns()
 
     def token_rates(self, *, is_live: bool) -> list[int]:
-        """Tokens in each of the last seconds, by the events' own clock, so that replays show."""
+        """The tokens in each of the last seconds.
+
+        It goes by the events' own times, so that a replay shows its rates too.
+        """
         if is_live:
             last = (self._newest_ns + time.monotonic_ns() - self._newest_came_ns) // _SECOND_NS - 1
         else:
@@ -93,7 +102,7 @@ class Board:
                 self._add_other(seen)
 
     def add_columns(self, columns: po.Columns) -> None:
-        """Python's work is for each stretch of one run's deltas, not for each delta."""
+        """As `add_events`, but Python works once for each stretch of a run's deltas."""
         if not len(columns):
             return
         events = np.bincount(columns.producer, minlength=len(columns.producers))
@@ -196,7 +205,7 @@ class Board:
                 run.append("lost", str(state.error), "red")
 
     def newest_runs(self, most: int) -> list[Run]:
-        """Those that are live, and then those that have ended."""
+        """The live runs and then the ended ones, each newest first."""
         newest_first = reversed(self.runs.values())
         return sorted(newest_first, key=lambda run: run.state.outcome != "running")[:most]
 

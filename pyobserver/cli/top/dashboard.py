@@ -44,7 +44,7 @@ def _figure(text: str, style: str = "") -> Text:
 
 
 class Table(DataTable[Text]):
-    """Only the cells that differ are changed, and columns have set widths: measuring is slow."""
+    """A table that updates only changed cells and has fixed widths, since measuring is slow."""
 
     def __init__(self, title: str, widths: dict[str, int]) -> None:
         super().__init__(id=title.replace(" ", "-"), cursor_type="row", show_cursor=False)
@@ -119,7 +119,7 @@ class Dashboard(App[None]):
         self.set_interval(_REFRESH_S, self.redraw)
 
     def on_data_table_row_highlighted(self) -> None:
-        # The top row is highlighted from the start, which is no choice.
+        # The top row is highlighted from the start, which does not mean that the user chose it.
         if self._runs.cursor_row or self._chosen_run is not None:
             self._choose(self._runs.chosen)
 

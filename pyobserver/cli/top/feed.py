@@ -19,7 +19,7 @@ _SLICE_S = 0.02
 
 
 class _LatestNotice(logging.Handler):
-    """The screen hides stderr, where a source would tell that its server is down."""
+    """Keeps the last warning, such as that a source's server is down. The screen hides stderr."""
 
     text = ""
 
@@ -52,7 +52,7 @@ class BoardFeed:
 
     @contextlib.contextmanager
     def board(self) -> Iterator[Board]:
-        """The board, which stands still meanwhile."""
+        """The board, which does not change inside this `with`."""
         self._is_wanted = True
         with self._lock:
             self._is_wanted = False
@@ -84,7 +84,8 @@ class BoardFeed:
             elif is_behind:
                 rows = min(rows * 2, _MAX_ROWS)
             self._note_losses()
-            # When it has caught up, a pause makes batches large and spares the producer wake-ups.
+            # Once the reader has caught up, a pause makes its batches larger and spares the
+            # producer some wake-ups.
             self._rest(0 if is_behind else 0.005)
 
     def _read_events(self) -> None:
@@ -102,6 +103,7 @@ class BoardFeed:
         self._board.orphaned, self._board.damaged = self._events.orphaned, self._events.damaged
 
     def _rest(self, seconds: float) -> None:
-        # Python's locks are not fair: without a pause this thread would win it back every time.
+        # Python's locks are not fair. Without a pause, this thread would take the lock again before
+        # the screen could.
         if seconds or self._is_wanted:
             time.sleep(seconds or 0.001)

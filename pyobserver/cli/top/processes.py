@@ -18,7 +18,7 @@ class Load(NamedTuple):
 
 
 class Processes:
-    """Only live rings are looked up: the pid in a relayed event may be anybody's by now."""
+    """Looks up only live producers, since the pid in a relayed event may have been reused."""
 
     def __init__(self, hub_name: str) -> None:
         self._hub_name = hub_name

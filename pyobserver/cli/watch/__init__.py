@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "command", metavar="COMMAND", nargs=argparse.REMAINDER, help="such as: python app.py"
     )
-    # All that follows the program's name is its own, so options cannot come in between.
+    # Everything after the program's name belongs to the program, so our options cannot be mixed in
+    # there.
     parser.parse_intermixed_args = parser.parse_args  # type: ignore[method-assign]
 
 

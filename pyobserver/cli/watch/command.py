@@ -1,4 +1,4 @@
-"""Finds the program, and refuses a Python that is told not to load us."""
+"""Finds the program, and refuses a Python whose flags would keep it from loading us."""
 
 from __future__ import annotations
 

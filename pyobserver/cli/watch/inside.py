@@ -15,7 +15,10 @@ _SHORTEST_SECRET = 6
 
 
 def start(text: str) -> None:
-    """The hub closes itself at exit, and the child of a fork inherits all of this."""
+    """Open the hub and instrument the SDKs.
+
+    The hub closes itself at exit, and a forked child inherits the whole set-up.
+    """
     settings = Settings.from_text(text)
     hub = settings.open_hub()
     if settings.redact:
@@ -64,7 +67,8 @@ def _secret_values() -> list[str]:
     redactor = pyobserver.Redactor()
 
     def says_secret(name: str) -> bool:
-        # A redactor hides what stands under a secret's name. A number may follow, as in API_KEY_2.
+        # Ask the redactor whether it would hide a value under this name. A number may follow the
+        # name, as in API_KEY_2.
         probe = {"_" + name.upper().rstrip("_0123456789"): "something"}
         return name != "PWD" and "something" not in redactor.value(probe).values()
 

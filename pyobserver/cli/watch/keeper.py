@@ -24,7 +24,8 @@ def start(settings: Settings) -> None:
     reading, writing = os.pipe()
     if (middle := os.fork()) == 0:
         try:
-            # Its own session keeps Ctrl-C away. As a grandchild, the program never waits for it.
+            # A new session keeps Ctrl-C away from the keeper. The second fork makes it a
+            # grandchild, so the program never waits for it.
             os.setsid()
             if os.fork() == 0:
                 _keep(settings, program, writing)
@@ -59,7 +60,10 @@ def _cause(error: Exception) -> str:
 
 
 def _close_all_but(kept: int) -> int:
-    """Whoever reads a pipe of the program's must see its end. Returns where `kept` now is."""
+    """Close every descriptor but `kept`, and return its new number.
+
+    If the keeper held one of the program's pipes open, its reader would never see the end.
+    """
     os.dup2(kept, 3)
     os.closerange(4, os.sysconf("SC_OPEN_MAX"))
     nowhere = os.open(os.devnull, os.O_RDWR)

@@ -19,7 +19,7 @@ _IMPORTS = os.path.join(_HERE, "..", "..", "..", "integrations", "instrumenting"
 
 
 def _load_imports() -> Any:
-    """By its path, since importing it would load the packages around it."""
+    """Load imports.py by its path, since importing it would load the packages around it."""
     module = type(sys)("_pyobserver_imports")
     loader = type(globals()["__loader__"])(module.__name__, os.path.normpath(_IMPORTS))
     loader.exec_module(module)
@@ -72,7 +72,7 @@ class _Waiting:
 
 def _watch(settings: str) -> None:
     imports = _load_imports()
-    # Only the program itself is stopped. A child that cannot be watched runs all the same.
+    # Only the main program is stopped if it cannot be watched. A child then runs unwatched.
     is_program = os.environ.pop("PYOBSERVER_WATCH_PID", None) == str(os.getpid())
     if is_program and (missing := _missing_module(imports)):
         cure = "install this version of pyobserver-hub for it"
@@ -85,6 +85,7 @@ sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
 if "PYOBSERVER_WATCH" in os.environ:
     _watch(os.environ["PYOBSERVER_WATCH"])
 if __name__ == "sitecustomize":
-    # Make way for the program's own. If it has none, Python expects the ImportError.
+    # Import the program's own sitecustomize, which this one hides. If there is none, Python expects
+    # the ImportError.
     del sys.modules[__name__]
     __import__(__name__)
