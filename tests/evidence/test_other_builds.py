@@ -18,7 +18,7 @@ LONG = "not 10_000 and not 50_million"
 @pytest.fixture
 def copy(tmp_path):
     require("setuptools")
-    for name in "core", "csrc", "docs", "pyobserver", "tests":
+    for name in "core", "csrc", "docs", "examples", "pyobserver", "tests":
         shutil.copytree(
             ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so", "*.pyc")
         )
