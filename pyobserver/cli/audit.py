@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import argparse
 import csv
-import fnmatch
 import io
 import json
 import re
@@ -14,23 +13,14 @@ from typing import Any
 
 import pyobserver as po
 from pyobserver.cli import options, reporting, terminal
-from pyobserver.cli.describe import OUTCOME_STYLES, rulings
-from pyobserver.cli.formats import counted, duration, preview, short_id, utc_time
+from pyobserver.cli.describe import OUTCOME_STYLES
+from pyobserver.cli.formats import counted, duration, short_id
 from pyobserver.cli.progress import progress
-from pyobserver.runs import MAX_OPEN_RUNS, CallState, RunTracker
+from pyobserver.runs import Audit, CallState
 
-_KINDS = (
-    *("run.start", "run.end", "producer.lost"),
-    *("tool.received", "tool.call", "gate.decision", "tool.result"),
-)
-_FIELDS = (
-    *("ts", "run_id", "turn", "call_id", "tool", "actor", "surface", "session_id"),
-    *("verdict", "verdicts", "reason", "rule", "outcome", "duration_ms"),
-    *("input", "output", "args_digest", "decided_by"),
-)
 _FILTERS = ("run", "session", "since", "until", "tool", "verdict", "actor", "outcome")
 _VALUE_CHARS = 500
-# So many later calls may wait for an earlier one, to be printed in the order they began.
+# Calls are printed in the order they began, unless more than this many wait for an earlier one.
 _REORDER = 4096
 # What a spreadsheet would run as a formula, or change by reading it as a number.
 _NOT_PLAIN = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\n]|(0\d+|\d{16,}|[\d.]+[eE][+-]?\d+)\Z")
@@ -59,14 +49,9 @@ def run(args: argparse.Namespace) -> None:
     for verdict in sorted(set(args.verdict or ()) - set(po.Verdict)):
         terminal.say(f"{verdict!r} is none of the gate's verdicts: {', '.join(po.Verdict)}")
     output = _Json() if args.json else _Csv() if args.csv else _Text(terminal.wants_colour())
-    limit = None if args.full else _VALUE_CHARS
-    tracker = RunTracker(
-        keep=lambda value: None if value is None else preview(value, limit),
-        history=False,
-        max_open=MAX_OPEN_RUNS,
-    )
+    audit = Audit(None if args.full else _VALUE_CHARS)
     waiting: list[CallState] = []
-    missed, requests, calls, printed, crowded_at = 0, 0, 0, 0, 2 * _REORDER
+    missed, requests, printed, crowded_at = 0, 0, 0, 2 * _REORDER
 
     def release(write: Write, among: int, *, even_pending: bool = False) -> None:
         nonlocal printed
@@ -75,20 +60,18 @@ def run(args: argparse.Namespace) -> None:
         for call in older:
             if (call.is_over or even_pending) and _is_wanted(call, args):
                 printed += 1
-                write(output.line(_record(call, limit)))
+                write(output.line(audit.record(call)))
 
     with (
-        reporting.reading(args, _KINDS, args.run) as reading,
+        reporting.reading(args, Audit.KINDS, args.run) as reading,
         progress(reading.events.reader) as write,
     ):
-        for batch in reading.batches(tracker):
+        for batch in reading.batches(audit.tracker):
             for seen in batch:
                 missed += seen.missed
-                run, call = tracker.add(seen)
-                if type(seen.event) is po.ToolCallReceivedContext:
-                    requests += 1
-                elif run and isinstance(call, CallState) and call.note is None:
-                    call.note, calls = (run.id, run.session_id), calls + 1
+                requests += type(seen.event) is po.ToolCallReceivedContext
+                if (call := audit.add(seen)) and not call.note:
+                    call.note = True
                     waiting.append(call)
                     if len(waiting) >= crowded_at:
                         release(write, len(waiting) - _REORDER)
@@ -98,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
                 terminal.flush()
     release(lambda text: print(text, end=""), len(waiting), even_pending=True)
     print(output.foot(), end="")
-    if requests and not calls:
+    if requests and not audit.count:
         asked = counted(requests, "tool call")
         terminal.say(f"a model asked for {asked}, but the source shows none being run or judged")
     elif not printed and any(getattr(args, name) is not None for name in _FILTERS):
@@ -110,53 +93,16 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _is_wanted(call: CallState, args: argparse.Namespace) -> bool:
-    outcome, began_ns = call.outcome, call.began_ns or 0
+    began_ns, session = call.began_ns or 0, None if args.session is None else [args.session]
+    wanted = {name: getattr(args, name) for name in ("tool", "verdict", "actor", "outcome")}
     return (
-        (not args.tool or any(_matches(call.tool, pattern) for pattern in args.tool))
-        and (not args.verdict or any(one.verdict in args.verdict for one in call.decisions))
-        and (not args.actor or _first(call, "actor") in args.actor)
-        # A call that is still open when the source ends has not finished either.
-        and (
-            not args.outcome
-            or outcome in args.outcome
-            or ("unfinished" in args.outcome and not call.is_over)
-        )
-        and (args.session is None or args.session in (_first(call, "session_id"), call.note[1]))
-        and (args.since is None or began_ns >= args.since)
+        (args.since is None or began_ns >= args.since)
         and (args.until is None or began_ns // 1000 <= args.until // 1000)
+        and (
+            not (session or any(wanted.values()))
+            or Audit.matches(Audit.traits(call), session=session, **wanted)
+        )
     )
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatch.fnmatchcase(name, pattern)
-
-
-def _first(call: CallState, name: str) -> str:
-    for decision in call.decisions:
-        if value := getattr(decision, name):
-            return str(value)
-    return ""
-
-
-def _record(call: CallState, limit: int | None) -> Record:
-    run_id, session_id = call.note
-    verdict = reason = rule = ""
-    for ruling in (ruled := rulings(call)):
-        verdict, rule = str(ruling.verdict), ruling.rule or rule
-        # Beside a name, the policy's words would read as that person's.
-        reason = ruling.reason or ("" if ruling.decided_by else reason)
-    # The ledger of an audit alone has no result, but the last decision says what went wrong.
-    ending = call.decisions[-1].reason if len(call.decisions) > len(ruled) else None
-    values = (
-        *(utc_time(call.began_ns or 0), run_id, call.turn, call.call_id, call.tool),
-        *(_first(call, "actor"), _first(call, "surface")),
-        _first(call, "session_id") or str(session_id or ""),
-        *(verdict, [str(one.verdict) for one in call.decisions], preview(reason, limit), str(rule)),
-        *(call.outcome, call.duration_ms, call.input or ""),
-        *(call.output or preview(ending or "", limit), _first(call, "args_digest")),
-        preview(_first(call, "decided_by"), limit),
-    )
-    return dict(zip(_FIELDS, values, strict=True))
 
 
 class _Text:
@@ -207,7 +153,7 @@ class _Csv:
     """The header waits for the first call, so that a source that is refused prints nothing."""
 
     def __init__(self) -> None:
-        self._header = ",".join(_FIELDS) + "\r\n"
+        self._header = ",".join(Audit.FIELDS) + "\r\n"
 
     def line(self, call: Record) -> str:
         record = call | {"verdicts": " ".join(call["verdicts"])}

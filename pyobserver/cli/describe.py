@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pyobserver as po
 from pyobserver.cli.formats import amount, duration, preview
-from pyobserver.runs import CallState, RunState, as_amount
+from pyobserver.runs import RunState, as_amount
 
 OUTCOME_STYLES = {
     "ok": "green",
@@ -46,12 +46,6 @@ class Line(NamedTuple):
 
 def verdict_style(verdict: str) -> str:
     return _VERDICT_STYLES.get(verdict, "red")
-
-
-def rulings(call: CallState) -> list[po.GateDecisionContext]:
-    """The decisions that say why a call ran or did not, without the one that says how it ended."""
-    first, later = call.decisions[:1], call.decisions[1:]
-    return first + [one for one in later if one.verdict not in ("executed", "failed", "stopped")]
 
 
 def describe(event: po.LoopEvent, limit: int | None) -> Line:

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 import time
 import unicodedata
 from collections.abc import Sequence
 
-from pyobserver import to_json_value
 from pyobserver.cli.terminal import harmless
 from pyobserver.runs import as_amount
+from pyobserver.runs import preview as preview
 
 _NUMBER = re.compile(r"\$?[-\d,.]+( ?(%|[µm]?s|MB)|\+)?")
-
-
-def preview(value: object, limit: int | None) -> str:
-    """A string as it is and anything else as JSON, cut to `limit` characters."""
-    text = value if isinstance(value, str) else json.dumps(to_json_value(value), ensure_ascii=False)
-    return text if limit is None or len(text) <= limit else text[: limit - 1] + "…"
 
 
 def duration(value: object) -> str:

@@ -107,7 +107,6 @@ def _events(
 
 
 def _summary(state: RunState) -> Summary:
-    turns = state.turns
     return {
         "run_id": state.id,
         "session_id": state.session_id,
@@ -117,13 +116,13 @@ def _summary(state: RunState) -> Summary:
         "stop_reason": state.stop_reason,
         "started_at": None if state.started_ns is None else utc_time(state.started_ns),
         "duration_ms": state.duration_ms,
-        "turns": len(turns),
+        "turns": len(state.turns),
         "tool_calls": len(state.calls),
         "usage": state.usage.to_record(),
         "cost": state.cost,
         "unpriced_calls": state.unpriced_calls,
         "missed": state.missed,
-        "query": preview(next((turn.query for turn in turns if turn.query), ""), _QUERY_CHARS),
+        "query": preview(state.query, _QUERY_CHARS),
     }
 
 

@@ -1,6 +1,7 @@
-"""Serve a live page at /, server-sent events at /events and Prometheus metrics at /metrics.
+"""Serve a live page at /, its JSON API at /api, server-sent events at /events and Prometheus
+metrics at /metrics.
 
-It listens on loopback. Any other address needs a token.
+It listens on loopback. Any other address needs a token, and so does --control.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import socket
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+from pyobserver.cli import options
 from pyobserver.cli.errors import UsageError, UserError
 from pyobserver.cli.sources import add_source
 
@@ -44,6 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MIB",
         help="memory for past events (default: %(default)s)",
     )
+    add("--control", action="store_true", help="let the page stop runs and answer waiting calls")
+    options.add_prices(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -59,6 +63,9 @@ def run(args: argparse.Namespace) -> None:
             f"other machines could read prompts at {args.host or ip}: "
             f"set ${_TOKEN_VARIABLE} or give --token"
         )
+    if token is None and args.control:
+        raise UsageError(f"--control needs a token: set ${_TOKEN_VARIABLE} or give --token")
+    prices = options.prices(args)
 
     import uvicorn  # noqa: F401  (a missing extra is reported before anything is opened)
 
@@ -68,7 +75,9 @@ def run(args: argparse.Namespace) -> None:
     # Following a ledger waits for its file, which would hide a mistyped path.
     if args.source.kind == "ledger":
         os.stat(os.path.expanduser(args.source.name))
-    with args.source.open(start="oldest", follow=True) as events:
+    # With `since`, a hub's name leads back into its journal, if it has one.
+    since = 0 if args.source.kind == "hub" else None
+    with args.source.open(start="oldest", follow=True, since=since) as events:
         try:
             app = create_app(
                 events.reader,
@@ -76,7 +85,9 @@ def run(args: argparse.Namespace) -> None:
                 token=token,
                 allowed_hosts=own_names + args.allow_host,
                 max_bytes=int(args.history * 2**20),
-                lag_of=args.source,
+                origin=args.source,
+                prices=prices,
+                control=args.control,
             )
         except ValueError as error:
             raise UsageError(str(error)) from None
@@ -117,7 +128,8 @@ async def _serve(app: Starlette, listener: socket.socket) -> None:
 
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            # uvicorn waits for responses to end, which these never would, nor a stalled client's.
+            # uvicorn waits for each response to end. Streams never would, so we end them first,
+            # and a second later we hang up on the clients that have stopped reading.
             await events.aclose()
             asyncio.get_running_loop().call_later(1.0, self._hang_up)
             await super().shutdown(sockets)

@@ -40,6 +40,8 @@ _LONGEST_CATCH_UP_S = 30.0
 _NAP_PER_LISTENER_S = 25e-6
 _SHORTEST_NAP_S, _LONGEST_NAP_S = 0.001, 0.005
 _REMEMBERED_PRODUCERS = 1024
+# An `on_batch` may be slow. With this many turns of the loop after it, a request waits for one.
+_TURNS_OF_A_REQUEST = 8
 
 
 class RunNotFound(LookupError):
@@ -91,6 +93,8 @@ class RunFeed:
         else:
             self._intake = IterableIntake(subscription, history)
         self.on_batch = on_batch
+        self.on_producer_end: Callable[[str], object] | None = None
+        """It gets each producer that is known to be gone, after `on_batch` has had its events."""
         self._made_ns = time.time_ns()
         # Of the runs that were last found in the journal.
         self._producers: collections.OrderedDict[str, str] = collections.OrderedDict()
@@ -293,6 +297,9 @@ class RunFeed:
             count = await self._read_batch(_TICK_S)
             # Listeners that keep up take the batch first, however small the budget is.
             await asyncio.sleep(0)
+            if self._on_batch is not None and count >= BATCH // 4:
+                for _ in range(_TURNS_OF_A_REQUEST):
+                    await asyncio.sleep(0)
             self._history.expire()
             self._history.trim()
             # A hub's batch may always be large, but there `_catch_up` knows when it is done.
@@ -303,12 +310,14 @@ class RunFeed:
                 await asyncio.sleep(nap_s)
 
     async def _read_batch(self, timeout: float) -> int:
-        tracker, count = self._history.tracker, None
+        tracker, count, gone = self._history.tracker, None, []
         try:
             if not self._over:
                 count = await self._intake.take(timeout)
             if self._reader and not self._over:
-                tracker.consult(self._reader)
+                for producer in (gone := self._reader.take_ended()):
+                    tracker.on_producer_end(producer)
+                tracker.find_missed_ends(self._reader)
         except Exception as error:
             logger.error("a RunFeed could not read on: %s", error)
             self._error, count = error, None
@@ -318,20 +327,25 @@ class RunFeed:
                 tracker.lose(run, SOURCE_ENDED)
             wake(self._end_waiters)
         if not self._closed:
-            self._announce()
+            self._announce(gone)
         return count or 0
 
-    def _announce(self) -> None:
+    def _announce(self, gone: list[str]) -> None:
         for run in self._history.changed:
             wake(run.waiters)
             wake(self._searchers.get(run.id, ()))
         self._history.changed.clear()
         if self._on_batch is not None:
             batch, self._history.passed = self._history.passed or [], []
-            try:
-                self._on_batch(batch)
-            except Exception as error:
-                self._throttle.error("on_batch", "on_batch of a RunFeed failed", exc_info=error)
+            self._tell("on_batch", batch)
+        for producer in gone if self.on_producer_end else ():
+            self._tell("on_producer_end", producer)
+
+    def _tell(self, callback: str, news: object) -> None:
+        try:
+            getattr(self, callback)(news)
+        except Exception as error:
+            self._throttle.error(callback, f"{callback} of a RunFeed failed", exc_info=error)
 
     async def wait_ended(self) -> None:
         """Read until the source ends or the feed is closed. Raises what the source raised."""

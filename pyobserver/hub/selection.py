@@ -26,5 +26,6 @@ class Selection(NamedTuple):
         return Selection(
             kind_filter(kinds),
             None if run_id is None else run_id.encode("utf-8", "surrogatepass"),
-            _ANY_TIME if since_ns is None else since_ns,
+            # A `since` of 0 leaves nothing out, so losses are told as they are without a filter.
+            since_ns or _ANY_TIME,
         )

@@ -17,6 +17,7 @@ _OVER = CONCLUDED | FINISHED
 
 _LAST_WORDS = dict.fromkeys(("denied", "rejected", "policy_failed"), "refused")
 _LAST_WORDS |= {"executed": "ok", "failed": "error", "stopped": "stopped"}
+_ENDINGS = ("executed", "failed", "stopped")
 VERDICT_STAGES = dict.fromkeys(_LAST_WORDS, CONCLUDED) | {"confirmed": ANSWERED}
 # Of very many calls with one id, this many of the oldest open and of the newest are considered.
 _WINDOW = 16
@@ -47,6 +48,8 @@ class CallState:
     _latest_ns: int = field(default=0, repr=False)
     _cut_short: str = field(default="", repr=False)
     _reported_ms: float | None = field(default=None, repr=False)
+    # The ids of its run and of that run's session, once an `Audit` has it.
+    _run: tuple[str, str] | None = field(default=None, repr=False)
 
     @property
     def outcome(self) -> str:
@@ -64,6 +67,12 @@ class CallState:
         if word in ("refused", "stopped"):
             return word
         return UNFINISHED if self.stop_reason == UNFINISHED else "error"
+
+    @property
+    def rulings(self) -> list[GateDecisionContext]:
+        """The decisions that say why it ran or did not, without the one that says how it ended."""
+        first, later = self.decisions[:1], self.decisions[1:]
+        return first + [one for one in later if one.verdict not in _ENDINGS]
 
     @property
     def has_failed(self) -> bool:

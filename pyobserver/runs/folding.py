@@ -27,6 +27,7 @@ _MAX_TURNS = 1024
 _MAX_OPEN_CALLS = 50_000
 _KEPT_CALLS = 4096
 _KEPT_DECISIONS = 16
+_KEPT_WHEN_SHED = 16
 
 
 class Folding:
@@ -41,10 +42,25 @@ class Folding:
     def turn(self, run: RunState, index: int) -> TurnState:
         if (turn := run._turns.get(index)) is None:
             if not self._history and len(run._turns) >= _MAX_TURNS:
-                run._forgotten = run._forgotten or TurnState(-1, self._settings)
-                run._forgotten._absorb(run._turns.pop(next(iter(run._turns))))
+                self._forget_turn(run, next(iter(run._turns)))
             turn = run._turns.setdefault(index, TurnState(index, self._settings))
         return turn
+
+    def _forget_turn(self, run: RunState, index: int) -> None:
+        run._forgotten = run._forgotten or TurnState(-1, self._settings)
+        run._forgotten._absorb(run._turns.pop(index))
+
+    def shed(self, run: RunState) -> None:
+        run.metadata = run._request = None
+        trim_calls(run, _KEPT_WHEN_SHED)
+        for call in (kept := set(run.calls)):
+            call.input = call.output = None
+            del call.decisions[:-_KEPT_DECISIONS]
+        for place, turn in enumerate(reversed(run.turns)):
+            turn._shed()
+            turn.calls = [call for call in turn.calls if call in kept]
+            if place >= (_KEPT_WHEN_SHED if turn._is_over else _MAX_TURNS):
+                self._forget_turn(run, turn.index)
 
     def add_to_turn(self, run: RunState, seen: ObservedEvent, shown: Any) -> TurnState:
         event: Any = seen.event

@@ -6,7 +6,6 @@ import contextlib
 import os
 from collections.abc import Collection, Iterator
 from datetime import datetime
-from typing import Any
 
 from pyobserver.events.errors import HubClosed
 from pyobserver.events.filters import run_filter, since_filter
@@ -48,25 +47,8 @@ class RunFilter:
             and self._session_id in (None, run.session_id)
             and (self._since_ns is None or (run.started_ns or -1) >= self._since_ns)
             and (self._until_ns is None or began_ns // 1000 <= self._until_ns // 1000)
-            and (not self._search or any(self._search in text.casefold() for text in _texts(run)))
+            and (not self._search or any(self._search in text.casefold() for text in run.texts()))
         )
-
-
-def _texts(run: RunState) -> Iterator[str]:
-    values: list[Any] = [run.id, run.session_id, run.metadata, run.error]
-    for turn in run.turns:
-        values += turn.query, turn.error, turn.model, turn.failed_attempts
-        values += [[reply["text"], reply["thinking"]] for reply in turn.replies]
-        values += [[one._event.system, one._event.messages] for one in turn._requests]
-    for call in run.calls:
-        values += call.tool, call.input, call.output, [one.reason for one in call.decisions]
-    while values:
-        if isinstance(value := values.pop(), dict):
-            values += *value, *value.values()
-        elif isinstance(value, list | tuple):
-            values += value
-        elif value is not None:
-            yield str(value)
 
 
 def read_runs(

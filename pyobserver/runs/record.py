@@ -46,8 +46,8 @@ def full_record(run: RunState) -> Record:
     for turn, entry in zip(run.turns, record["turns"], strict=True):
         entry |= _fields(turn, "text", "thinking", "model", "failed_attempts", "first_token_ms")
         entry |= _fields(turn, "cost", "unpriced_calls") | {"request": None}
-        if turn._requests:
-            request, earlier = turn._requests[-1].since(earlier), turn._requests[-1]
+        if request := turn.request_since(earlier):
+            earlier = turn
             parts = _fields(request, "model", "system", "messages", "tools", "params", "kept")
             entry["request"] = parts | {"incomplete": turn.request_is_incomplete}
         calls += turn.calls

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from pyobserver.host.handles import CANCELLED
 from pyobserver.runs.calls import CallIndex, CallState
 from pyobserver.runs.record import full_record
 from pyobserver.runs.requests import Request
+from pyobserver.runs.texts import texts_in
 from pyobserver.runs.turns import TurnState
 from pyobserver.runs.usage import Usage, sum_costs
 
@@ -67,6 +69,22 @@ class RunState:
     @property
     def turns(self) -> list[TurnState]:
         return [turn for _, turn in sorted(self._turns.items())]
+
+    @property
+    def query(self) -> str:
+        """That of the first turn which has one."""
+        return next((turn.query for turn in self.turns if turn.query), "")
+
+    def texts(self) -> Iterator[str]:
+        """All that a search looks through, in no particular order."""
+        values: list[Any] = [self.id, self.session_id, self.metadata, self.error]
+        for turn in self._turns.values():
+            values += turn.query, turn.error, turn.model, turn.failed_attempts
+            values += [[reply["text"], reply["thinking"]] for reply in turn.replies]
+            values += [[one._event.system, one._event.messages] for one in turn._requests]
+        for call in self.calls:
+            values += call.tool, call.input, call.output, [one.reason for one in call.decisions]
+        return texts_in(values)
 
     def _summands(self) -> list[TurnState]:
         return [*self._turns.values(), *filter(None, [self._forgotten])]

@@ -83,6 +83,11 @@ class TurnState:
         return self._latest("thinking") or ""
 
     @property
+    def has_partial_reply(self) -> bool:
+        """Whether the last of `replies` is made of deltas that no `response` has followed."""
+        return bool(self._streamed)
+
+    @property
     def stop_reason(self) -> str | None:
         """That of the turn's end, else that of its latest reply."""
         return self._end_reason or self._latest("stop_reason")
@@ -103,6 +108,11 @@ class TurnState:
     def request(self) -> contexts.RequestContext | None:
         """What the model was last asked, whole unless a request that it builds on was missed."""
         return self._requests[-1].whole() if self._requests else None
+
+    def request_since(self, earlier: TurnState | None) -> contexts.RequestContext | None:
+        """As `request`, but without what the request of the turn `earlier` has said already."""
+        before = earlier._requests[-1] if earlier and earlier._requests else None
+        return self._requests[-1].since(before) if self._requests else None
 
     @property
     def request_is_incomplete(self) -> bool:
@@ -138,6 +148,14 @@ class TurnState:
     def _pay(self, cost: float | None) -> None:
         if cost is not None:
             self._paid = (self._paid or 0) + cost
+
+    def _shed(self) -> None:
+        """Let go of its texts and bills, and keep their sums."""
+        for cost in self._costs():
+            self._unpriced_bills += cost is None
+            self._pay(cost)
+        self.query, self.failed_attempts, self._bills = "", [], []
+        self._responses, self._streamed, self._requests = [], {}, ()
 
     def _absorb(self, turn: TurnState) -> None:
         """Add the sums of a turn that is let go."""

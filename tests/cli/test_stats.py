@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import pyobserver as po
 from pyobserver.cli import reporting
-from pyobserver.cli.stats import measures, tally
+from pyobserver.cli.stats import tally
+from pyobserver.runs import measures, totals
 from tests.cli.helpers import Output, stamped, write_ledger
 from tests.support import shared
 
@@ -123,7 +124,7 @@ def test_percentiles_agree_with_numpy(values, exact):
 
 
 def test_runs_that_never_end_cost_a_few_bytes_each(monkeypatch):
-    monkeypatch.setattr(tally, "MAX_OPEN_RUNS", 50)
+    monkeypatch.setattr(totals, "MAX_OPEN_RUNS", 50)
     sums, runs = tally.Tally(), 3000
     tracemalloc.start()
     try:

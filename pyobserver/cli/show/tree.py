@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pyobserver import RequestContext
 from pyobserver.cli.describe import OUTCOME_STYLES, RUN_STYLES, verdict_style
 from pyobserver.cli.formats import counted, duration, preview, tokens, total_cost, utc_time
 from pyobserver.cli.show.family import Member
-from pyobserver.runs import CallState, RunState, TurnState, sum_costs
+from pyobserver.runs import CallState, RunState, TurnState, role_and_content, sum_costs
 
 # Sub-agents that are deeper than this are not indented further.
 _MAX_DEPTH = 30
@@ -119,7 +119,7 @@ class _Writer:
             elif earlier and not value and not is_incomplete:
                 yield Line(depth + 1, f"no {name}", "", "yellow")
         for message in request.messages[same:]:
-            role, content = _role_and_content(message)
+            role, content = role_and_content(message)
             yield Line(depth + 1, role, preview(content, self._limit))
 
     def _call(self, call: CallState, depth: int) -> Iterator[Line]:
@@ -133,11 +133,3 @@ class _Writer:
             style = verdict_style(str(one.verdict))
             yield Line(depth + 1, "gate", _joined(one.verdict, decider, why, *who), style)
         yield from self._values(depth + 1, output=call.output)
-
-
-def _role_and_content(message: Any) -> tuple[str, object]:
-    """Messages are in their provider's form, and most forms name a role."""
-    if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
-        return "message", message
-    rest = {key: value for key, value in message.items() if key != "role" and value is not None}
-    return preview(role, 20), rest["content"] if rest.keys() == {"content"} else rest

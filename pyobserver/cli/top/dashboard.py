@@ -13,7 +13,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import DataTable, Footer, Sparkline, Static
 
-from pyobserver.cli.describe import OUTCOME_STYLES, RUN_STYLES, RUN_WORDS, rulings, verdict_style
+from pyobserver.cli.describe import OUTCOME_STYLES, RUN_STYLES, RUN_WORDS, verdict_style
 from pyobserver.cli.formats import amount, duration, preview, short_id
 from pyobserver.cli.sources import Source
 from pyobserver.cli.terminal import harmless, harmless_lines
@@ -216,7 +216,7 @@ def _run_row(run: Run) -> list[Text]:
 
 def _call_row(run_id: str, call: CallState) -> list[Text]:
     outcome = _cell(call.outcome, OUTCOME_STYLES[call.outcome])
-    ruling = str(rulings(call)[-1].verdict) if call.decisions else ""
+    ruling = str(call.rulings[-1].verdict) if call.decisions else ""
     verdict = _cell(ruling.replace("confirmation_requested", "asking") or "-")
     verdict.stylize(verdict_style(ruling) if ruling else "dim")
     took = _figure(duration(call.duration_ms))

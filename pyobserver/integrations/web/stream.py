@@ -11,7 +11,15 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from pyobserver import HubClosed, ObservedEvent, RunEvicted, RunFeed, RunNotFound, attach
+from pyobserver import (
+    EventReader,
+    HubClosed,
+    ObservedEvent,
+    RunEvicted,
+    RunFeed,
+    RunNotFound,
+    attach,
+)
 from pyobserver.integrations.web import formats, wire
 from pyobserver.integrations.web.all_runs import AllRuns
 from pyobserver.integrations.web.backlog import Backlog
@@ -78,21 +86,33 @@ class EventStream:
     def feed(self) -> RunFeed:
         """The feed behind it, which is made on first use: after a server has forked."""
         if self._feed is None:
-            if isinstance(self._source, str):
-                self._source = attach(self._source, start="oldest", follow=True)
-            half = self._half_bytes
-            feed = RunFeed(self._source, max_bytes=half, keep_s=self._keep_s, backlog_bytes=half)
-            self._all_runs = AllRuns(feed, self._backlog, self._untold, self._on_batch)
-            self._feed = feed
+            self._feed = self._make_feed()
         return self._feed
+
+    def _make_feed(self) -> RunFeed:
+        if isinstance(self._source, str):
+            self._source = self._attach(self._source)
+        half = self._half_bytes
+        feed = RunFeed(self._source, max_bytes=half, keep_s=self._keep_s, backlog_bytes=half)
+        self._all_runs = AllRuns(feed, self._backlog, self._untold, self._on_batch)
+        return feed
+
+    def _attach(self, name: str) -> EventReader:
+        return attach(name, start="oldest", follow=True)
 
     def _start(self) -> None:
         if self._ending is None or self._ending.cancelled():
             self._ending = asyncio.create_task(self._end_with(self.feed))
 
     async def _end_with(self, feed: RunFeed) -> None:
-        with contextlib.suppress(Exception):  # the feed has logged it
+        try:
             await feed.wait_ended()
+        except Exception as error:  # The feed has logged it.
+            self._end(error)
+        else:
+            self._end(None)
+
+    def _end(self, error: Exception | None) -> None:
         self._backlog.end()
 
     def _untold(self) -> int:

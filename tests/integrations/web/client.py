@@ -16,7 +16,8 @@ class Reply:
     def __init__(self, port, path, headers=None, method="GET", body=None):
         self._connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
         if body is not None:
-            body, headers = json.dumps(body), {"content-type": "application/json"}
+            body = json.dumps(body)
+            headers = {"content-type": "application/json", **(headers or {})}
         self._connection.request(method, path, body, headers or {})
         self._response = self._connection.getresponse()
         self.status, self.headers = self._response.status, self._response.headers

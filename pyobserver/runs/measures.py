@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from array import array
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,8 +50,13 @@ class Distribution:
         self._values, places = np.unique(np.append(self._values, values), return_inverse=True)
         self._counts = np.bincount(places, np.append(self._counts, counts)).astype(np.int64)
 
-    def summary(self) -> dict[str, float | None]:
-        """The percentiles are those of `numpy.percentile`, which interpolates."""
+    def summary(self, also: Iterable[float] = ()) -> dict[str, float | None]:
+        """Percentiles as `numpy.percentile` gives them. `also` counts for this summary alone."""
+        whole = copy.copy(self)
+        whole._fresh = self._fresh + array("d", also)
+        return whole._summarise()
+
+    def _summarise(self) -> dict[str, float | None]:
         self._fold(0)
         if not (count := int(self._counts.sum())):
             return {"count": 0, "p50": None, "p99": None, "max": None}

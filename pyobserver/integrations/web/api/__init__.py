@@ -1,0 +1,1 @@
+"""The routes under `api/`. docs/web-api.md is their contract."""

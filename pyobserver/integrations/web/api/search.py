@@ -1,0 +1,57 @@
+"""Searches the text of runs, newest first, for a short while at a time."""
+
+from __future__ import annotations
+
+import asyncio
+import bisect
+import contextlib
+import time
+
+from pyobserver.integrations.web.index.database import Where, decode
+from pyobserver.integrations.web.index.documents import Data
+from pyobserver.integrations.web.index.run_index import RunIndex
+from pyobserver.integrations.web.index.run_table import text_of
+
+# An answer comes sooner if it has something to show. The event loop turns after each slice.
+_SLICE_S, _WITH_RESULTS_S, _LONGEST_S = 0.005, 0.03, 0.1
+_CONTEXT_CHARS = 60
+
+
+async def search(
+    index: RunIndex, wanted: str, where: Where, before: str | None, limit: int
+) -> tuple[list[Data], int, str | None]:
+    """The runs found, how many were searched, and the key to go on from, if any are left."""
+    wanted, began, searched = wanted.casefold(), time.monotonic(), 0
+    found: list[Data] = []
+    while True:
+        slice_end = time.monotonic() + _SLICE_S
+        head, tail = "key, text FROM runs CROSS JOIN bodies USING (key)", "ORDER BY key DESC"
+        with contextlib.closing(index.database.select(head, where.before(before), tail)) as rows:
+            for before, stored in rows:
+                run = None if stored else index.open_run(before)
+                text, searched = text_of(run) if run else decode(stored or b""), searched + 1
+                if wanted in text.casefold():
+                    found.append(
+                        index.runs.body(before, "summary") | {"match": _match(text, wanted)}
+                    )
+                if len(found) == limit or time.monotonic() > slice_end:
+                    break
+            else:
+                return found, searched, None
+        if len(found) == limit or slice_end - began > (_WITH_RESULTS_S if found else _LONGEST_S):
+            return found, searched, before
+        await asyncio.sleep(0)
+
+
+def _match(texts: str, wanted: str) -> Data:
+    """The first place where it occurs within one of the texts, with what stands around it."""
+    text = next((one for one in texts.split("\0") if wanted in one.casefold()), texts)
+    start = (folded := text.casefold()).find(wanted)
+    end = start + len(wanted)
+    if len(folded) != len(text):
+        # Folding has made some characters longer, as it makes "ss" of "ß".
+        places = range(len(text) + 1)
+        start = bisect.bisect_right(places, start, key=lambda at: len(text[:at].casefold())) - 1
+        end = bisect.bisect_left(places, end, key=lambda at: len(text[:at].casefold()))
+    around = text[max(start - _CONTEXT_CHARS, 0) : start], text[end : end + _CONTEXT_CHARS]
+    return {"before": around[0], "text": text[start:end], "after": around[1]}

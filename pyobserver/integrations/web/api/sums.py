@@ -1,0 +1,96 @@
+"""Sums over the runs that a filter keeps: by session, and over time."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyobserver.integrations.web.index.database import Database, Where, decode
+from pyobserver.integrations.web.index.documents import Data
+from pyobserver.integrations.web.index.run_table import FIGURES, RunTable
+from pyobserver.runs import OUTCOMES
+
+Figures = NDArray[np.void]
+
+_ROW = np.dtype([(name, np.float64) for name in FIGURES])
+_CHUNK_ROWS = 8192
+_DAY_S = 86_400
+_STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200)
+
+
+async def _figures(database: Database, where: Where) -> Figures:
+    """The event loop turns between chunks."""
+    chunks, before = [], None
+    while True:
+        tail = f"ORDER BY key DESC LIMIT {_CHUNK_ROWS}"
+        rows = database.select("key, figures FROM runs", where.before(before), tail).fetchall()
+        chunks.append(b"".join([row[1] for row in rows]))
+        if len(rows) < _CHUNK_ROWS:
+            return np.frombuffer(b"".join(chunks), _ROW)
+        before = rows[-1][0]
+        await asyncio.sleep(0)
+
+
+def _known(runs: Figures, name: str) -> NDArray[np.float64]:
+    values: NDArray[np.float64] = runs[name][~np.isnan(runs[name])]
+    return values
+
+
+def _sums(runs: Figures) -> Data:
+    outcomes = np.bincount(runs["outcome"].astype(np.intp), minlength=len(OUTCOMES)).tolist()
+    sums: Data = {"runs": len(runs), "outcomes": dict(zip(OUTCOMES, outcomes, strict=True))}
+    sums |= {name: int(runs[name].sum()) for name in ("calls", "failed_calls", "unpriced_calls")}
+    for name in ("input_tokens", "output_tokens"):
+        sums[name] = int(known.sum()) if len(known := _known(runs, name)) else None
+    sums["cost"] = round(float(known.sum()), 10) if len(known := _known(runs, "cost")) else None
+    return sums
+
+
+def _with_latency(runs: Figures) -> Data:
+    sums = _sums(runs)
+    for name in ("duration_ms", "first_token_ms"):
+        known = _known(runs, name)
+        p50, p99 = np.percentile(known, [50, 99]).round(6).tolist() if len(known) else (None, None)
+        sums[name] = {"p50": p50, "p99": p99}
+    return sums
+
+
+async def series(
+    database: Database, where: Where, since_us: int | None, until_us: int | None, points: int
+) -> Data:
+    runs = await _figures(database, where)
+    if not len(runs):
+        return {"step_ms": 1000, "points": [], "total": _with_latency(runs)}
+    runs = runs[np.argsort(runs["began_at"], kind="stable")]
+    first_ms = int(runs["began_at"][0] if since_us is None else since_us // 1000)
+    last_ms = int(runs["began_at"][-1] if until_us is None else until_us // 1000)
+    first_ms, last_ms = max(first_ms, 0), max(last_ms, 0)
+    steps_s = itertools.chain(_STEPS_S, (_DAY_S << doubled for doubled in itertools.count()))
+    steps_ms = (1000 * step for step in steps_s)
+    step = next(step for step in steps_ms if last_ms // step - first_ms // step < points)
+    times = range(first_ms - first_ms % step, last_ms + 1, step)
+    parts = np.split(runs, runs["began_at"].searchsorted(times[1:]))
+    shown = [{"at": at, **_with_latency(part)} for at, part in zip(times, parts, strict=True)]
+    return {"step_ms": step, "points": shown, "total": _with_latency(runs)}
+
+
+async def sessions(
+    table: RunTable, where: Where, before: str | None, limit: int
+) -> tuple[list[Data], int, str | None]:
+    """The sessions whose latest run is before that key, the count of all, and the next key."""
+    database, where = table.database, where.also("session IS NOT NULL")
+    total = database.select("count(DISTINCT session) FROM runs", where).fetchone()[0]
+    tail = f"GROUP BY session HAVING max(key) < ? ORDER BY 3 DESC LIMIT {limit + 1}"
+    with_cursor = Where(where.clauses, (*where.values, before or "~"), where.test)
+    rows = database.select("session, min(key), max(key) FROM runs", with_cursor, tail).fetchall()
+    # The summaries are taken before the loop turns, since a run may be let go meanwhile.
+    queries = [table.body(first, "summary")["query"] for _, first, _ in rows[:limit]]
+    found = []
+    for (session, _, _), query in zip(rows, queries, strict=False):
+        if len(runs := await _figures(database, where.also("session = ?", session))):
+            times = {"began_at": runs["began_at"].min(), "latest_at": runs["began_at"].max()}
+            found.append({"id": decode(session), "query": query, **times, **_sums(runs)})
+    return found, total, rows[limit - 1][2] if len(rows) > limit else None

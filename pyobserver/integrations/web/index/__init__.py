@@ -1,0 +1,1 @@
+"""The index behind the JSON API: every run and audited call of a source, in SQLite."""

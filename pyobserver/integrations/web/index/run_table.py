@@ -1,0 +1,130 @@
+"""The rows of runs: how they are written, filtered and related."""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+from collections.abc import Collection
+from typing import Any
+
+from pyobserver.integrations.web.index.database import (
+    ENDED_IN_PREVIEW,
+    Database,
+    Where,
+    encode,
+    pack,
+    unpack,
+)
+from pyobserver.integrations.web.index.documents import Data, document_of, summary_of
+from pyobserver.runs import OUTCOMES, RunState
+
+FIGURES = (
+    *("began_at", "outcome", "calls", "failed_calls", "input_tokens", "output_tokens"),
+    *("cost", "unpriced_calls", "duration_ms", "first_token_ms"),
+)
+"""The doubles in a row's `figures`. An outcome is its place in `OUTCOMES`, and unknown is NaN."""
+_pack_figures = struct.Struct(f"{len(FIGURES)}d").pack
+
+_PUT = "REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+
+
+def text_of(run: RunState) -> str:
+    return "\0".join(run.texts())
+
+
+def runs_where(
+    *,
+    outcomes: Collection[str] = (),
+    models: Collection[str] = (),
+    tools: Collection[str] = (),
+    session: str | None = None,
+    run_id: str | None = None,
+    since_us: int | None = None,
+    until_us: int | None = None,
+) -> Where:
+    where = Where()
+    if models or tools:
+
+        @functools.lru_cache(maxsize=4096)
+        def has_names(names: bytes) -> bool:
+            pairs = zip((models, tools), unpack(names), strict=True)
+            return all(not wanted or not set(own).isdisjoint(wanted) for wanted, own in pairs)
+
+        where = Where(("passes(names)",), test=has_names)
+    if outcomes:
+        where = where.also(f"outcome IN ({', '.join('?' * len({*outcomes}))})", *{*outcomes})
+    for clause, value in (
+        ("session = ?", encode(session)),
+        ("id = ?", encode(run_id)),
+        # As in `RunFilter`, a run whose start was not seen may have begun at any earlier time.
+        ("has_start AND began_us >= ?", since_us),
+        ("began_us <= ?", until_us),
+    ):
+        if value is not None:
+            where = where.also(clause, value)
+    return where
+
+
+class RunTable:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    def rank(self, key: str) -> int | None:
+        row = self.database.execute("SELECT rank FROM runs WHERE key = ?", [key]).fetchone()
+        return row and int(row[0])
+
+    def put(self, run: RunState, rank: int) -> None:
+        """An open run gets only its summary, since the rest is taken from its state."""
+        if (self.rank(key := run.note.key) or 0) > rank:
+            return
+        summary = summary_of(run)
+        values = summary | summary["usage"] | {"outcome": OUTCOMES.index(summary["outcome"])}
+        figures = (math.nan if values[name] is None else values[name] for name in FIGURES)
+        ids = (encode(summary[name]) for name in ("id", "session_id", "parent_run_id"))
+        names = pack((summary["models"], summary["tools"]))
+        facts = summary["outcome"], round(summary["began_at"] * 1000), summary["has_start"]
+        body: Any = None, None
+        if rank >= ENDED_IN_PREVIEW:
+            body = encode(text_of(run)), pack(document_of(run))
+        self.database.execute("REPLACE INTO bodies VALUES (?,?,?,?)", (key, pack(summary), *body))
+        self.database.execute(_PUT, (key, rank, *ids, *facts, names, _pack_figures(*figures)))
+
+    def delete(self, where: Where) -> None:
+        keys = self.database.select("key FROM runs", where).fetchall()
+        for table in ("runs", "bodies"):
+            self.database.connection.executemany(f"DELETE FROM {table} WHERE key = ?", keys)
+
+    def body(self, key: str, column: str) -> Any:
+        """The `summary` or the `document` of a run, or None."""
+        row = self.database.execute(f"SELECT {column} FROM bodies WHERE key = ?", [key]).fetchone()
+        return unpack(row[0]) if row and row[0] else None
+
+    def summaries(self, where: Where, limit: int, order: str = "DESC", skip: int = 0) -> list[Data]:
+        tail = f"ORDER BY key {order} LIMIT {limit} OFFSET {skip}"
+        keys = self.database.select("key FROM runs", where, tail).fetchall()
+        return [self.body(key, "summary") for (key,) in keys]
+
+    def parent_of(self, run: Data) -> Data | None:
+        """An id may be reused, so it is the latest run of that id which began before the child."""
+        if run["parent_run_id"] is None:
+            return None
+        named = runs_where(run_id=run["parent_run_id"])
+        # The end of a run may be all that was seen of it, and that comes after its children.
+        startless = named.also("NOT has_start AND key != ?", run["key"])
+        found = self.summaries(named.before(run["key"]), 1) or self.summaries(startless, 1, "ASC")
+        return found[0] if found else None
+
+    def children_of(self, run: Data) -> Where:
+        """The runs for which `parent_of` gives this one."""
+        key, named = run["key"], runs_where(run_id=run["id"])
+
+        def first_key(where: Where) -> str | None:
+            found: str | None = self.database.select("min(key) FROM runs", where).fetchone()[0]
+            return found
+
+        later = first_key(named.also("key > ?", key)) or "~"
+        adopts = not run["has_start"] and first_key(named.also("NOT has_start")) == key
+        earliest = first_key(named) if adopts else ""
+        clause = "parent = ? AND key != ? AND (key > ? AND key <= ? OR key <= ?)"
+        return Where().also(clause, encode(run["id"]), key, key, later, earliest)
