@@ -36,6 +36,13 @@ class ScriptedModel(ModelServer):
         self.scripts[prompt] = list(replies)
         return prompt
 
+    def reply_to(self, request):
+        # The Agents SDK has one HTTP client for the whole process. A connection left in its pool
+        # would belong to this test's event loop, and fail the next test that uses the client.
+        reply = super().reply_to(request)
+        reply.headers["connection"] = "close"
+        return reply
+
     def _respond(self, request):
         body = request.json
         history = json.dumps(body.get("messages") or body["input"])
