@@ -35,6 +35,8 @@ _KEPT_ENDED_RUNS = 4096
 class OpenTelemetryObserver(EventObserver):
     """Makes a span of each run, model call and tool call, with the times of the events.
 
+    They follow version 0.1.0 of the GenAI semantic conventions.
+
     Without providers it uses the global ones; it never flushes or shuts one down. Prompts, replies
     and tools' inputs and outputs are left out unless `content` is set. `provider` names who serves
     the models, as in "openai"; without it, a model call has that of its `usage`. Past
@@ -72,7 +74,7 @@ class OpenTelemetryObserver(EventObserver):
     def on_event(self, seen: ObservedEvent, /) -> None:
         with self._lock:
             if type(seen.event) is TextDeltaContext and not seen.missed:
-                # A model call's span takes its times from the deltas, and nothing from the fold.
+                # Deltas are most of the events, and their span needs nothing from the tracker.
                 run = self._runs.open.get(seen.run_id)
                 if run and run.note and run.producer == seen.producer:
                     self._runs.touch(run)
@@ -98,7 +100,7 @@ class OpenTelemetryObserver(EventObserver):
             self._end_producer(producer, 0, END_UNSEEN)
 
     def find_missed_ends(self, reader: EventReader) -> None:
-        """As that of a `RunTracker`."""
+        """After a loss, end the spans of runs that have ended unseen, as `RunTracker` does."""
         with self._lock:
             self._runs.find_missed_ends(reader)
             self._end_runs()
@@ -110,7 +112,7 @@ class OpenTelemetryObserver(EventObserver):
             return {token for run in runs if run.note for token in run.note.unfinished()}
 
     def end_all_of(self, producer: str) -> None:
-        """As `on_producer_end`, and also end what another producer might yet have taken up."""
+        """As `on_producer_end`, but it also ends runs that another producer could continue."""
         with self._lock:
             self._runs.end_all_of(producer)
             self._end_producer(producer, 0, END_UNSEEN)
@@ -172,7 +174,10 @@ class OpenTelemetryObserver(EventObserver):
             if run.ended_ns is None:
                 spans.end(time_ns, if_lost)
             else:
-                spans.end(run.ended_ns, failure_of(run.outcome, run.error))
+                failure = failure_of(run.outcome, run.error)
+                spans.end(run.ended_ns, failure)
+                if run.started_ns is not None:
+                    spans.measure(run.started_ns, run.ended_ns, failure)
 
     def _end_producer(self, producer: str, time_ns: int, failure: Failure) -> None:
         self._end_runs(time_ns, failure)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry import trace
 from opentelemetry.trace import Span
@@ -31,6 +31,11 @@ _PLAIN_FIELDS = frozenset(
 _CONTENT_FIELDS = frozenset({"data", "pattern", "reason"})
 
 
+class _ToolSpan(NamedTuple):
+    span: Span
+    start_ns: int
+
+
 class RunTrace:
     """`span` records nothing for events outside any run, or that come after their run's end."""
 
@@ -40,7 +45,8 @@ class RunTrace:
         self._to, self._common = to, common
         self._parent = trace.set_span_in_context(span) if span.get_span_context().is_valid else None
         self._chats: dict[int | None, ChatSpan] = {}
-        self._tools: dict[CallState, Span] = {}
+        self._tools: dict[CallState, _ToolSpan] = {}
+        self._model_calls = self._tool_calls = 0
 
     def add(self, seen: ObservedEvent, part: Any) -> None:
         event, time_ns = seen.event, seen.time_ns
@@ -60,7 +66,7 @@ class RunTrace:
                 chat = self._chats.get(event.turn)
                 if chat is None or chat.ended_ns is not None:
                     chat = self._next_chat(event.turn, time_ns)
-                chat.name_model(event.model)
+                chat.add_request(event.model)
             case pyobserver.TurnEndContext():
                 failure = failure_of(RunState.outcome_of(event), event.error)
                 self._end_chat(event.turn, time_ns, failure)
@@ -72,13 +78,17 @@ class RunTrace:
             case pyobserver.ToolPostContext():
                 self._end_tool(part, event, time_ns)
             case pyobserver.GateDecisionContext():
-                if span := self._tools.get(part):
-                    span.set_attribute(names.VERDICT, values.text(event.verdict))
-                self._note(span or self.span, seen)
+                if tool := self._tools.get(part):
+                    tool.span.set_attribute(names.VERDICT, values.text(event.verdict))
+                self._note(tool.span if tool else self.span, seen)
             case _ if isinstance(event, Report):
                 chat = self._chats.get(event.turn)
                 if chat is None or chat.has(event):
+                    follows_reply = chat is not None and (
+                        chat.has_just_ended or chat.is_further_bill
+                    )
                     chat = self._next_chat(event.turn, time_ns)
+                    chat.is_further_bill = follows_reply
                 chat.add_report(event, time_ns, self._to.content)
             case _:
                 self._note(self.span, seen)
@@ -100,7 +110,7 @@ class RunTrace:
         self._next_chat(turn, time_ns).earliest_ns = time_ns
 
     def _end_chat(self, turn: int | None, time_ns: int, failure: Failure | None) -> ChatSpan | None:
-        """`failure` is the turn's. It is also the call's, unless that was over before."""
+        """`failure` is the turn's. The call shares it, unless the call had already ended."""
         if (chat := self._chats.pop(turn, None)) is None:
             return None
         end_ns = chat.ended_ns or chat.latest_ns
@@ -109,10 +119,11 @@ class RunTrace:
         if end_ns is not None:
             common = self._common | values.attributes({names.TURN: turn})
             chat.write(self._to, self._parent, common, end_ns)
+            self._model_calls += not chat.is_further_bill
         return chat
 
     def _start_tool(self, tool: CallState, given: object, time_ns: int) -> None:
-        # Its span was made when its result was read, which came first.
+        # If its result was read before its start, it has had its span already.
         if tool.note:
             return
         if len(self._tools) >= _MAX_OPEN:
@@ -122,6 +133,7 @@ class RunTrace:
         attributes = self._common | values.attributes(
             {
                 names.GEN_AI_OPERATION_NAME: names.EXECUTE_TOOL,
+                names.GEN_AI_AGENT_NAME: self._to.agent_name,
                 names.GEN_AI_TOOL_NAME: tool.tool,
                 names.GEN_AI_TOOL_CALL_ID: tool.call_id,
                 names.TURN: tool.turn,
@@ -130,26 +142,31 @@ class RunTrace:
         if self._to.content and given is not None:
             attributes[names.GEN_AI_TOOL_CALL_ARGUMENTS] = values.content(given)
         name, tool.note = f"{names.EXECUTE_TOOL} {values.text(tool.tool)}", True
-        self._tools[tool] = self._to.tracer.start_span(
+        span = self._to.tracer.start_span(
             name, self._parent, attributes=attributes, start_time=time_ns
         )
+        self._tools[tool] = _ToolSpan(span, time_ns)
+        self._tool_calls += 1
 
     def _end_tool(self, tool: CallState, event: pyobserver.ToolPostContext, time_ns: int) -> None:
         if not tool.note:
             start_ns = max(time_ns - (values.nanoseconds(event.duration_ms) or 0), 0)
             self._start_tool(tool, None, start_ns)
-            self._tools[tool].set_attribute(names.START_UNSEEN, True)
-        if (span := self._tools.get(tool)) is None:
+            self._tools[tool].span.set_attribute(names.START_UNSEEN, True)
+        if tool not in self._tools:
             return
+        span, start_ns = self._tools[tool]
         if self._to.content and event.output is not None:
             span.set_attribute(names.GEN_AI_TOOL_CALL_RESULT, values.content(event.output))
         failure = Failure.of_tool(event.output, self._to.content) if tool.has_failed else None
         self._close_tool(tool, time_ns, failure)
+        if tool.outcome != "waiting":  # a paused call is measured in the run that resumes it
+            self._to.measure_tool(tool.tool, max(time_ns - start_ns, 0), failure)
         if chat := self._chats.get(event.turn):
             chat.tool_ended(time_ns)
 
     def _close_tool(self, tool: CallState, time_ns: int, failure: Failure | None) -> None:
-        span, outcome = self._tools.pop(tool), tool.outcome
+        span, outcome = self._tools.pop(tool).span, tool.outcome
         span.set_attribute(names.OUTCOME, outcome)
         is_paused = outcome == "waiting" and tool.is_over
         values.end_span(span, max(time_ns, tool.began_ns or 0), None if is_paused else failure)
@@ -184,6 +201,11 @@ class RunTrace:
         for turn in list(self._chats):
             self._end_chat(turn, time_ns, failure)
         values.end_span(self.span, time_ns, failure)
+
+    def measure(self, start_ns: int, end_ns: int, failure: Failure | None) -> None:
+        """Record the metrics of a run whose start and end were both seen. Call it after `end`."""
+        duration_ns = max(end_ns - start_ns, 0)
+        self._to.measure_run(duration_ns, self._model_calls, self._tool_calls, failure)
 
 
 def failure_of(outcome: str, error: str | None) -> Failure | None:

@@ -21,7 +21,7 @@ _MAX_TOOL_CALLS = 128
 _LONGEST_MS = 1e12
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TYPE_NAME = re.compile(r"([A-Za-z_][\w.]{0,63}):", re.ASCII)
-# A tool's output is content, so a word of it passes for a type only if it clearly is one.
+# A tool's output may be private, so its first word is exported only if it clearly names a type.
 _CLEAR_TYPE_NAME = re.compile(r"(\w{0,55}(?:Error|Exception)|Cancelled|Unfinished):", re.ASCII)
 
 Attributes = dict[str, str | bool | int | float | list[str]]
@@ -43,7 +43,7 @@ def nanoseconds(milliseconds: object) -> int | None:
 
 
 def attributes(values: Mapping[str, object]) -> Attributes:
-    """Those that are known. Anything but a number or a bool becomes a short text."""
+    """Drops None and empty values. Anything but a number or a bool becomes a short text."""
     return {
         key: value if _is_scalar(value) else text(value)  # type: ignore[misc]
         for key, value in values.items()

@@ -7,7 +7,7 @@ import pytest
 
 import pyobserver as p
 from tests.samples import EVERY_KIND
-from tests.support import require, shared
+from tests.support import ROOT, require, shared
 
 require("opentelemetry.sdk")
 
@@ -259,10 +259,82 @@ def test_a_request_names_the_model_of_a_call_that_never_answers():
     assert scene.outline() == [("chat m", 2, 4, "Timeout")]
 
 
-@pytest.mark.parametrize(("given", "shown"), [({}, "groq"), ({"provider": "ours"}, "ours")])
+@pytest.mark.parametrize(("given", "shown"), [({}, "x_ai"), ({"provider": "ours"}, "ours")])
 def test_a_model_call_has_the_provider_and_the_cost_of_its_usage(given, shown):
-    usage = p.UsageContext(0, 1, None, provider="groq", cost=0.25)
+    usage = p.UsageContext(0, 1, None, provider="x-ai", cost=0.25)
     scene = Scene(**given).play(START, TURN, usage, TURN_END)
     [span], [tokens] = scene.spans(), scene.points("gen_ai.client.token.usage")
     assert span.attributes[names.COST] == 0.25
     assert {one.attributes[names.GEN_AI_PROVIDER_NAME] for one in (span, tokens)} == {shown}
+
+
+def test_the_tracer_and_the_meter_name_the_version_that_the_docs_do():
+    scene = Scene().play(START, END)
+    [metrics] = scene._metrics.get_metrics_data().resource_metrics[0].scope_metrics
+    url = "https://opentelemetry.io/schemas/semconv-genai-dev/0.1.0-dev"
+    assert scene.spans()[0].instrumentation_scope.schema_url == metrics.scope.schema_url == url
+    assert url in (ROOT / "docs" / "otel.md").read_text(encoding="utf-8")
+
+
+def test_renamed_attributes_and_metrics_have_both_names():
+    usage = p.UsageContext(
+        0, 20, 7, cached_input_tokens=0, cache_write_tokens=2, reasoning_tokens=3
+    )
+    scene = Scene().play(START, TURN, DELTA, p.StreamContext(0), usage, TURN_END)
+    [span] = scene.spans()
+    for name in ("cache_creation", "cache_write"):
+        assert span.attributes[f"gen_ai.usage.{name}.input_tokens"] == 2
+    assert span.attributes["gen_ai.request.stream"] is True
+
+    def sums(name):
+        return [point.sum for point in scene.points(f"gen_ai.client.{name}")]
+
+    for group in ("operation", "inference"):
+        assert sums(f"{group}.duration") == [0.002]
+        assert sums(f"{group}.time_to_first_chunk") == [0.001]
+    assert sums("token.usage") == [20, 7]
+    assert sums("inference.operation.input_tokens") == [20]
+    assert sums("inference.operation.output_tokens") == [7]
+
+    def counted(name):
+        points = scene.points(f"gen_ai.client.inference.usage.{name}")
+        return [(point.value, point.attributes.get("gen_ai.token.modality")) for point in points]
+
+    assert counted("input_tokens") + counted("output_tokens") == [(20, "unknown"), (7, "unknown")]
+    assert counted("cache_write.input_tokens") == [(2, "unknown")]
+    assert counted("reasoning.output_tokens") == [(3, None)]
+    assert counted("cache_read.input_tokens") == []
+
+
+def test_a_failed_call_without_usage_is_counted_with_no_tokens():
+    scene = Scene().play(START, TURN, p.TurnEndContext(0, False, error="Timeout: slow"))
+    [point] = scene.points("gen_ai.client.inference.operation.input_tokens")
+    assert (point.count, point.sum, point.attributes["error.type"]) == (1, 0, "Timeout")
+    assert scene.points("gen_ai.client.token.usage") == []
+    [span] = scene.spans()
+    assert span.attributes["gen_ai.response.finish_reasons"] == ("error",)
+    assert "gen_ai.request.stream" not in span.attributes
+
+
+def test_runs_and_tools_are_measured_and_a_further_bill_is_no_further_call():
+    bills = [p.UsageContext(0, 5, 1, model=name) for name in ("main", "advisor", "other")]
+    failed = p.ToolPostContext(0, "c", "t", output="KeyError: x", is_error=True)
+    reply = p.StreamContext(0), *bills, p.ToolPreContext(0, "c", "t"), failed
+    scene = Scene(agent_name="pilot").play(START, TURN, *reply, TURN_END, END)
+    [tool], [run] = (scene.points(f"gen_ai.{n}.duration") for n in ("execute_tool", "invoke_agent"))
+    named = {"gen_ai.agent.name": "pilot", "gen_ai.tool.name": "t", "error.type": "KeyError"}
+    assert (tool.sum, tool.attributes, run.sum) == (0.001, named, 0.009)
+    for name in ("inference_calls", "tool_calls"):
+        assert [point.sum for point in scene.points(f"gen_ai.invoke_agent.{name}")] == [1]
+    assert len(scene.points("gen_ai.client.inference.duration")) == 1
+    assert len(scene.points("gen_ai.client.inference.usage.input_tokens")) == 3
+
+
+def test_the_wait_before_a_stream_was_read_is_part_of_its_times():
+    read = p.StreamContext(0, model="answered", duration_ms=1.5, first_token_ms=0.5)
+    scene = Scene().play(START, TURN, p.RequestContext(0, model="asked"), DELTA, read, TURN_END)
+    assert scene.outline() == [("chat asked", 2, 5, None)]
+    attributes = scene.spans()[0].attributes
+    assert attributes["gen_ai.response.time_to_first_chunk"] == 0.002
+    assert attributes["gen_ai.response.model"] == "answered"
+    assert scene.points("gen_ai.client.inference.duration")[0].sum == 0.003
