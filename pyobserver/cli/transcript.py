@@ -83,6 +83,9 @@ class Transcript:
         else:
             if isinstance(event, po.ResponseContext):
                 self._show_unless_streamed(seen, event)
+            elif isinstance(event, po.AttemptResetContext):
+                # The next attempt may not stream, and then only its response has the text.
+                self._streamed.pop((seen.run_id, event.turn), None)
             self._line(seen.time_ns, seen.run_id, describe(event, self._limit))
         if seen.truncated:
             notice = Line("cut", "that event was truncated on its way", "yellow")

@@ -67,6 +67,16 @@ def test_deltas_join_into_lines_between_the_other_events(cli, tmp_path):
     ]
 
 
+def test_a_retry_that_does_not_stream_shows_its_text(cli, tmp_path):
+    reset, response = po.AttemptResetContext(0, run_id="r"), po.ResponseContext(0, "Hi", run_id="r")
+    assert bodies(cli("tail", write_ledger(tmp_path, stamped(text("Hel"), reset, response)))) == [
+        "r text Hel",
+        "r retry the turn's text so far is void",
+        "r text Hi",
+        "r response ended",
+    ]
+
+
 def test_runs_that_stream_at_once_keep_their_text_together(cli, tmp_path):
     events = [text(word, run) for word in ("one", " two", " three") for run in "ab"]
     done = cli("tail", write_ledger(tmp_path, stamped(*events)))
