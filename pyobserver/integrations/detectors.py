@@ -148,7 +148,7 @@ class ConvergenceDetector(RunWatcher[_Replies]):
         self, state: _Replies, seen: ObservedEvent, call: CallState | None
     ) -> Iterator[ConvergenceDetectedContext]:
         reply = seen.event
-        if not isinstance(reply, ResponseContext) or not reply.text.strip():
+        if not isinstance(reply, ResponseContext) or not (reply.text or "").strip():
             return
         if reply.stop_reason in ("error", "cancelled"):
             return

@@ -206,6 +206,12 @@ def test_near_identical_replies_converge_once_for_each_streak(host, log):
     assert 0.9 < found.similarity < 1
 
 
+def test_a_reply_whose_text_is_none_is_passed_over(host, log):
+    host.register(ConvergenceDetector(host, 2))
+    say(host, "Again.", None, "Again.")
+    assert ([found.turn for found in log.of(ConvergenceDetectedContext)], host.errors) == ([2], 0)
+
+
 def test_the_similarity_can_be_replaced(host, log):
     host.register(ConvergenceDetector(host, 2, similarity=lambda a, b: a[0] == b[0], action="stop"))
     say(host, "apple", "banana", "berry")
