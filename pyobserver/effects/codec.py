@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pyobserver._log import Throttle
+from pyobserver._signals import let_handlers_pass
 from pyobserver.effects import objects
 from pyobserver.effects.injected import is_live_context
 from pyobserver.events.convert import to_json_value
@@ -122,6 +123,7 @@ def _object_from(parts: dict[str, Any]) -> Any:
     try:
         return objects.build_object(name, fields, parts.get("unset", []))
     except Exception as error:
+        let_handlers_pass(error)
         _throttle.warning(str(name), "a %s replays as a dict of its fields: %s", name, error)
         return fields
 
@@ -170,6 +172,7 @@ def check(stored: Any) -> None:
     try:
         decode(stored, _CHECKERS)
     except Exception as error:
+        let_handlers_pass(error)
         raise ValueError(f"a tagged value cannot be read ({error!r})") from None
 
 

@@ -14,6 +14,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ForwardRef, Union, get_args, get_origin
 
+from pyobserver._signals import suppress_own
+
 # Classes are listed by package, since they move between modules. Their subclasses count too.
 _CLASSES = {
     "agents": {"RunContextWrapper"},
@@ -98,7 +100,7 @@ def _is_injected(annotation: Any, namespace: dict[str, Any]) -> bool:
     if isinstance(annotation, str):
         # Each annotation is evaluated alone, since `get_type_hints` fails for all if one name is
         # undefined.
-        with contextlib.suppress(Exception):
+        with suppress_own(Exception):
             if _is_injected(eval(annotation, namespace), namespace):
                 return True
         return any(name in _MARKS for name in _names_in(annotation))

@@ -7,7 +7,6 @@ record is used, so loading imports and builds nothing. No `__init__` of the appl
 from __future__ import annotations
 
 import builtins
-import contextlib
 import dataclasses
 import enum
 import sys
@@ -16,6 +15,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, cast
 
+from pyobserver._signals import suppress_own
 from pyobserver.events.values import describe_error
 
 # The classes named so far. One that was defined inside a function can be found in no module.
@@ -155,10 +155,10 @@ def build_error(parts: dict[str, Any]) -> Exception:
     short_name = qualified.rpartition(".")[2]
     namespace = {"__module__": module, "__str__": lambda _: message}
     for base in bases:
-        with contextlib.suppress(Exception):
+        with suppress_own(Exception):
             if base.__name__ == short_name and str(error := _fill(base, parts)) == message:
                 return error
-        with contextlib.suppress(Exception):
+        with suppress_own(Exception):
             return _fill(type(short_name, (base,), namespace), parts)
     return _fill(type(short_name, (Exception,), namespace), parts)
 

@@ -81,7 +81,7 @@ def _spells(reader: EventReader, between: Callable[[], None]) -> Iterator[Iterab
         between()
         try:
             yield [reader.recv(LONGEST_PAUSE_S)]
-        except TimeoutError:
-            pass
+        except TimeoutError as error:
+            let_handlers_pass(error)
         except HubClosed:
             return between()

@@ -19,10 +19,11 @@ from pyobserver import (
     RunEndContext,
     TextDeltaContext,
     current_run,
+    deliver,
 )
 from pyobserver.events.table import KINDS
 from pyobserver.testing import EventLog
-from tests.interrupting import every_point
+from tests.interrupting import every_point, timeouts
 from tests.support import run_python
 
 ENDS = {"run.start": "run.end", "turn.start": "turn.end", "tool.call": "tool.result"}
@@ -272,3 +273,17 @@ def test_real_signals_neither_stall_a_queue_nor_lose_an_end():
             assert log.kinds.count("run.start") == log.kinds.count("run.end")
             log.events.clear()
     """)
+
+
+def test_deliver_lets_a_handlers_timeout_pass_while_it_waits(monkeypatch):
+    observer = types.SimpleNamespace(on_producer_end=lambda producer: None)
+    with EventHub() as hub, hub.subscribe() as subscription, timeouts() as handler:
+
+        def recv(self, timeout):
+            self.close()
+            monkeypatch.undo()
+            handler()
+
+        monkeypatch.setattr(type(subscription), "recv", recv)
+        with pytest.raises(TimeoutError):
+            deliver(subscription, observer)

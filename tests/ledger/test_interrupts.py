@@ -12,6 +12,7 @@ import types
 import pytest
 
 import pyobserver as po
+from pyobserver.ledger.reading import stretches
 from pyobserver.ledger.writing import event_sink
 from tests.interrupting import Interrupt, every_point, timeouts
 from tests.ledger.helpers import full_disk, host_of, note, notes, rows, stamped
@@ -304,3 +305,23 @@ def test_a_handler_that_ends_a_busy_run_and_flushes_does_exit(tmp_path):
     for folder in tmp_path.iterdir():
         (end,) = po.read_ledger(folder, kinds="run.end")
         assert end.event.stop_reason == "terminated"
+
+
+def test_a_handlers_own_error_passes_through_the_search_for_ended_producers(tmp_path, monkeypatch):
+    with po.EventLedgerObserver(tmp_path) as ledger, timeouts() as handler:
+        host_of(ledger).emit(note(1))
+        with monkeypatch.context() as patch:
+            patch.setattr(fcntl, "flock", lambda *_: handler())
+            with pytest.raises(TimeoutError):
+                po.read_ledger(tmp_path)
+
+
+def test_a_reader_goes_on_after_a_handlers_own_error(tmp_path, monkeypatch):
+    with po.EventLedgerObserver(tmp_path) as ledger:
+        host_of(ledger).emit(note(1))
+    with timeouts() as handler, po.read_ledger(tmp_path) as reader:
+        with monkeypatch.context() as patch:
+            patch.setattr(stretches, "parse_rows", lambda _: handler())
+            with pytest.raises(TimeoutError):
+                reader.recv()
+        assert notes(reader) == [1]

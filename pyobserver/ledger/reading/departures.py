@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Iterator
 
+from pyobserver._signals import suppress_own
 from pyobserver.events import jsontext
 from pyobserver.ledger.debts import debts_in
 from pyobserver.ledger.names import ENDED_FILE, EVENTS_FILE, LOCK_PATTERN
@@ -38,7 +39,7 @@ class Departures:
         # Look at the lock files first. A writer that closes meanwhile adds itself to the list of
         # ended producers and then removes its lock, so it is still found.
         for source in (self._dead, self._ended):
-            with contextlib.suppress(OSError):
+            with suppress_own(OSError):
                 for producer in source(folder):
                     if producer not in self._known:
                         self._known.add(producer)
@@ -89,7 +90,7 @@ class Departures:
 
 
 def _is_abandoned(lock_path: str) -> bool:
-    with contextlib.suppress(OSError), open(lock_path, "rb") as file:
+    with suppress_own(OSError), open(lock_path, "rb") as file:
         if file.read(32) == b"%d" % os.fstat(file.fileno()).st_ino:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             return True

@@ -8,6 +8,7 @@ import os
 import re
 from typing import NamedTuple
 
+from pyobserver._signals import suppress_own
 from pyobserver.ledger.names import part_pattern
 from pyobserver.ledger.origins import first_time_ns
 from pyobserver.ledger.reading.lines import Part
@@ -66,7 +67,7 @@ def _began_ns(rotated: Rotated) -> int:
 
     Names order the parts of one rotation scheme, but only the rows can order those of two schemes.
     """
-    with contextlib.suppress(OSError), contextlib.closing(Part(rotated.path)) as part:
+    with suppress_own(OSError), contextlib.closing(Part(rotated.path)) as part:
         for block in part.blocks():
             return first_time_ns(block.text)
     return 0

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 
 from pyobserver._log import logger
+from pyobserver._signals import is_from_handler
 from pyobserver.events.filters import EventFilter
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.reader import EventReader
@@ -203,7 +204,8 @@ class LedgerReader(EventReader):
                         break
                     taken += itertools.islice(self._offer.ahead, max_events - len(taken))
             except BaseException as error:
-                if isinstance(error, Exception) or self._reading.is_pipe:
+                is_fault = isinstance(error, Exception) and not is_from_handler(error)
+                if is_fault or self._reading.is_pipe:
                     self.close()
                 elif not self._is_closed:
                     self._restart()
@@ -236,7 +238,7 @@ class LedgerReader(EventReader):
     def _restart(self) -> None:
         """Start a new generator at the same place.
 
-        Ctrl-C has ended the old one, but a reader that is asked again must go on.
+        A signal has ended the old one, but a reader that is asked again must go on.
         """
         missed, place = self.missed, self._offer.place()
         self._stretches.close()
