@@ -13,7 +13,7 @@ from urllib.parse import quote, quote_plus, unquote, unquote_plus, urlsplit
 from pyobserver.effects.codec import TAG, decode, encode, encode_request, is_bytes
 from pyobserver.effects.edits import Edit, as_bytes, as_text, splice
 from pyobserver.events.jsontext import dumps, loads
-from pyobserver.redaction.credentials import is_secret
+from pyobserver.redaction.names import is_secret
 
 _MASK = "<redacted>"
 # Shorter values are stand-ins such as "test", and masking those would damage ordinary text.

@@ -9,9 +9,9 @@ from datetime import datetime, timedelta, timezone
 
 from pyobserver.events.contexts import ProducerLostContext
 from pyobserver.events.observed import ObservedEvent
+from pyobserver.events.timestamps import EPOCH
 
 _MAX_MISSED = (1 << 63) - 1
-_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 # In nanoseconds, times up to this fit in 64 bits. Unix milliseconds, a common mistake, are far
 # beyond it.
 _MAX_UNIX_S = 9 * 10**9
@@ -42,7 +42,7 @@ def since_filter(since: datetime | float | None, name: str = "since") -> int | N
     if since is None:
         return None
     if isinstance(since, datetime):
-        microseconds = (since.astimezone(timezone.utc) - _EPOCH) // timedelta(microseconds=1)
+        microseconds = (since.astimezone(timezone.utc) - EPOCH) // timedelta(microseconds=1)
     elif isinstance(since, bool) or not isinstance(since, numbers.Real):
         raise TypeError(f"{name} must be a datetime or Unix seconds, not {type(since).__name__}")
     elif not abs(float(since)) < _MAX_UNIX_S:

@@ -32,23 +32,12 @@ USER_EVENT_TYPES: dict[str, type[Any]] = {
 _USER_EVENT_TAGS = {cls: tag for tag, cls in USER_EVENT_TYPES.items()}
 _VERDICTS = {verdict.value: verdict for verdict in Verdict}
 _IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None), Verdict})
-
-
-def _data_fields(required: bool) -> dict[str, tuple[str, ...]]:
-    return {
-        kind: tuple(
-            one.name
-            for one in row.fields
-            if one.name not in ("turn", "run_id") and not (required and one.kw_only)
-        )
-        for kind, row in KINDS.items()
-        if kind != UNKNOWN
-    }
-
-
-_REQUIRED = _data_fields(required=True)
-_ACCEPTED = {kind: frozenset(names) for kind, names in _data_fields(required=False).items()}
-_HAS_TURN = {kind for kind, row in KINDS.items() if any(one.name == "turn" for one in row.fields)}
+_ACCEPTED = {
+    kind: frozenset(one.name for one in row.data_fields)
+    for kind, row in KINDS.items()
+    if kind != UNKNOWN
+}
+_HAS_TURN = {kind for kind, row in KINDS.items() if row.has_turn}
 
 
 _core.describe_payloads(
@@ -92,7 +81,8 @@ def event_from(kind: str, turn: int | None, run_id: str, data: Mapping[str, Any]
             fields["verdict"] = _VERDICTS.get(verdict, verdict)
         return cast(LoopEvent, KINDS[kind].context(**fields, run_id=run_id))
     except (TypeError, OverflowError, RecursionError) as error:
-        missing = [name for name in _REQUIRED[kind] if name not in fields]
+        required = (one.name for one in KINDS[kind].data_fields if not one.kw_only)
+        missing = [name for name in required if name not in fields]
         cause = f"its data has no {missing[0]!r}" if missing else error
         raise ValueError(f"not a {kind} event: {cause}") from None
 

@@ -36,7 +36,7 @@ def _nested(kind: str, /, *, turn: int | None, run_id: str, **data: Any) -> Loop
 _BUILDERS: dict[str, tuple[Callable[..., LoopEvent], bool]] = {
     kind: (
         functools.partial(_nested, kind) if kind in _NESTED_KINDS else row.context,
-        any(one.name == "turn" for one in row.fields),
+        row.has_turn,
     )
     for kind, row in KINDS.items()
     if kind != UNKNOWN

@@ -33,6 +33,15 @@ class Kind:
     fields: tuple[dataclasses.Field[Any], ...]
     sparse: tuple[dataclasses.Field[Any], ...]
 
+    @property
+    def data_fields(self) -> list[dataclasses.Field[Any]]:
+        """The fields that a row keeps under `data`. The others are in its envelope."""
+        return [one for one in self.fields if one.name not in ("turn", "run_id")]
+
+    @property
+    def has_turn(self) -> bool:
+        return any(one.name == "turn" for one in self.fields)
+
     def omit_unset(self, values: dict[str, Any]) -> dict[str, Any]:
         """Delete from `values` each SPARSE field that has its default."""
         for one in self.sparse:

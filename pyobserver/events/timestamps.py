@@ -6,7 +6,7 @@ import functools
 import re
 from datetime import datetime, timedelta, timezone
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _SECOND_NS = 1_000_000_000
 
 # Python 3.10's fromisoformat takes neither "Z" nor seven or nine decimals.
@@ -19,13 +19,13 @@ _TIME = re.compile(
 
 @functools.lru_cache(maxsize=64)
 def _second_text(second: int) -> str:
-    return (_EPOCH + timedelta(seconds=second)).isoformat()[:19]
+    return (EPOCH + timedelta(seconds=second)).isoformat()[:19]
 
 
 @functools.lru_cache(maxsize=64)
 def _minute_ns(day: str, minute: str) -> int:
     moment = datetime.fromisoformat(f"{day}T{minute}+00:00")
-    return (moment - _EPOCH) // timedelta(seconds=1) * _SECOND_NS
+    return (moment - EPOCH) // timedelta(seconds=1) * _SECOND_NS
 
 
 def format_time(time_ns: int) -> str:

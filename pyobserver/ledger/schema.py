@@ -70,8 +70,7 @@ def _rule(kind: str) -> Schema:
 
 
 def _data(row: Kind) -> Schema:
-    fields = [one for one in row.fields if one.name not in ("turn", "run_id")]
-    return {"description": row.context.__doc__, **_object(fields, vars(contexts))}
+    return {"description": row.context.__doc__, **_object(row.data_fields, vars(contexts))}
 
 
 def _value(cls: type[Any]) -> Schema:

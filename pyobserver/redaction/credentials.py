@@ -6,7 +6,6 @@ import re
 from typing import Any
 
 from pyobserver.redaction.cleaning import REDACTED
-from pyobserver.redaction.names import is_secret as is_secret
 from pyobserver.redaction.names import is_secret_setting
 from pyobserver.redaction.secrets import clean_text
 

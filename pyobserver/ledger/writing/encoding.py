@@ -94,9 +94,8 @@ def _withheld(seen: ObservedEvent, row: Row) -> Row:
     """A row that still reads as its kind. Of its data, only counts, flags and a verdict stay."""
     data = {}
     if type(seen.event) is not Unknown:
-        for field in KIND_OF_TYPE[type(seen.event)].fields:
-            if field.name not in ("turn", "run_id"):
-                data[field.name] = _stand_in(str(field.type), getattr(seen.event, field.name))
+        for field in KIND_OF_TYPE[type(seen.event)].data_fields:
+            data[field.name] = _stand_in(str(field.type), getattr(seen.event, field.name))
     return {key: row[key] for key in _ENVELOPE if key in row} | {"data": data, "truncated": True}
 
 
