@@ -25,7 +25,7 @@ def add_hub(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_words(parser: argparse.ArgumentParser) -> None:
+def add_by_and_reason(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--by", metavar="WHO", help="who decides (your login name by default)")
     parser.add_argument("--reason", metavar="TEXT", default="", help="why, for the record")
 
@@ -33,10 +33,10 @@ def add_words(parser: argparse.ArgumentParser) -> None:
 def add_answer(parser: argparse.ArgumentParser) -> None:
     add_hub(parser)
     parser.add_argument("id", metavar="ID", help="the question's whole id, from `pending`")
-    add_words(parser)
+    add_by_and_reason(parser)
 
 
-def words(args: argparse.Namespace) -> dict[str, str]:
+def by_and_reason(args: argparse.Namespace) -> dict[str, str]:
     return {"by": _login_name() if args.by is None else args.by, "reason": args.reason}
 
 
@@ -65,7 +65,7 @@ def controlling(args: argparse.Namespace) -> Iterator[Control]:
 
 def answer(args: argparse.Namespace, method: Callable[..., bool], done: str) -> None:
     with controlling(args) as control:
-        if not method(control, args.id, **words(args)):
+        if not method(control, args.id, **by_and_reason(args)):
             raise UserError(
                 f"no question {args.id!r} waits in the hub {args.name!r}: "
                 "it is unknown, over or answered already"

@@ -16,7 +16,7 @@ _throttle = Throttle()
 _UNRESOLVED: Any = object()
 
 
-def _see_through(steps: list[Step]) -> None:
+def _make_all(steps: list[Step]) -> None:
     """Make all of the steps, or none. A step that an exception interrupts is made again."""
     try:
         while steps:
@@ -93,7 +93,7 @@ class Dispatch:
             partial(self._call, self._world, "begin", effect, subject, self.streamed),
             *self._telling_other("begin", effect, subject, self.streamed),
         ]
-        _see_through(steps)
+        _make_all(steps)
 
     def _discard(self, layer: str) -> None:
         steps: list[Step] = [partial(self._call, self._world, "discard", layer)]
@@ -160,7 +160,7 @@ class Dispatch:
     def _close(self, steps: list[Step], error: Exception | None) -> None:
         steps = [*steps, partial(self._call, self._world, "close", error)]
         steps += self._telling_other("close", error)
-        _see_through([partial(vars(self).update, _over=True, _items=[]), *steps])
+        _make_all([partial(vars(self).update, _over=True, _items=[]), *steps])
 
     def _telling_other(self, method: str, *args: Any) -> list[Step]:
         """Steps that call the caller's own watcher at most once.

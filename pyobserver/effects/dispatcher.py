@@ -166,15 +166,15 @@ class Dispatcher:
         for layer in self.layers:
             dispatch._world.observed.layer = layer.name
             try:
-                word = _ask(layer, effect)
+                reply = _ask(layer, effect)
             except BaseException:
                 dispatch._discard(layer.name)
                 raise
-            if isinstance(word, Decide):
+            if isinstance(reply, Decide):
                 dispatch._discard(layer.name)
-                return word
-            if word is not None:
-                effect = word.effect
+                return reply
+            if reply is not None:
+                effect = reply.effect
                 dispatch._tell("patch", effect)
         if self.layers and (draft := dispatch._world._draft):
             draft.patch(effect)  # a layer may have changed the request in place
@@ -182,15 +182,15 @@ class Dispatcher:
 
 
 def _ask(layer: Layer, effect: Effect) -> Patch | Decide | None:
-    word = layer.before(effect)
-    if isinstance(word, Patch) and isinstance(word.effect, Effect):
-        check_family(effect, word.effect, layer.name)
-    elif word is not None and not isinstance(word, Decide):
-        _refuse_async(word, f"`before` of layer {layer.name!r} must not be async")
+    reply = layer.before(effect)
+    if isinstance(reply, Patch) and isinstance(reply.effect, Effect):
+        check_family(effect, reply.effect, layer.name)
+    elif reply is not None and not isinstance(reply, Decide):
+        _refuse_async(reply, f"`before` of layer {layer.name!r} must not be async")
         raise TypeError(
-            f"layer {layer.name!r} must return None, Patch(effect) or Decide(answer), not {word!r}"
+            f"layer {layer.name!r} must return None, Patch(effect) or Decide(answer), not {reply!r}"
         )
-    return word
+    return reply
 
 
 def _refuse_async(result: Any, message: str) -> None:

@@ -46,7 +46,7 @@ class Exchange:
 
     def observer(self) -> WorldObserver:
         observer = WorldObserver(adapter=self)
-        observer._redact, observer._remask = self._mask, self._remask
+        observer._mask, observer._remask = self._mask, self._remask
         return observer
 
     def _announce(self, dispatch: Dispatch) -> None:

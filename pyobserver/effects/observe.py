@@ -109,14 +109,14 @@ class WorldObserver(Observe):
         self.recording = recording
         self.observed = Observed()
         self.witness = witness
-        self._redact: Mask | None = None
+        self._mask: Mask | None = None
         # A `Replayer` applies this to a stored request, to get what this caller would store today.
         self._remask: Callable[[Any], Any] = lambda request: request
         self._draft: Draft | None = None
         self._lock = threading.RLock()
         # The step that tells the witness of the end. Appending is atomic, and only the first step
         # counts.
-        self._last_words: list[Step] = []
+        self._end_reports: list[Step] = []
         self._discarded_by: str | None = None
         if effect is not None:
             self.begin(effect, _NOBODY, streamed=False)
@@ -135,7 +135,7 @@ class WorldObserver(Observe):
         # Writers share the recording's lock with snapshots, so that no snapshot sees half a step.
         self._lock = self.recording._lock
         if self._draft is None:
-            self._draft = Draft(self.recording, effect, self._redact)
+            self._draft = Draft(self.recording, effect, self._mask)
         self._draft.stored.streamed = streamed
         self.recording._add(self._draft, self.id)
         self.id = self._draft.stored.id
@@ -214,19 +214,19 @@ class WorldObserver(Observe):
 
     def _tell_end(self) -> None:
         """Tell the witness of the end exactly once, even if an earlier try was interrupted."""
-        if not self._last_words:
+        if not self._end_reports:
             if self._discarded_by is not None:
-                self._last_words.append(self._telling("discarded", layer=self._discarded_by))
+                self._end_reports.append(self._telling("discarded", layer=self._discarded_by))
             elif self.observed.answered:
-                self._last_words.append(self._telling("answered", error=self._error()))
+                self._end_reports.append(self._telling("answered", error=self._error()))
             else:
                 return
-        self._last_words[0]()
+        self._end_reports[0]()
 
     def _error(self) -> str | None:
         outcome = self.observed.outcome
         if isinstance(outcome, Failure):
-            error: str = self._redact(str(outcome)) if self._redact else str(outcome)
+            error: str = self._mask(str(outcome)) if self._mask else str(outcome)
             censor = self.recording._censor if self.recording else None
             return censor.value(error) if censor else error
         return "Cancelled: the dispatch was cut short" if isinstance(outcome, CutShort) else None

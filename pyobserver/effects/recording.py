@@ -93,9 +93,9 @@ class Recording:
 class Draft:
     """A record that is being written. Its `WorldObserver` calls it under the recording's lock."""
 
-    def __init__(self, recording: Recording, effect: Effect, redact: Mask | None) -> None:
+    def __init__(self, recording: Recording, effect: Effect, mask: Mask | None) -> None:
         self._recording = recording
-        self._redact = redact
+        self._mask = mask
         self._began = time.perf_counter()
         self._is_open = True
         self.stored = Stored("", effect.family, encode_request(effect.request))
@@ -105,7 +105,7 @@ class Draft:
 
     def _keep(self, value: Any) -> Any:
         stored = encode(value)
-        return stored if self._redact is None else self._redact(stored)
+        return stored if self._mask is None else self._mask(stored)
 
     def patch(self, effect: Effect) -> None:
         self.stored.request = encode_request(effect.request)
@@ -142,7 +142,7 @@ class Draft:
     def _copy(self) -> Stored:
         stored = self.stored
         if self._recording.keep_events or not stored.streamed:
-            sent = stored.sent if self._redact is None else self._redact.across(stored.sent)
+            sent = stored.sent if self._mask is None else self._mask.across(stored.sent)
             return dataclasses.replace(stored, sent=list(sent), at_ms=list(stored.at_ms))
         merged = [] if stored.ending == ANSWER else merge(decode(stored.sent))
         blocks = [self._keep(block) for block in merged]

@@ -28,7 +28,7 @@ def to_json_value(value: object) -> Any:
 
     No value makes it raise, but a signal handler's exception passes.
     """
-    return _Conversion().convert(value)
+    return Conversion().convert(value)
 
 
 class _Done(NamedTuple):
@@ -44,7 +44,7 @@ class _Done(NamedTuple):
     depth: int
 
 
-class _Conversion:
+class Conversion:
     def __init__(self) -> None:
         self._path: set[int] = set()
         self._done: dict[int, _Done] = {}

@@ -5,12 +5,14 @@ from __future__ import annotations
 import enum
 
 
-class _Name(str, enum.Enum):
+class StrEnum(str, enum.Enum):
+    """Prints as its value, like `enum.StrEnum`, which Python 3.10 lacks."""
+
     __str__ = str.__str__
     __format__ = str.__format__  # type: ignore[assignment]
 
 
-class EventKind(_Name):
+class EventKind(StrEnum):
     """The kind of an event. It is a `str`, and prints as its value."""
 
     RUN_START = "run.start"
@@ -44,7 +46,7 @@ class EventKind(_Name):
     PRODUCER_LOST = "producer.lost"
 
 
-class Verdict(_Name):
+class Verdict(StrEnum):
     """A step of the tool gate. It is a `str`, and prints as its value."""
 
     ALLOWED = "allowed"

@@ -13,7 +13,7 @@ from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.reader import LONGEST_PAUSE_S, EventReader
 from pyobserver.host.recipient import Method, Recipient, report_failure
 
-_EVENTS_BETWEEN_QUESTIONS = 4096
+_MAX_GROUP_EVENTS = 4096
 
 
 def deliver(events: Iterable[ObservedEvent], obs: object, *, raise_errors: bool = False) -> None:
@@ -56,7 +56,7 @@ def deliver(events: Iterable[ObservedEvent], obs: object, *, raise_errors: bool 
     if counts_orphaned:
         report_orphaned()
     if isinstance(events, EventReader) and recipient.on_producer_end is not None:
-        events = itertools.chain.from_iterable(_spells(events, report_ends))
+        events = itertools.chain.from_iterable(_groups(events, report_ends))
     for seen in events:
         if type(seen) is not ObservedEvent:
             raise TypeError(
@@ -71,13 +71,13 @@ def deliver(events: Iterable[ObservedEvent], obs: object, *, raise_errors: bool 
         report_orphaned()
 
 
-def _spells(reader: EventReader, between: Callable[[], None]) -> Iterator[Iterable[ObservedEvent]]:
+def _groups(reader: EventReader, between: Callable[[], None]) -> Iterator[Iterable[ObservedEvent]]:
     """Yield the events in groups, and call `between` after each.
 
     Events are taken one by one, so that the reader's cursor is never ahead of the observer.
     """
     while True:
-        yield itertools.islice(reader._at_hand(), _EVENTS_BETWEEN_QUESTIONS)
+        yield itertools.islice(reader._at_hand(), _MAX_GROUP_EVENTS)
         between()
         try:
             yield [reader.recv(LONGEST_PAUSE_S)]

@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from pyobserver._core import is_plain_json
-from pyobserver.events.convert import _Conversion
+from pyobserver.events.convert import Conversion
 from pyobserver.redaction.cleaning import Cleaner
 
 
 def clean_object(cleaner: Cleaner, value: Any, is_hidden: bool = False) -> Any:
     # The cleaner makes a copy, so plain data needs none before that.
-    plain = value if is_plain_json(value) else _Naming(cleaner).convert(value)
+    plain = value if is_plain_json(value) else _NamedTupleConversion(cleaner).convert(value)
     return cleaner.value(plain, is_hidden)
 
 
-class _Naming(_Conversion):
+class _NamedTupleConversion(Conversion):
     """Hides the secret fields of named tuples, whose names are lost once they become lists."""
 
     def __init__(self, cleaner: Cleaner) -> None:

@@ -46,9 +46,8 @@ def asking(confirm: Any, question: Question) -> Iterator[Callable[[], Any] | Non
         with contextlib.ExitStack() as stack:
             ask: Callable[[], Any] = partial(confirm.ask, question)
             if getattr(confirm.ask, "__func__", None) is RemoteConfirm.ask:
-                with suppress_own(
-                    Exception
-                ):  # `ask` meets the same fault, and the gate reports it.
+                # If listing fails, `ask` meets the same fault, and the gate reports it then.
+                with suppress_own(Exception):
                     ask = stack.enter_context(confirm._listing(question))
             yield ask
 

@@ -23,7 +23,7 @@ from pyobserver.tools.confirming import Confirm, Pause, answer_of, asking, takes
 from pyobserver.tools.context import ToolContext
 from pyobserver.tools.control_flow import flow_of
 from pyobserver.tools.gated_call import GatedCall
-from pyobserver.tools.invoking.blocking import BLOCKING, Invoker, complete, outcome_of
+from pyobserver.tools.invoking.blocking import BLOCKING, Invoker, call_catching, complete
 from pyobserver.tools.policy import Allow, Ask, Deny, Ruling
 
 if TYPE_CHECKING:
@@ -267,7 +267,7 @@ class ToolGate:
             return _record(gated, answer, reason if isinstance(reply, bool) else "")
 
     def _pause(self, pause: Pause, question: Question, gated: GatedCall) -> ToolPostContext | None:
-        answer, error = outcome_of(partial(pause, question))
+        answer, error = call_catching(partial(pause, question))
         if isinstance(answer, Answer):
             # `confirmation_requested` was already reported, by the run that paused.
             return _record(gated, answer, question.reason)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pyobserver.events.kinds import _Name
+from pyobserver.events.kinds import StrEnum
 
 
-class Language(_Name):
+class Language(StrEnum):
     """The language of the texts that a model reads. Verdicts, reasons and logs are in English."""
 
     EN = "en"

@@ -9,7 +9,11 @@ import shutil
 from pyobserver.cli.errors import UserError
 
 _PYTHON = re.compile(r"python[\d.]*[dt]?")
-_DEAFENING = {"I": "ignores PYTHONPATH", "E": "ignores PYTHONPATH", "S": "loads no sitecustomize"}
+_REFUSED_FLAGS = {
+    "I": "ignores PYTHONPATH",
+    "E": "ignores PYTHONPATH",
+    "S": "loads no sitecustomize",
+}
 
 
 def checked(words: list[str]) -> str:
@@ -20,9 +24,9 @@ def checked(words: list[str]) -> str:
         hint = f", so write: python {words[0]}" if words[0].endswith(".py") else ""
         raise UserError(f"cannot run {words[0]}: that file is no command{hint}")
     for flag in _python_flags([*_interpreter_line(program), *words]):
-        if flag in _DEAFENING:
+        if flag in _REFUSED_FLAGS:
             raise UserError(
-                f"cannot watch `python -{flag}`, which {_DEAFENING[flag]}: leave the flag out, "
+                f"cannot watch `python -{flag}`, which {_REFUSED_FLAGS[flag]}: leave the flag out, "
                 "or call pyobserver.integrations.instrument() in the program"
             )
     return program

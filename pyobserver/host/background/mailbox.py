@@ -340,7 +340,7 @@ class Mailbox:
         message = "observer %s did not finish in time for closing: %d events dropped"
         self._throttle.warning("close", message, self.name, count)
         if running and running.is_event:
-            running.stop_from_afar()
+            running.stop_on_new_thread()
         if self.loss_grace_s:
             self._wait_for(lambda: self._ended, self.loss_grace_s)
 

@@ -68,7 +68,7 @@ class Job:
         if stop := self.ask_to_stop or self.cancel:
             stop()
 
-    def stop_from_afar(self) -> None:
+    def stop_on_new_thread(self) -> None:
         """`stop` on a new thread, so that the observer's callbacks cannot hold up the caller."""
         stopper = threading.Thread(target=self.stop, name="pyobserver stop", daemon=True)
         with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread at exit.

@@ -89,7 +89,7 @@ class Parser:
             if unread:
                 yield from self._unusual(block, items)
             else:
-                yield self._own(block, items, range(count), 0)
+                yield self._advance(block, items, range(count), 0)
         if block.origin is not None:
             self._passed = Place(block.origin, block.row + count, self._place.missed)
         # This empty stretch moves the reader's cursor past what a filter left out, before the
@@ -105,7 +105,7 @@ class Parser:
             self._place, self._repeats = Place(part), 0
         return Stretch(self._place._replace(carried=lost), [])
 
-    def _own(
+    def _advance(
         self, block: Block, events: list[ObservedEvent], indexes: Sequence[int], missed: int
     ) -> Stretch:
         stretch = Stretch(self._place, events, block, indexes, missed)
@@ -116,7 +116,7 @@ class Parser:
     def _converted(self, events: list[ObservedEvent]) -> Stretch:
         fresh = events[self._repeats :]
         self._repeats -= len(events) - len(fresh)
-        return self._own(IDLE, fresh, (), 0)
+        return self._advance(IDLE, fresh, (), 0)
 
     def _unusual(self, block: Block, items: list[ObservedEvent | bytes]) -> Iterator[Stretch]:
         events: list[ObservedEvent] = []
@@ -125,7 +125,7 @@ class Parser:
         def finish() -> Stretch:
             nonlocal events, indexes
             missed = sum([seen.missed for seen in events])
-            stretch = self._own(block, events, indexes, missed) if indexes else None
+            stretch = self._advance(block, events, indexes, missed) if indexes else None
             stretch, events, indexes = stretch or self._converted(events), [], []
             return stretch
 

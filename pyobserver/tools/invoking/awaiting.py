@@ -13,48 +13,48 @@ from typing import Any
 
 from pyobserver.host.cancellation import CancellationToken, ToolCancelled
 from pyobserver.host.recipient import is_async
-from pyobserver.tools.invoking.blocking import Invoker, Outcome, is_awaitable, outcome_of
+from pyobserver.tools.invoking.blocking import Invoker, ValueOrError, call_catching, is_awaitable
 
 # An async tool that watches its token gets this long to end by itself before its task is cancelled.
 _GRACE_S = 0.1
 
 
 class AsyncInvoker(Invoker):
-    async def policy(self, function: Callable[[], Any], token: CancellationToken) -> Outcome:
-        return await _settled(outcome_of(function), token, 0)
+    async def policy(self, function: Callable[[], Any], token: CancellationToken) -> ValueOrError:
+        return await _settled(call_catching(function), token, 0)
 
-    async def confirm(self, function: Callable[[], Any], token: CancellationToken) -> Outcome:
+    async def confirm(self, function: Callable[[], Any], token: CancellationToken) -> ValueOrError:
         if _is_async(function):
             return await self.policy(function, token)
-        outcome, error = await _until_cancelled(_on_own_thread(function), token, 0)
-        return (None, error) if error else await _settled(outcome, token, 0)
+        result, error = await _until_cancelled(_on_own_thread(function), token, 0)
+        return (None, error) if error else await _settled(result, token, 0)
 
-    async def tool(self, function: Callable[[], Any], token: CancellationToken) -> Outcome:
+    async def tool(self, function: Callable[[], Any], token: CancellationToken) -> ValueOrError:
         def unless_cancelled() -> Any:
             # The token may have been cancelled while the tool waited for a free thread.
             token.raise_if_cancelled()
             return function()
 
         if _is_async(function):
-            outcome = outcome_of(function)
+            result = call_catching(function)
         else:
-            outcome = await asyncio.to_thread(outcome_of, unless_cancelled)
-        return await _settled(outcome, token, _GRACE_S)
+            result = await asyncio.to_thread(call_catching, unless_cancelled)
+        return await _settled(result, token, _GRACE_S)
 
 
 def _is_async(function: Callable[..., Any]) -> bool:
     return is_async(function.func if isinstance(function, functools.partial) else function)
 
 
-async def _settled(outcome: Outcome, token: CancellationToken, grace_s: float) -> Outcome:
-    if is_awaitable(outcome[0]):
-        return await _until_cancelled(outcome[0], token, grace_s)
-    return outcome
+async def _settled(result: ValueOrError, token: CancellationToken, grace_s: float) -> ValueOrError:
+    if is_awaitable(result[0]):
+        return await _until_cancelled(result[0], token, grace_s)
+    return result
 
 
 async def _until_cancelled(
     work: Awaitable[Any], token: CancellationToken, grace_s: float
-) -> Outcome:
+) -> ValueOrError:
     """Await `work` in a task that the token cancels. The task has ended when this returns."""
     loop = asyncio.get_running_loop()
     task = loop.create_task(_awaited(work))
@@ -77,7 +77,7 @@ async def _until_cancelled(
     return (None, ToolCancelled()) if task.cancelled() else task.result()
 
 
-async def _awaited(work: Awaitable[Any]) -> Outcome:
+async def _awaited(work: Awaitable[Any]) -> ValueOrError:
     try:
         return await work, None
     except asyncio.CancelledError:
@@ -86,23 +86,23 @@ async def _awaited(work: Awaitable[Any]) -> Outcome:
         return None, error
 
 
-def _on_own_thread(function: Callable[[], Any]) -> asyncio.Future[Outcome]:
+def _on_own_thread(function: Callable[[], Any]) -> asyncio.Future[ValueOrError]:
     """Call `function` on a daemon thread.
 
     A person may never answer, and that must neither fill the loop's thread pool nor hold up the
     exit.
     """
     loop = asyncio.get_running_loop()
-    future: asyncio.Future[Outcome] = loop.create_future()
+    future: asyncio.Future[ValueOrError] = loop.create_future()
 
-    def answer(outcome: Outcome) -> None:
+    def answer(result: ValueOrError) -> None:
         if not future.done():
-            future.set_result(outcome)
+            future.set_result(result)
 
     def ask() -> None:
-        outcome = outcome_of(function)
+        result = call_catching(function)
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(answer, outcome)
+            loop.call_soon_threadsafe(answer, result)
 
     run = contextvars.copy_context().run
     threading.Thread(target=run, args=(ask,), name="pyobserver confirm", daemon=True).start()

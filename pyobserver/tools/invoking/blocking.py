@@ -10,11 +10,11 @@ from pyobserver.events.values import forgive_value
 from pyobserver.host.cancellation import CancellationToken
 
 # What a function returned, or else what it raised.
-Outcome: TypeAlias = tuple[Any, BaseException | None]
+ValueOrError: TypeAlias = tuple[Any, BaseException | None]
 _Result = TypeVar("_Result")
 
 
-def outcome_of(function: Callable[[], Any]) -> Outcome:
+def call_catching(function: Callable[[], Any]) -> ValueOrError:
     try:
         return function(), None
     except BaseException as error:
@@ -35,15 +35,15 @@ class Invoker:
     The methods never suspend. They are async only so that `run` and `arun` can share their code.
     """
 
-    async def policy(self, function: Callable[[], Any], token: CancellationToken) -> Outcome:
-        value, error = outcome = outcome_of(function)
+    async def policy(self, function: Callable[[], Any], token: CancellationToken) -> ValueOrError:
+        value, error = result = call_catching(function)
         if error is None and is_awaitable(value):
             if inspect.iscoroutine(value):
                 value.close()
             return None, TypeError(
                 "an async function needs `await gate.arun(...)`, `ajudge` or an async agent"
             )
-        return outcome
+        return result
 
     confirm = tool = policy
 
