@@ -55,6 +55,7 @@ class Cassette:
 
     @property
     def source(self) -> Recording | Replayer:
+        """The `Recording` while it records, and otherwise its `Replayer`."""
         return self.recording if self.is_recording else self._replayer
 
     @property

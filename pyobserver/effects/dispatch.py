@@ -60,6 +60,7 @@ class Dispatch:
 
     @property
     def published(self) -> Any:
+        """The last output given to `publish`, or None."""
         return self._world.published
 
     def origin(self, provider: str, model: str) -> None:

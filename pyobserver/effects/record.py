@@ -55,6 +55,7 @@ class Record:
 
     @property
     def origin(self) -> Origin | None:
+        """The provider and model, if the handler named them."""
         return self._stored.origin
 
     @property
@@ -87,6 +88,7 @@ class Record:
 
     @property
     def published(self) -> Any:
+        """The last output that the handler published, or None."""
         return decode(self._stored.published)
 
     def __repr__(self) -> str:

@@ -49,6 +49,7 @@ class _Stream:
 
     @property
     def published(self) -> Any:
+        """The last output that the handler published, or None."""
         return self._dispatch.published
 
     def _pass_on(self, item: Any) -> Any:

@@ -145,9 +145,11 @@ class ToolContext:
             )
 
     def emit_progress(self, text: str) -> None:
+        """Tell the user what the tool is doing. The model does not see it."""
         self.emit_user_event(Progress(text))
 
     def emit_partial_result(self, tool_call_id: str, content: str, is_partial: bool) -> None:
+        """Show the user a piece of the output. `is_partial` is false for the last piece."""
         self.emit_user_event(PartialResult(tool_call_id, content, is_partial))
 
     def truncate(self, text: str, offset: int = 0) -> str:

@@ -73,6 +73,7 @@ class BackgroundObserver(EventObserver):
         self._mailbox.inbox.relay(seen)
 
     def on_missed(self, count: int, /) -> None:
+        """Pass on a loss from before this queue, in its place among the events."""
         self._mailbox.inbox.announce_missed(count)
 
     def on_producer_end(self, producer: str, /) -> None:
