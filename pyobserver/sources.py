@@ -26,7 +26,8 @@ from pyobserver.ledger.reading.reader import read_ledger
 
 __all__ = ["Location", "locate", "read_events", "read_related"]
 
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(?:(.*)@)?([^/]*)/?(.*?)/?", re.DOTALL)
+# The login runs to the last "@". Several servers may follow, each with a scheme of its own.
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(?:(.*)@)?((?:://|[^/])*)/?(.*?)/?", re.DOTALL)
 _NATS_SCHEMES = ("nats", "tls")
 _LEDGER_SUFFIXES = (".jsonl", ".ndjson", ".json", ".gz")
 _AWAITING_NAP_S = 0.02

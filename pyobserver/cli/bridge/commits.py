@@ -13,7 +13,7 @@ _INTERVAL_S = 0.25
 
 
 class Commits:
-    """A commit that fails is only told of, since it costs repeats after a restart and no loss."""
+    """A failed commit gets only a notice: it causes repeats after a restart, but no loss."""
 
     def __init__(self, reader: EventReader) -> None:
         self._reader = reader
@@ -40,7 +40,7 @@ class SafePlace:
     """Finds the cursors from which a restart would lose no span.
 
     A cursor is safe once every span that was open there has ended, and all spans that had ended by
-    then are exported. So it moves on even if there is never a moment with no open span.
+    then are exported. So the place advances even if some span is always open.
     """
 
     def __init__(self) -> None:

@@ -19,10 +19,10 @@ _BUSY_EVENTS = 1024
 
 
 class Intake:
-    """Batches, each with the new losses that no event carries.
+    """Yields each batch with the number of newly lost events that no event's `missed` counts.
 
-    Ctrl-C or SIGTERM lets it pass on what the source has by then, and takes effect on leaving the
-    `with`. A second signal takes effect at once, as does the first after a time of grace.
+    After Ctrl-C or SIGTERM it still yields what the source holds, and the signal takes effect on
+    leaving the `with`. If that takes over 5 s, or a second signal comes, it takes effect at once.
     """
 
     def __init__(self, events: Events, linger_s: float) -> None:
@@ -43,7 +43,7 @@ class Intake:
                 break
             is_draining = self._signal is not None
             if 0 < len(batch) < _BUSY_EVENTS:
-                # Not waiting on the hub, so its producers make no system call to wake us.
+                # While we sleep instead of waiting on the hub, producers need not wake us.
                 time.sleep(max(began + self._linger_s - time.monotonic(), 0))
         yield [], self._events.orphaned - told
 

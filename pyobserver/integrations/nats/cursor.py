@@ -10,7 +10,7 @@ from pyobserver.integrations.nats import wire
 
 Checkpoint = dict[str, Any]
 
-# Older producers are left out, and looked up on the server by whoever starts from the cursor.
+# A cursor names only this many producers. A reader that starts from it looks the older ones up.
 PRODUCERS = 16
 _CURSOR = re.compile(r"nats:([\w.-]+):([\w-]+)", re.ASCII)
 _FIELDS = {

@@ -12,31 +12,32 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from nats.aio.client import Client
 from nats.js.errors import NoStreamResponseError
 
 from pyobserver import HubClosed, HubError, ObservedEvent
-from pyobserver.integrations.nats import store, wire
-from pyobserver.integrations.nats.link import REQUEST_TIMEOUT_S, Link
+from pyobserver.integrations.nats import store, streams, wire
+from pyobserver.integrations.nats.connection import REQUEST_TIMEOUT_S, Connection
+from pyobserver.integrations.nats.link import Link
 from pyobserver.integrations.nats.roll import Roll
 from pyobserver.integrations.nats.wire import Batch, Label, Mark
 
 _MAX_MESSAGE_BYTES = 1 << 20
 _ROLL_INTERVAL_S = 1.0
-# A producer that is forgotten is only looked up again.
+# Forgetting a producer is harmless: its mark is then looked up on the server again.
 _KEPT_PRODUCERS = 16_384
 
 
 class Forwarder:
     """What `pyobserver bridge --nats` runs. Use it from one thread, and never in the agent's path.
 
-    The stream of `name` is made if need be, and keeps a day or 1 GiB unless `max_age_s` or
-    `max_bytes` say otherwise. Other `options` go to `nats.connect`. Raises HubError if the server
-    cannot be used now; later outages are waited out.
+    The stream of `name` is made if need be. It keeps a day or 1 GiB, or less if the server has less
+    room, unless `max_age_s` or `max_bytes` say otherwise. In a cluster it has `replicas` copies.
+    Other `options` go to `nats.connect`. Raises HubError if the server cannot be used now. Later
+    outages are waited out, and a later refusal is a HubError from `send`, `flush` and `close`.
 
-    `hub` names the hub of this machine that the events come from, whole. Those between the last
-    one stored and the first one sent were then overwritten, and count as missed; and a producer
-    that has gone since the last forwarder stopped gets its `producer.lost`.
+    Give `hub` if you send every event of that hub on this machine. A gap between the last event
+    stored and the first one sent then counts as missed, since the ring overwrote it. Also, each
+    producer that has gone since the last forwarder stopped gets its `producer.lost`.
     """
 
     def __init__(
@@ -55,20 +56,21 @@ class Forwarder:
         """Events that the server has acknowledged."""
         self.missed = 0
         """Lost events that subscribers are told of."""
-        self._stream = wire.stream_of(name)
+        wire.name_token(name)
         self._limits = _limits(max_age_s, max_bytes, replicas)
         self._roll: Roll | None = None
         self._roll_due = 0.0
         self._marks: collections.OrderedDict[str, Mark] = collections.OrderedDict()
         self._catching_up: set[str] = set()
         self._loss_token, self._losses_told = f"=lost-{os.urandom(6).hex()}", 0
-        self._message_bytes = _MAX_MESSAGE_BYTES
+        self._config: dict[str, Any] = {}
         self._in_flight: concurrent.futures.Future[None] | None = None
         self._closed = False
         self._link = Link(url, options)
         try:
             self._link.run(self._prepare)
             if hub is not None:
+                self._link.run(self._prepare_bucket)
                 self._roll = Roll(self._link, name, hub)
                 self.send(self._roll.vanished())
         except BaseException:
@@ -86,6 +88,7 @@ class Forwarder:
         """
         if self._closed:
             raise HubClosed(f"the forwarder of {self.name!r} is closed")
+        self.flush(0)  # This raises a refusal even if there is nothing more to send.
         by_producer = collections.defaultdict(list)
         for seen in events:
             by_producer[seen.producer].append(seen)
@@ -97,7 +100,7 @@ class Forwarder:
             count += len(fresh)
             self.missed += sum([seen.missed for seen in fresh])
         for producer in ended:
-            # A consumer that has restarted may have none of its events left to send.
+            # After a restart we may have sent none of its events, so the server has its mark.
             last = self._marks.get(producer) or self._unstored(producer, [])[0]
             if last.seq and not last.lost:
                 self._marks[producer] = Mark(last.seq, True)
@@ -114,7 +117,7 @@ class Forwarder:
             self._in_flight = self._link.submit(self._store_all([*queues.values()], count))
         if self._roll and time.monotonic() >= self._roll_due:
             self.flush()
-            self._roll.update(None)
+            self._roll.update()
             self._roll_due = time.monotonic() + _ROLL_INTERVAL_S
 
     def _unstored(
@@ -126,7 +129,13 @@ class Forwarder:
             self.flush()
             token = wire.producer_token(producer)
             look_up = functools.partial(store.stored_mark, name=self.name, token=token)
-            mark = self._link.run(look_up, None)
+            try:
+                mark = self._link.run(look_up, None)
+            except HubError as refusal:
+                # Other producers of this call already count as sent, so a retry would lose events.
+                self._in_flight = concurrent.futures.Future()
+                self._in_flight.set_exception(refusal)
+                raise
         fresh = []
         seq, lost = mark
         for seen in events:
@@ -142,7 +151,7 @@ class Forwarder:
             if is_first and self._roll and first is events[0]:
                 fresh[0] = wire.with_missed(first, gap)
             elif first.missed > gap and (first is not events[0] or producer in self._catching_up):
-                # The ring lapped us among events that an earlier bridge had stored.
+                # Some of the events that the ring overwrote were stored by an earlier bridge.
                 fresh[0] = wire.with_missed(first, gap)
         (self._catching_up.discard if fresh else self._catching_up.add)(producer)
         self._marks[producer] = Mark(seq, lost)
@@ -160,33 +169,37 @@ class Forwarder:
             yield Batch(token, Label(after, *end), body)
             after = end.seq
 
-    async def _prepare(self, client: Client) -> None:
-        config = await store.ensure_stream(client, self.name, self._limits)
-        # A message near the size of the whole stream would push out its own first part.
-        limits = (_MAX_MESSAGE_BYTES, config["max_msg_size"], config["max_bytes"] // 4)
-        self._message_bytes = min(limit for limit in limits if limit > 0)
+    async def _prepare(self, connection: Connection) -> None:
+        self._config = await streams.ensure_events(connection, self.name, self._limits)
+
+    async def _prepare_bucket(self, connection: Connection) -> None:
+        await streams.ensure_bucket(connection, self.name, self._limits.get("num_replicas"))
 
     async def _store_all(self, queues: list[list[Batch]], count: int) -> None:
         async def in_order(batches: list[Batch]) -> None:
-            # One at a time: a batch that overtook a failed one would make it read as a repeat.
+            # If a batch overtook one that failed, readers would drop the retried one as a repeat.
             for batch in batches:
                 await self._link.insist(functools.partial(self._store, batch))
 
         await asyncio.gather(*map(in_order, queues))
         self.forwarded += count
 
-    async def _store(self, batch: Batch, client: Client) -> None:
-        subject, jetstream = wire.subject_of(self.name, batch.token), client.jetstream()
+    async def _store(self, batch: Batch, connection: Connection) -> None:
+        subject, jetstream = wire.subject_of(self.name, batch.token), connection.jetstream()
+        max_bytes = min(streams.message_bytes(connection, self._config), _MAX_MESSAGE_BYTES)
         try:
-            for headers, payload in batch.messages(min(client.max_payload, self._message_bytes)):
+            for headers, payload in batch.messages(max_bytes):
                 await jetstream.publish(subject, payload, REQUEST_TIMEOUT_S, headers=headers)
-        except NoStreamResponseError:
-            # The server came back without its store, or someone deleted the stream.
-            await self._prepare(client)
+        except (NoStreamResponseError, asyncio.TimeoutError):
+            # The server may have come back without its store, or someone deleted the stream.
+            await self._prepare(connection)
             raise
 
     def flush(self, timeout: float | None = None) -> bool:
-        """Wait until the server has all that was sent. False after `timeout` seconds."""
+        """Wait until the server has all that was sent. False after `timeout` seconds.
+
+        Raises HubError if the server has refused something. The forwarder is of no use after that.
+        """
         if self._in_flight is not None:
             if not concurrent.futures.wait([self._in_flight], timeout).done:
                 return False
@@ -202,7 +215,7 @@ class Forwarder:
             if not self.flush(timeout):
                 raise HubError(f"NATS at {self._link.shown} did not confirm the last events")
             if self._roll:
-                self._roll.update(0)
+                self._roll.close()
         finally:
             self._in_flight = None
             self._link.close()
@@ -218,7 +231,7 @@ def _limits(max_age_s: float | None, max_bytes: int | None, replicas: int | None
     limits = {}
     for what, field, value, least, most, scale in (
         ("max_age_s", "max_age", max_age_s, 1, 2**63 // 10**9, 10**9),
-        ("max_bytes", "max_bytes", max_bytes, 1 << 16, 2**63 - 1, 1),
+        ("max_bytes", "max_bytes", max_bytes, streams.LEAST_BYTES, 2**63 - 1, 1),
         ("replicas", "num_replicas", replicas, 1, 5, 1),
     ):
         if value is not None:

@@ -1,10 +1,9 @@
-"""One connection to NATS, on a thread of its own, that is made anew whenever it breaks."""
+"""Runs work for NATS on a thread of its own, waits out outages, and raises refusals."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import logging
 import random
 import threading
@@ -14,41 +13,27 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from nats import errors
-from nats.aio.client import Client
-from nats.js.errors import APIError
 
 from pyobserver import HubError
-from pyobserver.integrations.nats import settings
+from pyobserver.integrations.nats.connection import Connection, Dialer
+from pyobserver.integrations.nats.failures import FAILURES, Outlook, explain, outlook_of
 
 Result = TypeVar("Result")
-Work = Callable[[Client], Awaitable[Result]]
+Work = Callable[[Connection], Awaitable[Result]]
 
-REQUEST_TIMEOUT_S = 5.0
-_FAILURES = (errors.Error, OSError, asyncio.TimeoutError)
+# An election takes up to about 10 s. It may need a second round, and requests time out meanwhile.
+_ELECTION_S = 30.0
+_MOMENT_S = 2.0
 _logger = logging.getLogger("pyobserver")
 
 
-async def ask(client: Client, operation: str, request: object = None) -> dict[str, Any]:
-    """Call the JetStream API. The typed calls of nats-py drop fields that we must read or keep."""
-    payload = b"" if request is None else json.dumps(request).encode()
-    reply = await client.request(f"$JS.API.{operation}", payload, REQUEST_TIMEOUT_S)
-    answer: dict[str, Any] = json.loads(reply.data)
-    if "error" in answer:
-        APIError.from_error(answer["error"])
-    return answer
-
-
 class Link:
-    """Runs coroutines that need a client. `shown` is the URL without its credentials."""
+    """Runs coroutines that need a connection. `shown` is the URL without its credentials."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        servers = settings.servers_of(url)
-        self.shown = settings.without_credentials(servers)
-        self._options = settings.connect_options(servers, options)
-        self._client: Client | None = None
-        self._broken = asyncio.Event()
-        self._connecting = asyncio.Lock()
-        self._reported: Exception | None = None
+        self._dialer = Dialer(url, options)
+        self.shown = self._dialer.shown
+        self._has_worked = False
         self._complaint = ""
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, name="pyobserver-nats", daemon=True)
@@ -58,83 +43,70 @@ class Link:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def call_soon(self, callback: Callable[[], object]) -> None:
-        with contextlib.suppress(RuntimeError):  # closed meanwhile
+        with contextlib.suppress(RuntimeError):  # The link has been closed.
             self._loop.call_soon_threadsafe(callback)
 
-    def run(self, work: Work[Result], patience_s: float | None = 0) -> Result:
+    def run(self, work: Work[Result], patience_s: float | None = _ELECTION_S) -> Result:
         """Block until `insist` is done."""
         return self.submit(self.insist(work, patience_s)).result()
 
-    async def insist(self, work: Work[Result], patience_s: float | None = None) -> Result:
-        """Try `work` until it succeeds, or raise HubError after failing for `patience_s`."""
-        pause_s, failing_since = 0.05, None
+    async def conclude(self, work: Work[Result]) -> Result:
+        """Do the last `work` before closing. It waits for an election, not for a dead server."""
+        return await self.insist(work, _ELECTION_S, is_last=True)
+
+    async def insist(
+        self, work: Work[Result], patience_s: float | None = None, is_last: bool = False
+    ) -> Result:
+        """Try `work` until it succeeds.
+
+        Raises HubError if the server refuses it, or if an outage lasts longer than `patience_s`.
+        """
+        pause_s, failing_since, doubting_since = 0.05, None, None
         while True:
             try:
                 result = await self._attempt(work)
             except HubError:
                 raise
-            except _FAILURES as error:
-                problem = f"NATS at {self.shown}: {self._explain(error)}"
-                failing_since = failing_since or time.monotonic()
-                if patience_s is not None and time.monotonic() - failing_since >= patience_s:
+            except FAILURES as error:
+                problem, now = f"NATS at {self.shown}: {explain(error)}", time.monotonic()
+                outlook = self._outlook_of(error)
+                if is_last and outlook is Outlook.OUTAGE and not self._dialer.is_connected:
+                    outlook = Outlook.DOUBTFUL
+                failing_since = failing_since or now
+                doubting_since = (doubting_since or now) if outlook is Outlook.DOUBTFUL else None
+                if (
+                    outlook is Outlook.REFUSAL
+                    or (doubting_since is not None and now - doubting_since >= _MOMENT_S)
+                    or (patience_s is not None and now - failing_since >= patience_s)
+                ):
                     raise HubError(problem) from None
-                if problem != self._complaint:
+                if outlook is Outlook.OUTAGE and problem != self._complaint:
                     _logger.warning("%s; trying again", problem)
-                self._complaint = problem
-                # At random, or a thousand bridges would all come back in the same instant.
+                    self._complaint = problem
+                # The pause is random, or a thousand bridges would all come back in one instant.
                 await asyncio.sleep(pause_s * random.uniform(0.5, 1))
                 pause_s = min(pause_s * 2, 1.0)
             else:
                 if self._complaint:
                     _logger.warning("NATS at %s works again", self.shown)
-                self._complaint = ""
+                self._complaint, self._has_worked = "", True
                 return result
 
+    def _outlook_of(self, error: Exception) -> Outlook:
+        # If no server or no JetStream is there at the start, the URL is most likely wrong.
+        lacks_jetstream = isinstance(error, errors.NoRespondersError) and not self._has_worked
+        if lacks_jetstream or not self._dialer.has_connected:
+            return Outlook.REFUSAL
+        return outlook_of(error)
+
     async def _attempt(self, work: Work[Result]) -> Result:
-        client = await self._connected()
-        # A request would otherwise sit out its timeout on a connection that is gone.
-        task, broken = asyncio.ensure_future(work(client)), asyncio.create_task(self._broken.wait())
-        try:
-            await asyncio.wait([task, broken], return_when=asyncio.FIRST_COMPLETED)
-            if not task.done() or task.cancelled():
-                raise errors.ConnectionClosedError
-            return task.result()
-        finally:
-            task.cancel()
-            broken.cancel()
-
-    async def _connected(self) -> Client:
-        async with self._connecting:
-            if self._client is None or not self._client.is_connected:
-                await self._disconnect()
-                self._client, self._broken = Client(), asyncio.Event()
-                self._reported, broken = None, self._broken
-
-                async def on_closed() -> None:
-                    broken.set()
-
-                async def on_error(error: Exception) -> None:
-                    self._reported = error
-
-                await self._client.connect(**self._options, error_cb=on_error, closed_cb=on_closed)
-            return self._client
-
-    def _explain(self, error: Exception) -> str:
-        if isinstance(error, errors.NoServersError | asyncio.TimeoutError):
-            # The cause of these, such as a missing permission, goes only to the callback.
-            error, self._reported = self._reported or error, None
-        if isinstance(error, errors.NoRespondersError):
-            return "JetStream does not answer (is the server started with -js?)"
-        if isinstance(error, APIError):
-            return str(error.description or "JetStream is not available")
-        return str(error).removeprefix("nats: ") or "no answer in time"
-
-    async def _disconnect(self) -> None:
-        client, self._client = self._client, None
-        if client is not None:
-            # A client whose connecting failed half way may raise anything.
-            with contextlib.suppress(Exception):
-                await asyncio.wait_for(client.close(), 1.0)
+        while True:
+            connection = await self._dialer.connection()
+            try:
+                return await connection.watch(work(connection))
+            except FAILURES:
+                if not connection.needs_smaller_messages:
+                    raise
 
     def _serve(self) -> None:
         try:
@@ -144,7 +116,7 @@ class Link:
             self._loop.close()
 
     async def _wind_up(self) -> None:
-        for step in (asyncio.sleep(0), self._disconnect()):
+        for step in (asyncio.sleep(0), self._dialer.hang_up()):
             await step
             if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
                 for task in tasks:
@@ -152,14 +124,14 @@ class Link:
                 await asyncio.wait(tasks, timeout=1.0)
 
     def close(self, last_work: Work[object] | None = None) -> None:
-        """Try `last_work` for a moment, and cancel all else."""
+        """Try `last_work`, then cancel all other work and disconnect."""
 
         async def finish() -> None:
             try:
                 if last_work is not None:
-                    await asyncio.wait_for(self.insist(last_work, 2.0), REQUEST_TIMEOUT_S)
-            except _FAILURES as error:
-                _logger.warning("could not save where to go on from: %s", error or "no answer")
+                    await self.conclude(last_work)
+            except HubError as error:
+                _logger.warning("could not save where to go on from: %s", error)
             finally:
                 self._loop.stop()
 

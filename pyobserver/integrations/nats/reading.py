@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nats.aio.client import Client
-
 from pyobserver import EventReader, HubClosed, HubNotFound, ObservedEvent
-from pyobserver.integrations.nats import cursor, store
-from pyobserver.integrations.nats.fetcher import Fetcher, Place, marks_at, marks_before
+from pyobserver.integrations.nats import cursor, store, streams
+from pyobserver.integrations.nats.connection import Connection
+from pyobserver.integrations.nats.consumer import Place
+from pyobserver.integrations.nats.fetcher import Fetcher, marks_at, marks_before
 from pyobserver.integrations.nats.link import Link, Work
 from pyobserver.integrations.nats.sequencer import Sequencer
 
@@ -25,7 +25,7 @@ _TIME_SLICE_S = 0.005
 
 
 class Reading:
-    """Never waits for events. `wakers` are called, on any thread, when there may be some."""
+    """No method waits for events. `wakers` are called, on any thread, when some may have come."""
 
     def __init__(
         self,
@@ -54,15 +54,15 @@ class Reading:
         self._fetcher = Fetcher(link, name, self._sequencer.place, self._until, self._wake)
 
     async def _begin(
-        self, start: str | cursor.Checkpoint, follow: bool, client: Client
+        self, start: str | cursor.Checkpoint, follow: bool, connection: Connection
     ) -> tuple[Sequencer, int]:
-        info = await store.stream_info(client, self.name)
+        info = await streams.events_info(connection, self.name)
         if info is None and not follow:
             raise HubNotFound(f"no bridge has forwarded {self.name!r} to {self._link.shown}")
         last_seq = info["state"]["last_seq"] if info else 0
-        saved = await store.load(client, self._key) if self._key else None
+        saved = await store.load(connection, self._key) if self._key else None
         if isinstance(checkpoint := saved or start, dict):
-            sequencer = await self._resume(checkpoint, info["created"] if info else "", client)
+            sequencer = await self._resume(checkpoint, info, connection)
         elif not info:
             sequencer = Sequencer(self.name, Place("", 0), {})
         elif start == "oldest":
@@ -70,20 +70,24 @@ class Reading:
             sequencer = Sequencer(self.name, place, {})
         else:
             place = Place(info["created"], last_seq)
-            sequencer = Sequencer(self.name, place, await marks_at(client, self.name, place))
+            marks = await marks_at(connection, info, self.name, last_seq)
+            sequencer = Sequencer(self.name, place, marks)
         if self._key and not saved:
-            await store.save(client, self._key, sequencer.checkpoint(None, self._chooser.carried))
+            first = sequencer.checkpoint(None, self._chooser.carried)
+            await store.save(connection, self.name, self._key, first)
         return sequencer, last_seq
 
-    async def _resume(self, checkpoint: dict[str, Any], created: str, client: Client) -> Sequencer:
+    async def _resume(
+        self, checkpoint: dict[str, Any], info: dict[str, Any] | None, connection: Connection
+    ) -> Sequencer:
         self._missed = checkpoint["carried"]
         self._chooser.carry(self._missed)
         place, older = Place(checkpoint["created"], checkpoint["seq"]), {}
-        if checkpoint.get("has_forgotten") and place.created == created:
-            older = await marks_before(client, self.name, place)
+        if info and checkpoint.get("has_forgotten") and place.created == info["created"]:
+            older = await marks_before(connection, info, place.seq)
         sequencer = Sequencer.resume(self.name, checkpoint, older)
-        if created and place.created != created:
-            sequencer.move_to(Place(created, 0))
+        if info and place.created != info["created"]:
+            sequencer.move_to(Place(info["created"], 0))
         return sequencer
 
     def _wake(self) -> None:
@@ -122,7 +126,7 @@ class Reading:
             return ended
 
     def _note_ended(self) -> None:
-        """Call it when all that the sequencer has given has been taken."""
+        """Pass on the producers that have ended. Call it only while no event waits in `_ready`."""
         self._ended += self._sequencer.ended
         self._sequencer.ended.clear()
 
@@ -180,17 +184,23 @@ class Reading:
         assert self._key is not None
         in_hand = self._in_hand if is_unfinished else None
         checkpoint = in_hand if isinstance(in_hand, dict) else self._checkpoint(in_hand)
-        return functools.partial(store.save, key=self._key, document=checkpoint)
+        return functools.partial(store.save, name=self.name, key=self._key, document=checkpoint)
 
     def _save_progress(self) -> None:
-        """Called as the reader comes back for more, so what it was given has been dealt with."""
+        """Save the place. The reader has come back for more, so it has handled what it took."""
         self._saved_at = time.monotonic()
-        if self._has_moved and (self._saving is None or self._saving.done()):
+        if self._saving is not None:
+            if not self._saving.done():
+                return
+            if refusal := self._saving.exception():
+                self.close()
+                raise refusal
+        if self._has_moved:
             self._has_moved = False
             self._saving = self._link.submit(self._link.insist(self._saver()))
 
     def close(self, is_unfinished: bool = False) -> None:
-        """If the reader `is_unfinished` with what it took last, a durable one gets that again."""
+        """With `is_unfinished`, a durable place is saved from before the last event or batch."""
         if self._pid != os.getpid():
             return
         with self._lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import functools
 import hashlib
@@ -12,11 +13,12 @@ from pathlib import Path
 
 from pyobserver import ObservedEvent, ProducerLostContext, list_hubs
 from pyobserver.integrations.nats import store, wire
-from pyobserver.integrations.nats.link import Link
+from pyobserver.integrations.nats.connection import Connection
+from pyobserver.integrations.nats.link import Link, Work
 
 
 def _this_folder_of_hubs() -> str:
-    """The same after a restart or a reboot, and another on each machine."""
+    """An id for this machine's folder of hubs, which stays the same over restarts and reboots."""
     machine = b""
     with contextlib.suppress(OSError):
         machine = Path("/etc/machine-id").read_bytes()
@@ -28,7 +30,8 @@ class Roll:
     """The producers of the local hub `hub`, as the server last heard of them."""
 
     def __init__(self, link: Link, name: str, hub: str) -> None:
-        self._link, self._hub = link, hub
+        self._link, self._name, self._hub = link, name, hub
+        self._saving: concurrent.futures.Future[None] | None = None
         place = f"{_this_folder_of_hubs()}.{wire.name_token(hub)}"
         self._key = f"{wire.name_token(name)}.bridge.{place}"
         saved = link.run(functools.partial(store.load, key=self._key))
@@ -39,7 +42,7 @@ class Roll:
         return {one.producer: one.pid for hub in hubs for one in hub.producers}
 
     def vanished(self) -> list[ObservedEvent]:
-        """A `producer.lost` for each that the last bridge was reading, and that is gone."""
+        """A `producer.lost` for each producer that the last bridge was reading and that is gone."""
         present = self._present()
         return [
             ObservedEvent(ProducerLostContext(pid), producer, 0, time.time_ns())
@@ -47,10 +50,28 @@ class Roll:
             if producer not in present
         ]
 
-    def update(self, patience_s: float | None) -> None:
-        """Call it once all that the hub had is stored."""
+    def update(self) -> None:
+        """Start to save who is present. Call it only when all events read so far are stored.
+
+        It does not wait, since the bucket's server may be down while the stream's is up.
+        Raises HubError if the server refused the last save.
+        """
+        if self._saving is not None:
+            if not self._saving.done():
+                return
+            self._saving.result()
         if (present := self._present()) != self._saved:
-            document = {"producers": list(present.items())}
-            save = functools.partial(store.save, key=self._key, document=document)
-            self._link.run(save, patience_s)
+            self._saving = self._link.submit(self._link.insist(self._saver(present)))
+
+    def close(self) -> None:
+        """Save who is present, and wait for that. Raises HubError if it cannot be done in time."""
+        is_unsure = self._saving is not None and self._saving.cancel()
+        if (present := self._present()) != self._saved or is_unsure:
+            self._link.submit(self._link.conclude(self._saver(present))).result()
+
+    def _saver(self, present: dict[str, int]) -> Work[None]:
+        async def save(connection: Connection) -> None:
+            await store.save(connection, self._name, self._key, {"producers": [*present.items()]})
             self._saved = present
+
+        return save

@@ -11,7 +11,7 @@ from typing import Any
 
 from pyobserver import ObservedEvent
 from pyobserver.integrations.nats import wire
-from pyobserver.integrations.nats.fetcher import Place, Stored
+from pyobserver.integrations.nats.consumer import Place, Stored
 from pyobserver.integrations.nats.wire import Label, Mark
 
 _KEPT_PRODUCERS = 100_000
@@ -42,15 +42,16 @@ class Sequencer:
         self._unfinished: dict[tuple[str, str], _Unfinished] = {}
         self._unfinished_bytes = 0
         self._has_gaps = False
-        # If a cursor left producers out, one without a mark need not be new.
+        # True if a cursor left producers out. A producer without a mark may then be an old one.
         self._has_forgotten = False
         # A reader that resumes may go over messages again, up to this one.
         self._reached = 0
-        # Messages that left the stream unread, beyond the lost events that producers' gaps show.
+        # How many messages left the stream unread and are not yet counted in any producer's gap.
         self._unexplained = 0
         # The newest batch: its producer's token, where it began, and the mark before it.
         self._newest = "", place.seq, Mark()
-        # By seq, the `missed` that its events keep if a reader resumes just before them.
+        # Some events of the newest batch bring their own `missed` when they are read again after
+        # resuming. This maps their seq to it, so that a checkpoint does not count it twice.
         self._told_again: dict[int, int] = {}
         self._quiet_until = 0.0
 
@@ -69,7 +70,7 @@ class Sequencer:
         return events
 
     def settle(self) -> None:
-        """Each message that left unread held an event at least, even if its producer is gone."""
+        """Count one lost event for each message that left unread and that no gap accounts for."""
         self.orphaned += max(self._unexplained, 0)
         self._unexplained = 0
 
@@ -85,7 +86,7 @@ class Sequencer:
         self.place = place
 
     def skip_to(self, seq: int) -> None:
-        """The messages up to `seq` that have not been read never will be."""
+        """Note that the unread messages up to `seq` have left the stream."""
         if (gone := seq - self.place.seq) > 0:
             self._has_gaps = True
             self._unexplained += gone
@@ -101,7 +102,7 @@ class Sequencer:
             self._unfinished[key] = _Unfinished(stored.place.seq, label)
         batch = self._unfinished.get(key)
         if batch is None or len(batch.parts) + 1 != label.part:
-            return None  # the producer's next batch will show the gap
+            return None  # The producer's next batch will show the gap.
         batch.parts.append(stored.payload)
         self._unfinished_bytes += len(stored.payload)
         if label.part == label.parts:
@@ -118,7 +119,8 @@ class Sequencer:
         self, stored: Stored, label: Label, body: bytes, first: int
     ) -> list[ObservedEvent]:
         token = stored.token
-        # What a new producer stored earlier is from before our start, unless we passed some by.
+        # A new producer's earlier events are from before our start, and so no loss. But if messages
+        # have left the stream unread, they may have been among those.
         may_be_unread = self._has_gaps and not self._has_forgotten
         mark = self._marks.get(token) or Mark(0 if may_be_unread else label.after)
         self._newest = token, first, mark
@@ -129,7 +131,7 @@ class Sequencer:
         for key, batch in list(self._unfinished.items()):
             is_replaced = key[0] == token and batch.label.last <= label.last
             if is_replaced or stored.place.seq - batch.first > _MAX_MESSAGES_AMID_PARTS:
-                self._forget(key)  # its bridge was stopped half way
+                self._forget(key)  # Its bridge was stopped half way.
         unread = max(label.last - mark.seq, 0)
         self._unexplained -= min(max(label.after - mark.seq, 0), self._unexplained)
         if not body:
@@ -169,7 +171,7 @@ class Sequencer:
         if upcoming is not None:
             token, first, before = self._newest
             firsts.append(first)
-            # Going back by `missed` would be wrong: it need not be the gap before this seq.
+            # We do not subtract `missed` here, since it may count losses from further back.
             seq = upcoming.seq - 1 if upcoming.seq else self._marks[token].seq
             carried = upcoming.missed - self._told_again.get(upcoming.seq, 0)
             marks[token] = Mark(max(seq, before.seq), before.lost)

@@ -1,4 +1,4 @@
-"""Turns a URL, keyword options and the environment into the arguments of `nats.connect`."""
+"""Turns keyword options and the environment into the arguments of `nats.connect`."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import os
 import re
 import ssl
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
-from nats.aio.client import Client
+from nats.aio.client import Client, RawCredentials
 
 from pyobserver import HubError
+from pyobserver.integrations.nats.servers import Server
 
 _LOGIN_VARIABLES = {
     "NATS_USER": "user",
@@ -23,39 +24,15 @@ _LOGIN_VARIABLES = {
 }
 _LOGIN_OPTIONS = {*_LOGIN_VARIABLES.values(), "nkeys_seed_str", "user_jwt_cb"}
 _DEFAULTS = {"name": "pyobserver", "ping_interval": 10, "connect_timeout": 5}
-# Link reconnects by itself, since a request or a consumer must then start afresh.
+# We reconnect ourselves, since each request and consumer must start afresh on a new connection.
 _FIXED = {"allow_reconnect": False, "max_reconnect_attempts": 1, "reconnect_time_wait": 0}
+_SEED = re.compile(r"\bSU[A-Z2-7]{56}\b")
+_CREDENTIALS = re.compile(
+    r"BEGIN NATS USER JWT-*\s+([\w.-]+)\s.*BEGIN USER NKEY SEED-*\s+(\w+)", re.DOTALL
+)
 
 
-def servers_of(url: str) -> list[str]:
-    """The URLs of a comma-separated list. An error never quotes one, as it may hold a password."""
-    if not isinstance(url, str):
-        raise TypeError(f"url must be a str like 'nats://host:4222', not {type(url).__name__}")
-    servers = []
-    for one in _split(url.strip()):
-        try:
-            parts = urlsplit(one if "://" in one else f"nats://{one}")
-            is_valid = parts.scheme in ("nats", "tls", "ws", "wss") and parts.port != 0
-        except ValueError:
-            is_valid = False
-        if not is_valid or not parts.hostname:
-            raise ValueError("a NATS server's URL looks like nats://host:4222 or tls://host:4222")
-        if parts.path.strip("/") and parts.scheme in ("nats", "tls"):
-            raise ValueError("a NATS server's URL has no path: give the hub's name apart from it")
-        servers.append(parts.geturl())
-    return servers
-
-
-def _split(url: str) -> list[str]:
-    # A password may hold a comma.
-    return re.split(r"\s*,\s*(?=\w+://|[^@]*$)", url)
-
-
-def without_credentials(servers: list[str]) -> str:
-    return ",".join(re.sub("://.*@", "://", server).rstrip("/") for server in servers)
-
-
-def connect_options(servers: list[str], given: Mapping[str, Any]) -> dict[str, Any]:
+def connect_options(servers: list[Server], given: Mapping[str, Any]) -> dict[str, Any]:
     """The environment supplies a login, or TLS files, only where the caller gave none."""
     accepted = inspect.signature(Client.connect).parameters.keys() - {"self", "servers"}
     for option in given:
@@ -63,14 +40,55 @@ def connect_options(servers: list[str], given: Mapping[str, Any]) -> dict[str, A
             raise TypeError(f"{option!r} is no option of ours or of nats.connect")
         if option in (*_FIXED, "error_cb", "closed_cb"):
             raise TypeError(f"{option!r} cannot be set: pyobserver does the reconnecting")
-    options: dict[str, Any] = {**_DEFAULTS, **given, **_FIXED, "servers": servers}
-    if not _LOGIN_OPTIONS & given.keys() and not any("@" in server for server in servers):
+    options: dict[str, Any] = {**_DEFAULTS, **given, **_FIXED}
+    if not _LOGIN_OPTIONS & given.keys() and not any(server.login for server in servers):
         for variable, option in _LOGIN_VARIABLES.items():
             if value := os.environ.get(variable):
                 options[option] = value
     if "tls" not in given and (context := _tls_from_environment()):
         options["tls"] = context
     return options
+
+
+def with_login(options: Mapping[str, Any], from_url: Mapping[str, str]) -> dict[str, Any]:
+    """The options for one attempt to connect. A password or token among them outranks the URL's.
+
+    Files are read anew each time, so renewed credentials take effect. They are checked here, since
+    nats-py reads for ever in a credentials file that has no JWT.
+    """
+    merged = dict(options)
+    if not (merged.get("token") or (merged.get("user") and merged.get("password"))):
+        merged |= from_url
+    credentials = merged.get("user_credentials")
+    if isinstance(credentials, RawCredentials):
+        merged["user_credentials"] = _tidied(str(credentials), "user_credentials")
+    elif isinstance(credentials, str | Path):
+        merged["user_credentials"] = _tidied(_read(credentials), str(credentials))
+    if path := merged.pop("nkeys_seed", None):
+        merged["nkeys_seed_str"] = _seed_in(_read(path), str(path))
+    return merged
+
+
+def _read(path: str | Path) -> str:
+    try:
+        return Path(path).read_text("utf-8", "replace")
+    except OSError as error:
+        # The path is left out, as people do put the secret itself in its place.
+        raise HubError(f"cannot read the file of NATS credentials: {error.strerror}") from None
+
+
+def _tidied(text: str, origin: str) -> RawCredentials:
+    """Credentials laid out exactly as nats-py needs them, whatever their line ends were."""
+    if not (match := _CREDENTIALS.search(text)):
+        raise HubError(f"{origin} is no NATS credentials file: it needs a user JWT and a seed")
+    seed = _seed_in(match[2], origin)
+    return RawCredentials(f"BEGIN NATS USER JWT\n{match[1]}\nBEGIN USER NKEY SEED\n{seed}\n")
+
+
+def _seed_in(text: str, origin: str) -> str:
+    if not (match := _SEED.search(text)):
+        raise HubError(f"{origin} holds no NKey seed of a user")
+    return match[0]
 
 
 def _tls_from_environment() -> ssl.SSLContext | None:

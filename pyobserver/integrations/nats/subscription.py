@@ -34,7 +34,8 @@ def subscribe(
     No bridge need have run yet. With `follow=False` it ends after what is stored at this call.
     With a `durable` name the server keeps its place, and `start` counts only the first time.
     Other `options`, such as `tls` and `user_credentials`, go to `nats.connect`.
-    Raises HubError if the server cannot be used now; later outages are waited out.
+    Raises HubError if the server cannot be used now. Later outages are waited out, and a later
+    refusal is a HubError from the call that reads.
     """
     token = wire.name_token(name)
     begin = cursor.parse_start(start, name)
@@ -126,7 +127,7 @@ class NatsSubscription(EventReader):
         self._reading.close()
 
     def __exit__(self, kind: object = None, *_: object) -> None:
-        # GeneratorExit comes to a generator around us whose caller has had enough: no failure.
+        # GeneratorExit is no failure: the `with` is in a generator whose caller stopped early.
         self._reading.close(is_unfinished=kind not in (None, GeneratorExit))
 
     async def __aexit__(self, kind: object = None, *_: object) -> None:

@@ -1,12 +1,13 @@
 # ruff: noqa: E402
-import base64
-import os
 import ssl
+import time
 
 import pytest
 
-from pyobserver import HubError
-from tests.integrations.bridges.helpers import deltas
+from pyobserver import HubError, read_events
+from pyobserver.cli import main
+from tests.integrations.bridges.helpers import deltas, take
+from tests.integrations.bridges.nats_logins import Operator, new_key
 from tests.support import require
 
 require("nats")
@@ -29,6 +30,100 @@ def test_a_password_comes_from_the_url_an_option_or_the_environment(start_server
     assert crosses(server.url)
 
 
+@pytest.mark.parametrize(
+    ("authorization", "login"),
+    [
+        ('user: ann, password: "port/starboard"', "ann:port%2Fstarboard"),
+        ('user: "ann@sea:1", password: "é #?%"', "ann%40sea%3A1:%C3%A9%20%23%3F%25"),
+        ('token: "to:k/en"', "to%3Ak%2Fen"),
+        ('user: ann, password: "a/b@c#d?e:[f"', "ann:a/b@c#d?e:[f"),
+        ('user: ann, password: "p%41ss"', "ann:p%41ss"),
+        ('user: ann, password: "p%ffss"', "ann:p%ffss"),
+    ],
+)
+def test_a_login_in_a_url_may_be_encoded_or_raw(start_server, capsys, authorization, login):
+    url = start_server(f"authorization {{ {authorization} }}").url_for(login)
+    assert crosses(url)
+    assert list(read_events(f"{url}/chat")) == deltas(1, 2)
+    assert main(["stats", f"{url}/chat", "--json"]) == 0
+    assert '"events":2' in capsys.readouterr().out.replace(" ", "")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "nats://ann:se/cret@{}/chat",
+        "nats://ann:se#cret@{}/chat",
+        "nats://ann:cret@cret@{}/chat",
+        "nats://ann:se/cret@{}",
+        "nats://ann:se/cret@{}/a/b",
+        "nats://ann:se/cret@{}x/chat",
+        "nats://ann:cret/chat",
+        "nats://ann:cret,nats://cret:cret@{}/chat",
+        "http://ann:cret@{}/chat",
+    ],
+)
+def test_a_bad_url_or_login_is_an_error_without_the_password(start_server, capsys, source):
+    server = start_server("authorization { user: ann, password: right }")
+    assert main(["stats", source.format(f"127.0.0.1:{server.port}")]) == 1
+    said = capsys.readouterr().err
+    assert said.count("\n") == 1
+    assert "cret" not in said
+
+
+def test_a_source_may_list_several_servers_and_their_logins(start_server):
+    down, other = start_server(), start_server("authorization { token: other }")
+    up = start_server('authorization { token: "a/b" }')
+    down.kill()
+    for url in (
+        f"{down.url_for('a%2Fb')},{up.url}",
+        f"{down.url},{other.url_for('wrong')},{up.url_for('a/b')}",
+    ):
+        assert crosses(url, dont_randomize=True)
+        assert list(read_events(f"{url}/chat")) == deltas(1, 2)
+    with pytest.raises(HubError, match="Authorization"):
+        read_events(f"{down.url},{up.url}/chat")
+
+
+def test_a_password_that_is_changed_ends_both_sides_with_an_error(start_server):
+    server = start_server("authorization { token: old }")
+    url = server.url_for("old")
+    forwarder, reader = Forwarder(url, "chat"), subscribe(url, "chat")
+    server.reload("authorization { token: new }")
+    with pytest.raises(HubError, match="Authorization Violation"):
+        forwarder.send(deltas(1, 1))
+    with pytest.raises(HubError, match="Authorization Violation"):
+        reader.recv(20)
+    server.reload("authorization { token: old }")
+    with pytest.raises(HubError, match="Authorization Violation"), forwarder:
+        forwarder.send(deltas(2, 2))
+
+
+def test_credentials_that_expire_are_an_error_unless_their_file_was_renewed(start_server, tmp_path):
+    operator, renewed, stale = Operator(), tmp_path / "renewed.creds", tmp_path / "stale.creds"
+    url = start_server(operator.config).url
+    expiry = int(time.time()) + 4
+    for path in (renewed, stale):
+        path.write_text(operator.credentials(expiry))
+    with subscribe(url, "chat", user_credentials=renewed) as lasting:
+        doomed = subscribe(url, "chat", user_credentials=stale)
+        renewed.write_text(operator.credentials(), newline="\r\n")
+        with pytest.raises(HubError, match="expired"):
+            doomed.recv(30)
+        assert crosses(url, user_credentials=str(renewed))
+        assert take(lasting, 2) == deltas(1, 2)
+
+
+@pytest.mark.parametrize("variable", ["NATS_CREDS", "NATS_NKEY"])
+def test_a_file_that_holds_no_credentials_is_named(server, tmp_path, monkeypatch, variable):
+    monkeypatch.setenv(variable, str(path := tmp_path / "login"))
+    with pytest.raises(HubError, match="credentials: No such file"):
+        subscribe(server.url, "chat")
+    path.write_text("hello\n")
+    with pytest.raises(HubError, match=r"login (is|holds) no"):
+        subscribe(server.url, "chat")
+
+
 def test_a_wrong_token_is_refused_and_never_shown(start_server):
     server = start_server("authorization { token: right }")
     assert crosses(server.url.replace("//", "//right@"))
@@ -38,11 +133,9 @@ def test_a_wrong_token_is_refused_and_never_shown(start_server):
 
 
 def test_an_nkey_logs_in(start_server, tmp_path, monkeypatch):
-    nkeys = require("nkeys")
-    raw = bytes([nkeys.PREFIX_BYTE_SEED | nkeys.PREFIX_BYTE_USER >> 5, 0]) + os.urandom(32)
-    seed = base64.b32encode(raw + nkeys.crc16_checksum(raw)).rstrip(b"=")
-    (tmp_path / "user.nk").write_bytes(seed + b"\n")
-    public = nkeys.from_seed(bytearray(seed)).public_key.decode()
+    key = new_key("USER")
+    (tmp_path / "user.nk").write_bytes(key.seed + b"\r\n")
+    public = key.public_key.decode()
     server = start_server(f"authorization {{ users: [{{ nkey: {public} }}] }}")
     monkeypatch.setenv("NATS_NKEY", str(tmp_path / "user.nk"))
     assert crosses(server.url)
@@ -65,6 +158,13 @@ def test_tls_checks_the_server_and_shows_a_client_certificate(start_server, tmp_
     assert crosses(url)
     monkeypatch.setenv("NATS_CA", str(tmp_path / "absent.pem"))
     with pytest.raises(HubError, match=r"NATS_CA=.*absent\.pem"):
+        subscribe(url, "chat")
+
+
+def test_a_tls_url_never_logs_in_without_tls(start_server):
+    """nats-py before 2.17 would send the token in the clear."""
+    url = start_server("authorization { token: right }").url_for("right").replace("nats:", "tls:")
+    with pytest.raises(HubError, match="secure connection"):
         subscribe(url, "chat")
 
 

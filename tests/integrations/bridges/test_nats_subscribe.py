@@ -212,6 +212,14 @@ def test_a_purged_tail_is_counted_too(server):
     assert subscription.orphaned == 2
 
 
+def test_a_reader_ends_though_the_last_message_was_deleted(server):
+    forward(server, deltas(1, 1), deltas(2, 2))
+    server.jetstream(lambda js: js.delete_msg("pyobserver_chat", 2))
+    with subscribe(server.url, "chat", "oldest", follow=False) as subscription:
+        assert list(subscription) == deltas(1, 1)
+    assert subscription.orphaned == 1
+
+
 @pytest.mark.parametrize("keeps_its_store", [True, False])
 def test_both_ends_outlast_a_restart_of_the_server(server, keeps_its_store):
     with Forwarder(server.url, "chat") as forwarder, subscribe(server.url, "chat") as subscription:
