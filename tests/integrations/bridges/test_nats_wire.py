@@ -20,7 +20,7 @@ from tests.support import python_command, released, require
 require("nats")
 
 from pyobserver.integrations.nats import wire
-from pyobserver.integrations.nats.fetcher import Place, Stored
+from pyobserver.integrations.nats.consumer import Place, Stored
 from pyobserver.integrations.nats.sequencer import Sequencer
 
 ANY_TEXT = st.text(st.characters(exclude_categories=()), max_size=8)
