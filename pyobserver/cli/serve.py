@@ -75,9 +75,7 @@ def run(args: argparse.Namespace) -> None:
     # Following a ledger waits for its file, which would hide a mistyped path.
     if args.source.kind == "ledger":
         os.stat(os.path.expanduser(args.source.name))
-    # With `since`, a hub's name leads back into its journal, if it has one.
-    since = 0 if args.source.kind == "hub" else None
-    with args.source.open(start="oldest", follow=True, since=since) as events:
+    with args.source.open(start="oldest", follow=True) as events:
         try:
             app = create_app(
                 events.reader,

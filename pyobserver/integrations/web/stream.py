@@ -11,15 +11,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from pyobserver import (
-    EventReader,
-    HubClosed,
-    ObservedEvent,
-    RunEvicted,
-    RunFeed,
-    RunNotFound,
-    attach,
-)
+from pyobserver import HubClosed, ObservedEvent, RunEvicted, RunFeed, RunNotFound, attach
 from pyobserver.integrations.web import formats, wire
 from pyobserver.integrations.web.all_runs import AllRuns
 from pyobserver.integrations.web.backlog import Backlog
@@ -91,14 +83,11 @@ class EventStream:
 
     def _make_feed(self) -> RunFeed:
         if isinstance(self._source, str):
-            self._source = self._attach(self._source)
+            self._source = attach(self._source, start="oldest", follow=True)
         half = self._half_bytes
         feed = RunFeed(self._source, max_bytes=half, keep_s=self._keep_s, backlog_bytes=half)
         self._all_runs = AllRuns(feed, self._backlog, self._untold, self._on_batch)
         return feed
-
-    def _attach(self, name: str) -> EventReader:
-        return attach(name, start="oldest", follow=True)
 
     def _start(self) -> None:
         if self._ending is None or self._ending.cancelled():

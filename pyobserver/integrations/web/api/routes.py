@@ -17,7 +17,7 @@ from pyobserver.integrations.web.api.asking import PAGE_ITEMS, Query, Refusal, a
 from pyobserver.integrations.web.api.control import ControlRoutes
 from pyobserver.integrations.web.api.search import search
 from pyobserver.integrations.web.index.call_table import calls_where
-from pyobserver.integrations.web.index.database import Where
+from pyobserver.integrations.web.index.database import OPEN, Where
 from pyobserver.integrations.web.index.documents import Data, at
 from pyobserver.integrations.web.index.indexed_stream import IndexedStream
 from pyobserver.integrations.web.index.run_index import RunIndex
@@ -86,7 +86,7 @@ class _Api:
             "running": index.database.count("runs", runs_where(outcomes=["running"])),
             "let_go": index.runs_let_go,
             "calls_let_go": index.calls_let_go,
-            "missed": stream.missed,
+            "missed": index.missed,
             "damaged": stream.damaged,
             "ended": stream.has_ended,
             "error": stream.error or index.error,
@@ -120,8 +120,8 @@ class _Api:
 
     def _find(self, request: Request) -> tuple[RunIndex, Data]:
         index, key = self._index(), request.path_params["key"]
-        if (index.runs.rank(key) or 0) == 0:
-            index.look_ahead(key)
+        if index.runs.rank(key) in (None, OPEN):
+            self._stream.look_ahead(key)
             index.sync()
         if run := index.runs.body(key, "summary"):
             return index, run

@@ -1,18 +1,25 @@
-"""An EventStream whose one reading of the source also fills an index of runs."""
+"""An EventStream that also fills an index of runs."""
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Callable
 
-from pyobserver import EventReader, HubClosed, ObservedEvent, RunFeed
+from pyobserver import HubClosed, HubError, ObservedEvent, RunFeed
+from pyobserver.integrations.web.index.journal import JournalIndexer
 from pyobserver.integrations.web.index.run_index import RunIndex
 from pyobserver.integrations.web.origin import Origin
 from pyobserver.integrations.web.stream import EventStream, Source
 from pyobserver.runs import Prices
-from pyobserver.sources import Location, read_events
+
+# A batch this large shows that the feed is behind.
+_BACKLOG_EVENTS = 256
 
 
 class IndexedStream(EventStream):
+    """The index reads a journal for itself. Of any other source it gets what the feed reads."""
+
     def __init__(
         self,
         source: Source,
@@ -21,15 +28,14 @@ class IndexedStream(EventStream):
         max_bytes: int,
         on_batch: Callable[[list[ObservedEvent]], object],
     ) -> None:
-        def take(batch: list[ObservedEvent]) -> None:
-            on_batch(batch)
-            if self._index:
-                self._index.add(batch)
+        self._origin, self._prices, self._pass_on = origin, prices, on_batch
+        super().__init__(source, max_bytes=max_bytes, keep_s=math.inf, on_batch=self._take_batch)
 
-        super().__init__(source, max_bytes=max_bytes, keep_s=float("inf"), on_batch=take)
-        self._origin, self._prices = origin, prices
+    def _reset(self) -> None:
+        super()._reset()
         self._index: RunIndex | None = None
-        self.has_ended = False
+        self._journal: JournalIndexer | None = None
+        self._has_had_events = self.has_ended = False
         self.error: str | None = None
         """Why the source could not be read on."""
 
@@ -42,31 +48,56 @@ class IndexedStream(EventStream):
             raise HubClosed("the server is stopping")
         return self._index
 
-    def _attach(self, name: str) -> EventReader:
-        # With `since`, the name leads back into the hub's journal, if it has one.
-        return read_events(Location("hub", name), since=0, follow=True)
+    def look_ahead(self, key: str) -> None:
+        if self._journal:
+            self._journal.look_ahead(key)
 
     def _make_feed(self) -> RunFeed:
         feed = super()._make_feed()
         self._index = RunIndex(self._source, self._origin, self._prices, self._half_bytes)
-        feed.on_producer_end = self._index.end_producer
-        self.has_ended, self.error = False, None
+        feed.on_producer_end = self._end_producer
         return feed
 
     def _start(self) -> None:
         is_first = self._ending is None
         super()._start()
-        if is_first and self._index:
-            self._index.preview_newest()
+        if is_first:
+            self._look_for_journal()
+
+    def _look_for_journal(self) -> None:
+        if self._journal or self._has_had_events or not (self._index and self._origin.where):
+            return
+        with contextlib.suppress(HubError):  # The feed reports a journal that cannot be read.
+            if self._origin.has_journal():
+                self._journal = JournalIndexer(self._index, self._origin.where)
+
+    def _take_batch(self, batch: list[ObservedEvent]) -> None:
+        self._pass_on(batch)
+        if batch:
+            # A hub that opens after the server shows its journal only then.
+            self._look_for_journal()
+            self._has_had_events = True
+        if self._journal:
+            self._journal.gives_way = len(batch) >= _BACKLOG_EVENTS
+        elif self._index:
+            self._index.add(batch)
+
+    def _end_producer(self, producer: str) -> None:
+        if self._index and not self._journal:
+            self._index.end_producer(producer)
 
     def _end(self, error: Exception | None) -> None:
         super()._end(error)
         self.has_ended, self.error = True, None if error is None else str(error)
-        if self._index:
+        if self._journal:
+            self._journal.gives_way = False
+        elif self._index:
             self._index.finish_indexing()
 
     async def aclose(self) -> None:
         await super().aclose()
-        index, self._index = self._index, None
+        index, journal, self._index, self._journal = self._index, self._journal, None, None
+        if journal:
+            await journal.aclose()
         if index:
-            index.close()
+            index.database.connection.close()

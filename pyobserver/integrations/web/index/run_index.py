@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import logging
 import secrets
-import sqlite3
 import time
 from collections.abc import Iterator
 
@@ -19,7 +17,6 @@ from pyobserver.integrations.web.index.database import (
     Where,
 )
 from pyobserver.integrations.web.index.documents import Data, document_of
-from pyobserver.integrations.web.index.preview import Preview, time_of_newest_runs
 from pyobserver.integrations.web.index.reading import Reading
 from pyobserver.integrations.web.index.run_table import RunTable
 from pyobserver.integrations.web.origin import Origin
@@ -31,11 +28,6 @@ _LEAST_BYTES = 1 << 20
 _MAX_FILE_BYTES = 4 << 30
 _FILE_CACHE_BYTES = 16 << 20
 _AUDITED = frozenset(Audit.KINDS)
-_MAX_PREVIEWS = 4
-_BACKLOG_EVENTS = 1000
-# The event loop is held this long for each step of a preview, and at the start for its first.
-_STEP_S, _FIRST_STEP_S = 0.01, 0.5
-_NAP_S = 0.02
 
 
 class RunIndex:
@@ -47,7 +39,7 @@ class RunIndex:
     def __init__(
         self, source: object, origin: Origin, prices: Prices | None, max_bytes: int
     ) -> None:
-        self._source, self._origin, self._prices = source, origin, prices
+        self.source, self._origin, self._prices = source, origin, prices
         self._max_bytes = max(max_bytes, _LEAST_BYTES)
         # One batch may go past the limit, and must still fit the cache.
         self.database = Database(4 * self._max_bytes)
@@ -56,18 +48,17 @@ class RunIndex:
         self._main = Reading(self.runs, prices, on_other=self._audit)
         self._main.max_bytes = self._max_bytes // 2
         self._trackers = self._totals.tracker, self._main.tracker, self.calls.audit.tracker
-        self._previews: list[Preview] = []
-        self._previewing: asyncio.Task[None] | None = None
-        self._has_previewed, self._made_ns = False, time.time_ns()
+        self._previews: list[Reading] = []
+        self._made_ns = time.time_ns()
         self._name, self._changes = secrets.token_hex(4), 0
         self._report: tuple[object, Data] = None, {}
         self.is_indexing = True
-        self.runs_let_go = self.calls_let_go = 0
+        self._missed = self.runs_let_go = self.calls_let_go = 0
         self.error: str | None = None
         self._grow_if_stored()
 
     def _grow_if_stored(self) -> None:
-        """A hub may turn out to have a journal only when it opens."""
+        """Whether a hub has a journal is known only once it opens."""
         if self._main.max_bytes is not None and self._origin.is_stored():
             self._main.max_bytes, self._max_bytes = None, max(self._max_bytes, _MAX_FILE_BYTES)
             self.database.set_cache(_FILE_CACHE_BYTES)
@@ -75,7 +66,11 @@ class RunIndex:
     @property
     def losses(self) -> tuple[int, int]:
         """The lost events that no event has told of, and the damaged lines."""
-        return getattr(self._source, "orphaned", 0), getattr(self._source, "damaged", 0)
+        return getattr(self.source, "orphaned", 0), getattr(self.source, "damaged", 0)
+
+    @property
+    def missed(self) -> int:
+        return self._missed + self.losses[0]
 
     @property
     def version(self) -> str:
@@ -87,18 +82,17 @@ class RunIndex:
         # The feed makes up an end for each lost run. Our trackers find those as `stats` does.
         batch = [seen for seen in batch if seen.seq or type(seen.event) is not po.RunEndContext]
         open_runs = len(self._main.tracker.open)
-        self._totals.add_all(batch)
-        self._main.add(batch)
-        if isinstance(self._source, po.EventReader):
-            for tracker in self._trackers:
-                tracker.find_missed_ends(self._source)
+        self._missed += sum([seen.missed for seen in batch])
+        with self._writing():
+            self._totals.add_all(batch)
+            self._main.add(batch)
+            if isinstance(self.source, po.EventReader):
+                for tracker in self._trackers:
+                    tracker.find_missed_ends(self.source)
         if batch or len(self._main.tracker.open) != open_runs:
             self._write()
         if has_caught_up:
             self.finish_indexing()
-        elif len(batch) >= _BACKLOG_EVENTS:
-            # A hub that opens after the server brings its journal's history only then.
-            self.preview_newest()
 
     def _audit(self, seen: po.ObservedEvent, run_key: str | None) -> None:
         if seen.missed or seen.kind in _AUDITED:
@@ -111,14 +105,18 @@ class RunIndex:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        """A full disk costs rows, which `error` tells. The totals and the streams go on."""
+        """A fault, such as a full disk, costs rows. The streams go on."""
         try:
             with self.database.connection:
                 yield
-        except sqlite3.Error as error:
-            if self.error is None:
-                _logger.error("the index of runs could not be written: %s", error)
-            self.error = f"some runs and calls are not listed: the index failed ({error})"
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        if self.error is None:
+            _logger.error("the index of runs has failed", exc_info=error)
+        self.error = f"some runs and calls may be absent or in part, as indexing failed: {error}"
+        self._changes += 1
 
     def _write(self) -> None:
         self._changes += 1
@@ -142,7 +140,7 @@ class RunIndex:
 
     def _readings(self) -> list[Reading]:
         """The one that is furthest ahead comes first."""
-        return [*(preview.reading for preview in self._previews), self._main]
+        return [*self._previews, self._main]
 
     def report(self) -> Data:
         if self._report[0] != (version := self.version):
@@ -161,55 +159,28 @@ class RunIndex:
     def document(self, key: str) -> Data | None:
         return document_of(run) if (run := self.open_run(key)) else self.runs.body(key, "document")
 
-    def preview_newest(self) -> None:
-        """Of a large journal, read the newest runs at once."""
-        if self._has_previewed or not self._origin.has_journal():
-            return
-        self._has_previewed = self.is_indexing = True
-        assert self._origin.where
-        with contextlib.suppress(po.HubError, OSError):  # The main reading reports these.
-            since_s = time_of_newest_runs(self._origin.where, time.monotonic() + _FIRST_STEP_S)
-            if since_s is not None:
-                self._preview(since_s, None, _FIRST_STEP_S)
+    def begin_preview(self) -> Reading:
+        """A reading from the middle of the source. Its rows stand until the main one's come."""
+        self._previews.append(reading := Reading(self.runs, self._prices, is_preview=True))
+        return reading
 
-    def look_ahead(self, key: str) -> None:
-        """Begin to read a run that the main reading has not come to, at the time in its key."""
-        is_new = all(preview.key != key for preview in self._previews)
-        has_room = len(self._previews) < _MAX_PREVIEWS
-        if self.is_indexing and is_new and has_room and self._origin.has_journal():
-            with contextlib.suppress(po.HubError, OSError, ValueError):
-                self._preview((int(key[:16]) - 1) / 1e6, key, _STEP_S)
-
-    def _preview(self, since_s: float, key: str | None, first_step_s: float) -> None:
-        assert self._origin.where
-        reading = Reading(self.runs, self._prices, is_preview=True)
-        self._previews.append(preview := Preview(self._origin.where, since_s, reading, key))
-        self._step(preview, first_step_s)
-        if self._previewing is None or self._previewing.done():
-            self._previewing = asyncio.create_task(self._follow_previews())
-
-    async def _follow_previews(self) -> None:
-        while self._previews:
-            await asyncio.sleep(_NAP_S if all(one.is_current for one in self._previews) else 0)
-            for preview in list(self._previews):
-                self._step(preview, _STEP_S)
-
-    def _step(self, preview: Preview, seconds: float) -> None:
+    def add_to_preview(
+        self, preview: Reading, batch: list[po.ObservedEvent], reader: po.EventReader
+    ) -> None:
         with self._writing():
-            try:
-                open_runs = len(preview.reading.open)
-                self._changes += preview.step(seconds) or len(preview.reading.open) != open_runs
-                is_done = preview.key is not None and preview.key not in preview.reading.open
-            except (po.HubError, OSError):
-                is_done = True
-            if is_done:
-                self._end_preview(preview)
+            open_runs = len(preview.open)
+            preview.add(batch)
+            preview.tracker.consult(reader)
+            preview.write()
+            self._changes += bool(batch) or len(preview.open) != open_runs
 
-    def _end_preview(self, preview: Preview) -> None:
+    def end_preview(self, preview: Reading) -> None:
+        if preview not in self._previews:
+            return
         self._previews.remove(preview)
-        preview.close()
-        for key in preview.reading.open:
-            self.runs.delete(Where().also("key = ? AND rank = ?", key, OPEN_IN_PREVIEW))
+        with self._writing():
+            for key in preview.open:
+                self.runs.delete(Where().also("key = ? AND rank = ?", key, OPEN_IN_PREVIEW))
         for reading in self._readings():
             reading.touch_all()
 
@@ -218,13 +189,7 @@ class RunIndex:
             return
         self.is_indexing = False
         self._changes += 1
+        for preview in list(self._previews):
+            self.end_preview(preview)
         with self._writing():
-            for preview in list(self._previews):
-                self._end_preview(preview)
             self.runs.delete(Where().also("rank = ?", ENDED_IN_PREVIEW))
-
-    def close(self) -> None:
-        self.finish_indexing()
-        if self._previewing:
-            self._previewing.cancel()
-        self.database.connection.close()
