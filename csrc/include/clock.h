@@ -5,6 +5,7 @@
 #ifndef PYOBSERVER_CLOCK_H
 #define PYOBSERVER_CLOCK_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 struct clock_anchor {
@@ -33,11 +34,16 @@ static inline uint64_t clock_ticks(void) {
 #endif
 }
 
-static inline int64_t clock_now_ns(void) {
+/* Returns false if the anchor is too old, and the system clock has to be read. */
+static inline bool clock_from_counter(int64_t *time_ns) {
     uint64_t elapsed = clock_ticks() - clock_anchor.ticks;
-    if (__builtin_expect(elapsed >= clock_anchor.window_ticks, 0))
-        return clock_reanchor();
-    return clock_anchor.time_ns + (int64_t)(elapsed * clock_anchor.ns_per_tick >> 32);
+    *time_ns = clock_anchor.time_ns + (int64_t)(elapsed * clock_anchor.ns_per_tick >> 32);
+    return elapsed < clock_anchor.window_ticks;
+}
+
+static inline int64_t clock_now_ns(void) {
+    int64_t time_ns;
+    return __builtin_expect(clock_from_counter(&time_ns), 1) ? time_ns : clock_reanchor();
 }
 
 #endif

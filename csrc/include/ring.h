@@ -149,6 +149,13 @@ static inline void prefetch_for_write(const void *address) {
 #endif
 }
 
+/* Whether a record of that length would neither wrap around the arena nor need `ring_evict_for`. */
+static inline bool ring_has_straight_room(const struct ring_writer *writer, uint32_t length) {
+    uint32_t words = (uint32_t)ring_words(length), mask = writer->ring.arena_mask;
+    return writer->position + words - writer->tail_position <= mask + 1 &&
+           (writer->position & mask) + words <= mask + 1;
+}
+
 /* `length` must be at most `max_record_bytes`. */
 static inline struct ring_draft ring_begin(struct ring_writer *writer, uint32_t length) {
     const struct ring *ring = &writer->ring;
@@ -172,6 +179,11 @@ static inline struct ring_draft ring_begin(struct ring_writer *writer, uint32_t 
     atomic_thread_fence(memory_order_release);
     atomic_store_explicit(slot, (uint64_t)length << 32 | draft.position, memory_order_relaxed);
     return draft;
+}
+
+/* For a new draft that had straight room. The compiler then drops the mask from each store. */
+static inline struct ring_draft ring_without_mask(struct ring_draft draft) {
+    return (struct ring_draft){draft.arena + (draft.position & draft.mask), UINT32_MAX, 0};
 }
 
 static inline void ring_put_word(struct ring_draft *draft, uint64_t word) {

@@ -64,19 +64,34 @@ static NOINLINE PyObject *emit_delta_slowly(Turn *self, enum role role, PyObject
     Py_RETURN_NONE;
 }
 
+static inline struct delta ascii_delta(PyObject *string, const struct tokens *tokens) {
+    return (struct delta){string, ascii_text(string), tokens ? *tokens : (struct tokens){0}};
+}
+
+static NOINLINE PyObject *publish_ascii(Turn *self, enum role role, PyObject *string,
+                                        const struct tokens *tokens, int64_t time_ns) {
+    Publisher *hub = route_of(self->host, role)->only_hub;
+    struct delta delta = ascii_delta(string, tokens);
+    append_delta(hub, &self->header, role, &delta, time_ns, memory_order_seq_cst);
+    wake_readers(hub->wake);
+    Py_RETURN_NONE;
+}
+
 static inline __attribute__((always_inline)) PyObject *
 emit_delta(Turn *self, enum role role, PyObject *string, const struct tokens *tokens) {
     Publisher *hub = route_of(self->host, role)->only_hub;
-    if (likely(hub && !self->host->is_busy && PyUnicode_CheckExact(string) &&
-               PyUnicode_IS_COMPACT_ASCII(string))) {
-        struct delta delta = {string, ascii_text(string), tokens ? *tokens : (struct tokens){0}};
-        if (likely(takes_delta_quickly(hub, &self->header, delta_bytes(&delta)))) {
-            append_delta(hub, &self->header, role, &delta, clock_now_ns(), memory_order_seq_cst);
-            wake_readers(hub->wake);
-            Py_RETURN_NONE;
-        }
-    }
-    return emit_delta_slowly(self, role, string, tokens);
+    int64_t time_ns;
+    /* The cycle counter is slow to answer, so it is read early and the rest runs meanwhile. */
+    if (unlikely(!hub || self->host->is_busy || !PyUnicode_CheckExact(string) ||
+                 !PyUnicode_IS_COMPACT_ASCII(string) || !clock_from_counter(&time_ns)))
+        return emit_delta_slowly(self, role, string, tokens);
+    struct delta delta = ascii_delta(string, tokens);
+    if (unlikely(!takes_delta_quickly(hub, &self->header, delta_bytes(&delta))))
+        return emit_delta_slowly(self, role, string, tokens);
+    if (unlikely(!append_short_delta(hub, &self->header, role, &delta, time_ns)))
+        return publish_ascii(self, role, string, tokens, time_ns);
+    wake_readers(hub->wake);
+    Py_RETURN_NONE;
 }
 
 PyObject *turn_text(Turn *self, PyObject *delta) {

@@ -110,38 +110,75 @@ static inline bool takes_delta(Publisher *self, const struct delta_header *heade
             publisher_has_room(self, 1, delta_words(header, bytes)));
 }
 
-/* Writes what record_write would. `takes_delta` must hold. */
+/* Writes all of a delta's record but its text. */
+static inline __attribute__((always_inline)) void
+put_delta_start(struct ring_draft *draft, const struct delta_header *header, enum role role,
+                struct tokens tokens, int64_t time_ns) {
+    size_t id_words = header->bytes / 8 - 2;
+    ring_put_word(draft, (uint64_t)time_ns);
+    ring_put_word(draft,
+                  header->summary | record_summary(0, 0, (uint8_t)role, tokens_flags(tokens)));
+#pragma GCC unroll 8
+    for (size_t i = 0; i < DELTA_RUN_ID_WORDS; i++) {
+        if (i == id_words)
+            break;
+        ring_put_word(draft, header->run_id[i]);
+    }
+    for (size_t i = 0; i < tokens.count; i++)
+        ring_put_word(draft, tokens.words[i]);
+}
+
+/* Writes 1 to 16 bytes of a compact ASCII string with no branch on their length, which the
+ * processor could not predict. Each load ends inside the text, and may begin in the header of the
+ * string object. For a text of one word, the second store replaces the first. */
+static inline void put_short_ascii(struct ring_draft *draft, struct text text) {
+    uint64_t first, last;
+    memcpy(&first, text.bytes + Py_MIN(text.length, 8) - 8, 8);
+    memcpy(&last, text.bytes + text.length - 8, 8);
+    ring_put_word(draft, first);
+    draft->position -= text.length <= 8;
+    ring_put_word(draft, last >> (-text.length % 8 * 8));
+}
+
+static inline bool is_short_ascii(const struct delta *delta) {
+    return PyUnicode_IS_COMPACT_ASCII(delta->string) && delta->text.length - 1 < SHORT_DELTA_BYTES;
+}
+
+static inline uint32_t delta_record_bytes(const struct delta_header *header,
+                                          const struct delta *delta) {
+    return (uint32_t)(header->bytes + delta_bytes(delta));
+}
+
+/* Writes the record that `record_write` would. `takes_delta` must hold. */
 static inline __attribute__((always_inline)) void
 append_delta(Publisher *self, const struct delta_header *header, enum role role,
              const struct delta *delta, int64_t time_ns, memory_order order) {
-    struct text text = delta->text;
-    struct tokens tokens = delta->tokens;
-    size_t header_bytes = header->bytes;
-    bool follows_its_object = PyUnicode_IS_COMPACT_ASCII(delta->string);
-    struct ring_draft draft =
-        ring_begin(&self->writer, (uint32_t)(header_bytes + delta_bytes(delta)));
-    ring_put_word(&draft, (uint64_t)time_ns);
-    ring_put_word(&draft,
-                  header->summary | record_summary(0, 0, (uint8_t)role, tokens_flags(tokens)));
-    for (size_t i = 0; i < header_bytes / 8 - 2; i++)
-        ring_put_word(&draft, header->run_id[i]);
-    for (size_t i = 0; i < tokens.count; i++)
-        ring_put_word(&draft, tokens.words[i]);
-    if (likely(follows_its_object && text.length)) {
-        /* The last word is read backwards from the end, into the object's own header if need be.
-         * That spares a copy whose length no branch predictor can guess. */
-        size_t whole = (text.length - 1) / 8 * 8;
-        uint64_t last;
-        ring_put_bytes(&draft, text.bytes, whole);
-        memcpy(&last, text.bytes + text.length - 8, 8);
-        ring_put_word(&draft, last >> (8 - (text.length - whole)) * 8);
-    } else {
-        ring_put_bytes(&draft, text.bytes, text.length);
-    }
+    bool is_short = is_short_ascii(delta);
+    struct ring_draft draft = ring_begin(&self->writer, delta_record_bytes(header, delta));
+    put_delta_start(&draft, header, role, delta->tokens, time_ns);
+    if (likely(is_short))
+        put_short_ascii(&draft, delta->text);
+    else
+        ring_put_bytes(&draft, delta->text.bytes, delta->text.length);
     if (order == memory_order_seq_cst)
         ring_commit(&self->writer, memory_order_seq_cst);
     else
         ring_commit(&self->writer, memory_order_release);
+}
+
+/* Does the same for the commonest case, or returns false and writes nothing. It calls no function,
+ * which makes a token about 5% cheaper. */
+static inline __attribute__((always_inline)) bool
+append_short_delta(Publisher *self, const struct delta_header *header, enum role role,
+                   const struct delta *delta, int64_t time_ns) {
+    uint32_t length = delta_record_bytes(header, delta);
+    if (unlikely(!is_short_ascii(delta) || !ring_has_straight_room(&self->writer, length)))
+        return false;
+    struct ring_draft draft = ring_without_mask(ring_begin(&self->writer, length));
+    put_delta_start(&draft, header, role, delta->tokens, time_ns);
+    put_short_ascii(&draft, delta->text);
+    ring_commit(&self->writer, memory_order_seq_cst);
+    return true;
 }
 
 #endif
