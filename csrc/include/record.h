@@ -56,6 +56,18 @@ static inline bool record_is_plain_delta(uint64_t summary) {
     return summary >> 48 <= RECORD_THINKING || !(summary >> 48 & ~(RECORD_TOKEN_FLAGS << 8));
 }
 
+/* Compares the summaries and run ids of two records, which have `words` words with their time.
+ * Two overlapping pairs of words cover a run id of up to 24 bytes, so ours need no loop. */
+static inline bool records_are_of_one_stream(const uint64_t *a, const uint64_t *b, size_t words) {
+    if (unlikely(words < 3))
+        return a[1] == b[1];
+    uint64_t difference = (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[words - 2] ^ b[words - 2]) |
+                          (a[words - 1] ^ b[words - 1]);
+    for (size_t i = 3; unlikely(i < words - 2); i++)
+        difference |= a[i] ^ b[i];
+    return !difference;
+}
+
 static inline bool record_has_missed(const struct record *record) {
     return (record->flags & RECORD_RELAYED) || record->form == RECORD_GAP;
 }

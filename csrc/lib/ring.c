@@ -129,14 +129,28 @@ static struct span copy_slots(struct ring ring, uint64_t first, uint64_t availab
         }
         if (span.words + ring_words(length) > max_words && span.count > 0)
             break;
+        /* The record is in another core's cache. Fetching it now overlaps that wait with this loop.
+         */
+        __builtin_prefetch((const void *)&ring.arena[slot & ring.arena_mask]);
         lengths[span.count++] = length;
         span.words += ring_words(length);
     }
     return span;
 }
 
-/* The writer may be storing here, which makes memcpy undefined. Relaxed loads are not. */
+/* The processor's block copy is slow to start, and pays from about this many words on. */
+#define BLOCK_COPY_WORDS 256
+
+/* The writer may be storing here, which makes memcpy undefined behaviour. Relaxed loads are
+ * allowed, and so is an instruction that the compiler cannot see into. On x86-64, its loads are
+ * not reordered with the later load of `tail`. */
 static void copy_shared(uint64_t *to, shared_word *from, size_t count) {
+#if defined(__x86_64__) && !defined(PYOBSERVER_POSIX)
+    if (count >= BLOCK_COPY_WORDS) {
+        __asm__ volatile("rep movsq" : "+D"(to), "+S"(from), "+c"(count) : : "memory");
+        return;
+    }
+#endif
 #pragma GCC unroll 8
     for (size_t i = 0; i < count; i++)
         to[i] = atomic_load_explicit(&from[i], memory_order_relaxed);

@@ -111,10 +111,10 @@ static bool fill_record(const uint64_t *key, struct text content, struct record 
     return record->missed <= INT64_MAX && record->seq <= INT64_MAX;
 }
 
-/* Any record but a short plain delta. `*used` counts the words of `batch`. */
-static NOINLINE enum decoder_status append_record(struct ring_batch *batch, size_t *used,
-                                                  const uint64_t *key, int64_t time_ns,
-                                                  struct text content) {
+/* Writes any record as number `index` of the batch, after the `used` words of those before it. */
+static NOINLINE enum decoder_status put_record(struct ring_batch *batch, uint32_t index,
+                                               size_t used, const uint64_t *key, int64_t time_ns,
+                                               struct text content) {
     struct record record = {
         .time_ns = time_ns, .turn = RECORD_NO_TURN, .form = RECORD_GAP, .missed = 1};
     if (key && !fill_record(key, content, &record))
@@ -122,34 +122,38 @@ static NOINLINE enum decoder_status append_record(struct ring_batch *batch, size
     size_t length = record_bytes(&record);
     if (length > RING_MAX_ARENA_BYTES)
         return DECODER_MALFORMED;
-    if (!ring_batch_reserve(batch, *used + ring_words(length)))
+    if (!ring_batch_reserve(batch, used + ring_words(length)))
         return DECODER_NO_MEMORY;
-    struct ring_draft draft = draft_at(batch->words + *used);
+    struct ring_draft draft = draft_at(batch->words + used);
     record_put(&draft, &record);
-    batch->lengths[batch->count++] = (uint32_t)length;
-    *used += ring_words(length);
+    batch->lengths[index] = (uint32_t)length;
     return DECODER_OK;
 }
 
-static inline bool append_short_delta(struct ring_batch *batch, size_t *used, const uint64_t *key,
-                                      int64_t time_ns, struct text delta) {
+/* The time, and then two words of text or the three by which the copy of a key may overshoot. */
+#define SHORT_DELTA_SPARE_WORDS 4
+
+/* Returns the words of a stream's summary and run id, or 0 unless its records are plain deltas. */
+static inline size_t plain_key_words(const uint64_t *key) {
+    return key && record_is_plain_delta(key[0]) ? 1 + ring_words((uint16_t)(key[0] >> 32)) : 0;
+}
+
+/* `out` must have room for the key and SHORT_DELTA_SPARE_WORDS more. */
+static inline void put_short_delta(uint64_t *out, const uint64_t *key, size_t key_words,
+                                   int64_t time_ns, struct text delta) {
     /* From any of its first 17 bytes on, this is a mask that keeps 16 bytes or fewer. */
     static const uint64_t ones_then_zeros[] = {UINT64_MAX, UINT64_MAX, 0, 0};
-    size_t key_words = 1 + ring_words((uint16_t)(key[0] >> 32));
-    if (unlikely(!record_is_plain_delta(key[0]) || delta.length > SHORT_DELTA_BYTES ||
-                 *used + key_words + 3 > batch->word_capacity))
-        return false;
-    uint64_t *out = batch->words + *used, text[2], mask[2];
+    uint64_t text[2], mask[2];
     memcpy(text, delta.bytes, sizeof text);
     memcpy(mask, (const char *)ones_then_zeros + sizeof mask - delta.length, sizeof mask);
-    out[0] = (uint64_t)time_ns;
-    for (size_t i = 0; i < key_words; i++)
-        ((volatile uint64_t *)out)[1 + i] = key[i]; /* A call of memcpy would be slower. */
-    out[1 + key_words] = text[0] & mask[0];
-    out[2 + key_words] = text[1] & mask[1];
-    batch->lengths[batch->count++] = (uint32_t)((1 + key_words) * 8 + delta.length);
-    *used += 1 + key_words + ring_words(delta.length);
-    return true;
+    *out++ = (uint64_t)time_ns;
+    /* Keys are copied four words at a time. The buffer's slack makes the excess safe to read. */
+    size_t copied = 0;
+    do
+        memcpy(out + copied, key + copied, 32);
+    while (unlikely((copied += 4) < key_words));
+    out[key_words] = text[0] & mask[0];
+    out[key_words + 1] = text[1] & mask[1];
 }
 
 enum decoder_status decoder_take(struct decoder *decoder, uint64_t from, uint64_t end,
@@ -159,20 +163,28 @@ enum decoder_status decoder_take(struct decoder *decoder, uint64_t from, uint64_
     uint64_t position = decoder->position, stop = position + decoder->left;
     int64_t time_ns = decoder->time_ns;
     size_t used = 0;
+    uint32_t count = batch->count;
+    /* Neighbouring records mostly share a stream, so the last one is remembered. */
+    uint64_t known_tag = 0;
+    const uint64_t *key = key_of(decoder, 0);
+    size_t key_words = plain_key_words(key);
     for (stop = stop < end ? stop : end;
-         position < stop && batch->count < RING_BATCH_RECORDS && used < RING_BATCH_WORDS;
-         position++) {
+         position < stop && count < RING_BATCH_RECORDS && used < RING_BATCH_WORDS; position++) {
         uint64_t tag, step;
         struct text content;
         status = DECODER_MALFORMED;
         if (unlikely(!take_number(&unread, &tag)))
             break;
-        if (unlikely(tag & 1)) {
-            decoder->at = unread.at;
-            if ((status = take_stream(decoder, tag >> 1)))
-                break;
-            unread.at = decoder->at;
-            status = DECODER_MALFORMED;
+        if (tag != known_tag) {
+            if (unlikely(tag & 1)) {
+                decoder->at = unread.at;
+                if ((status = take_stream(decoder, tag >> 1)))
+                    break;
+                unread.at = decoder->at;
+                status = DECODER_MALFORMED;
+            }
+            known_tag = tag & ~UINT64_C(1);
+            key_words = plain_key_words(key = key_of(decoder, tag >> 1));
         }
         if (unlikely(!take_number(&unread, &step) || !take_text(&unread, &content)))
             break;
@@ -180,14 +192,19 @@ enum decoder_status decoder_take(struct decoder *decoder, uint64_t from, uint64_
         status = DECODER_OK;
         if (position < from)
             continue;
-        const uint64_t *key = key_of(decoder, tag >> 1);
-        if (likely(key && append_short_delta(batch, &used, key, time_ns, content)))
-            continue;
-        size_t grown = used;
-        if ((status = append_record(batch, &grown, key, time_ns, content)))
-            break;
-        used = grown;
+        if (likely(key_words && content.length <= SHORT_DELTA_BYTES &&
+                   used + key_words + SHORT_DELTA_SPARE_WORDS <= batch->word_capacity)) {
+            put_short_delta(batch->words + used, key, key_words, time_ns, content);
+            batch->lengths[count] = (uint32_t)((1 + key_words) * 8 + content.length);
+            used += 1 + key_words + ring_words(content.length);
+        } else {
+            if ((status = put_record(batch, count, used, key, time_ns, content)))
+                break;
+            used += ring_words(batch->lengths[count]);
+        }
+        count++;
     }
+    batch->count = count;
     decoder->left = status ? 0 : decoder->left - (uint32_t)(position - decoder->position);
     decoder->position = position;
     decoder->at = unread.at;

@@ -136,12 +136,8 @@ static void add_deltas_like(struct encoder *encoder, const uint64_t *last, uint3
     uint32_t index = batch->index;
     for (uint32_t count = batch->count; index < count && out < limit; index++) {
         size_t length = batch->lengths[index] - header_words * 8;
-        if (unlikely(length > SHORT_DELTA_BYTES))
-            break;
-        uint64_t difference = 0;
-        for (size_t i = 1; i < header_words; i++)
-            difference |= words[i] ^ last[i];
-        if (unlikely(difference))
+        if (unlikely(length > SHORT_DELTA_BYTES ||
+                     !records_are_of_one_stream(words, last, header_words)))
             break;
         out = put_time(put_number(out, (uint64_t)number << 1), (int64_t)words[0], time_ns);
         out = put_short_delta(out, words + header_words, length);
