@@ -1,11 +1,20 @@
 /* Hands a reader's items on as columns, with no object for an event. */
 #include "py_reader.h"
 
+#include <wchar.h>
+
 #include "py_codes.h"
 #include "utf8.h"
 
 /* Keeps the offsets within the 32 bits of an Arrow string array, whatever the last record holds. */
 #define MAX_TEXT_BYTES (256 << 20)
+
+/* malloc returns large buffers to the system when they are freed, and faulting them in again costs
+ * several times more than filling them. So a reader keeps results within these limits for reuse. It
+ * keeps two, because the caller usually still holds the last one when it asks for the next. */
+#define MIN_REUSED_ROWS 1024
+#define MAX_REUSED_ROWS 65536
+#define MAX_REUSED_TEXT_BYTES (4 << 20)
 
 /* In the order of events/columns.py. Offsets have one more row than the rest. */
 enum {
@@ -79,6 +88,17 @@ static inline int put_tokens(struct columns *columns, struct tokens tokens) {
     return 0;
 }
 
+/* Copies whole words, and makes the copy valid UTF-8. Returns false if that cannot be done. */
+static inline bool copy_delta(char *copy, struct text text) {
+    uint64_t bits = 0, word;
+    for (size_t at = 0; at < text.length; at += 8) {
+        memcpy(&word, text.bytes + at, 8);
+        memcpy(copy + at, &word, 8);
+        bits |= word;
+    }
+    return likely(!(bits & HIGH_BITS)) || utf8_mend((unsigned char *)copy, text.length);
+}
+
 static inline int append_payload(struct columns *columns, const struct item *item) {
     struct text text;
     struct tokens tokens;
@@ -91,17 +111,9 @@ static inline int append_payload(struct columns *columns, const struct item *ite
         return -1;
     if (item->form == RECORD_JSON) {
         memcpy(copy, text.bytes, text.length);
-    } else {
-        uint64_t bits = 0, word;
-        for (size_t at = 0; at < text.length; at += 8) {
-            memcpy(&word, text.bytes + at, 8);
-            memcpy(copy + at, &word, 8);
-            bits |= word;
-        }
-        if (unlikely(bits & HIGH_BITS) && !utf8_mend((unsigned char *)copy, text.length)) {
-            PyErr_SetString(PyExc_ValueError, "a delta is not UTF-8");
-            return -1;
-        }
+    } else if (unlikely(!copy_delta(copy, text))) {
+        PyErr_SetString(PyExc_ValueError, "a delta is not UTF-8");
+        return -1;
     }
     column->used += text.length;
     columns->ragged[TOKEN_IDS].used += tokens.count * sizeof(int32_t);
@@ -132,15 +144,15 @@ static inline int append_row(struct columns *columns, const struct item *item) {
     return 0;
 }
 
+_Static_assert(sizeof(wchar_t) == sizeof(int32_t), "wmemset is the fastest fill of 32-bit values");
+
 /* Fill the rows up to `end` with what consecutive deltas of one stream have in common. */
 static void repeat_row(struct columns *columns, Py_ssize_t end) {
     Py_ssize_t first = columns->rows;
     static const int repeated[] = {TURN, KIND, RUN, PRODUCER, DATA_OFFSETS, TOKEN_OFFSETS};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(repeated); i++) {
         int32_t *array = COLUMN(int32_t, columns, repeated[i]) + (repeated[i] >= OFFSETS);
-        int32_t value = array[first - 1];
-        for (Py_ssize_t row = first; row < end; row++)
-            array[row] = value;
+        wmemset((wchar_t *)array + first, array[first - 1], (size_t)(end - first));
     }
     int64_t *seqs = COLUMN(int64_t, columns, SEQ), seq = seqs[first - 1];
     for (Py_ssize_t row = first; row < end; row++)
@@ -150,7 +162,7 @@ static void repeat_row(struct columns *columns, Py_ssize_t end) {
     columns->rows = end;
 }
 
-/* Most records are short ASCII deltas of the same stream as the one before, which is `last` and has
+/* Most records are deltas of the same stream as the one before, which is `last` and has
  * just become a row. These get their rows here, with no parsing and no search. */
 static void append_deltas_like(Reader *self, struct columns *columns, const struct item *last,
                                Py_ssize_t max_rows) {
@@ -159,26 +171,27 @@ static void append_deltas_like(Reader *self, struct columns *columns, const stru
     const uint64_t *like = words - ring_words(batch->lengths[batch->index - 1]);
     size_t header_words = (size_t)((const uint64_t *)last->payload.bytes - like);
     Py_ssize_t first = columns->rows, row = first;
-    size_t used = columns->ragged[DELTAS].used,
-           room = (size_t)Py_SIZE(columns->ragged[DELTAS].bytes) - used;
-    Py_ssize_t count = Py_MIN(self->stop - batch->index, room / SHORT_DELTA_BYTES);
+    size_t used = columns->ragged[DELTAS].used;
+    size_t size = Py_MIN((size_t)Py_SIZE(columns->ragged[DELTAS].bytes), MAX_TEXT_BYTES);
+    Py_ssize_t count = self->stop - batch->index;
     Py_ssize_t end = Py_MIN(first + count, Py_MIN(max_rows, columns->capacity));
     const uint32_t *lengths = batch->lengths + batch->index;
     char *text = PyBytes_AS_STRING(columns->ragged[DELTAS].bytes);
     int64_t *times = COLUMN(int64_t, columns, TIME), since_ns = self->since_ns;
     int32_t *offsets = COLUMN(int32_t, columns, OFFSETS);
     for (; row < end; row++) {
-        size_t length = *lengths++ - header_words * 8;
-        if (unlikely(length - 1 >= SHORT_DELTA_BYTES))
+        size_t record_length = *lengths++, length = record_length - header_words * 8;
+        if (unlikely(record_length < header_words * 8 || used + length + SHORT_DELTA_BYTES > size ||
+                     !records_are_of_one_stream(words, like, header_words) ||
+                     (int64_t)words[0] < since_ns))
             break;
         const uint64_t *delta = words + header_words;
-        uint64_t unlike = (delta[0] | delta[(length - 1) / 8]) & HIGH_BITS;
-        for (size_t i = 1; i < header_words; i++)
-            unlike |= words[i] ^ like[i];
-        if (unlikely(unlike || (int64_t)words[0] < since_ns))
+        if (likely(length - 1 < SHORT_DELTA_BYTES &&
+                   !((delta[0] | delta[(length - 1) / 8]) & HIGH_BITS)))
+            memcpy(text + used, delta, SHORT_DELTA_BYTES);
+        else if (!copy_delta(text + used, (struct text){(const char *)delta, length}))
             break;
         times[row] = (int64_t)words[0];
-        memcpy(text + used, delta, SHORT_DELTA_BYTES);
         offsets[row + 1] = (int32_t)(used += length);
         words = delta + ring_words(length);
     }
@@ -204,10 +217,41 @@ static inline __attribute__((always_inline)) void prefetch_streams(Reader *self)
     }
 }
 
-/* Rows that are in hand are a good guess at how many will come, as after one step of an engine. */
+/* Takes over a buffer of an earlier result, unless something else still refers to it. */
+static int reuse(PyObject *earlier, int index, PyObject **bytes) {
+    PyObject *spare = PyTuple_GET_ITEM(earlier, index);
+    if (Py_REFCNT(spare) > 1 || !PyBytes_GET_SIZE(spare))
+        return 0;
+    PyTuple_SET_ITEM(earlier, index, Py_NewRef(Py_None));
+    *bytes = spare;
+    /* A change of size makes a bytes object forget its hash. */
+    return resize(bytes, (size_t)PyBytes_GET_SIZE(spare) + 1);
+}
+
+/* Returns how many rows the result before the last had, or 0 if it is still in use, or -1. */
+static Py_ssize_t reuse_buffers(Reader *self, struct columns *columns) {
+    PyObject *earlier = self->spare_columns[0];
+    self->spare_columns[0] = self->spare_columns[1];
+    self->spare_columns[1] = NULL;
+    Py_ssize_t rows = 0;
+    if (earlier && Py_REFCNT(earlier) == 1) {
+        rows = PyBytes_GET_SIZE(PyTuple_GET_ITEM(earlier, SEQ)) / (Py_ssize_t)row_bytes[SEQ];
+        for (int i = 0; rows >= 0 && i < ARRAYS + RAGGED; i++)
+            if (reuse(earlier, i,
+                      i < ARRAYS ? &columns->arrays[i] : &columns->ragged[i - ARRAYS].bytes) < 0)
+                rows = -1;
+    }
+    Py_XDECREF(earlier);
+    return rows;
+}
+
+/* The records in hand are a good guess at how many rows will come, as after one step of an engine.
+ */
 static int start(Reader *self, struct columns *columns, Py_ssize_t max_events) {
-    Py_ssize_t rows = Py_MIN(self->stop ? self->stop - self->batch->index + 1 : 1, max_events);
-    if (resize_arrays(columns, rows) < 0 || codes_reserve(&columns->runs, (int32_t)rows) < 0)
+    Py_ssize_t in_hand = Py_MIN(self->stop ? self->stop - self->batch->index + 1 : 1, max_events);
+    Py_ssize_t spare_rows = reuse_buffers(self, columns);
+    if (spare_rows < 0 || resize_arrays(columns, Py_MAX(in_hand, spare_rows)) < 0 ||
+        codes_reserve(&columns->runs, (int32_t)in_hand) < 0)
         return -1;
     for (int i = OFFSETS; i < ARRAYS; i++)
         COLUMN(int32_t, columns, i)[0] = 0;
@@ -215,13 +259,15 @@ static int start(Reader *self, struct columns *columns, Py_ssize_t max_events) {
     return 0;
 }
 
+static size_t text_bytes(const struct columns *columns) {
+    return columns->ragged[DELTAS].used + columns->ragged[DATA].used +
+           columns->ragged[TOKEN_IDS].used;
+}
+
 static void fill(Reader *self, struct columns *columns, Py_ssize_t max_events) {
     struct item item;
     PyObject *run_before = NULL; /* It is only compared. */
-    while (columns->rows < max_events &&
-           columns->ragged[DELTAS].used + columns->ragged[DATA].used +
-                   columns->ragged[TOKEN_IDS].used <
-               MAX_TEXT_BYTES &&
+    while (columns->rows < max_events && text_bytes(columns) < MAX_TEXT_BYTES &&
            reader_next_item(self, &item) > 0) {
         if (unlikely((!columns->rows && start(self, columns, max_events) < 0) ||
                      append_row(columns, &item) < 0)) {
@@ -274,6 +320,9 @@ PyObject *reader_take_columns(Reader *self, PyObject *limit) {
             reader_postpone_error(self);
         result = finish(&columns);
     }
+    if (result && self->sources && columns.rows >= MIN_REUSED_ROWS &&
+        columns.rows <= MAX_REUSED_ROWS && text_bytes(&columns) <= MAX_REUSED_TEXT_BYTES)
+        Py_XSETREF(self->spare_columns[1], Py_NewRef(PyTuple_GET_ITEM(result, 0)));
     if (!result) {
         self->missed += (uint64_t)columns.rows;
         self->carried += (uint64_t)columns.rows;

@@ -4,9 +4,10 @@
 #include "py_context.h"
 
 /* Most deltas are short and common, so their strings are kept instead of made again. */
-#define KNOWN_TEXT_BITS 12
+#define KNOWN_TEXT_BITS 14
+#define MAX_KNOWN_TEXT_BYTES 15
 static struct known_text {
-    uint64_t word;
+    uint64_t words[2]; /* eight bytes of the text; then its length in one byte, and seven more */
     PyObject *string;
 } known_texts[1 << KNOWN_TEXT_BITS];
 
@@ -29,22 +30,30 @@ static PyObject *new_string(struct text text) {
     return string;
 }
 
-static inline PyObject *decode_delta(struct text text) {
-    if (text.length - 1 >= 8)
-        return new_string(text);
-    uint64_t word;
-    memcpy(&word, text.bytes, 8);
-    struct known_text *known = &known_texts[word * HASH_MULTIPLIER >> (64 - KNOWN_TEXT_BITS)];
-    /* The length tells padding from NUL characters. */
-    if (known->word == word && known->string &&
-        (size_t)PyUnicode_GET_LENGTH(known->string) == text.length)
-        return Py_NewRef(known->string);
+static NOINLINE PyObject *learn_text(struct known_text *known, uint64_t first, uint64_t second,
+                                     struct text text) {
     PyObject *string = new_string(text);
-    if (string && PyUnicode_IS_ASCII(string)) {
-        known->word = word;
+    if (string) {
+        known->words[0] = first;
+        known->words[1] = second;
         Py_XSETREF(known->string, Py_NewRef(string));
     }
     return string;
+}
+
+static inline PyObject *decode_delta(struct text text) {
+    if (unlikely(text.length - 1 >= MAX_KNOWN_TEXT_BYTES))
+        return new_string(text);
+    uint64_t first, last;
+    memcpy(&first, text.bytes, 8);
+    memcpy(&last, text.bytes + (text.length - 1) / 8 * 8, 8);
+    /* A mask takes the place of a branch on the length, which the processor could not predict. */
+    uint64_t second = (last & -(uint64_t)(text.length > 8)) << 8 | text.length;
+    struct known_text *known =
+        &known_texts[(first + second) * HASH_MULTIPLIER >> (64 - KNOWN_TEXT_BITS)];
+    if (likely(known->words[0] == first && known->words[1] == second))
+        return Py_NewRef(known->string);
+    return learn_text(known, first, second, text);
 }
 
 /* Everything borrowed is copied or owned before any Python can run. */
@@ -74,9 +83,13 @@ static NOINLINE PyObject *decode_json(PyObject *decoder, struct item copy, PyObj
     return event;
 }
 
+static inline PyObject *turn_object(int32_t turn) {
+    return turn < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(turn);
+}
+
 static inline __attribute__((always_inline)) PyObject *decode_event(PyObject *decoder,
                                                                     const struct item *item) {
-    PyObject *turn = item->turn < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(item->turn);
+    PyObject *turn = turn_object(item->turn);
     if (unlikely(!turn))
         return NULL;
     PyObject *event = NULL, *delta;
@@ -172,6 +185,63 @@ PyObject *reader_iternext(Reader *self) {
                             : PyObject_CallMethod((PyObject *)self, "_wait_for_next", NULL);
 }
 
+/* Returns the known stream of a delta without tokens, or NULL for any other record. */
+static inline const struct known_stream *plain_stream(Reader *self, const uint64_t *words,
+                                                      size_t length) {
+    const struct known_stream *stream = stream_place(self, words, length);
+    return is_of_stream(stream, words) && !(stream->signature >> 24) ? stream : NULL;
+}
+
+/* Turns the next records into events for as long as they are plain deltas, which most are. It stops
+ * before any other record, and before one that fails, and leaves that one to `next_envelope`.
+ * The collector is off meanwhile, because a finaliser could move the reader or close it. */
+static void append_plain_deltas(Reader *self, PyObject *events, Py_ssize_t max_events) {
+    if (!reader_has_batch(self) || self->error || self->carried || self->current->pending)
+        return;
+    struct ring_batch *batch = self->batch;
+    Source *source = self->current;
+    const uint64_t *words = batch->words + batch->offset, *before = words;
+    const struct known_stream *stream = NULL;
+    uint64_t position = source->position;
+    uint32_t index = batch->index;
+    Py_ssize_t room = Py_MIN(self->stop - index, max_events - PyList_GET_SIZE(events));
+    PyObject *turn = NULL;
+    int was_enabled = PyGC_Disable();
+    for (; room > 0 && (int64_t)words[0] >= self->since_ns; room--) {
+        size_t length = batch->lengths[index];
+        if (!stream || length < stream->header_bytes ||
+            !records_are_of_one_stream(words, before, stream->header_bytes / 8)) {
+            if (!(stream = plain_stream(self, words, length)))
+                break;
+            Py_XSETREF(turn, turn_object((int32_t)words[1]));
+        }
+        struct text text = {(const char *)words + stream->header_bytes,
+                            length - stream->header_bytes};
+        struct stamp stamp = {.seq = (long long)position + 1, .time_ns = (long long)words[0]};
+        enum role role = (enum role)(stream->signature >> 16);
+        PyObject *delta = turn ? decode_delta(text) : NULL;
+        PyObject *event =
+            delta ? new_delta(role, Py_NewRef(stream->run_id), Py_NewRef(turn), delta) : NULL;
+        PyObject *seen = event ? new_envelope(event, Py_NewRef(source->producer), stamp) : NULL;
+        int status = seen ? PyList_Append(events, seen) : -1;
+        Py_XDECREF(seen);
+        if (unlikely(status < 0)) {
+            PyErr_Clear();
+            break;
+        }
+        before = words;
+        words += ring_words(length);
+        index++;
+        position++;
+    }
+    batch->index = index;
+    batch->offset = (size_t)(words - batch->words);
+    source_move_to(source, position);
+    Py_XDECREF(turn);
+    if (was_enabled)
+        PyGC_Enable();
+}
+
 PyObject *reader_take_batch(Reader *self, PyObject *limit) {
     Py_ssize_t max_events = PyNumber_AsSsize_t(limit, NULL);
     PyObject *events = PyErr_Occurred() ? NULL : PyList_New(0), *seen;
@@ -185,6 +255,7 @@ PyObject *reader_take_batch(Reader *self, PyObject *limit) {
             self->carried++;
             break;
         }
+        append_plain_deltas(self, events, max_events);
     }
     if (!PyErr_Occurred())
         return events;

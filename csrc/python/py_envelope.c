@@ -9,7 +9,7 @@ PyTypeObject *envelope_type;
 static Envelope *spare_envelopes[SPARE_ENVELOPES];
 static int spare_envelope_count;
 
-PyObject *new_envelope(PyObject *event, PyObject *producer, struct stamp stamp) {
+Envelope *allocate_envelope(PyObject *event, PyObject *producer) {
     Envelope *self;
     if (likely(spare_envelope_count)) {
         self = spare_envelopes[--spare_envelope_count];
@@ -21,10 +21,9 @@ PyObject *new_envelope(PyObject *event, PyObject *producer, struct stamp stamp) 
     }
     self->event = event;
     self->producer = producer;
-    self->stamp = stamp;
     if (PyType_IS_GC(Py_TYPE(event)))
         PyObject_GC_Track(self);
-    return (PyObject *)self;
+    return self;
 }
 
 static void envelope_dealloc(Envelope *self) {

@@ -21,8 +21,17 @@ typedef struct {
 
 extern PyTypeObject *envelope_type;
 
-/* Steals `event` and `producer`, also when it fails. */
-PyObject *new_envelope(PyObject *event, PyObject *producer, struct stamp stamp);
+/* Does the work of `new_envelope`, but leaves the stamp unset. */
+Envelope *allocate_envelope(PyObject *event, PyObject *producer);
+
+/* Steals `event` and `producer`, also when it fails. It is inline because passing the stamp on the
+ * stack stalls the processor. */
+static inline PyObject *new_envelope(PyObject *event, PyObject *producer, struct stamp stamp) {
+    Envelope *self = allocate_envelope(event, producer);
+    if (likely(self))
+        self->stamp = stamp;
+    return (PyObject *)self;
+}
 
 /* Defined in py_numbering.c. */
 extern PyTypeObject *numbering_type;

@@ -246,6 +246,8 @@ static int reader_clear(PyObject *object) {
     Py_CLEAR(self->kinds);
     Py_CLEAR(self->run_id);
     Py_CLEAR(self->error);
+    Py_CLEAR(self->spare_columns[0]);
+    Py_CLEAR(self->spare_columns[1]);
     for (size_t i = 0; i < Py_ARRAY_LENGTH(self->long_names); i++)
         Py_CLEAR(self->long_names[i]);
     for (size_t i = 0; i < CACHED_NAMES; i++)

@@ -52,6 +52,7 @@ typedef struct {
     unsigned long long carried; /* losses that ride on the next event of any producer */
     int64_t tended_ns;
     PyObject *long_names[3]; /* the run id, kind and producer, where the cache cannot hold them */
+    PyObject *spare_columns[2]; /* the buffers of the last two results of py_columns.c, or NULL */
     PyObject *names[CACHED_NAMES];
     struct known_stream streams[1 << KNOWN_STREAM_BITS];
     struct ring_batch shared;
