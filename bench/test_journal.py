@@ -68,7 +68,7 @@ def test_a_token_into_a_journal(race, tmp_path):
         return (time.perf_counter_ns() - began) / count
 
     work = f"`turn.text(token)` into a hub with a journal, held for {HOLD_S} s without loss"
-    race(work, ours, {EMPTY: empty}, targets={EMPTY: 1.5}, rounds=3, warm_up=False)
+    race(work, ours, {EMPTY: empty}, targets={EMPTY: 1.25}, rounds=3, warm_up=False)
 
 
 class Batched:
@@ -206,25 +206,27 @@ def test_reading_by_columns(race, tmp_path):
     race("an event read from a journal by columns", ours, peers, per=count, targets=targets)
 
 
+# A run that lies across two chapters costs twice as much, so the figure is a mean over many runs.
+# The first search only warms up.
 FIND = """
     import json, sys, time
     from pyobserver import read_events
     times = []
-    for _ in range(9):
+    for run_id in sys.argv[2:]:
         began = time.perf_counter_ns()
-        assert sum(1 for _ in read_events(sys.argv[1], run_id=sys.argv[2])) == 1004
+        assert sum(1 for _ in read_events(sys.argv[1], run_id=run_id)) == 1004
         times.append(time.perf_counter_ns() - began)
     peak = [line for line in open("/proc/self/status") if line.startswith("VmHWM")]
-    print(json.dumps({"ns": sorted(times)[4], "MB": int(peak[0].split()[1]) / 1000}))
+    print(json.dumps({"ns": sum(times[1:]) / len(times[1:]), "MB": int(peak[0].split()[1]) / 1000}))
 """
 
 
 @pytest.fixture(scope="module")
 def large_journals():
-    """Each with the id of a run in its middle. The first test that needs them fills them in."""
+    """Each with the ids of 40 runs from all over it. The first test that needs them fills them."""
     journals = {}
     yield journals
-    for folder, _ in journals.values():
+    for folder, *_ in journals.values():
         shutil.rmtree(folder)
 
 
@@ -242,7 +244,7 @@ def write_runs(folder, count):
                 turn.end()
                 turn.run.end()
             ids.append(runs[0].id)
-    return folder, ids[len(ids) // 2]
+    return folder, *ids[:: len(ids) // 40]
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def test_a_token_into_a_hub(race, turn, tmp_path):
     alone = {"the C ring alone": lambda: float(subprocess.check_output(floor))}
     work = "`turn.text(token)` into a hub"
     ours = looping("text", turn, items)
-    race(work, ours, alone | empty_method(items), per=COUNT, targets={EMPTY: 1.25}, rounds=21)
+    race(work, ours, alone | empty_method(items), per=COUNT, targets={EMPTY: 1.0}, rounds=21)
 
 
 def test_a_token_into_a_hub_that_is_being_read(race):
