@@ -1,5 +1,5 @@
-/* What Python calls through cffi's `lib`: set-up and blocking waits, which release the GIL.
- * The compiler fills in each `...`. */
+/* Python calls these through cffi's `lib`, which releases the GIL. They are for set-up and for
+ * blocking waits. The compiler fills in each `...`. */
 
 #define RING_LAYOUT ...
 #define CHANNEL_BYTES ...
@@ -21,7 +21,7 @@ enum segment_status channel_check(struct channel *channel, size_t size);
 uint64_t channel_rings(struct channel *channel);
 void channel_wake(struct channel *channel);
 
-/* The journal. Every int that a function returns here is 0 or an errno. */
+/* The rest is for the journal. A function that returns an int returns 0 or an errno. */
 
 #define RING_LINK_BYTES ...
 #define JOURNAL_VERSION ...

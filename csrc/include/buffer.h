@@ -1,4 +1,4 @@
-/* Bytes that grow at the end. */
+/* A byte buffer that grows at its end. */
 #ifndef PYOBSERVER_BUFFER_H
 #define PYOBSERVER_BUFFER_H
 
@@ -6,7 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Short texts are copied as two words, so this much is always there beyond what was asked for. */
+/* A buffer always has this many bytes more than were asked for, because short texts are copied as
+ * two whole words. */
 #define BUFFER_SLACK 16
 
 struct buffer {
@@ -15,7 +16,7 @@ struct buffer {
     size_t capacity;
 };
 
-/* Make room for `more` bytes after `length`. It is false if there is no memory. */
+/* Make room for `more` bytes after `length`. Returns false if there is no memory. */
 static inline bool buffer_reserve(struct buffer *buffer, size_t more) {
     size_t needed = buffer->length + more + BUFFER_SLACK;
     if (__builtin_expect(needed <= buffer->capacity, 1))

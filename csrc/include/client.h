@@ -1,4 +1,5 @@
-/* What the parts of the reader behind pyobserver.h share. Include it first. */
+/* The files that implement pyobserver.h share these declarations. Include this header first, since
+ * it sets a feature macro. */
 #ifndef PYOBSERVER_CLIENT_H
 #define PYOBSERVER_CLIENT_H
 
@@ -21,16 +22,17 @@ struct mapped_file {
     size_t size;
 };
 
-/* One producer. It stays on the list after it has been read, so that it is not taken for new. */
+/* One producer. It stays on the list after it has been read to its end, so that its file is not
+ * mistaken for a new ring. */
 struct producer {
     struct producer *next;
     char id[MEMBER_BYTES];
     struct mapped_file file;
     struct ring_reader reader;
     uint64_t serial;
-    uint64_t pending;        /* losses that wait for an event to ride on */
-    uint64_t announced;      /* what the ring's own sum would be, had we read all its records */
-    uint64_t announced_from; /* the position at which that count began */
+    uint64_t pending;        /* losses to report with its next event */
+    uint64_t announced;      /* the part of the ring's `announced` that we have counted */
+    uint64_t announced_from; /* the position at which we began that count */
     bool has_ended, has_died, is_done, is_listed;
 };
 
@@ -57,25 +59,25 @@ struct pyobserver_reader {
     char error[PATH_MAX + 512];
 };
 
-/* Defined in client_files.c. Each `enum pyobserver_status` is OK or ERROR, unless it says more. */
+/* Defined in client_files.c. Each returns OK or ERROR, unless its comment says otherwise. */
 enum pyobserver_status client_fail(pyobserver_reader *self, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 enum pyobserver_status client_refuse(pyobserver_reader *self, const char *file_name,
                                      const struct mapped_file *file, enum segment_status status);
 
-/* TIMEOUT if there is no such file. */
+/* Returns TIMEOUT if there is no such file. */
 enum pyobserver_status client_map(pyobserver_reader *self, const char *file_name, bool writable,
                                   struct mapped_file *file);
 void client_unmap(struct mapped_file *file);
 
-/* Calls `visit` with each name in the folder that has that start and end, and with what is between.
- * It stops at the first result other than TIMEOUT. */
+/* Calls `visit` for each file whose name has that start and end, and passes the middle of the name
+ * too. It stops at the first result other than TIMEOUT. */
 typedef enum pyobserver_status client_visit(pyobserver_reader *self, const char *file_name,
                                             const char *middle);
 enum pyobserver_status client_list(pyobserver_reader *self, const char *start, const char *end,
                                    client_visit *visit);
 
-/* Become a member of the hub. TIMEOUT if there is none now. */
+/* Become a member of the hub. Returns TIMEOUT if the hub does not exist yet. */
 enum pyobserver_status client_join(pyobserver_reader *self, const char *name);
 void client_leave(pyobserver_reader *self);
 

@@ -1,7 +1,8 @@
-/* Unix time for the price of reading the cycle counter.
+/* Gives the Unix time for the cost of reading the cycle counter.
  *
- * The counter only bridges the 100 µs after a reading of the system clock, so a step of that
- * clock, a suspend or a migration shows within that time. Callers must exclude each other. */
+ * The counter is trusted only for 100 µs after each reading of the system clock. So a step of that
+ * clock, a suspend or a migration shows within that time. Only one thread at a time may call these
+ * functions. */
 #ifndef PYOBSERVER_CLOCK_H
 #define PYOBSERVER_CLOCK_H
 
@@ -19,7 +20,7 @@ extern struct clock_anchor clock_anchor;
 
 int64_t clock_reanchor(void);
 
-/* For intervals. Any thread may call this one. */
+/* This clock is for measuring intervals. Any thread may call it at any time. */
 int64_t clock_monotonic_ns(void);
 
 static inline uint64_t clock_ticks(void) {

@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Pass 0 as `crc` to begin, or an earlier result to go on from it. */
+/* Pass 0 as `crc` to begin a checksum, or an earlier result to continue one. */
 uint32_t crc32c(uint32_t crc, const void *bytes, size_t length);
 
 #endif

@@ -1,6 +1,8 @@
-/* The runs that a producer has open, as hashes of their ids, for a reader that has missed events.
+/* A table of the runs that a producer has open, as hashes of their ids. A reader that has missed
+ * events looks here to learn whether a run has ended.
  *
- * No entry ever moves, so a reader needs no lock. A full bucket counts what it could not hold. */
+ * No entry ever moves, so a reader needs no lock. A full bucket counts the runs that did not
+ * fit. */
 #ifndef PYOBSERVER_OPEN_RUNS_H
 #define PYOBSERVER_OPEN_RUNS_H
 
@@ -24,7 +26,7 @@ void open_runs_add(struct open_runs *runs, struct text run_id);
 /* Call after publishing the end, so that a reader who finds the run gone also finds that event. */
 void open_runs_remove(struct open_runs *runs, struct text run_id);
 
-/* It may be true of a run that has ended, while some thousands of others are open. */
+/* While thousands of other runs are open, this may return true for a run that has ended. */
 bool open_runs_may_have(void *runs, const char *run_id, size_t length);
 
 #endif

@@ -16,7 +16,8 @@
 void platform_wait(_Atomic uint32_t *word, uint32_t expected, int64_t timeout_ns);
 void platform_wake_all(_Atomic uint32_t *word);
 
-/* Back a new file with `size` real bytes, so that no store to it can fault. Returns an errno. */
+/* Allocate all `size` bytes of a new file, so that no store to its mapping can raise SIGBUS.
+ * Returns 0 or an errno. */
 int platform_reserve(int fd, int64_t size);
 
 /* Free the whole pages between two addresses of a shared mapping, where the system can. */

@@ -19,7 +19,7 @@ struct pyobserver_text {
     size_t length;
 };
 
-/* All that it points to is valid until the next call on its reader. */
+/* Everything that an event points to is valid until the next call on its reader. */
 struct pyobserver_event {
     struct pyobserver_text kind; /* such as "text.delta" */
     struct pyobserver_text run_id;
@@ -48,22 +48,23 @@ enum pyobserver_status {
 
 typedef struct pyobserver_reader pyobserver_reader;
 
-/* Waits for the hub of that name. A negative timeout is none. Unless memory has run out, it sets
- * `*reader` whatever it returns, so that `pyobserver_error` can say what went wrong. */
+/* Waits for the hub of that name. A negative timeout waits for ever. Unless memory has run out, it
+ * sets `*reader` even when it fails, so that `pyobserver_error` can say what went wrong. */
 enum pyobserver_status pyobserver_attach(pyobserver_reader **reader, const char *name,
                                          enum pyobserver_start start, int timeout_ms);
 
-/* The next event, in order for each producer. After an error, the other producers can be read. */
+/* Takes the next event. Each producer's events come in order. After an error, the other producers
+ * can still be read. */
 enum pyobserver_status pyobserver_recv(pyobserver_reader *reader, struct pyobserver_event *event,
                                        int timeout_ms);
 
 /* Events lost so far: received + missed = published, not counting "producer.lost". */
 uint64_t pyobserver_missed(const pyobserver_reader *reader);
 
-/* Why the last call that failed did so. */
+/* Describes the latest error. */
 const char *pyobserver_error(const pyobserver_reader *reader);
 
-/* It takes NULL too. */
+/* Closing NULL is harmless. */
 void pyobserver_close(pyobserver_reader *reader);
 
 #ifdef __cplusplus

@@ -1,4 +1,4 @@
-/* How one event lies in a record of the ring. docs/ring.md has the picture. */
+/* The layout of one event in a record of the ring. docs/ring.md describes it in tables. */
 #ifndef PYOBSERVER_RECORD_H
 #define PYOBSERVER_RECORD_H
 
@@ -8,16 +8,17 @@
 
 enum record_form {
     RECORD_TEXT,     /* the payload is a text delta, as UTF-8 that may hold surrogates */
-    RECORD_THINKING, /* likewise */
+    RECORD_THINKING, /* the same for a thinking delta */
     RECORD_JSON,     /* the record names its kind, and the payload is the fields as JSON */
-    RECORD_GAP,      /* no event: `missed` of them could not be published */
+    RECORD_GAP,      /* not an event: it reports `missed` events that were never published */
 };
 
 enum record_flags {
     RECORD_TRUNCATED = 1,
-    RECORD_RELAYED = 2,   /* numbered elsewhere: it carries `seq`, `missed` and `producer` */
+    /* another producer numbered it, so it has `seq`, `missed` and `producer` */
+    RECORD_RELAYED = 2,
     RECORD_TOKENS = 4,    /* the payload of a text delta starts with the words of tokens.h */
-    RECORD_TOKEN_IDS = 8, /* and those have ids */
+    RECORD_TOKEN_IDS = 8, /* those tokens have ids */
     RECORD_TOKEN_FLAGS = RECORD_TOKENS | RECORD_TOKEN_IDS,
     RECORD_ALL_FLAGS = RECORD_TRUNCATED | RECORD_RELAYED | RECORD_TOKEN_FLAGS,
 };
@@ -72,7 +73,8 @@ static inline bool record_has_missed(const struct record *record) {
     return (record->flags & RECORD_RELAYED) || record->form == RECORD_GAP;
 }
 
-/* A relayed `producer.lost`, which passes every filter as the original did. */
+/* Returns whether this is a relayed `producer.lost`, which passes every filter as the original
+ * did. */
 static inline bool record_is_producer_lost(const struct record *record) {
     return text_equals(record->kind, (struct text){"producer.lost", sizeof "producer.lost" - 1});
 }
@@ -84,12 +86,13 @@ static inline bool record_starts_run(const struct record *record) {
 size_t record_bytes(const struct record *record);
 void record_put(struct ring_draft *draft, const struct record *record);
 
-/* Write and commit it. It must fit `max_record_bytes`, and its run id 65,535 bytes. */
+/* Write and commit a record. It must fit `max_record_bytes`, and its run id must fit 65,535
+ * bytes. */
 void record_write(struct ring_writer *writer, const struct record *record);
 
 bool record_parse_rest(const uint64_t *words, size_t length, size_t used, struct record *record);
 
-/* Read untrusted words. The texts of `record` then point into them. */
+/* Parse a record without trusting its words. The texts of `record` then point into those words. */
 static inline bool record_parse(const uint64_t *words, size_t length, struct record *record) {
     if (length < 16)
         return false;

@@ -1,5 +1,5 @@
-/* A lock-free broadcast ring: one writer that never waits, any number of readers that it never
- * hears of. docs/ring.md has the layout and the protocol. */
+/* A lock-free broadcast ring. Its one writer never waits, and does not know of the readers, of
+ * which there may be any number. docs/ring.md has the layout and the protocol. */
 #ifndef PYOBSERVER_RING_H
 #define PYOBSERVER_RING_H
 
@@ -31,12 +31,13 @@ struct ring_header {
     alignas(LINE_BYTES) shared_word head; /* records published */
     shared_word tail;                     /* the oldest record that is intact */
     shared_word closed;
-    shared_word announced; /* the sum of `missed` over all records, which outlasts them */
+    shared_word announced; /* the sum of `missed` over all records, even overwritten ones */
 };
 _Static_assert(offsetof(struct ring_header, head) == 128, "the layout is fixed");
 _Static_assert(sizeof(struct ring_header) == 256, "the layout is fixed");
 
-/* A private copy of the geometry, so that nothing in the segment can move an access outside it. */
+/* Each process keeps its own copy of the geometry, so that a damaged header cannot lead it to
+ * access memory outside the segment. */
 struct ring {
     struct ring_header *header;
     shared_word *slots;
@@ -89,7 +90,7 @@ size_t ring_bytes(uint64_t capacity, uint64_t arena_bytes);
 /* `memory` must be `ring_bytes` of zeros. */
 void ring_create(struct ring_writer *writer, void *memory, uint64_t capacity, uint64_t arena_bytes);
 
-/* Say that RING_LINK_BYTES follow. Call it before the ring can be found. */
+/* Note in the header that a link follows the arena. Call it before the ring can be found. */
 void ring_add_link(struct ring_writer *writer);
 void ring_close(struct ring_writer *writer);
 
@@ -98,26 +99,27 @@ void ring_release_unused(const struct ring_writer *writer);
 
 enum segment_status ring_attach(struct ring *ring, void *memory, size_t size);
 
-/* Copy the next records below `end` and move past them. `batch->lost` is set in every case.
+/* Copy the next records below `end` and move past them. `batch->lost` is set whatever the result.
  * After RING_AGAIN, call again at once. */
 enum ring_read_status ring_read(struct ring_reader *reader, uint64_t end, struct ring_batch *batch);
 
 /* A delta of up to this size is copied as two words, with no branch on its length. */
 #define SHORT_DELTA_BYTES 16
 
-/* Make room for that many words in all, and keep those that it has. A short delta's two words can
- * be read after them too. */
+/* Make room for that many words in all, and keep those that the batch has. SHORT_DELTA_BYTES more
+ * can always be read after them. */
 bool ring_batch_reserve(struct ring_batch *batch, size_t words);
 void ring_batch_free(struct ring_batch *batch);
 
-/* For the writer: the words of the arena from the record `index`, which must be intact, on. */
+/* Returns how many words the writer has used from the record `index` on. That record must be
+ * intact. */
 uint32_t ring_words_since(const struct ring_writer *writer, uint64_t index);
 
 static inline size_t ring_words(size_t bytes) {
     return (bytes + 7) / 8;
 }
 
-/* seq_cst, like `ring_closed`: a reader calls these between `wake_arm` and `wake_wait`. */
+/* These loads are seq_cst because a reader makes them between `wake_arm` and `wake_wait`. */
 static inline uint64_t ring_head(const struct ring *ring) {
     return atomic_load(&ring->header->head);
 }
@@ -169,7 +171,8 @@ static inline struct ring_draft ring_begin(struct ring_writer *writer, uint32_t 
     writer->position = end;
     shared_word *slot = &ring->slots[head & ring->slot_mask];
 
-    /* Readers hold these lines shared. Owning them early keeps that from stalling a publish. */
+    /* Readers have these cache lines too. Claiming them early keeps a later publish from
+     * stalling. */
     prefetch_for_write((const void *)&ring->slots[(head + 32) & ring->slot_mask]);
     prefetch_for_write((const void *)&draft.arena[(end + 128) & draft.mask]);
 
@@ -181,13 +184,14 @@ static inline struct ring_draft ring_begin(struct ring_writer *writer, uint32_t 
     return draft;
 }
 
-/* For a new draft that had straight room. The compiler then drops the mask from each store. */
+/* Points a new draft straight at its record, so that the compiler drops the mask from each store.
+ * `ring_has_straight_room` must have held. */
 static inline struct ring_draft ring_without_mask(struct ring_draft draft) {
     return (struct ring_draft){draft.arena + (draft.position & draft.mask), UINT32_MAX, 0};
 }
 
 static inline void ring_put_word(struct ring_draft *draft, uint64_t word) {
-    /* Relaxed: the fence in ring_begin and the store in ring_commit enclose it. */
+    /* Relaxed is enough, since the fence in ring_begin and the store in ring_commit enclose it. */
     atomic_store_explicit(&draft->arena[draft->position++ & draft->mask], word,
                           memory_order_relaxed);
 }

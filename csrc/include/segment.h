@@ -6,7 +6,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Raise one when its segment changes. A process refuses layouts that are newer than its own. */
+/* Raise a layout's number when its segment changes. A process refuses layouts newer than its
+ * own. */
 #define CHANNEL_LAYOUT 1
 #define RING_LAYOUT 2 /* It covers the records too. Layout 1 had no tokens and no link. */
 
@@ -14,7 +15,7 @@
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
 #define NOINLINE __attribute__((noinline))
 
-/* Two cache lines of x86-64, which fetches them in pairs; one of Apple silicon. */
+/* This is two cache lines on x86-64, which fetches them in pairs, and one on Apple silicon. */
 #define LINE_BYTES 128
 
 typedef _Atomic uint64_t shared_word;

@@ -15,12 +15,12 @@ struct tokens {
     bool has_ids;
 };
 
-/* -1 if the producer gave only log probabilities. */
+/* Returns -1 if the producer gave only log probabilities. */
 static inline int32_t token_id(struct tokens tokens, size_t index) {
     return tokens.has_ids ? (int32_t)(tokens.words[index] & TOKEN_MAX_ID) : -1;
 }
 
-/* NaN if there is none. */
+/* Returns NaN if the token has none. */
 static inline float token_logprob(struct tokens tokens, size_t index) {
     uint32_t bits = (uint32_t)(tokens.words[index] >> 32);
     float logprob;
@@ -34,7 +34,7 @@ static inline uint64_t token_with_logprob(uint64_t word, float logprob) {
     return (uint32_t)word | (uint64_t)bits << 32;
 }
 
-/* The flags of a record that starts with these. */
+/* Returns the flags for a record whose payload starts with these tokens. */
 static inline uint8_t tokens_flags(struct tokens tokens) {
     return !tokens.count ? 0 : tokens.has_ids ? RECORD_TOKEN_FLAGS : RECORD_TOKENS;
 }

@@ -5,7 +5,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* Replace each surrogate by U+FFFD, which is as long. False if anything else is wrong. */
+/* Replace each surrogate by U+FFFD, which has the same length. Returns false if the text is invalid
+ * in any other way. */
 bool utf8_mend(unsigned char *bytes, size_t length);
 
 #endif

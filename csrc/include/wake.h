@@ -1,8 +1,8 @@
-/* Lets readers sleep without costing a writer anything while none does.
+/* Lets readers sleep, at no cost in system calls to a writer while none does.
  *
- * Bit 0 of the word says that someone may be asleep, and the rest is a generation. Each side
+ * Bit 0 of the word says that someone may be asleep, and the other bits are a generation. Each side
  * stores and then loads, all seq_cst, so at least one of them sees the other. Only writers clear
- * the bit: a reader killed in its sleep costs one spare wake-up. */
+ * the bit, so a reader that is killed in its sleep costs just one needless wake-up. */
 #ifndef PYOBSERVER_WAKE_H
 #define PYOBSERVER_WAKE_H
 
@@ -11,7 +11,7 @@
 
 #include "platform.h"
 
-/* A reader naps for this long before it sleeps: ending a nap costs a writer no system call. */
+/* A reader naps for this long before it sleeps, because a writer need not wake it from a nap. */
 #define WAKE_NAP_NS 50000
 
 /* Announce a sleep. Look for news once more, then pass the result to `wake_wait`. */

@@ -11,7 +11,7 @@
 #define WINDOW_NS 100000
 #define CALIBRATION_NS 20000000
 
-/* A reading that took longer was interrupted, and pairs the two clocks badly. */
+/* A reading that took longer than this was interrupted, and would pair the two clocks badly. */
 #define CLEAN_READING_TICKS 4000
 
 struct clock_anchor clock_anchor;
@@ -37,7 +37,8 @@ static bool counter_is_invariant(void) {
 #endif
 }
 
-/* A rate counts only when two spans in a row agree on it, which a step of the clock prevents. */
+/* A rate is used only when two spans in a row agree on it. So a step of the system clock, which
+ * spoils one span, cannot set a wrong rate. */
 static void calibrate(uint64_t ticks, int64_t time_ns) {
     static uint64_t since_ticks;
     static int64_t since_ns;
@@ -47,7 +48,7 @@ static void calibrate(uint64_t ticks, int64_t time_ns) {
     double rate = (double)(time_ns - since_ns) / (double)(ticks - since_ticks);
     bool steady =
         rate > 0.01 && rate < 100 && rate > last_rate * 0.9998 && rate < last_rate * 1.0002;
-    /* A little slow on purpose, so that the next anchor never steps back. */
+    /* The rate is a little slow on purpose, so that the next anchor never sets the time back. */
     clock_anchor.ns_per_tick = steady ? (uint64_t)(rate * 0.9995 * 4294967296.0) : 0;
     since_ticks = ticks;
     since_ns = time_ns;

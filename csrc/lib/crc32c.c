@@ -1,4 +1,4 @@
-/* CRC-32C by the processor's instruction where there is one, and else eight bytes at a time. */
+/* Computes CRC-32C with the processor's instruction if it has one, and otherwise with tables. */
 #include "crc32c.h"
 
 #include <pthread.h>

@@ -1,4 +1,4 @@
-/* Linux's own calls. */
+/* Implements platform.h for Linux. */
 #define _GNU_SOURCE
 #include "platform.h"
 
@@ -14,7 +14,7 @@
 
 void platform_wait(_Atomic uint32_t *word, uint32_t expected, int64_t timeout_ns) {
     struct timespec timeout = {timeout_ns / 1000000000, timeout_ns % 1000000000};
-    /* Not FUTEX_WAIT_PRIVATE: the waker is another process. */
+    /* FUTEX_WAIT_PRIVATE would not do, since the waker is another process. */
     syscall(SYS_futex, word, FUTEX_WAIT, expected, &timeout, NULL, 0);
 }
 

@@ -1,4 +1,5 @@
-/* The same with POSIX calls alone, for macOS. A sleeping reader polls the word. */
+/* Implements platform.h with POSIX calls alone, as macOS needs. A sleeping reader polls the
+ * word. */
 #define _POSIX_C_SOURCE 200809L
 #include "platform.h"
 
@@ -23,7 +24,7 @@ void platform_wait(_Atomic uint32_t *word, uint32_t expected, int64_t timeout_ns
 }
 
 void platform_wake_all(_Atomic uint32_t *word) {
-    (void)word; /* wake_readers has changed it, which is what sleepers poll for */
+    (void)word; /* Sleepers poll the word, and wake_readers has already changed it. */
 }
 
 int platform_reserve(int fd, int64_t size) {

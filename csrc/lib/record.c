@@ -1,4 +1,4 @@
-/* Records with optional parts. A plain delta has none, and is handled inline. */
+/* Writes and parses records that have optional parts. record.h handles plain deltas inline. */
 #include "record.h"
 
 size_t record_bytes(const struct record *record) {
@@ -35,7 +35,8 @@ void record_write(struct ring_writer *writer, const struct record *record) {
     struct ring_draft draft = ring_begin(writer, (uint32_t)record_bytes(record));
     record_put(&draft, record);
     ring_commit(writer, memory_order_seq_cst);
-    /* Pairs with overwritten_losses in py_source.h. After the commit, so it never runs ahead. */
+    /* Pairs with overwritten_losses in py_source.h. It follows the commit, so the sum never
+     * includes a record that readers cannot see yet. */
     if (record->missed)
         atomic_fetch_add(&writer->ring.header->announced, record->missed);
 }

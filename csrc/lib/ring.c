@@ -84,7 +84,7 @@ enum segment_status ring_attach(struct ring *ring, void *memory, size_t size) {
 }
 
 static uint64_t load_slot(const struct ring *ring, uint64_t index) {
-    /* Relaxed: the writer reads its own stores, and a reader checks `tail` afterwards. */
+    /* Relaxed is enough: the writer reads its own stores, and a reader checks `tail` afterwards. */
     return atomic_load_explicit(&ring->slots[index & ring->slot_mask], memory_order_relaxed);
 }
 
@@ -184,7 +184,8 @@ enum ring_read_status ring_read(struct ring_reader *reader, uint64_t end,
     if (tail > head || reader->next > head || head > INT64_MAX)
         return RING_DAMAGED;
     end = smaller(end, head);
-    /* At the very tail a fast writer can overwrite every copy. Give up a little to get ahead. */
+    /* A fast writer can overwrite every copy that is made at the very tail. So a reader that was
+     * outrun gives up an eighth of the ring to get ahead. */
     skip_to(reader, smaller(reader->outrun ? tail + (head - tail) / 8 : tail, end), batch);
     reader->outrun = false;
     if (reader->next >= end)

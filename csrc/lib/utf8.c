@@ -1,4 +1,4 @@
-/* Well-formed UTF-8, as table 3-7 of the Unicode standard has it. */
+/* Checks for well-formed UTF-8, as table 3-7 of the Unicode standard defines it. */
 #include "utf8.h"
 
 #include <string.h>

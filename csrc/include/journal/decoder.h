@@ -9,7 +9,7 @@
 struct decoder {
     const char *at; /* in the body, which has BUFFER_SLACK bytes after its end */
     const char *end;
-    uint32_t left; /* records */
+    uint32_t left; /* records left in the block */
     uint64_t position;
     int64_t time_ns;
     uint32_t chapter;
@@ -19,14 +19,15 @@ struct decoder {
 
 enum decoder_status { DECODER_OK, DECODER_MALFORMED, DECODER_NO_MEMORY };
 
-/* Streams are remembered from block to block of a chapter. Call this between two parts. */
+/* The decoder remembers streams from block to block of a chapter. Call this between two parts. */
 void decoder_forget_streams(struct decoder *decoder);
 
 void decoder_begin_block(struct decoder *decoder, const struct block_header *header,
                          const char *body);
 
-/* Step over the records below `from`, and append those below `end` to `batch` while it has room.
- * A record whose stream was spelled out only in damaged blocks becomes a gap of one. */
+/* Step over the records below `from`, and append those below `end` to `batch` while it has room. If
+ * a record's stream was spelled out only in damaged blocks, the record becomes a gap that counts
+ * one missed event. */
 enum decoder_status decoder_take(struct decoder *decoder, uint64_t from, uint64_t end,
                                  struct ring_batch *batch);
 

@@ -4,7 +4,8 @@
 
 #include "journal/index.h"
 
-/* What records of one run, turn and form share. A chapter spells it out, and then numbers it. */
+/* A stream is what the records of one run, turn and form share. A chapter spells it out in full at
+ * first, and then refers to it by its number. */
 struct encoder_stream {
     uint32_t key_at; /* in words of `keys` */
     uint32_t key_words;
@@ -15,7 +16,7 @@ struct encoder_stream {
 struct encoder {
     struct buffer block; /* room for a header, and then the body */
     uint32_t count;      /* the records in it */
-    int64_t time_ns;     /* that of the last of them */
+    int64_t time_ns;     /* the time of the last record */
     struct chapter_summary summary;
     struct buffer keys;
     uint32_t stream_count;
@@ -27,7 +28,7 @@ enum encoder_status { ENCODER_WANTS_MORE, ENCODER_FULL, ENCODER_BAD_RECORD, ENCO
 
 void encoder_begin_chapter(struct encoder *encoder, uint64_t offset, uint64_t position);
 
-/* Whether the chapter has so many streams that the next block must begin another. */
+/* Returns whether the chapter is out of stream numbers, so the next block must begin a new one. */
 bool encoder_is_crowded(const struct encoder *encoder);
 
 /* Take records from `batch` until the block has `limit_bytes`. A bad record is left in `batch`. */

@@ -30,7 +30,7 @@ enum file_role { FILE_PART, FILE_INDEX, FILE_MARKER, FILE_CONSUMER, FILE_DRAFT, 
 typedef int file_visitor(void *context, const char *name, enum file_role role, struct part_id id);
 int visit_files(const char *folder, file_visitor *visit, void *context);
 
-/* As open(2), for a private file that no program which we start inherits. */
+/* Works as open(2) does. The file is private to this user, and is closed on exec. */
 int open_file(struct path path, int flags);
 bool file_exists(struct path path);
 int write_at(int fd, const void *bytes, size_t length, uint64_t offset);
@@ -40,7 +40,8 @@ int read_into(struct buffer *buffer, struct path path, uint64_t offset, size_t l
 
 int write_label(int fd, struct journal_label label);
 
-/* Read whichever copy is whole. Under JOURNAL_OTHER_VERSION, `label->version` says which. */
+/* Read whichever copy of the label is whole. After JOURNAL_OTHER_VERSION, `label->version` has the
+ * file's version. */
 int journal_read_label(const char *path, struct journal_label *label);
 
 #endif

@@ -1,4 +1,4 @@
-/* How a journal lies on the disk. docs/journal-format.md has the same in words. */
+/* The layout of a journal's files. docs/journal-format.md describes the same in words. */
 #ifndef PYOBSERVER_JOURNAL_FORMAT_H
 #define PYOBSERVER_JOURNAL_FORMAT_H
 
@@ -14,18 +14,21 @@
 /* Every file but an index starts with two copies of this. Its texts are padded with zeros. */
 struct journal_label {
     uint64_t magic;
-    uint32_t crc; /* of the rest. A later version must keep it, and `version`, where they are. */
+    /* The checksum of the rest. Later versions must keep it and `version` where they are. */
+    uint32_t crc;
     uint32_t version;
     char journal[JOURNAL_ID_BYTES]; /* the folder's first producer, which names the journal */
     char producer[JOURNAL_ID_BYTES];
     char hub[104];
     char channel[16];
-    uint64_t hubs_device; /* with the next, the folder in which the producer's ring is */
+    /* This and `hubs_inode` identify the folder that holds the producer's ring. */
+    uint64_t hubs_device;
     uint64_t hubs_inode;
     int64_t opened_ns;
-    uint64_t first_position; /* of a part's first record */
-    uint64_t limit_bytes;    /* the size at which its writer will leave a part */
-    uint64_t folder_device;  /* with the next, this folder, which tells it from a copy */
+    uint64_t first_position; /* the position of a part's first record */
+    uint64_t limit_bytes;    /* the size at which the writer begins the next part */
+    /* This and `folder_inode` identify the journal's folder, and tell it from a copy. */
+    uint64_t folder_device;
     uint64_t folder_inode;
     uint64_t unused[2];
 };
@@ -58,7 +61,7 @@ _Static_assert(sizeof(struct block_header) == 32, "the format is fixed");
 /* A chapter numbers its streams from 0 up to this. */
 #define JOURNAL_MAX_STREAMS 16384
 
-/* Checksums begin with this, so that bytes which stand in another place never pass. */
+/* Checksums are seeded with this, so that bytes which were moved to another place fail them. */
 static inline uint32_t place_crc(struct part_id part, uint64_t offset) {
     uint64_t place[] = {part.serial, part.number, offset};
     return crc32c(0, place, sizeof place);

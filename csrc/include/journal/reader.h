@@ -18,13 +18,15 @@ struct journal_reader {
     struct index_query query;
     bool has_loaded_index;
     bool has_checked_label;
-    bool is_loss_explained; /* by a seal, or by damage that has been reported */
-    bool lacks_entry; /* We had to search a chapter of this part that its index should have had. */
-    struct damage damage; /* for the caller to report, and then to clear */
+    bool is_loss_explained; /* a seal or damage that was reported explains the next loss */
+    bool lacks_entry;     /* We had to search a chapter that was missing from this part's index. */
+    struct damage damage; /* The caller reports this, and then clears it. */
     struct damage torn;   /* becomes `damage` if records turn out to be missing after it */
-    uint64_t indexed_end; /* of the latest chapter that the index had */
-    uint64_t wants_index; /* for the caller: a finished part plus one, to rebuild the index of */
-    int64_t latest_ns;    /* the latest time among all that was read or skipped */
+    uint64_t indexed_end; /* the end of the latest chapter that the index had */
+    /* The caller should rebuild the index of the finished part with this number minus one. It is 0
+     * for none. */
+    uint64_t wants_index;
+    int64_t latest_ns; /* the latest time among all that was read or skipped */
     int error;
     char folder[];
 };
@@ -34,12 +36,13 @@ struct journal_reader *journal_reader_new(const char *folder, struct part_id fir
                                           struct index_query query);
 void journal_reader_free(struct journal_reader *reader);
 
-/* As ring_read, from `*next`, which moves past what is read, lost or skipped by the query.
- * The files are searched for all below `certain`, and what they lack of it is lost. */
+/* Works as ring_read does, from the position `*next`. It moves `*next` past the records that are
+ * read, lost or skipped by the query. Records below `certain` are known to have been published, so
+ * any that the files lack count as lost. */
 enum ring_read_status journal_read(struct journal_reader *reader, uint64_t *next, uint64_t end,
                                    uint64_t certain, struct ring_batch *batch);
 
-/* As ring_read, but what the ring has overwritten comes from the files. */
+/* Works as ring_read does, but takes from the files what the ring has overwritten. */
 enum ring_read_status journal_catch_up(struct journal_reader *reader, struct ring_reader *ring,
                                        uint64_t end, struct ring_batch *batch);
 

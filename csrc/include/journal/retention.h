@@ -7,7 +7,7 @@
 /* Either limit may be 0 for none. It returns how many producers are not sealed. */
 uint64_t retention_enforce(const char *folder, uint64_t max_bytes, int64_t max_age_ns);
 
-/* Seal a dead producer whose ring is gone, with what its files hold. */
+/* Seal a dead producer whose ring is gone, at the length that its files have. */
 int journal_seal_as_stored(const char *folder, uint64_t serial);
 
 #endif

@@ -9,8 +9,9 @@
 #include "journal/writer.h"
 #include "ring.h"
 
-/* The end of a ring that has a journal. It tells anyone where to save the ring, and how.
- * The producer fills it in before the ring can be found. Whoever saves it writes the last three. */
+/* A ring that has a journal ends with this link, which tells any process where and how to save the
+ * ring. The producer fills it in before the ring can be found. Whoever saves the ring writes the
+ * last three fields. */
 struct journal_link {
     struct journal_label label;
     struct journal_settings settings;
@@ -21,14 +22,16 @@ struct journal_link {
 };
 _Static_assert(sizeof(struct journal_link) <= RING_LINK_BYTES, "the layout is fixed");
 
-/* Between two looks at `saved`, the producer writes only records of up to this many words. */
+/* A quick record has at most this many words. The producer writes those without checking
+ * `saved`. */
 #define SAVER_QUICK_WORDS 32
 
 struct saver {
     /* The producer may write quick records while its `head` is below this. The thread sets it to 0
-     * to be looked at, before a long sleep or after a failure. */
+     * before a long sleep and after a failure, so that the producer's next event checks on the
+     * thread. */
     alignas(LINE_BYTES) shared_word checkpoint;
-    /* These are the producer's own. */
+    /* Only the producer uses these. */
     bool waits;
     bool has_thread;
     uint64_t woken_at_head;
@@ -51,7 +54,7 @@ struct saver {
     _Atomic bool is_failing;
     _Atomic bool has_finished;
 
-    /* The rest is the thread's own. */
+    /* Only the thread uses the rest. */
     alignas(LINE_BYTES) struct ring_reader reader;
     struct journal_link *link;
     int64_t synced_ns;
@@ -66,20 +69,21 @@ static inline struct journal_link *link_of(const struct ring *ring) {
     return (struct journal_link *)(ring->arena + ring->arena_mask + 1);
 }
 
-/* `ring` must be mapped writable until the saver is freed. It is NULL if there is no memory. */
+/* `ring` must stay mapped writable until the saver is freed. Returns NULL if there is no memory. */
 struct saver *saver_new(struct ring ring, const char *ring_path, bool waits);
 
 /* Join the journal. If this fails, the thread goes on trying. */
 int saver_join(struct saver *saver);
 
-/* For the producer: whether it may write that much now. The first call starts the thread. */
+/* The producer calls this to ask whether it may write that much now. The first call starts the
+ * thread. */
 bool saver_has_room(struct saver *saver, const struct ring_writer *writer, uint64_t records,
                     uint64_t words);
 
-/* Have the thread look at once. After `is_closing` it saves the rest, seals and ends. */
+/* Wake the thread. If `is_closing` is set, it saves the rest, seals the producer and ends. */
 void saver_wake(struct saver *saver);
 
-/* Call only if it has no thread or `has_finished`. */
+/* Call this only if the saver has no thread, or `has_finished` is set. */
 void saver_free(struct saver *saver);
 
 /* Save and seal a ring that has ended. The caller holds the lock of its marker, if it has one. */

@@ -11,7 +11,8 @@ struct scanner {
     struct buffer window;
     uint64_t window_offset;
     size_t read_ahead;
-    uint64_t claimed_end; /* the highest position that a header told of, its body whole or not */
+    /* the highest position that any header claimed, even one with a damaged body */
+    uint64_t claimed_end;
     int error;
 };
 
@@ -26,20 +27,20 @@ enum scan_status {
 
 void scanner_open(struct scanner *scanner, struct part_id part);
 
-/* With SCAN_BLOCK, `*body` is good until the next call. */
+/* After SCAN_BLOCK, `*body` is valid until the next call. */
 enum scan_status scanner_next(struct scanner *scanner, struct block_header *header,
                               const char **body);
 
-/* The lowest part of a producer from `number` on, and the highest, from a listing of the folder.
- * It returns ENOENT if there is none. */
+/* List the folder to find a producer's lowest and highest parts, from `from.number` on. Returns
+ * ENOENT if there is none. */
 int find_parts(const char *folder, struct part_id from, uint64_t *lowest, uint64_t *highest);
 
 /* How far a producer's files go. */
 struct stored_end {
     uint64_t position;  /* after its last whole block */
-    uint64_t claimed;   /* likewise, with the damaged blocks after that one */
+    uint64_t claimed;   /* after the damaged blocks that follow that one */
     uint64_t next_part; /* 0 if it has no part */
-    uint32_t ending;    /* as its seal says */
+    uint32_t ending;    /* from its seal, or JOURNAL_OPEN without one */
 };
 
 int journal_find_end(const char *folder, uint64_t serial, struct stored_end *end);

@@ -1,6 +1,6 @@
-/* Appends one producer's records to its parts. It is for one thread, and it knows no ring.
+/* Appends one producer's records to its parts. Only one thread may use a writer.
  *
- * After an errno nothing is lost or written twice, and the same call may be made again. */
+ * If a call returns an errno, nothing was lost or written twice, and the call may be repeated. */
 #ifndef PYOBSERVER_JOURNAL_WRITER_H
 #define PYOBSERVER_JOURNAL_WRITER_H
 
@@ -9,7 +9,7 @@
 
 struct journal_settings {
     uint64_t max_bytes; /* 0 for no limit */
-    int64_t max_age_ns; /* likewise */
+    int64_t max_age_ns; /* 0 for no limit */
     int64_t fsync_ns;   /* -1 for never */
 };
 
@@ -38,21 +38,22 @@ void writer_init(struct journal_writer *writer);
 /* Become the folder's next producer, and make the first part. */
 int writer_join(struct journal_writer *writer, const char *ring_path);
 
-/* Take records from `batch`, whose next has `position`, and write at most one block. Positions
- * that it skips are lost, as is a record that cannot be parsed. */
+/* Take records from `batch`, and write at most one block. `position` is that of the batch's next
+ * record. Positions that the caller skips count as lost, and so does a record that cannot be
+ * parsed. */
 int writer_add(struct journal_writer *writer, struct ring_batch *batch, uint64_t position);
 
 /* Write the block that has been begun. */
 int writer_flush(struct journal_writer *writer);
 int writer_sync(struct journal_writer *writer);
 
-/* Leave a part that has grown old, and enforce `max_age_ns`, if either is due. */
+/* When they are due, end a part that has grown old and enforce `max_age_ns`. */
 int writer_age(struct journal_writer *writer);
 
 /* Flush, and record that the producer ended after `length` positions. */
 int writer_seal(struct journal_writer *writer, uint64_t length, enum journal_ending ending);
 
-/* Only closes descriptors, so that the child of a fork may call it. */
+/* This only closes descriptors, so the child of a fork may call it. */
 void writer_let_go(struct journal_writer *writer);
 
 #endif

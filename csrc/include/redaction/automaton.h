@@ -17,7 +17,9 @@ enum node_op {
     NODE_AHEAD,  /* goes on if the next character is in the set `arg` */
     NODE_SPLIT,  /* tries `next`, and then `arg` */
     NODE_MARK,   /* what is to be redacted starts here */
-    NODE_MATCH,  /* ends the worse threads of its rule, unless it is marked and has an `arg` */
+    /* This reports a match. It ends the worse threads of its rule, unless it is marked and has an
+     * `arg` */
+    NODE_MATCH,
 };
 
 /* What a match must pass before it counts. */
@@ -31,7 +33,8 @@ struct rule {
     uint32_t entry, check;
 };
 
-/* Characters that no set tells apart form a class. The edge of a text is this character. */
+/* Characters that no set tells apart form a class. This made-up character stands for the start and
+ * the end of a text. */
 #define TEXT_EDGE 0x110000
 
 struct program {
@@ -39,25 +42,27 @@ struct program {
     const struct rule *rules;
     const uint32_t *range_starts;  /* ascending, from 0 */
     const uint32_t *range_classes; /* the class of each of those ranges */
-    const uint32_t *behind;        /* for each class, the first that NODE_BEHIND takes for it */
-    const uint8_t *sets;           /* for each set, a flag for each class */
+    /* for each class, the first class that NODE_BEHIND treats the same */
+    const uint32_t *behind;
+    const uint8_t *sets; /* for each set, a flag for each class */
     uint32_t node_count, rule_count, range_count, class_count;
 };
 
-/* A state does not know where in a text its threads were marked. It numbers those places from the
- * oldest, and whoever scans keeps them. */
+/* A state does not know where in a text its threads were marked. It only numbers those places,
+ * oldest first, and the scan keeps the places themselves. */
 #define UNMARKED UINT32_MAX
 
 struct thread {
     uint32_t node, mark;
 };
 
-/* It ends before the character that the step takes. */
+/* A match ends before the character that its step takes. */
 struct match {
     uint32_t mark, check;
 };
 
-/* In a step, the mark that follows the last of the old state is the place of this character. */
+/* A step leads from one state to the next. In it, the mark numbered one past the old state's last
+ * stands for the place of the current character. */
 struct step {
     struct state *to;
     uint32_t match_count, mark_count;
@@ -76,7 +81,8 @@ struct state {
 
 struct automaton;
 
-/* The program's arrays must outlive it. NULL without memory, here and below. */
+/* The program's arrays must outlive the automaton. This and the functions below return NULL if
+ * there is no memory. */
 struct automaton *automaton_new(const struct program *program);
 void automaton_free(struct automaton *self);
 

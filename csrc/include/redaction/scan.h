@@ -20,7 +20,7 @@ struct stretch {
     size_t start, end;
 };
 
-/* All zero is the start of a text. */
+/* A scan that is all zeros is at the start of a text. */
 struct scan {
     struct state *state; /* retained */
     size_t place;        /* of the next character */
@@ -30,9 +30,10 @@ struct scan {
     size_t found_count, found_capacity;
 };
 
-/* Scans `text` from `first` on. What comes before that was scanned earlier, and goes back to
- * `scan_settled`, or at least by `limit`. What is still a possible match at `limit` characters is
- * found. After `is_last`, or after false for lack of memory, the scan cannot go on. */
+/* Scans `text` from the index `first` on. The characters before `first` were scanned earlier; they
+ * must reach back to `scan_settled`, or at least `limit` characters. A possible match that grows to
+ * `limit` characters counts as found. Returns false if there is no memory. The scan cannot go on
+ * after that, or after `is_last`. */
 bool scan_more(struct scan *scan, struct automaton *automaton, struct characters text, size_t first,
                size_t limit, bool is_last);
 

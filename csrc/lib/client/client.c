@@ -10,7 +10,7 @@
 
 #define MILLISECOND_NS 1000000
 #define ATTACH_NAP_NS (10 * MILLISECOND_NS)
-/* A death wakes nobody, so the kernel is asked this often which producers live. */
+/* A producer's death wakes nobody, so we ask the kernel this often which producers live. */
 #define PROBE_INTERVAL_NS (200 * MILLISECOND_NS)
 
 static int64_t read_clock(clockid_t clock) {
@@ -38,7 +38,7 @@ enum pyobserver_status pyobserver_attach(pyobserver_reader **reader, const char 
         has_waited = true;
         nanosleep(&(struct timespec){0, ATTACH_NAP_NS}, NULL);
     }
-    /* If the hub came after the call, so did all of its rings. */
+    /* If the hub appeared after this call began, all its rings are new and are read whole. */
     if (status == PYOBSERVER_OK)
         status = has_waited ? client_adopt_new(self) : client_begin(self, start);
     if (status != PYOBSERVER_OK)
@@ -80,7 +80,7 @@ static bool unpack_tokens(pyobserver_reader *self, struct tokens tokens) {
     return true;
 }
 
-/* The next record of the batch. TIMEOUT if it is no event. */
+/* Takes the next record of the batch. Returns TIMEOUT if that record is not an event. */
 static enum pyobserver_status take_record(pyobserver_reader *self, struct pyobserver_event *event) {
     struct ring_batch *batch = &self->batch;
     struct producer *producer = self->current;
@@ -120,7 +120,7 @@ static enum pyobserver_status take_record(pyobserver_reader *self, struct pyobse
     return PYOBSERVER_OK;
 }
 
-/* A record that told of a loss may itself have been overwritten. The header's sum outlasts it. */
+/* A record that reported a loss may itself have been overwritten. The header's sum still has it. */
 static void count_overwritten_losses(pyobserver_reader *self, struct producer *producer) {
     const struct ring *ring = &producer->reader.ring;
     uint64_t announced = atomic_load(&ring->header->announced);
@@ -130,7 +130,7 @@ static void count_overwritten_losses(pyobserver_reader *self, struct producer *p
     }
 }
 
-/* Fills the batch and returns TIMEOUT, unless the producer's end is the next event. */
+/* Fills the batch and returns TIMEOUT, or returns OK with a `producer.lost` event. */
 static enum pyobserver_status read_producer(pyobserver_reader *self, struct producer *producer,
                                             struct pyobserver_event *event) {
     client_look_for_end(producer, false);

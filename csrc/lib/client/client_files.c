@@ -34,7 +34,8 @@ enum pyobserver_status client_refuse(pyobserver_reader *self, const char *file_n
                        self->folder, file_name, layout);
 }
 
-/* Whoever else could write to it could also shrink it, which would kill us with SIGBUS. */
+/* Only private files are accepted. Another user who could write to one could also shrink it, which
+ * would kill us with SIGBUS. */
 static enum pyobserver_status open_private(pyobserver_reader *self, const char *file_name,
                                            int flags, int *fd, size_t *size) {
     struct stat status;
@@ -91,7 +92,9 @@ enum pyobserver_status client_list(pyobserver_reader *self, const char *start, c
         const char *name = entry->d_name;
         char middle[MEMBER_BYTES] = "";
         size_t length =
-            strlen(name) - before - after; /* It is huge for a name that is too short. */
+            /* The subtraction wraps around for a name that is too short, and the check below
+             * refuses that. */
+            strlen(name) - before - after;
         if (length < sizeof middle && strncmp(name, start, before) == 0 &&
             strcmp(name + before + length, end) == 0)
             status = visit(self, name, memcpy(middle, name + before, length));
@@ -103,7 +106,8 @@ enum pyobserver_status client_list(pyobserver_reader *self, const char *start, c
     return status;
 }
 
-/* A sweeper removes a control file that it can lock, so look at it again once we hold it. */
+/* A sweeper removes a control file that nobody has locked. So once we hold the lock, we check that
+ * the file still exists. */
 static enum pyobserver_status join_channel(pyobserver_reader *self, const char *file_name,
                                            const char *id) {
     struct mapped_file *control = &self->control;
@@ -124,7 +128,8 @@ static enum pyobserver_status join_channel(pyobserver_reader *self, const char *
     return status;
 }
 
-/* It tells producers of us, and has sweepers keep the rings that we have yet to map. */
+/* This file tells producers that we exist, and makes sweepers keep the rings that we have yet to
+ * map. */
 static enum pyobserver_status make_own_file(pyobserver_reader *self) {
     char draft[FILE_NAME_BYTES];
     for (;;) {

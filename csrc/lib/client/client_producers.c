@@ -1,5 +1,5 @@
-/* Which producers the C reader follows: it maps new rings, and counts those that it came too late
- * for. */
+/* Decides which producers the C reader follows. It maps new rings, and counts the events of rings
+ * that were removed before it could map them. */
 #include "client.h"
 
 #include <stdio.h>
@@ -64,7 +64,7 @@ static enum pyobserver_status adopt(pyobserver_reader *self, const char *file_na
     struct mapped_file file;
     enum pyobserver_status status = client_map(self, file_name, false, &file);
     if (status == PYOBSERVER_TIMEOUT)
-        return status; /* Its tombstone will tell. */
+        return status; /* The ring is gone, and its tombstone has the count. */
     if (!(producer = add(self, id))) {
         client_unmap(&file);
         return client_fail(self, "out of memory");
@@ -76,7 +76,7 @@ static enum pyobserver_status adopt(pyobserver_reader *self, const char *file_na
         (found = ring_attach(&producer->reader.ring, file.memory, file.size)))
         status = client_refuse(self, file_name, &file, found);
     if (status != PYOBSERVER_OK) {
-        client_retire(producer); /* It is reported once. */
+        client_retire(producer); /* Retiring it means that the error is reported only once. */
         return status;
     }
     client_look_for_end(producer, true);
@@ -98,7 +98,8 @@ static enum pyobserver_status count_if_unseen(pyobserver_reader *self, uint64_t 
     off_t offset = CHANNEL_BYTES + (off_t)(serial % TOMBSTONES * sizeof stone);
     if (pread(self->control.fd, &stone, sizeof stone, offset) != sizeof stone)
         return client_fail(self, "%s/%s.hub is damaged", self->folder, self->channel_name);
-    self->missed += stone.serial > serial; /* Its count is forgotten, but it had events. */
+    /* A newer tombstone has replaced this ring's. Its count is unknown, so it counts as one. */
+    self->missed += stone.serial > serial;
     if (stone.serial != serial)
         return PYOBSERVER_OK;
     char id[MEMBER_BYTES];
@@ -160,7 +161,7 @@ enum pyobserver_status client_begin(pyobserver_reader *self, enum pyobserver_sta
     for (struct producer *producer = self->producers; producer; producer = producer->next) {
         const struct ring *ring = &producer->reader.ring;
         if (atomic_load(&ring->header->serial) - 1 >= self->watermark)
-            continue; /* It came after us. */
+            continue; /* This ring is newer than we are, so it is read from its start. */
         producer->reader.next = start == PYOBSERVER_NOW ? ring_head(ring) : ring_tail(ring);
         producer->announced_from = ring_head(ring);
         producer->announced = atomic_load(&ring->header->announced);

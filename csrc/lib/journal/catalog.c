@@ -1,4 +1,4 @@
-/* Giving out serials, and recording how producers ended. */
+/* Gives out serials, and records how producers ended. */
 #define _DEFAULT_SOURCE
 #define _DARWIN_C_SOURCE
 #include "journal/catalog.h"
@@ -55,7 +55,8 @@ struct census {
     const char *folder;
     uint64_t highest;
     uint64_t markers;
-    struct journal_label label; /* the first that was whole, for the journal's id */
+    /* the first whole label that was found, which has the journal's id */
+    struct journal_label label;
 };
 
 static int adopt_label(struct census *census, struct path path) {
@@ -77,7 +78,8 @@ static int count_file(void *context, const char *name, enum file_role role, stru
     return adopt_label(census, path_in(census->folder, name, ""));
 }
 
-/* The catalog comes last as well: a producer that the listing missed has been sealed there. */
+/* The catalog is read again after the listing. A producer may have removed its marker while we
+ * listed, and it is then in the catalog. */
 static int take_census(struct census *census) {
     int error = adopt_label(census, catalog_path(census->folder));
     if (!error)
@@ -88,7 +90,8 @@ static int take_census(struct census *census) {
     return error ? error : adopt_label(census, catalog_path(census->folder));
 }
 
-/* A child that inherited the descriptor unknowingly would hold the lock after our death. */
+/* Opens the file so that no child of a fork keeps it. A fork between the open and the store would
+ * leave the child a descriptor that it does not know of, and so the lock would outlive us. */
 static int open_unshared(struct path path, _Atomic int *fd) {
     for (;;) {
         uint64_t steps = atomic_load(&fork_steps);
@@ -102,7 +105,8 @@ static int open_unshared(struct path path, _Atomic int *fd) {
     }
 }
 
-/* Returns EEXIST if a rival was first. The marker appears whole and locked, or not at all. */
+/* Returns EEXIST if another producer took the serial first. The marker appears whole and locked, or
+ * not at all. */
 static int claim_serial(const char *folder, struct path draft, struct journal_label *label,
                         struct membership *membership) {
     struct census census = {.folder = folder};
@@ -116,7 +120,8 @@ static int claim_serial(const char *folder, struct path draft, struct journal_la
     uint64_t serial = census.highest + 1;
     if (link(draft.text, marker_path(folder, serial).text) < 0)
         return errno;
-    /* A rival may have come, ended and removed its marker since the census. */
+    /* Since the census, another producer may have taken this serial, ended and removed its
+     * marker. */
     struct catalog_entry entry;
     if ((error = catalog_read(folder, serial, &entry)) || entry.ending != JOURNAL_OPEN) {
         unlink(marker_path(folder, serial).text);
@@ -127,7 +132,8 @@ static int claim_serial(const char *folder, struct path draft, struct journal_la
     return 0;
 }
 
-/* Failing here harms nothing: the parts hold the id too, and sealing makes the entry. */
+/* A failure here does no harm: the parts hold the journal's id too, and sealing writes the
+ * entry. */
 static void reserve_entry(const char *folder, const struct journal_label *own, uint64_t serial) {
     struct journal_label label;
     bool is_labelled = !journal_read_label(catalog_path(folder).text, &label);

@@ -1,4 +1,4 @@
-/* From a block to records. encoder.c has the way there. */
+/* Decodes the body of a block into records. encoder.c does the reverse. */
 #include "journal/decoder.h"
 
 struct unread {
@@ -130,7 +130,8 @@ static NOINLINE enum decoder_status put_record(struct ring_batch *batch, uint32_
     return DECODER_OK;
 }
 
-/* The time, and then two words of text or the three by which the copy of a key may overshoot. */
+/* Beside its key, a short delta needs a word for the time. After the key, its text or the excess of
+ * the key's copy takes up to three more. */
 #define SHORT_DELTA_SPARE_WORDS 4
 
 /* Returns the words of a stream's summary and run id, or 0 unless its records are plain deltas. */
@@ -141,7 +142,7 @@ static inline size_t plain_key_words(const uint64_t *key) {
 /* `out` must have room for the key and SHORT_DELTA_SPARE_WORDS more. */
 static inline void put_short_delta(uint64_t *out, const uint64_t *key, size_t key_words,
                                    int64_t time_ns, struct text delta) {
-    /* From any of its first 17 bytes on, this is a mask that keeps 16 bytes or fewer. */
+    /* The 16 bytes from offset 16 - n of this are a mask that keeps the first n bytes. */
     static const uint64_t ones_then_zeros[] = {UINT64_MAX, UINT64_MAX, 0, 0};
     uint64_t text[2], mask[2];
     memcpy(text, delta.bytes, sizeof text);

@@ -1,15 +1,16 @@
-/* From records to a block. decoder.c has the way back. */
+/* Encodes records into the body of a block. decoder.c does the reverse. */
 #include "journal/encoder.h"
 
 #define HASH_MULTIPLIER UINT64_C(0x9E3779B97F4A7C15)
 #define PLACE_BITS 15
 _Static_assert(1 << PLACE_BITS == 2 * JOURNAL_MAX_STREAMS, "the table is at most half full");
 
-/* This bounds what the numbers of one record take, with those of a stream that it spells out. */
+/* The numbers of one record never take more than this, even if it spells out its stream. */
 #define MAX_NUMBER_BYTES 96
 
-/* Damage takes whole sectors, which may hold two neighbouring blocks. So after its first two copies
- * a stream is spelled out twice more, each time this much further on. */
+/* Damage destroys whole sectors, and one sector may hold two neighbouring blocks. So after its
+ * first two copies, a stream is spelled out twice more. These are the distances between the
+ * copies. */
 static const uint32_t restate_after_bytes[] = {1, 8 << 10, 128 << 10, UINT32_MAX / 2};
 
 void encoder_begin_chapter(struct encoder *encoder, uint64_t offset, uint64_t position) {
@@ -73,7 +74,8 @@ static inline int32_t find_stream(struct encoder *encoder, const uint64_t *key, 
     }
 }
 
-/* A relayed record's producer belongs to its key, which is put together behind the known ones. */
+/* The key of a relayed record includes its producer. It is assembled in the free space after the
+ * known keys. */
 static NOINLINE int32_t find_relayed_stream(struct encoder *encoder, const uint64_t *start,
                                             size_t words, const struct record *record) {
     size_t more = 1 + ring_words(record->producer.length);
@@ -81,7 +83,8 @@ static NOINLINE int32_t find_relayed_stream(struct encoder *encoder, const uint6
         return -1;
     uint64_t *key = (uint64_t *)(encoder->keys.bytes + encoder->keys.length);
     memcpy(key, start, words * 8);
-    memcpy(key + words, record->producer.bytes - 8, more * 8); /* Its length stands before it. */
+    /* The producer's length is the word before its bytes. */
+    memcpy(key + words, record->producer.bytes - 8, more * 8);
     return find_stream(encoder, key, words + more, record->run_id);
 }
 
@@ -95,7 +98,7 @@ static NOINLINE char *put_stream(char *out, struct encoder_stream *stream, uint3
     return record->flags & RECORD_RELAYED ? put_text(out, record->producer) : out;
 }
 
-/* Its length comes first, so that a reader who lacks the stream can still step over the record. */
+/* The content's length comes first, so that a reader who lacks the stream can skip the record. */
 static NOINLINE char *put_content(char *out, const struct record *record) {
     char numbers[32], *end = numbers;
     if (record_has_missed(record))

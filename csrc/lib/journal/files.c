@@ -1,4 +1,4 @@
-/* Names, labels and plain input and output. */
+/* Names a journal's files, and reads and writes them and their labels. */
 #define _POSIX_C_SOURCE 200809L
 #include "journal/files.h"
 
@@ -115,7 +115,7 @@ static int read_open_file(struct buffer *buffer, int fd, uint64_t offset, size_t
     struct stat status;
     if (fstat(fd, &status) < 0)
         return errno;
-    /* The size bounds the memory, whatever length a damaged file claims. */
+    /* The file's size limits the memory used, whatever length a damaged file claims. */
     uint64_t size = S_ISREG(status.st_mode) ? (uint64_t)status.st_size : 0;
     if (size <= offset || size - offset < length)
         length = size > offset ? size - offset : 0;
@@ -134,7 +134,8 @@ static int read_open_file(struct buffer *buffer, int fd, uint64_t offset, size_t
     return 0;
 }
 
-/* No descriptor is kept, so a reader of many producers holds none, and no deleted part's space. */
+/* The file is closed after each read. So a reader of many producers holds no descriptors, and does
+ * not keep the space of a deleted part in use. */
 int read_into(struct buffer *buffer, struct path path, uint64_t offset, size_t length) {
     int fd = open_file(path, O_RDONLY);
     if (fd < 0)

@@ -1,4 +1,4 @@
-/* Writing and searching the entries of an index. */
+/* Writes and searches the entries of an index. */
 #define _GNU_SOURCE
 #define _DARWIN_C_SOURCE
 #include "journal/index.h"
@@ -37,7 +37,7 @@ static bool add_parent(struct chapter_summary *summary, struct text json) {
     id += sizeof field - 1;
     const char *quote = memchr(id, '"', (size_t)(json.bytes + json.length - id));
     struct text parent = {id, quote ? (size_t)(quote - id) : 0};
-    /* An id that JSON had to escape has other bytes here than in a query. */
+    /* An id that JSON had to escape would not match a query, so the chapter is never skipped. */
     if (memchr(parent.bytes, '\\', parent.length))
         summary->entry.passes_filters = 1;
     return summary_add_run(summary, parent);

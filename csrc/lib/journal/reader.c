@@ -34,7 +34,7 @@ static struct part_id next_part(const struct journal_reader *self) {
     return (struct part_id){self->scanner.part.serial, self->scanner.part.number + 1};
 }
 
-/* One call of journal_read. */
+/* The state of one call of journal_read. */
 struct request {
     uint64_t next;
     uint64_t end;
@@ -94,7 +94,7 @@ static enum ring_read_status take_records(struct journal_reader *self, struct re
     return request->batch->count ? RING_RECORDS : RING_AGAIN;
 }
 
-/* At the end of a part. It returns RING_EMPTY if there is no later one. */
+/* Moves on from the end of a part. Returns RING_EMPTY if there is no later part. */
 static enum ring_read_status leave_part(struct journal_reader *self, bool must_search) {
     struct scanner *scanner = &self->scanner;
     uint64_t number = next_part(self).number, highest;
@@ -104,7 +104,8 @@ static enum ring_read_status leave_part(struct journal_reader *self, bool must_s
         if (error)
             return error == ENOENT ? RING_EMPTY : fail(self, error);
     }
-    /* The writer may have added a block between our look at this part and that for the next. */
+    /* The writer may have added a block to this part just before it made the next, so look
+     * again. */
     struct block_header header;
     const char *body;
     uint64_t offset = scanner->offset;
@@ -147,7 +148,8 @@ static enum ring_read_status take_block(struct journal_reader *self, bool is_ski
     case SCAN_FAILED:
         return scanner->error == ENOENT ? leave_part(self, true) : fail(self, scanner->error);
     case SCAN_END:
-        /* A file that was cut between two blocks shows no other sign. */
+        /* A file that was cut between two blocks looks whole, so its end may be where the damage
+         * is. */
         if (!self->torn.offset && !self->is_loss_explained && must_search &&
             !file_exists(part_path(self->folder, next_part(self))))
             self->torn = here;
@@ -185,7 +187,8 @@ static enum ring_read_status search(struct journal_reader *self, struct request 
     return status;
 }
 
-/* A reader never leaves a producer's last part, which is finished once the catalog says so. */
+/* Indexes are rebuilt when a reader leaves a part, but it never leaves a producer's last. That part
+ * is finished once the catalog has the producer's end. */
 static void ask_for_last_index(struct journal_reader *self) {
     struct catalog_entry entry;
     if (!catalog_read(self->folder, self->scanner.part.serial, &entry) &&
@@ -224,9 +227,10 @@ enum ring_read_status journal_catch_up(struct journal_reader *self, struct ring_
             return status;
         ring->next = next;
     }
-    /* The producer overwrites only what is in the file, unless the journal has failed it. So with
-     * `tail` loaded before the file is read, whatever the file lacks below it is lost. The file
-     * is read no further than that, since the ring may have what the file lacks above it. */
+    /* The producer overwrites only records that are in the file, unless the journal has failed. So
+     * if we load `tail` before we read the file, any record below it that the file lacks is lost.
+     * We read no further than `tail`, since the ring may still have later records that the file
+     * lacks. */
     uint64_t tail = ring_tail(&ring->ring);
     end = tail < end ? tail : end;
     enum ring_read_status status = journal_read(self, &ring->next, end, end, batch);

@@ -84,7 +84,8 @@ static bool is_whole(const char *folder, struct part_id part) {
     return stat(part_path(folder, part).text, &status) == 0 && (uint64_t)status.st_size == end;
 }
 
-/* It is written in place. Entries check themselves, and rivals would write the very same bytes. */
+/* The index is written in place. That is safe because each entry has a checksum, and another
+ * process that rebuilds it writes the same bytes. */
 int index_rebuild(const char *folder, uint64_t serial, uint64_t number) {
     struct part_id part = {serial, number};
     if (is_whole(folder, part))
@@ -101,7 +102,7 @@ int index_rebuild(const char *folder, uint64_t serial, uint64_t number) {
         error = errno;
     close(fd);
     if (!file_exists(part_path(folder, part)))
-        unlink(index_path(folder, part).text); /* Retention has taken the part meanwhile. */
+        unlink(index_path(folder, part).text); /* Retention has deleted the part meanwhile. */
     buffer_free(&self.scanner.window);
     buffer_free(&self.summary.keys);
     buffer_free(&self.entries);

@@ -15,7 +15,7 @@
 #endif
 
 #define MAX_CONSUMER_BYTES (16 << 20)
-/* A draft lives for an instant, so one of this age was left by a process that was killed. */
+/* A draft exists only for an instant, so one of this age was left by a process that was killed. */
 #define STALE_DRAFT_NS INT64_C(600000000000)
 
 struct stored_file {
@@ -50,7 +50,7 @@ static int note_file(void *context, const char *name, enum file_role role, struc
         unlink(path.text);
     survey->bytes += file.bytes;
     if (role == FILE_CONSUMER) {
-        /* One that cannot be read stands as an empty text, which has committed nothing. */
+        /* An unreadable cursor becomes an empty text, which counts as having committed nothing. */
         read_into(&survey->consumers, path, 0, MAX_CONSUMER_BYTES);
         return buffer_append(&survey->consumers, "", 1) ? 0 : ENOMEM;
     }
@@ -75,7 +75,8 @@ static int by_age(const void *left, const void *right) {
     return a->written_ns != b->written_ns ? COMPARE(a->written_ns, b->written_ns) : by_name(a, b);
 }
 
-/* An open part counts as large as it will get, so the folder needs no look between two parts. */
+/* An open part counts at the size that it will reach, so the folder needs measuring only when a
+ * part begins. */
 static void reserve_growth(struct survey *survey, const struct stored_file *part) {
     struct journal_label label;
     if (!journal_read_label(part_path(survey->folder, part->id).text, &label) &&
@@ -83,7 +84,7 @@ static void reserve_growth(struct survey *survey, const struct stored_file *part
         survey->bytes += label.limit_bytes - part->bytes;
 }
 
-/* Leave only the parts, each with its index's bytes, in the order in which they are to go. */
+/* Reduces the list to the parts, in the order of deletion. Each one's size includes its index. */
 static size_t line_up_parts(struct survey *survey) {
     struct stored_file *files = (struct stored_file *)survey->files.bytes;
     size_t count = survey->files.length / sizeof *files, parts = 0;
@@ -99,7 +100,7 @@ static size_t line_up_parts(struct survey *survey) {
             marked = file.id.serial;
             survey->open_producers++;
         } else if (file.role == FILE_PART) {
-            /* Whatever the clock did, a producer's parts go in their order. */
+            /* A producer's parts are deleted in order, even if the clock was set back. */
             if (last && file.written_ns < last->written_ns)
                 file.written_ns = last->written_ns;
             last = &files[parts++];
@@ -158,7 +159,8 @@ int journal_seal_as_stored(const char *folder, uint64_t serial) {
     return catalog_seal(folder, serial, end.claimed, end.ending ? end.ending : JOURNAL_LOST);
 }
 
-/* A last part goes only once the catalog has the length by which readers count what they missed. */
+/* A producer's last part is deleted only once the catalog has the producer's length. Readers need
+ * that length to count what they missed. */
 static bool delete_part(const char *folder, const struct stored_file *part) {
     if (part->is_last && (producer_may_go_on(folder, part->id.serial) ||
                           journal_seal_as_stored(folder, part->id.serial)))

@@ -14,7 +14,8 @@
 /* The thread looks this often, so that the producer need not wake it for each event. */
 #define POLL_NS 8000000
 #define RETRY_NS 25000000
-/* After this many looks found nothing, it sleeps longer and has the next event wake it. */
+/* After this many looks have found nothing, the thread sleeps longer and the next event wakes
+ * it. */
 #define IDLE_POLLS 64
 #define DOZE_NS 250000000
 
@@ -106,7 +107,7 @@ static void publish_progress(struct saver *self) {
     wake_readers(&self->progress);
 }
 
-/* Put all below `head` in the file. */
+/* Write all records below `head` to the file. */
 static int save_up_to(struct saver *self, uint64_t head) {
     struct ring_batch *batch = &self->batch;
     int error = saver_join(self);
@@ -117,7 +118,8 @@ static int save_up_to(struct saver *self, uint64_t head) {
             publish_progress(self);
             continue;
         }
-        /* Reading on past `head` keeps a lapped thread from skipping without ever writing. */
+        /* The read may go past `head`. Otherwise a thread that is lapped again and again would only
+         * skip records, and never write any. */
         enum ring_read_status status = ring_read(&self->reader, UINT64_MAX, batch);
         if (batch->lost)
             atomic_store(&self->lost_until, self->reader.next - (batch->count - batch->index));
@@ -195,7 +197,7 @@ static void *run(void *argument) {
         if (!error && !(error = sync_if_due(self)))
             error = writer_age(&self->writer);
         note_outcome(self, error);
-        /* One more short sleep follows, for an event that had already passed the checkpoint. */
+        /* One more short sleep follows, in case an event had already passed the old checkpoint. */
         if (idle == IDLE_POLLS)
             atomic_store(&self->checkpoint, 0);
         wake_wait(&self->work, ticket, error ? RETRY_NS : idle > IDLE_POLLS ? DOZE_NS : POLL_NS);
@@ -252,7 +254,8 @@ bool saver_has_room(struct saver *self, const struct ring_writer *writer, uint64
                         smaller(free_records - records, (free_words - words) / SAVER_QUICK_WORDS));
     else if (self->waits && !atomic_load(&self->is_failing) && !atomic_load(&self->has_stalled))
         return false;
-    /* The caller may leave its last record unwritten, and a larger one must not get that place. */
+    /* The 1 is subtracted because the caller may not write its last record after all, and a larger
+     * record must not use the room that was checked for that one. */
     if (!atomic_exchange(&self->checkpoint, writer->head + records + spare - 1) || must_wake) {
         self->woken_at_head = writer->head;
         self->woken_at_position = writer->position;
@@ -261,7 +264,8 @@ bool saver_has_room(struct saver *self, const struct ring_writer *writer, uint64
     return true;
 }
 
-/* Go on from where the files end, in a new part, so that no byte which a reader saw changes. */
+/* Saves what the files lack. It begins a new part, so that no byte which a reader has seen
+ * changes. */
 static int save_rest(struct saver *self) {
     struct journal_writer *writer = &self->writer;
     struct stored_end end = {0};
@@ -275,7 +279,7 @@ static int save_rest(struct saver *self) {
     writer->written = self->reader.next = end.position;
     if (!error)
         error = save_up_to(self, head);
-    /* Of a damaged ring, what could be read is kept, and the rest counts as lost. */
+    /* If the ring is damaged, we keep what could be read, and the rest counts as lost. */
     if (error && error != EILSEQ)
         return error;
     uint64_t length = head > INT64_MAX / 2 || head < end.claimed ? end.claimed : head;

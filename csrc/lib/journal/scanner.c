@@ -93,7 +93,8 @@ int find_parts(const char *folder, struct part_id from, uint64_t *lowest, uint64
     return error ? error : search.lowest == UINT64_MAX ? ENOENT : 0;
 }
 
-/* The last indexed chapter is read all the same, since a power cut may have kept only its entry. */
+/* The last indexed chapter is not skipped, since a power cut may have kept its entry but not its
+ * blocks. */
 static void skip_indexed_chapters(struct scanner *scanner, struct stored_end *end) {
     struct index_cursor index = {0};
     struct index_entry entry;
@@ -130,7 +131,7 @@ static int find_end_of_part(const char *folder, struct part_id part, struct stor
 }
 
 int journal_find_end(const char *folder, uint64_t serial, struct stored_end *end) {
-    /* A live producer may leave and delete its last part between the listing and the reading. */
+    /* A live producer may finish and delete its last part between our listing and our read. */
     for (uint64_t from = 0, lowest, highest;; from = highest + 1) {
         *end = (struct stored_end){0};
         int error = find_parts(folder, (struct part_id){serial, from}, &lowest, &highest);

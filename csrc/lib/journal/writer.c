@@ -10,9 +10,10 @@
 #include "clock.h"
 #include "journal/retention.h"
 
-/* Damage costs a block. A record takes at least 3 bytes, so its count fits 16 bits. */
+/* Damage loses a whole block, so blocks are small. A record takes at least 3 bytes, so a block's
+ * count of records fits 16 bits. */
 #define BLOCK_BYTES (32 << 10)
-/* Finding a run costs a chapter. */
+/* A search for a run reads whole chapters, so this bounds its cost. */
 #define CHAPTER_BYTES (1 << 20)
 /* Retention deletes whole parts, so the open ones together get about an eighth of `max_bytes`. */
 #define MAX_PART_BYTES (64 << 20)
@@ -160,7 +161,7 @@ static bool must_leave_part(struct journal_writer *self) {
             clock_monotonic_ns() - self->part_opened_ns > max_age_ns / PARTS_IN_MAX_AGE);
 }
 
-/* Settle the part and the chapter in which the next block, which begins at `position`, will be. */
+/* Choose the part and the chapter for the next block, which begins at `position`. */
 static int place_block(struct journal_writer *self, uint64_t position) {
     bool is_gone = is_deleted(self->fd);
     if ((is_gone || self->fd < 0) && is_deleted(self->membership.marker_fd))

@@ -4,7 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A text that is made to visit ever new states then costs time for each character, not memory. */
+/* The cache is emptied at this size. So a text that is built to reach ever new states costs time
+ * for each character, but no more memory. */
 #define CACHE_BYTES (16u << 20)
 #define BUCKETS 8192
 
@@ -17,7 +18,8 @@ struct automaton {
     struct state *buckets[BUCKETS];
     size_t cached_bytes;
 
-    /* The rest is room for working out one step. A stamp that is new clears a whole array. */
+    /* The rest is scratch space for working out one step. An array's item counts as set only if it
+     * equals the current stamp, so a new stamp clears the whole array. */
     uint64_t stamp;
     uint64_t *visited, *reached; /* by node */
     uint64_t *outranked;         /* by rule: a better thread has matched */
@@ -53,7 +55,7 @@ void state_release(struct state *state) {
         free(state);
 }
 
-/* A state that a scan retains lives on, without its steps. */
+/* A state that a scan has retained survives this, but loses its steps. */
 static void empty_cache(struct automaton *self) {
     for (size_t i = 0; i < BUCKETS; i++)
         for (struct state *state; (state = self->buckets[i]);) {
@@ -135,9 +137,9 @@ static bool has(const struct program *program, uint32_t set, uint32_t class) {
     return program->sets[(size_t)set * program->class_count + class];
 }
 
-/* Takes a thread along all its ways to the next character, the best way first. Where two meet, the
- * worse has no future of its own and is dropped. That does not hold in a rule with a check, since
- * the better may fail it. */
+/* Follows all the paths of a thread up to the next character, best path first. When two threads
+ * reach the same node, the worse one could do nothing new and is dropped. A rule with a check keeps
+ * both, since the better one may fail the check. */
 static void advance(struct automaton *self, const struct move *move, struct thread thread) {
     const struct program *program = &self->program;
     uint32_t rule = program->nodes[thread.node].rule, check = program->rules[rule].check;
@@ -173,7 +175,7 @@ static void advance(struct automaton *self, const struct move *move, struct thre
             self->stack[depth++] = (struct thread){next.node, move->from->mark_count};
             break;
         case NODE_MATCH:
-            if (move->is_starting) /* an empty match is none */
+            if (move->is_starting) /* An empty match does not count. */
                 break;
             if (thread.mark < move->from->mark_count)
                 self->matches[self->match_count++] = (struct match){thread.mark, check};
@@ -214,7 +216,7 @@ static uint32_t renumber_marks(struct automaton *self, uint32_t old_count) {
     return count;
 }
 
-/* The cached twin of a state, with room in the cache for one more step. */
+/* Returns the cached state that equals `state`, and makes room in the cache for one more step. */
 static struct state *make_room(struct automaton *self, struct state *state) {
     state_retain(state);
     if (self->cached_bytes > CACHE_BYTES)

@@ -1,7 +1,7 @@
 /* Tells card numbers and IBANs from other numbers of their shape. */
 #include "redaction/scan.h"
 
-/* Luhn's sum, in which every second digit from the right counts double. */
+/* A card number passes Luhn's check, in which every second digit from the right counts double. */
 static bool is_card_number(struct characters text, size_t start, size_t end) {
     uint32_t sum = 0, count = 0;
     for (size_t index = end; index-- > start;) {
@@ -12,7 +12,8 @@ static bool is_card_number(struct characters text, size_t start, size_t end) {
     return sum % 10 == 0;
 }
 
-/* With its first four characters moved to the end, and A as 10, it leaves 1 when divided by 97. */
+/* An IBAN leaves 1 when divided by 97, after its first four characters are moved to the end and its
+ * letters are read as numbers from A = 10. */
 static bool is_iban(struct characters text, size_t start, size_t end) {
     uint32_t rest = 0;
     for (size_t i = 0; i < end - start; i++) {

@@ -1,4 +1,4 @@
-/* Steps an automaton through a text, and keeps the places that its states only number. */
+/* Steps an automaton through a text, and keeps the place of each mark that the states number. */
 #include "redaction/scan.h"
 
 #include <stdlib.h>
@@ -12,7 +12,8 @@ static bool reserve_marks(struct scan *scan, size_t count) {
     return true;
 }
 
-/* No earlier find ends later than this one. */
+/* Adds a find and merges it with those that it overlaps. No earlier find ends later than it
+ * does. */
 static bool add_find(struct scan *scan, size_t start, size_t end) {
     for (; scan->found_count && scan->found[scan->found_count - 1].end > start; scan->found_count--)
         if (scan->found[scan->found_count - 1].start < start)
@@ -29,7 +30,8 @@ static bool add_find(struct scan *scan, size_t start, size_t end) {
     return true;
 }
 
-/* They end at `index` of the text, which is the place `end`. */
+/* Adds the matches of a step. They end at `index` in `text`, which is the place `end` in the
+ * scan. */
 static bool add_matches(struct scan *scan, const struct step *step, struct characters text,
                         size_t index, size_t end) {
     for (uint32_t i = 0; i < step->match_count; i++) {
@@ -67,7 +69,7 @@ bool scan_more(struct scan *scan, struct automaton *automaton, struct characters
             (place + 1 - scan->marks[0] >= limit && !add_find(scan, scan->marks[0], place + 1)))
             return false;
     }
-    /* No thread takes the edge of a text, so after it all is settled. */
+    /* No thread survives the edge of a text, so after it every match is settled. */
     scan->place = place - is_last;
     state_retain(state);
     state_release(scan->state);
