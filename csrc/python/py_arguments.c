@@ -1,4 +1,4 @@
-/* Arguments that are given by keyword, or wrongly. */
+/* The slow path of binding arguments, for calls that use keywords or are wrong. */
 #include "py_arguments.h"
 
 static int find_parameter(const struct signature *signature, PyObject *name) {

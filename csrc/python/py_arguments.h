@@ -10,14 +10,14 @@
 
 struct signature {
     const char *method;
-    int required; /* the first so many */
+    int required; /* how many of the first parameters have no default */
     int positional;
     const char *names[MAX_PARAMETERS + 1];
 };
 
 int bind_by_name(const struct signature *signature, FASTCALL_PARAMETERS, PyObject **values);
 
-/* `values` comes with the defaults, and gets borrowed references. */
+/* `values` holds the defaults on entry, and gets borrowed references to the arguments. */
 static inline int bind_arguments(const struct signature *signature, FASTCALL_PARAMETERS,
                                  PyObject **values) {
     if (keywords || count < signature->required || count > signature->positional)

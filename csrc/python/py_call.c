@@ -6,7 +6,8 @@ typedef struct {
     PyObject *turn;
     PyObject *id;
     PyObject *name;
-    PyObject *why_cut_short; /* a stop reason, borrowed, while it ends with its turn */
+    /* Its stop reason while its turn is ending it, and otherwise NULL. It is borrowed. */
+    PyObject *why_cut_short;
 } Call;
 
 PyTypeObject *call_type;
@@ -39,7 +40,8 @@ static PyObject *emit_result(Call *self, PyObject *output, PyObject *is_error,
     return result;
 }
 
-/* The `stop_reason` of a call whose turn ended so. Ctrl-C is an error, and so no pause. */
+/* Returns the `stop_reason` for a call whose turn ended with this outcome. The call counts as
+ * paused only if the turn was interrupted without an error, so Ctrl-C is not a pause. */
 static PyObject *why_cut_short(struct outcome outcome) {
     bool is_pause = outcome.error == Py_None && is_reason(outcome.stop_reason, reason_interrupted);
     return is_pause ? reason_interrupted : reason_unfinished;
@@ -66,7 +68,8 @@ static PyObject *describe_unfinished(struct outcome outcome, PyObject **to_raise
     return text;
 }
 
-/* Nobody saw it finish, so it must not read as a success. */
+/* Ends a call that is still open when its turn ends. It gets an error, since nobody saw it
+ * succeed. */
 static void end_with_turn(Span *span, struct outcome outcome, PyObject **to_raise) {
     Call *self = (Call *)span;
     PyObject *text = describe_unfinished(outcome, to_raise);
@@ -80,7 +83,8 @@ static void end_with_turn(Span *span, struct outcome outcome, PyObject **to_rais
     Py_DECREF(text);
 }
 
-/* The `stop_reason` of a call with an error. One that gave way to its run's end did not fail. */
+/* Returns the `stop_reason` for a call that has an error. A call that stopped because its run was
+ * cancelled is unfinished, not failed. */
 static PyObject *why_failed(Call *self, PyObject *error) {
     if (self->why_cut_short)
         return self->why_cut_short;

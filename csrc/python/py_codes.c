@@ -1,3 +1,4 @@
+/* A small hash table from names to codes, with open addressing. */
 #include "py_codes.h"
 
 static inline Py_hash_t hash_of(PyObject *name) {
@@ -5,7 +6,7 @@ static inline Py_hash_t hash_of(PyObject *name) {
     return likely(known != -1) ? known : PyUnicode_Type.tp_hash(name);
 }
 
-/* The place that has the name, or else the free one where it belongs. */
+/* Returns the place that holds the name, or else the free place where it belongs. */
 static inline int32_t *place_of(const struct codes *codes, PyObject *name) {
     Py_hash_t hash = hash_of(name);
     for (size_t at = (size_t)hash;; at++) {
@@ -42,7 +43,8 @@ int32_t codes_look_up(struct codes *codes, PyObject *name) {
         codes->names[codes->count] = Py_NewRef(name);
         *place = ++codes->count;
     } else if (unlikely(codes->names[*place - 1] != name)) {
-        /* The next rows are likely to come with this object too. */
+        /* Keep this equal string instead, since the next rows are likely to pass the same
+         * object. */
         Py_SETREF(codes->names[*place - 1], Py_NewRef(name));
     }
     codes->last = name;

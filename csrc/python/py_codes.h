@@ -7,7 +7,7 @@
 /* All zeros is an empty table. */
 struct codes {
     PyObject **names; /* owned, by code */
-    int32_t *places;  /* a hash table of codes, plus one; twice as long as `names` can be */
+    int32_t *places;  /* a hash table of codes plus one, with 2 × `capacity` places */
     int32_t count, capacity;
     PyObject *last; /* one of `names` */
     int32_t last_code;
@@ -20,7 +20,7 @@ static inline int32_t code_of(struct codes *codes, PyObject *name) {
     return likely(name == codes->last) ? codes->last_code : codes_look_up(codes, name);
 }
 
-/* Spares a table that may get so many names from growing step by step. */
+/* Make room for that many names at once, so that the table need not grow step by step. */
 int codes_reserve(struct codes *codes, int32_t count);
 
 PyObject *codes_as_tuple(const struct codes *codes);

@@ -6,7 +6,8 @@
 #include "py_codes.h"
 #include "utf8.h"
 
-/* Keeps the offsets within the 32 bits of an Arrow string array, whatever the last record holds. */
+/* A batch ends at this much text. Its offsets then fit the 32 bits of an Arrow string array,
+ * however large the last record is. */
 #define MAX_TEXT_BYTES (256 << 20)
 
 /* malloc returns large buffers to the system when they are freed, and faulting them in again costs
@@ -16,7 +17,7 @@
 #define MAX_REUSED_ROWS 65536
 #define MAX_REUSED_TEXT_BYTES (4 << 20)
 
-/* In the order of events/columns.py. Offsets have one more row than the rest. */
+/* The arrays are in the order of events/columns.py. The offsets have one more row than the rest. */
 enum {
     SEQ,
     TIME,
@@ -65,7 +66,7 @@ static int resize_arrays(struct columns *columns, Py_ssize_t rows) {
     return 0;
 }
 
-/* Room for `length` more bytes, and for the padding of a record after them. */
+/* Returns room for `length` more bytes, and for the padding of a record after them. */
 static inline char *room_for(struct ragged_column *column, size_t length) {
     size_t needed = column->used + length + 8;
     if (unlikely(!column->bytes || (size_t)PyBytes_GET_SIZE(column->bytes) < needed) &&
@@ -74,7 +75,7 @@ static inline char *room_for(struct ragged_column *column, size_t length) {
     return PyBytes_AS_STRING(column->bytes) + column->used;
 }
 
-/* Writes them past the end of their columns, which grow only once the row is whole. */
+/* Writes the tokens past the used end of their columns. They count only once the row is whole. */
 static inline int put_tokens(struct columns *columns, struct tokens tokens) {
     int32_t *ids = (int32_t *)room_for(&columns->ragged[TOKEN_IDS], tokens.count * sizeof *ids);
     float *logprobs =
@@ -202,8 +203,9 @@ static void append_deltas_like(Reader *self, struct columns *columns, const stru
     source_move_to(self->current, self->current->position + (uint64_t)(row - first));
 }
 
-/* A reader that has slept finds its caches cold. Asking for the streams of all the records in hand
- * at once takes much less than waiting for each in turn. GCC would drop a call of this. */
+/* A reader that has slept finds its caches cold. Prefetching the streams of all the records in hand
+ * is much faster than waiting for each in turn. This is always inlined, because GCC sees no effect
+ * in the function and would drop the call. */
 static inline __attribute__((always_inline)) void prefetch_streams(Reader *self) {
     const struct ring_batch *batch = self->batch;
     const uint64_t *words = batch->words + batch->offset;
@@ -266,7 +268,7 @@ static size_t text_bytes(const struct columns *columns) {
 
 static void fill(Reader *self, struct columns *columns, Py_ssize_t max_events) {
     struct item item;
-    PyObject *run_before = NULL; /* It is only compared. */
+    PyObject *run_before = NULL; /* This is only compared, so it needs no reference. */
     while (columns->rows < max_events && text_bytes(columns) < MAX_TEXT_BYTES &&
            reader_next_item(self, &item) > 0) {
         if (unlikely((!columns->rows && start(self, columns, max_events) < 0) ||
@@ -308,7 +310,7 @@ static void release(struct columns *columns) {
         Py_XDECREF(columns->ragged[i].bytes);
 }
 
-/* None if there are no events now. */
+/* Returns None if there are no events now. */
 PyObject *reader_take_columns(Reader *self, PyObject *limit) {
     Py_ssize_t max_events = PyNumber_AsSsize_t(limit, NULL);
     struct columns columns = {0};

@@ -5,7 +5,7 @@ struct shape shapes[MAX_KINDS];
 int shape_count;
 struct shape *delta_shapes[2];
 
-/* Room for a batch of the reader. */
+/* This many freed deltas are kept for reuse, which is enough for one batch of a reader. */
 #define SPARE_DELTAS 8192
 static Context *spare_deltas[SPARE_DELTAS];
 static int spare_delta_count;
@@ -61,7 +61,7 @@ static bool is_delta(const struct shape *shape) {
     return shape->role <= THINKING_DELTA;
 }
 
-/* A spare delta keeps its empty token slots, so that a plain one pays nothing for them. */
+/* A freed delta keeps its empty token slots, so reusing it for a plain delta need not set them. */
 static NOINLINE Context *allocate_delta(void) {
     Context *self = PyObject_Malloc(sizeof(Context) + DELTA_SLOT_COUNT * sizeof(PyObject *));
     for (int slot = TOKEN_IDS_SLOT; self && slot < DELTA_SLOT_COUNT; slot++)
@@ -83,7 +83,7 @@ PyObject *new_delta(enum role role, PyObject *run_id, PyObject *turn, PyObject *
     return PyObject_Init((PyObject *)self, delta_shapes[role]->type);
 }
 
-/* Steals all three, of which any may be NULL. */
+/* Steals all three arguments, any of which may be NULL. */
 static PyObject *set_token_slots(PyObject *delta, PyObject *ids, PyObject *logprobs) {
     if (unlikely(!delta || !ids || !logprobs)) {
         Py_XDECREF(delta);
@@ -119,7 +119,7 @@ static void delta_dealloc(Context *self) {
 static PyObject *unless_empty(PyObject *given) {
     Py_ssize_t length = PyObject_Length(given);
     if (length < 0 && PyErr_ExceptionMatches(PyExc_TypeError))
-        PyErr_Clear(); /* Reading it gives the better message. */
+        PyErr_Clear(); /* Reading the value later raises a clearer error. */
     return length ? given : NULL;
 }
 
@@ -172,7 +172,8 @@ static PyObject *new_context(const struct shape *shape, PyObject **values) {
     return (PyObject *)self;
 }
 
-/* No tp_clear: like a tuple, a context is in a cycle only through something mutable. */
+/* A context needs no tp_clear. Like a tuple, it can be in a cycle only through something
+ * mutable. */
 static int context_traverse(Context *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(self));
     for (int slot = 0; slot < shape_of((PyObject *)self)->slot_count; slot++)
@@ -240,7 +241,7 @@ static PyObject *field_value(const struct shape *shape, const struct field *fiel
         return is_delta(shape) ? Py_NewRef(given) : PySequence_Tuple(given);
     if (field->slot == RUN_ID_SLOT)
         return check_run_id(given) < 0 ? NULL : Py_NewRef(given);
-    /* C reads these two as strings. */
+    /* C code reads a delta and an unknown event's kind as strings, so they are checked here. */
     if (is_delta(shape) && check_delta(given) < 0)
         return NULL;
     if (shape->role == UNKNOWN_KIND && field->slot == KIND_SLOT && check_str("kind", given) < 0)

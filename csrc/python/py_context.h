@@ -8,10 +8,10 @@
 #define MAX_FIELDS 16
 #define MAX_RUN_ID_CHARS 1000
 
-/* Every context has the first two. `turn` is None where its kind has no such field. */
+/* Every context has a run id and a turn. The turn is None if the kind has no such field. */
 enum { RUN_ID_SLOT, TURN_SLOT, FIRST_DATA_SLOT };
 enum { DELTA_SLOT = FIRST_DATA_SLOT, KIND_SLOT = FIRST_DATA_SLOT /* of Unknown */ };
-/* Both deltas have room for these. In a thinking delta they are empty, and no field shows them. */
+/* Both kinds of delta have these slots. In a thinking delta they are empty and hidden. */
 enum { TOKEN_IDS_SLOT = DELTA_SLOT + 1, LOGPROBS_SLOT, DELTA_SLOT_COUNT };
 
 typedef struct {
@@ -61,12 +61,12 @@ static inline PyObject *context_slot(PyObject *context, int slot) {
     return ((Context *)context)->slots[slot];
 }
 
-/* A turn that has been checked, as records hold it. */
+/* Converts a turn that has been checked to the number that a record holds. */
 static inline int32_t turn_number(PyObject *turn) {
     return turn == Py_None ? RECORD_NO_TURN : (int32_t)PyLong_AsLong(turn);
 }
 
-/* These raise unless the value will do. `checked_turn` returns a new reference. */
+/* These raise if the value is not valid. `checked_turn` returns a new reference. */
 int check_context(PyObject *object);
 int check_run_id(PyObject *run_id);
 int check_delta(PyObject *delta);
@@ -75,7 +75,8 @@ PyObject *checked_turn(PyObject *turn);
 /* Steals the three values, also when it fails. */
 PyObject *new_delta(enum role role, PyObject *run_id, PyObject *turn, PyObject *delta);
 
-/* Gives its tokens to a text delta that is fresh from `new_delta`, or NULL. It steals that. */
+/* Adds tokens to a text delta that `new_delta` has just made. It steals `fresh`, which may be
+ * NULL. */
 PyObject *delta_with_tokens(PyObject *fresh, struct tokens tokens);
 
 static inline bool delta_has_tokens(PyObject *delta) {
@@ -83,20 +84,21 @@ static inline bool delta_has_tokens(PyObject *delta) {
            Py_SIZE(context_slot(delta, LOGPROBS_SLOT));
 }
 
-/* Reads the two token slots of a delta, or their given values. An empty one is none. */
+/* Reads a delta's two token slots, or the arguments given for them. An empty one counts as
+ * absent. */
 int read_token_slots(PyObject *const *slots, struct numbers *tokens, bool *has_ids);
 
 PyObject *context_with_run(PyObject *context, PyObject *run_id);
 
-/* `data` has the first of the fields other than `run_id` and `turn`, in the constructor's order.
- * The others get their defaults. Nothing is checked or stolen. */
+/* `data` has the first `count` fields other than `run_id` and `turn`, in the constructor's order.
+ * The other fields get their defaults. Nothing is checked or stolen. */
 PyObject *build_context(const struct shape *shape, PyObject *run_id, PyObject *turn,
                         PyObject *const *data, int count);
 
 const struct shape *shape_named(const char *kind);
 
-/* An equal context that shares nothing mutable with the emitter. It cannot fail: if copying is
- * interrupted it tries again, and the exception is kept in `to_raise`. */
+/* Returns an equal context that shares nothing mutable with the emitter. It never fails: if an
+ * exception interrupts the copying, it tries again and keeps the exception in `to_raise`. */
 PyObject *snapshot_of(PyObject *context, PyObject **to_raise);
 
 /* Defined in py_id.c. */

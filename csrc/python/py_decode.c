@@ -56,7 +56,8 @@ static inline PyObject *decode_delta(struct text text) {
     return learn_text(known, first, second, text);
 }
 
-/* Everything borrowed is copied or owned before any Python can run. */
+/* This calls Python, which may move the reader. So it first copies or takes a reference to
+ * everything that the item borrows. */
 static NOINLINE PyObject *decode_json(PyObject *decoder, struct item copy, PyObject *turn) {
     const struct item *item = &copy;
     static PyObject *method;
@@ -144,7 +145,7 @@ int append_unless_damaged(PyObject *events, PyObject *seen) {
     return status;
 }
 
-/* NULL without an exception if there is none now. */
+/* Returns NULL with no exception if there is no event now. */
 static PyObject *next_envelope(Reader *self) {
     struct item item;
     if (reader_next_item(self, &item) <= 0)
@@ -158,7 +159,7 @@ static PyObject *next_envelope(Reader *self) {
     return NULL;
 }
 
-/* A failure becomes one of our own errors in a single place, the subclass. */
+/* Has the Python subclass turn a SegmentError into one of our public errors. Returns NULL. */
 PyObject *reader_explain(Reader *self) {
     if (!PyErr_ExceptionMatches(segment_error))
         return NULL;

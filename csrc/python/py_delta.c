@@ -1,4 +1,4 @@
-/* The fastest way in: deltas that reach a hub without ever becoming a context. */
+/* Emits deltas. If only hubs take a delta, it goes into their rings and no context is made. */
 #include "py_span.h"
 
 #include "py_tokens.h"
@@ -18,13 +18,14 @@ static inline const struct route *route_of(Dispatcher *host, enum role role) {
     return &host->routes[delta_shapes[role]->index];
 }
 
-/* The deltas that the hubs of a route have agreed to take, and that are not yet written. */
+/* Counts the deltas that the hubs of a route have found room for, and that are not yet written. */
 struct promise {
     uint64_t records;
     uint64_t words;
 };
 
-/* Fills in the UTF-8 of a delta, if all of a route can take it too without running any Python. */
+/* Fills in the UTF-8 of a delta. Returns whether every hub of the route can take it, after those
+ * already promised, without running any Python. */
 static inline bool can_publish(const struct route *route, Turn *turn, struct delta *delta,
                                struct promise *promise) {
     if (!quick_utf8(delta->string, &delta->text))
@@ -112,7 +113,7 @@ PyObject *turn_token(Turn *self, FASTCALL_PARAMETERS) {
     return emit_delta(self, TEXT_DELTA, values[0], &(struct tokens){&word, 1, true});
 }
 
-/* The tokens of a step's deltas, end to end, from some delta on. */
+/* The tokens of a step's remaining deltas, end to end. */
 struct step_tokens {
     const uint64_t *words;  /* NULL if the step has none */
     const uint64_t *counts; /* NULL for one each */
@@ -133,7 +134,8 @@ static inline void pass_tokens(struct step_tokens *step) {
 static int check_batch(Dispatcher *host, PyObject **turns, PyObject **deltas, Py_ssize_t count) {
     PyTypeObject *known = NULL;
     for (Py_ssize_t i = 0; i < count; i++) {
-        /* Between two steps an engine empties the caches. Publishing will want these lines. */
+        /* An engine's work between two steps empties the caches, and publishing needs these
+         * lines. */
         __builtin_prefetch((PyASCIIObject *)deltas[i] + 1);
         __builtin_prefetch(&((Turn *)turns[i])->header.run_id[3]);
         if (unlikely(Py_TYPE(turns[i]) != known) &&
@@ -175,7 +177,7 @@ static int share_out(struct numbers tokens, struct numbers counts, Py_ssize_t co
     return 0;
 }
 
-/* Publishes from the start until one needs Python, and returns how many that were. */
+/* Publishes deltas in order until one needs Python. Returns how many it has published. */
 static inline __attribute__((always_inline)) Py_ssize_t
 publish_batch(Publisher *hub, PyObject **turns, PyObject **deltas, struct step_tokens tokens,
               Py_ssize_t count, int64_t time_ns, bool is_promised) {
@@ -189,7 +191,7 @@ publish_batch(Publisher *hub, PyObject **turns, PyObject **deltas, struct step_t
         append_delta(hub, header, TEXT_DELTA, &delta, time_ns, memory_order_release);
     }
     if (done) {
-        /* Stands in for the seq_cst store that wake_readers needs. */
+        /* This fence takes the place of the seq_cst store that wake_readers needs. */
         atomic_thread_fence(memory_order_seq_cst);
         wake_readers(hub->wake);
     }
@@ -199,7 +201,7 @@ publish_batch(Publisher *hub, PyObject **turns, PyObject **deltas, struct step_t
 static Py_ssize_t publish_to_all(const struct route *route, PyObject **turns, PyObject **deltas,
                                  struct step_tokens tokens, Py_ssize_t count) {
     int64_t time_ns = clock_now_ns();
-    /* The compiler makes a loop of its own for a step without tokens. */
+    /* Passing constant tokens makes the compiler build a faster loop for a step without any. */
     if (route->only_hub && !tokens.words)
         return publish_batch(route->only_hub, turns, deltas, (struct step_tokens){0}, count,
                              time_ns, false);

@@ -5,14 +5,14 @@
 #include "py_dispatch_calls.h"
 #include "py_finaliser.h"
 
-/* Stops observers that answer each other's events for ever. */
+/* This limit stops observers that answer each other's events for ever. */
 #define MAX_ECHOES 100000
 
 static PyObject *greenlet_name;
 
-/* The `waiting` lists of all hosts, oldest first, each in a tuple with its thread and its host.
- * They hold events, and functions to call after them. What has been taken from one is None there.
- */
+/* A line holds the events that callbacks have emitted, and functions to call after those. This
+ * lists the lines of all hosts, oldest first, each as a tuple (waiting, thread, host). An item that
+ * has been taken from a line is replaced by None. */
 static PyObject *lines;
 
 static inline struct emitter this_emitter(void) {
@@ -20,7 +20,7 @@ static inline struct emitter this_emitter(void) {
     return (struct emitter){state->id, state->context};
 }
 
-/* Any Python code may let other threads move the array, so look again after each call. */
+/* Any Python code may let another thread move the array, so call this again after each callback. */
 static inline struct activity *own_activity(Dispatcher *self, struct emitter emitter) {
     struct activity *activity = self->activities;
     while (activity->emitter.thread != emitter.thread ||
@@ -29,8 +29,9 @@ static inline struct activity *own_activity(Dispatcher *self, struct emitter emi
     return activity;
 }
 
-/* The activity whose callback the caller is inside of, if any. A callback may enter another
- * context; but where there are greenlets, it has more likely yielded to another run. */
+/* Returns the activity whose callback the caller is inside of, or NULL. A callback may enter
+ * another contextvars context, so the same thread is normally enough. But if greenlet is loaded,
+ * another context more likely means that the callback has yielded to another run. */
 static NOINLINE struct activity *enclosing_activity(Dispatcher *self) {
     struct emitter emitter = this_emitter();
     for (int i = 0; i < self->activity_count; i++) {
@@ -61,7 +62,7 @@ static NOINLINE int grow_activities(Dispatcher *self) {
 
 static PyObject *notify_in_order(Dispatcher *self, PyObject *context);
 
-/* Runs no Python, which could move an activity. */
+/* The collector is off here, because any Python code could move the caller's activity. */
 static PyObject *open_line(Dispatcher *self, unsigned long long thread) {
     int was_enabled = PyGC_Disable();
     PyObject *waiting = PyList_New(0);
@@ -91,7 +92,7 @@ static void close_line(PyObject *waiting) {
 
 static int enqueue(Dispatcher *self, PyObject *context) {
     struct activity *activity = enclosing_activity(self);
-    if (!activity) { /* making the copy was the first use of greenlets */
+    if (!activity) { /* Making the copy imported greenlet, which changed the answer. */
         PyObject *result = notify_in_order(self, context);
         Py_XDECREF(result);
         return result ? 0 : -1;
@@ -107,7 +108,7 @@ static int enqueue(Dispatcher *self, PyObject *context) {
     return -1;
 }
 
-/* The callback may go on to change what it has emitted, so a copy waits. */
+/* Puts a copy of the event in line, since the callback may go on to change what it has emitted. */
 static NOINLINE PyObject *postpone(Dispatcher *self, PyObject *context) {
     PyObject *to_raise = NULL, *copy = snapshot_of(context, &to_raise);
     if (enqueue(self, copy) < 0)

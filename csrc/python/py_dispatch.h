@@ -1,4 +1,4 @@
-/* What the parts of dispatch need of each other. */
+/* The py_dispatch*.c files share these declarations. */
 #ifndef PYOBSERVER_PY_DISPATCH_H
 #define PYOBSERVER_PY_DISPATCH_H
 
@@ -12,16 +12,16 @@ typedef void Notifier(Dispatcher *self, PyObject *context, PyObject **to_raise);
 /* Have `notifier` call observers, and then deliver what they have emitted. */
 PyObject *notify_by(Dispatcher *self, Notifier *notifier, PyObject *context);
 
-/* Keep a finaliser's event for a safe moment. */
+/* Keep an event that a finaliser emitted, until it is safe to call observers. */
 PyObject *hold(Dispatcher *self, PyObject *context);
 
-/* Return once the observers have been called with all that is held. */
+/* Return once the observers have been called with all held events. */
 PyObject *finish_held(Dispatcher *self, PyObject *unused);
 
-/* The same, but it leaves a delivery that is under way to the thread that makes it. */
+/* Deliver the held events, unless another thread is already doing so. */
 PyObject *release_held(Dispatcher *self, PyObject *unused);
 
-/* Have `work` called after what is held. Returns whether anything is. */
+/* Have `work` called after the held events. Returns False, and does nothing, if there are none. */
 PyObject *after_held(Dispatcher *self, PyObject *work);
 
 #endif

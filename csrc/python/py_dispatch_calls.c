@@ -1,4 +1,4 @@
-/* What is rare in calling observers: their errors, and the making of a fan-out. */
+/* The rare parts of calling observers: handling their errors, and making a fan-out function. */
 #include "py_dispatch_calls.h"
 
 void absorb_error(Dispatcher *self, PyObject *callback, PyObject *context, PyObject **to_raise) {
@@ -22,7 +22,7 @@ void absorb_error(Dispatcher *self, PyObject *callback, PyObject *context, PyObj
     else if (!*to_raise && !PyErr_ExceptionMatches(PyExc_Exception))
         *to_raise = take_exception();
     else
-        PyErr_Clear(); /* a broken log handler must not harm the run either */
+        PyErr_Clear(); /* A broken log handler must not harm the run either. */
 }
 
 void make_fan_out(Dispatcher *self, struct route *route, PyObject *callbacks, PyObject **to_raise) {
@@ -35,7 +35,7 @@ void make_fan_out(Dispatcher *self, struct route *route, PyObject *callbacks, Py
         keep_error(function, to_raise);
 }
 
-/* Line 2 of a fan-out calls the first callback. */
+/* A fan-out has one call on each line from line 2 on, so the line number tells which one raised. */
 Py_ssize_t absorb_fan_out_error(Dispatcher *self, PyObject *callbacks, PyObject *context,
                                 PyObject **to_raise) {
     PyObject *error = take_exception(), *traceback = PyException_GetTraceback(error);

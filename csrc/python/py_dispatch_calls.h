@@ -1,5 +1,5 @@
-/* Calls each observer of an event in order, and keeps their errors from the loop.
- * The first exception that the loop must see is kept in `to_raise`. */
+/* Calls each observer of an event in order, and keeps their errors away from the agent's loop. The
+ * first exception that the loop must see is kept in `to_raise`. */
 #ifndef PYOBSERVER_PY_DISPATCH_CALLS_H
 #define PYOBSERVER_PY_DISPATCH_CALLS_H
 
@@ -17,7 +17,7 @@ void make_fan_out(Dispatcher *self, struct route *route, PyObject *callbacks, Py
 
 static inline Py_ssize_t fan_out(Dispatcher *self, PyObject *function, PyObject *callbacks,
                                  PyObject *context, PyObject **to_raise) {
-    /* A trace function could raise between two calls, which would look like one of them. */
+    /* A trace function could raise between two calls, and an observer would get the blame. */
     if (PyThreadState_Get()->c_tracefunc)
         return 0;
     Py_INCREF(function);

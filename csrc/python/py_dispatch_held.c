@@ -1,9 +1,10 @@
-/* Holds what finalisers emit, since they may have interrupted the holder of any lock.
+/* Holds the events that finalisers emit. A finaliser may have interrupted the holder of any lock,
+ * so it must not call observers.
  *
- * The events wait for the host's next one, or else for the thread of pyobserver/_later.py. They
- * stay on the host until all are delivered, so that none is overtaken. Whoever needs them delivered
- * waits for the thread that is at it, and goes on in its place if one observer keeps that thread
- * too long. */
+ * The host's next event delivers them, or else the thread of pyobserver/_later.py does. They stay
+ * on the host until all are delivered, so that no later event overtakes them. A thread that needs
+ * them delivered waits for the one that is delivering, and takes over if one observer blocks that
+ * thread for too long. */
 #include "py_dispatch.h"
 
 #include "py_dispatch_calls.h"
@@ -11,7 +12,8 @@
 
 #include <time.h>
 
-/* The observer may need a lock that the waiting thread holds, so no wait for one call is longer. */
+/* A thread waits no longer than this for one call, since the observer may need a lock that it
+ * holds. */
 #define PATIENCE_NS 250000000
 #define POLL_NS 200000
 
@@ -29,14 +31,14 @@ static void stop_holding(Dispatcher *self) {
     Py_XDECREF(old.callbacks);
 }
 
-/* What the child of a fork has inherited is its parent's to deliver. */
+/* The child of a fork drops the events that it inherited, since its parent delivers them. */
 static bool holds_events(Dispatcher *self) {
     if (self->is_holding && self->held.generation != fork_generation)
         stop_holding(self);
     return self->is_holding;
 }
 
-/* Runs no Python, which could hold an event too. */
+/* The collector is off here, because a finaliser could try to hold an event too. */
 static int start_holding(Dispatcher *self) {
     int was_enabled = PyGC_Disable();
     PyObject *items = PyList_New(0);
@@ -74,8 +76,8 @@ static void make_call(Dispatcher *self, PyObject *call, PyObject *context, PyObj
         call_observer(self, call, context, to_raise);
 }
 
-/* An event is redacted only once. So whoever takes over meanwhile finds no call left to make, and
- * this thread makes them after all. */
+/* An event must be redacted only once. So a thread that takes over during the redaction finds an
+ * empty list of calls, and this thread then makes the calls itself. */
 static void redact_held(Dispatcher *self, PyObject *context, PyObject **to_raise) {
     uint64_t shift = self->held.shift;
     self->held.callbacks = PyTuple_New(0);
@@ -134,7 +136,7 @@ static void deliver(Dispatcher *self, PyObject **to_raise) {
         stop_holding(self);
 }
 
-/* Runs no signal handler, whose events would overtake the caller's. */
+/* This runs no signal handler, because a handler's events would overtake the caller's. */
 static void wait_for_other_thread(Dispatcher *self) {
     struct held *held = &self->held;
     uint64_t calls_begun = held->calls_begun, own = PyThreadState_Get()->id;
@@ -145,7 +147,7 @@ static void wait_for_other_thread(Dispatcher *self) {
             calls_begun = held->calls_begun;
             since_ns = now_ns;
         } else if (now_ns - since_ns > PATIENCE_NS) {
-            held->calls_begun++; /* so that other waiters leave it to this one */
+            held->calls_begun++; /* Other waiters see progress, so only this one takes over. */
             return;
         }
         PyThreadState *state = PyEval_SaveThread();

@@ -1,4 +1,4 @@
-/* The runs that are open in a host. */
+/* Tracks which runs are open in a host. */
 #include "py_dispatch.h"
 
 int track_run(Dispatcher *self, PyObject *context) {

@@ -7,8 +7,8 @@
 
 PyTypeObject *dispatcher_type, *host_class;
 
-/* From so many Python callbacks on, it pays to call them from Python. Compiling the function that
- * does so is left until the route has shown that it is busy. */
+/* With this many Python callbacks or more, it is faster to call them from a Python function. That
+ * function is compiled only after the route has had this many events. */
 #define MIN_FAN_OUT (PY_VERSION_HEX >= 0x030C0000 ? 8 : 16)
 #define EVENTS_BEFORE_FAN_OUT 1000
 
@@ -35,7 +35,7 @@ static PyObject *dispatcher_emit(Dispatcher *self, PyObject *context) {
     return on_kind(self, context, shape_of(context)->index);
 }
 
-/* A METH_O function is told nothing but its argument, so each kind needs one of its own. */
+/* A METH_O function cannot tell which name it was called by, so each kind needs its own. */
 /* clang-format off */
 #define TEN(X, tens) X(tens##0) X(tens##1) X(tens##2) X(tens##3) X(tens##4) \
                      X(tens##5) X(tens##6) X(tens##7) X(tens##8) X(tens##9)
@@ -63,7 +63,8 @@ static struct route route_of(PyObject *callbacks) {
     return route;
 }
 
-/* Changes the entries and their routes in one step, unless someone else has changed them first. */
+/* Replaces the entries and their routes in one step. Returns False if the entries are no longer the
+ * expected ones. */
 static PyObject *dispatcher_swap(Dispatcher *self, PyObject *args) {
     PyObject *expected, *entries, *routes;
     if (!PyArg_ParseTuple(args, "OOO!", &expected, &entries, &PyDict_Type, &routes))

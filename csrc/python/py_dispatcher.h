@@ -8,35 +8,37 @@
 
 struct route {
     PyObject *callbacks; /* a tuple that is replaced, never changed; NULL for none */
-    Publisher *only_hub; /* borrowed from it, when that is all it holds */
+    Publisher *only_hub; /* borrowed from `callbacks`, if that holds just one hub */
     bool only_hubs;
-    int events_until_fan_out; /* 0 if it is to have none */
+    int events_until_fan_out; /* 0 if the route will get no fan-out */
     PyObject *fan_out;        /* from host/fan_out.py, or NULL */
 };
 
-/* Who is emitting. The id, unlike the address, of a thread that a fork left behind is never reused.
- */
+/* Identifies who is emitting. It uses the thread state's id, because after a fork a new thread may
+ * get the address of one that was left behind. */
 struct emitter {
     uint64_t thread;
-    const void *context; /* of contextvars, which tells the greenlets of a thread apart */
+    const void *context; /* the contextvars context, which tells a thread's greenlets apart */
 };
 
 /* An emitter that is inside a callback. */
 struct activity {
     struct emitter emitter;
     PyObject *waiting; /* a list of the events that its callbacks emitted, or NULL */
-    Py_ssize_t echoes; /* how many came from the callbacks of such events; -1 before those run */
+    /* How many events were emitted in answer to waiting ones. It is -1 until those are
+     * delivered. */
+    Py_ssize_t echoes;
 };
 
-/* What finalisers have emitted, until a safe moment. */
+/* The events that finalisers have emitted, which wait until it is safe to call observers. */
 struct held {
     PyObject *items;     /* a list of events, and of functions to call after them */
-    Py_ssize_t next;     /* the first of them that has not reached everyone */
+    Py_ssize_t next;     /* the first item that has not reached every observer */
     PyObject *callbacks; /* its route or its redacted plan, once its delivery has begun */
     Py_ssize_t called;   /* how many of those have been called with it */
     uint64_t generation; /* of the process that holds them */
     uint64_t thread;     /* the one that delivers them, or 0 */
-    uint64_t shift;      /* goes up whenever that changes */
+    uint64_t shift;      /* goes up whenever the delivering thread changes */
     uint64_t calls_begun;
 };
 
@@ -47,7 +49,7 @@ typedef struct {
             int activity_count;
             int is_holding; /* whether `held` has items */
         };
-        uint64_t is_busy; /* both in one load */
+        uint64_t is_busy; /* lets one load test both fields */
     };
     PyObject *entries; /* the registrations, which only Python reads */
     int activity_capacity;
@@ -69,23 +71,24 @@ static inline bool opens_or_ends_a_run(const struct shape *shape) {
     return shape->role == RUN_START || shape->role == RUN_END;
 }
 
-/* For the collector. Each takes the routes of all kinds. */
+/* These are for the garbage collector. Each takes the routes of all kinds. */
 int visit_routes(struct route *routes, visitproc visit, void *arg);
 void clear_routes(struct route *routes);
 
-/* The run for an event that names none. Borrowed; NULL when there is none, or several. */
+/* Returns the run for an event that names none, as a borrowed id. Returns NULL if there is no such
+ * run, or several. */
 PyObject *implied_run(Dispatcher *self);
 
 /* Notify every observer of a context. Returns None, or NULL with an exception.
  *
- * Kinds with an empty route, and deltas along one with `only_hubs`, may never get here. So a stage
- * that changes events stands in the routes, as that of py_redaction.h does. */
+ * Not every event gets here: kinds with an empty route and deltas for `only_hubs` may bypass it. So
+ * a stage that changes events must be a callback in the routes, as that of py_redaction.h is. */
 PyObject *dispatch(Dispatcher *self, PyObject *context);
 
 /* Whether this thread is inside a callback, where events must wait their turn. */
 bool is_dispatching(Dispatcher *self);
 
-/* Whether a new event has others to wait for. */
+/* Whether earlier events are waiting, so that a new one must queue behind them. */
 static inline bool has_line(Dispatcher *self) {
     return self->is_holding || is_dispatching(self);
 }
@@ -93,7 +96,8 @@ static inline bool has_line(Dispatcher *self) {
 /* Defined in py_run.c. */
 PyObject *dispatcher_run(Dispatcher *self, FASTCALL_PARAMETERS);
 
-/* Defined in py_run_cancel.c. The token of the run if this call cancelled it, or else None. */
+/* Defined in py_run_cancel.c. The first returns the run's token if this call cancelled the run, and
+ * otherwise None. */
 PyObject *dispatcher_claim_run(Dispatcher *self, PyObject *args);
 PyObject *dispatcher_open_run(Dispatcher *self, PyObject *id);
 

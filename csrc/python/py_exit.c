@@ -1,8 +1,8 @@
-/* The `__exit__` that a `with` statement holds, which does its work even if it is never called.
+/* The `__exit__` that a `with` statement holds. It ends its span even if it is never called.
  *
  * A signal's exception can come just after `__enter__` has returned (3.14) or just before
- * `__exit__` is called (3.10), where no `with` covers it. The interpreter then drops the bound
- * `__exit__` while that exception is being raised, and that is how we learn of it. */
+ * `__exit__` is called (3.10), where the `with` does not cover it. The interpreter then frees the
+ * bound `__exit__` while that exception is being raised, and the span is ended there. */
 #include "py_finaliser.h"
 #include "py_span.h"
 
@@ -24,7 +24,7 @@ typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
     Span *span;
-    PyObject *generator; /* a weak reference to the one that the `with` is in, or NULL */
+    PyObject *generator; /* a weak reference to the generator that runs the `with`, or NULL */
     bool is_due;
 } Exit;
 
@@ -54,8 +54,9 @@ void span_leave_by_raised_exception(Span *span) {
     PyErr_Restore(type, error, traceback);
 }
 
-/* Python clears the weak references to a generator before its finaliser closes it. Nothing else
- * tells that from a call of `close`, whose events must not wait. */
+/* Returns whether the generator is being closed by its finaliser, for Python clears its weak
+ * references first. Nothing else tells that from a call of `close`, whose events must not be
+ * held. */
 static bool was_dropped(PyObject *reference) {
     return ((PyWeakReference *)reference)->wr_object == Py_None;
 }
@@ -84,7 +85,7 @@ static PyObject *call_exit(PyObject *object, PyObject *const *args, size_t flagg
     return span_exit(self->span, args, count, keywords);
 }
 
-/* 1 if the frame is entering a `with`, 0 if not, and -1 after an error. */
+/* Returns 1 if the frame is entering a `with`, 0 if not, and -1 after an error. */
 static int is_at_with(PyFrameObject *frame, PyCodeObject *code) {
     PyObject *bytes = PyCode_GetCode(code);
     if (!bytes)
@@ -96,7 +97,7 @@ static int is_at_with(PyFrameObject *frame, PyCodeObject *code) {
 }
 
 static PyObject *new_exit(Span *span, PyFrameObject *frame, PyCodeObject *code) {
-    /* Not an async generator, which the event loop closes at a safe moment. */
+    /* Async generators are left out, since the event loop closes them at a safe moment. */
     PyObject *generator =
         code->co_flags & (CO_GENERATOR | CO_COROUTINE) ? PyFrame_GetGenerator(frame) : NULL;
     PyObject *reference = generator ? PyWeakref_NewRef(generator, NULL) : NULL;
@@ -114,7 +115,8 @@ static PyObject *new_exit(Span *span, PyFrameObject *frame, PyCodeObject *code) 
     return (PyObject *)self;
 }
 
-/* Whoever else asks for `__exit__` gets an ordinary method, and may drop it. */
+/* Only a `with` statement gets the special `__exit__`. Other code gets an ordinary method, which it
+ * may drop without ending the span. */
 PyObject *bind_exit(PyObject *method, PyObject *object, PyObject *type) {
     PyFrameObject *frame =
         object && PyObject_TypeCheck(object, span_type) ? PyEval_GetFrame() : NULL;

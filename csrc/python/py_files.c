@@ -1,7 +1,8 @@
 /* Mappings, and descriptors that the child of a fork does not inherit.
  *
- * A lock shows that its process lives, so no child may share it. Opening and listing a descriptor
- * is one step under the GIL, which os.fork needs too: Python could not close that gap. */
+ * A file lock shows that its process lives, so no child may share it. C opens a descriptor and adds
+ * it to the list in one step under the GIL, which os.fork needs too. In Python, a fork could come
+ * between the two. */
 #include "py_files.h"
 
 #include <fcntl.h>
@@ -75,7 +76,7 @@ static PyObject *file_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
         return NULL;
     PrivateFile *self = (PrivateFile *)type->tp_alloc(type, 0);
     if (self) {
-        /* O_NONBLOCK: a FIFO under a segment's name must not hang us. */
+        /* O_NONBLOCK keeps a FIFO under a segment's name from hanging us. */
         flags |= O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
         if ((self->fd = open(PyBytes_AS_STRING(encoded), flags, 0600)) < 0) {
             PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, path);

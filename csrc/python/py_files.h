@@ -4,8 +4,8 @@
 
 #include "py_module.h"
 
-/* Unmapped with its last reference, so nothing that holds one can fault. Unlike mmap.mmap, it
- * keeps no descriptor. */
+/* A mapping is unmapped only when its last reference goes, so code that holds one cannot fault.
+ * Unlike mmap.mmap, it keeps no descriptor open. */
 typedef struct {
     PyObject_HEAD
     void *memory;

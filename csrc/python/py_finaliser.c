@@ -1,4 +1,5 @@
-/* The collector tells us when it runs. Our own finalisers say so through pyobserver/_later.py. */
+/* Tracks finalisers. The collector reports through gc.callbacks when it runs, and our own
+ * finalisers report through pyobserver/_later.py. */
 #include "py_finaliser.h"
 
 int running_finalisers;
@@ -15,7 +16,7 @@ void leave_finaliser(void) {
     running_finalisers--;
 }
 
-/* Once the interpreter is being torn down, there is no later moment to wait for. */
+/* This is false while the interpreter shuts down, since held work would then never be done. */
 bool is_this_thread_finalising(void) {
     return depth && Py_IsInitialized();
 }

@@ -4,7 +4,7 @@
 
 #include "py_module.h"
 
-/* Of all threads together, so that the usual answer costs one load. */
+/* This counts the finalisers of all threads, so that the usual answer costs one load. */
 extern int running_finalisers;
 
 void enter_finaliser(void);

@@ -1,9 +1,9 @@
-/* Each `put_` returns the new end of the text, or NULL to give up. */
+/* Writes flat JSON. Each `put_` function returns the new end of the text, or NULL to give up. */
 #include "py_flat_json.h"
 
 #include "py_context.h"
 
-/* Enough for any value but a string, and for the punctuation around it. */
+/* This is enough for any value but a string, with the punctuation around it. */
 #define ATOM_BYTES 32
 
 static char *put_word(char *at, const char *word) {
@@ -22,7 +22,8 @@ static char *put_digits(char *at, unsigned long long number) {
     return at;
 }
 
-/* Durations are whole thousandths. With under 16 digits, that spelling is also the shortest. */
+/* Only whole thousandths are written, as durations are. With under 16 digits that spelling is the
+ * shortest, and so the same as orjson's. */
 static char *put_float(char *at, double value) {
     if (!(value >= 0.001 && value < 1e12))
         return NULL;

@@ -1,4 +1,4 @@
-/* The JSON of a context that holds only short atoms, as most starts and ends do. */
+/* Writes the JSON of a context whose fields are all short scalars, as in most starts and ends. */
 #ifndef PYOBSERVER_PY_FLAT_JSON_H
 #define PYOBSERVER_PY_FLAT_JSON_H
 
@@ -6,8 +6,8 @@
 
 #define FLAT_JSON_BYTES 512
 
-/* Writes what orjson would for `context_data`, and returns its length. It is 0 for any context
- * that needs more care or more room. Runs no Python. */
+/* Writes what orjson would for `context_data`, and returns its length. Returns 0 if the context
+ * needs escapes, other types or more room. It runs no Python. */
 size_t write_flat_json(PyObject *context, char json[FLAT_JSON_BYTES]);
 
 #endif

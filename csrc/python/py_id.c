@@ -1,12 +1,13 @@
-/* The ids of runs and calls. */
+/* Makes the ids of runs and calls. */
 #include "py_context.h"
 
 #include <sys/random.h>
 
-/* 96 random bits, which as hex are three words in a record of the hub. */
+/* An id has 96 random bits. As hex, they fill exactly three words of a record. */
 #define ID_BYTES 12
 
-/* As much as one call of getentropy gives. The child of a fork must not use its parent's. */
+/* The pool holds the most that one call of getentropy gives. The child of a fork refills it, or it
+ * would repeat its parent's ids. */
 static unsigned char pool[256];
 static size_t pool_left;
 static uint64_t pool_generation;

@@ -1,28 +1,30 @@
-/* The line in front of a background observer. Putting takes no lock and cannot stop half-way.
+/* The queue in front of a background observer. Putting takes no lock and cannot stop half-way.
  *
- * An item is an envelope, an int that counts missed events, or an order for host/background/.
- * When the line is full the oldest gives way, and `take` tells of it. */
+ * An item is an envelope, an int that counts missed events, or an order (a command for the worker
+ * in host/background/). When the queue is full its oldest item is dropped, and `take` reports
+ * that. */
 #include "py_context.h"
 #include "py_envelope.h"
 
 #include "clock.h"
 
-/* Drops come in floods, and a report costs far more than an event. */
+/* Drops are reported only this often, since they come in floods and a report costs far more than an
+ * event. */
 #define REPORT_EVERY_NS 1000000000
 
 typedef struct {
     PyObject_HEAD
-    PyObject **items; /* a circle of `room` places, which is a power of two */
+    PyObject **items; /* a circular buffer of `room` places, a power of two */
     size_t room;
     size_t capacity;
     size_t entered, left; /* the items between these two numbers are waiting */
     size_t in_hand;       /* what `left` was once the item being handled was taken, or 0 */
     long long dropped;
     long long announced; /* a loss upstream, which the next event usually carries as well */
-    long long orphaned;  /* the counts that gave way */
-    PyObject *missed;    /* by producer, the events that gave way; or NULL */
-    PyObject *displaced; /* as the keys of a dict, the orders that gave way; or NULL */
-    PyObject *wake;      /* runs no Python */
+    long long orphaned;  /* the sum of the counts that were dropped */
+    PyObject *missed;    /* by producer, how many events were dropped; or NULL */
+    PyObject *displaced; /* the dropped orders, as the keys of a dict; or NULL */
+    PyObject *wake;      /* wakes the worker without running any Python */
     PyObject *attend;    /* logs drops, and finds a worker */
     int64_t reported_ns;
     long long reported_drops;
@@ -71,7 +73,7 @@ static int note_loss(Inbox *self, PyObject *item) {
     return status;
 }
 
-/* Letting go of an item may run any Python, so the line is in order before each. */
+/* Releasing an item may run any Python, so the queue is made consistent before each release. */
 static int drop_down_to(Inbox *self, size_t length) {
     int status = 0;
     while (status == 0 && self->entered - self->left > length) {
@@ -123,7 +125,7 @@ static inline int put(Inbox *self, PyObject *item) {
         return -1;
     if (append(self, item) < 0 || wake_worker(self) < 0)
         return -1;
-    /* An order or a count may stand in line beyond the capacity, up to as much again. */
+    /* Orders and counts may fill the queue up to twice its capacity. */
     return drop_down_to(self, is_event(item) ? self->capacity : 2 * self->capacity);
 }
 
@@ -151,7 +153,7 @@ static PyObject *stamp_and_put(PyObject *inbox_and_numbering, PyObject *context)
     if (unlikely(!is_context(context)) && check_context(context) < 0)
         return NULL;
     PyObject *to_raise = NULL, *copy = snapshot_of(context, &to_raise);
-    /* No other thread may run from here to the line, or `seq` would not rise along it. */
+    /* No other thread may run until the event is queued, or `seq` would be out of order. */
     int was_enabled = PyGC_Disable();
     PyObject *seen = numbering_stamp(PyTuple_GET_ITEM(inbox_and_numbering, 1), copy);
     if (was_enabled)
@@ -228,7 +230,7 @@ static PyObject *steal_or_none(PyObject **field) {
 }
 
 static PyObject *inbox_take(Inbox *self, PyObject *Py_UNUSED(unused)) {
-    /* Made first, since allocating may let other threads put and drop. */
+    /* The tuple is made first, since allocating may let other threads put and drop. */
     PyObject *taken = PyTuple_New(5);
     if (!taken)
         return NULL;
@@ -262,7 +264,7 @@ static int inbox_clear(PyObject *object) {
     return 0;
 }
 
-/* Also for the child of a fork, whose hosts go on with the same inbox. */
+/* The child of a fork calls this too, since its hosts go on with the same inbox. */
 static PyObject *inbox_start(Inbox *self, PyObject *args) {
     Py_ssize_t capacity;
     PyObject *wake, *attend;

@@ -6,7 +6,7 @@
 #define MAX_JSON_DEPTH 200
 #define MAX_JSON_VALUES 10000000
 
-/* What may still be visited. Each value and each character is at least a byte of JSON. */
+/* How much more a check may visit. Each value and each character takes at least a byte of JSON. */
 struct budget {
     Py_ssize_t values;
     Py_ssize_t characters;
@@ -61,7 +61,8 @@ static PyObject *py_is_plain_json(PyObject *Py_UNUSED(module), PyObject *value) 
     return PyBool_FromLong(is_plain_json(value));
 }
 
-/* True only if its JSON is surely longer, which it finds without looking at the rest. */
+/* Returns True only if the value's JSON is certainly over the limit. It stops looking at that
+ * point. */
 static PyObject *outweighs(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *value;
     struct budget budget;
@@ -76,7 +77,7 @@ static bool is_digit(char character) {
     return character >= '0' && character <= '9';
 }
 
-/* 19 digits always fit 64 bits, except from -9223372036854775809 down. */
+/* An integer of 19 digits always fits 64 bits, except from -9223372036854775809 down. */
 #define SAFE_DIGITS 19
 
 static PyObject *has_long_integer(PyObject *Py_UNUSED(module), PyObject *bytes) {
@@ -84,7 +85,7 @@ static PyObject *has_long_integer(PyObject *Py_UNUSED(module), PyObject *bytes) 
     Py_ssize_t size;
     if (PyBytes_AsStringAndSize(bytes, &text, &size) < 0)
         return NULL;
-    /* A long run of digits covers one of these probes, so the rest need no look. */
+    /* Any long run of digits includes one of these probes, so the other bytes can be skipped. */
     for (Py_ssize_t probe = SAFE_DIGITS - 1; probe < size; probe += SAFE_DIGITS) {
         if (!is_digit(text[probe]))
             continue;

@@ -7,7 +7,7 @@
 /* Whether it is built of exact JSON types, with finite floats and 64-bit ints. Runs no Python. */
 bool is_plain_json(PyObject *value);
 
-/* The same, but it gives up with false as soon as the JSON must be over `max_bytes`. */
+/* Does the same, but returns false as soon as the JSON must be over `max_bytes`. */
 bool is_small_plain_json(PyObject *value, Py_ssize_t max_bytes);
 
 #endif

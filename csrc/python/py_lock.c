@@ -1,6 +1,7 @@
+/* The lock of py_lock.h, and the type through which Python code uses it. */
 #include "py_lock.h"
 
-/* An inherited lock may be held by a thread that the fork left behind, so it is never touched. */
+/* The child of a fork makes a new lock, since a thread that it lacks may hold the inherited one. */
 static bool make_own(struct lock *lock) {
     if (likely(lock->generation == fork_generation))
         return true;
@@ -48,7 +49,8 @@ void lock_free(struct lock *lock) {
         PyThread_free_lock(lock->native);
 }
 
-/* The lock for Python code, which is held for the length of a call and may be taken again there. */
+/* Python code holds this lock for the length of one call, and may take it again inside that
+ * call. */
 typedef struct {
     PyObject_HEAD
     struct lock lock;

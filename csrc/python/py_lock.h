@@ -23,11 +23,11 @@ static inline bool lock_is_mine(const struct lock *lock) {
 /* Take it, unless it is held. It sets no exception. */
 bool lock_try(struct lock *lock);
 
-/* Wait for it; the caller must not hold it. False, with an exception, if a signal handler raised.
- */
+/* Wait for the lock, which the caller must not hold. Returns false, with an exception, if a signal
+ * handler raised. */
 bool lock_take(struct lock *lock);
 
-/* It does nothing for a holder that has forked meanwhile and is now the child. */
+/* If the holder has forked meanwhile, this does nothing in the child. */
 void lock_release(struct lock *lock);
 
 void lock_free(struct lock *lock);

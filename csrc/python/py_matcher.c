@@ -1,9 +1,10 @@
-/* The Python face of an automaton, and the texts that come out of a scan. */
+/* The Python type that wraps an automaton, and the code that builds the redacted texts. */
 #include "py_matcher.h"
 
 PyTypeObject *matcher_type;
 
-/* The latest part of a flow: its tail and a new piece. `start` is the place of the first. */
+/* The latest part of a flow, which is its tail and a new piece. `start` is the place at which that
+ * text begins. */
 struct window {
     PyObject *text;
     size_t start;
@@ -29,7 +30,8 @@ static bool add_part(PyObject *parts, PyObject *part) {
     return is_added;
 }
 
-/* A find can be replaced once nothing earlier may match. If it then grows, the rest is skipped. */
+/* A find is replaced once no earlier match is possible. If the find grows later, its further
+ * characters are skipped. */
 static NOINLINE PyObject *pass_with_finds(struct flow *flow, struct window window, size_t settled,
                                           PyObject *marker) {
     struct scan *scan = &flow->scan;

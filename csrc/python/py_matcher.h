@@ -16,14 +16,15 @@ typedef struct {
 
 extern PyTypeObject *matcher_type;
 
-/* A text of which some pieces have come. All zero is its start. */
+/* A flow is a text that comes in pieces. One that is all zeros is at its start. */
 struct flow {
     struct scan scan;
-    PyObject *tail; /* its end, as far as that may become part of a match; or NULL */
+    PyObject *tail; /* the end of the text that may yet become part of a match, or NULL */
     size_t passed;  /* the place up to which it has been passed on, or replaced */
 };
 
-/* What can be passed on now that `piece` has come. After NULL or `is_last` the flow is over. */
+/* Returns the text that can be passed on now that `piece` has come. The flow is over after NULL,
+ * and after `is_last`. */
 PyObject *flow_feed(struct flow *flow, Matcher *matcher, PyObject *piece, bool is_last);
 
 void flow_free(struct flow *flow);

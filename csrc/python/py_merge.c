@@ -16,7 +16,7 @@ static int begin_turn(Reader *self, Source *source, struct ring_batch *batch, ui
     return 1;
 }
 
-/* After a read that gave no records. It returns what reader_refill does. */
+/* Deals with a read that gave no records. It returns what reader_refill does. */
 static int settle(Reader *self, Source *source, struct ring_batch *batch,
                   enum ring_read_status status) {
     reach_batch(self, source, batch);
@@ -33,7 +33,8 @@ static int settle(Reader *self, Source *source, struct ring_batch *batch,
     return self->tend_now = true;
 }
 
-/* Copy a batch from the next source that has one: taking turns, a busy ring starves no other. */
+/* Copy a batch from the next source that has one. Sources take turns, so a busy one starves no
+ * other. */
 static int take_turns(Reader *self) {
     Py_ssize_t count = PyTuple_GET_SIZE(self->sources);
     int more = 0;
@@ -50,8 +51,9 @@ static int take_turns(Reader *self) {
     return more;
 }
 
-/* Give every source records, or know that it had none after the others were read. An event is then
- * never handed on before one of another producer that caused it. It returns 0 once that is so. */
+/* Read until each source either has records, or was found empty after the others were read. An
+ * event is then never handed on before the event of another producer that caused it. Returns 0 once
+ * that holds. */
 static int fill_batches(Reader *self) {
     for (uint64_t round = 0; round != self->round;) {
         round = self->round;
@@ -72,7 +74,8 @@ static int fill_batches(Reader *self) {
     return self->tend_now;
 }
 
-/* The index of the first record after `until_ns`. The next record is never that one. */
+/* Returns the index of the first record after `until_ns`. It always lets at least one record
+ * pass. */
 static uint32_t find_stop(const struct ring_batch *batch, int64_t until_ns) {
     if (until_ns == INT64_MAX)
         return batch->count;

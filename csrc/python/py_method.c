@@ -1,7 +1,7 @@
-/* A method that is called as C and inspected as a Python function, its face.
+/* A method that runs as C, but shows a Python function (its face) to code that inspects it.
  *
- * `unittest.mock` and `weakref.WeakMethod` know only Python functions. But a real one could be
- * interrupted before it reaches C, and an end would be lost. */
+ * `unittest.mock` and `weakref.WeakMethod` work only with Python functions. But a real Python
+ * function could be interrupted before it reaches C, and an end event would then be lost. */
 #include "py_method.h"
 
 typedef struct {

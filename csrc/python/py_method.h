@@ -4,16 +4,16 @@
 
 #include "py_module.h"
 
-/* A method of one of our classes, which C bypasses unless somebody has replaced it. */
+/* Lets C skip the lookup of a method of one of our classes, unless somebody has replaced it. */
 struct shortcut {
     PyTypeObject **class;
     PyObject **name;
-    unsigned int version; /* of the class, when the method was last found to be ours */
+    unsigned int version; /* the class's version tag when the method was last found to be ours */
 };
 
 bool check_shortcut(struct shortcut *shortcut);
 
-/* It is false for a subclass, whose instances may have attributes of their own. */
+/* This is false for a subclass, whose instances may have attributes of their own. */
 static inline bool can_take(struct shortcut *shortcut, PyObject *object) {
     if (unlikely(!object || !Py_IS_TYPE(object, *shortcut->class)))
         return false;

@@ -14,7 +14,8 @@
 /* CPython's tables take every kind of function as a PyCFunction. */
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
-/* Goes up in the child of each fork, so that state can tell that it was inherited. Never 0. */
+/* This goes up in the child of each fork, so that an object can tell that it was inherited. It is
+ * never 0. */
 extern uint64_t fork_generation;
 
 int add_contexts(PyObject *module);
@@ -56,20 +57,22 @@ int add_redaction(PyObject *module);
 /* Make a type and put it in the module, which keeps it alive. */
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec);
 
-/* Give a Python subclass descriptors of its own for methods of its C base. The interpreter has a
- * short cut for calling one, which it takes only when the instance is of exactly that type. */
+/* Give a Python subclass its own descriptors for methods of its C base. The interpreter's fast call
+ * of a C method works only if the instance has exactly the descriptor's type. */
 int install_methods(PyObject *type, PyTypeObject *base, PyMethodDef *methods);
 
 /* A tp_dealloc for a collected type whose tp_clear lets go of everything. */
 void dealloc_by_clearing(PyObject *self, inquiry clear);
 
-/* The raised exception, with its traceback; and the reverse, which steals it. */
+/* The first clears the raised exception and returns it with its traceback. The second steals an
+ * exception and raises it. */
 PyObject *take_exception(void);
 void restore_exception(PyObject *exception);
 
-/* For work that goes on whatever its steps raise. It lets go of a step's result and returns true,
- * or takes the exception. `to_raise` keeps the first, but the likes of Ctrl-C outrank an Exception.
- */
+/* These two are for work that must go on whatever its steps raise. `keep_exception` moves the
+ * raised exception into `*to_raise`. The first exception wins, except that one like
+ * KeyboardInterrupt replaces an ordinary Exception. `keep_error` does that if `result` is NULL, and
+ * otherwise releases `result` and returns true. */
 void keep_exception(PyObject **to_raise);
 static inline bool keep_error(PyObject *result, PyObject **to_raise) {
     if (unlikely(!result)) {
@@ -80,7 +83,7 @@ static inline bool keep_error(PyObject *result, PyObject **to_raise) {
     return true;
 }
 
-/* Steals `to_raise`, which may be NULL. */
+/* Raises `to_raise`, which it steals, or returns None if that is NULL. */
 static inline PyObject *none_or_raise(PyObject *to_raise) {
     if (likely(!to_raise))
         Py_RETURN_NONE;
@@ -88,15 +91,16 @@ static inline PyObject *none_or_raise(PyObject *to_raise) {
     return NULL;
 }
 
-/* The dict in a field that is NULL until its first use. Borrowed. */
+/* Returns the dict in a field, borrowed, and makes it at its first use. */
 PyObject *lazy_dict(PyObject **field);
 
 extern PyObject *empty_text;
 
-/* UTF-8 that lets surrogates pass. Returns the object that owns the bytes of `text`. */
+/* Encodes as UTF-8, lone surrogates included. Returns the object that owns the bytes of `text`. */
 PyObject *encode_text(PyObject *string, struct text *text);
 
-/* Runs no Python. A surrogate makes the codec build an exception, which may start the collector. */
+/* This must run no Python. A surrogate makes the codec build an exception, which could start the
+ * collector, so the collector is off. */
 static inline PyObject *decode_text(struct text text) {
     int was_enabled = PyGC_Disable();
     PyObject *string = PyUnicode_DecodeUTF8(text.bytes, (Py_ssize_t)text.length, "surrogatepass");

@@ -3,9 +3,9 @@
 
 static PyTypeObject *open_text_type;
 
-/* Borrowed, or NULL. `run_id` is exactly a str, so that looking it up runs no Python. */
+/* Returns a borrowed list, or NULL. `run_id` is an exact str, so looking it up runs no Python. */
 static PyObject *texts_of_run(struct open_texts *texts, PyObject *run_id) {
-    /* What the child of a fork has inherited is its parent's to pass on. */
+    /* The child of a fork drops the texts that it inherited, since its parent passes them on. */
     if (unlikely(texts->generation != fork_generation)) {
         texts->generation = fork_generation;
         Py_CLEAR(texts->by_run);
@@ -66,7 +66,8 @@ static bool ends(OpenText *text, PyObject *context, enum ending ending) {
            (ending == ENDS_TURN || !text->partial);
 }
 
-/* Removes `wanted`, or else the first that the context ends. Without memory the text stays held. */
+/* Removes and returns `wanted`, or else the first text that the context ends. If memory runs out,
+ * the text stays held. */
 static OpenText *take(struct open_texts *texts, PyObject *context, enum ending ending,
                       OpenText *wanted) {
     PyObject *run_id = PyUnicode_FromObject(context_slot(context, RUN_ID_SLOT));

@@ -9,10 +9,10 @@
 typedef struct {
     PyObject_HEAD
     struct flow flow;
-    bool has_failed; /* its rest is withheld */
-    enum role role;  /* that of its deltas, or OTHER_KIND for partial results */
+    bool has_failed; /* the rest of the text is withheld */
+    enum role role;  /* the role of its deltas, or OTHER_KIND for partial results */
     int32_t turn;
-    PyObject *partial; /* the latest of those, as a `Partial` of pyobserver/redaction/events.py */
+    PyObject *partial; /* the latest partial result, as a `Partial` of redaction/events.py */
 } OpenText;
 
 /* The fields of a `Partial`. The first three are exactly str. */
@@ -23,13 +23,15 @@ struct open_texts {
     uint64_t generation;
 };
 
-/* The text that a delta, or a user event with `partial`, belongs to. It may be a new one. */
+/* Returns the text that a delta, or a user event with `partial`, belongs to. It may be a new
+ * one. */
 OpenText *open_text_of(struct open_texts *texts, PyObject *context, PyObject *partial);
 
 /* Which of a run's texts an event ends. */
 enum ending { ENDS_NOTHING, ENDS_REPLY, VOIDS_REPLY, ENDS_CALL, ENDS_TURN, ENDS_RUN };
 
-/* Removes the oldest text that `context` ends. NULL, with no exception, if there is none. */
+/* Removes and returns the oldest text that `context` ends. Returns NULL, with no exception, if
+ * there is none. */
 OpenText *take_ended_text(struct open_texts *texts, PyObject *context, enum ending ending);
 
 void forget_text(struct open_texts *texts, PyObject *context, OpenText *text);

@@ -1,3 +1,4 @@
+/* Writes a sink's waiting lines to its file, and counts the rows that were written. */
 #include "py_outbox.h"
 
 #include <sys/file.h>
@@ -48,8 +49,8 @@ static int account(Outbox *self, long long size, Py_ssize_t written) {
         self->counted.missed += count.missed;
     }
     self->begun = end - whole;
-    /* A row is finished only where it was begun, and a writer without the lock may have moved that
-     * place. */
+    /* A partly written row may be finished only where it was begun. A writer that ignores the lock
+     * may have appended first, so we ask the kernel where our write ended. */
     self->own_end = self->begun ? lseek(self->fd, 0, SEEK_CUR) : size + written;
     return PySequence_DelSlice(self->waiting, 0, whole);
 }
@@ -63,7 +64,8 @@ bool outbox_write_plainly(Outbox *self) {
     ssize_t written = -1;
     struct stat status;
     PyThreadState *state = PyEval_SaveThread();
-    /* A file system without such locks fails in another way, and there nobody holds one. */
+    /* On a file system without such locks, flock fails with another error. Nobody can hold the lock
+     * there, so we write. */
     if (flock(self->folder_fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) {
         if (stat(PyBytes_AS_STRING(self->path), &status) == 0 && status.st_size == self->own_end &&
             status.st_ino == self->inode && (unsigned long long)status.st_dev == self->device)

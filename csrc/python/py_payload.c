@@ -1,3 +1,4 @@
+/* Converts a context into the dict that a row stores as its `data`. */
 #include "py_payload.h"
 
 #include "py_context.h"

@@ -4,7 +4,7 @@
 
 #include "py_module.h"
 
-/* The fields other than `run_id` and `turn`. Its values are still the emitter's objects. */
+/* Returns a dict of the fields other than `run_id` and `turn`. The values are not copied. */
 PyObject *context_payload(PyObject *context);
 
 #endif

@@ -53,7 +53,7 @@ bool publisher_has_room(Publisher *self, uint64_t records, uint64_t words) {
     return journal_has_room(self, records, words);
 }
 
-/* What the parent of a fork has lost is the parent's to tell. */
+/* The child of a fork resets the counts of losses, since its parent reports those. */
 static void forget_inherited_losses(Publisher *self) {
     if (self->counted_in != fork_generation)
         self->dropped = self->unannounced = self->missed_upstream = 0;
@@ -67,7 +67,7 @@ static void announce_losses(Publisher *self) {
         return;
     if (!journal_has_room(self, 1, GAP_WORDS)) {
         atomic_store(&self->saver->saver->checkpoint,
-                     0); /* The next event waits for room, and does it. */
+                     0); /* The next event then waits for room, and announces the losses. */
         return;
     }
     struct record gap = {.time_ns = clock_now_ns(),
@@ -95,7 +95,7 @@ static int adopt_payload(PyObject *bytes, struct record *record, struct owners *
     return 0;
 }
 
-/* Empty if it is too large to be worth encoding whole. */
+/* Returns the context's JSON, or empty bytes if it is too large to be worth encoding whole. */
 static PyObject *encode_data(Publisher *self, PyObject *context) {
     Py_ssize_t max_bytes = (Py_ssize_t)self->max_payload_bytes;
     if (shape_of(context)->role != UNKNOWN_KIND) {
@@ -197,7 +197,8 @@ static int cut_to_fit(Publisher *self, PyObject *context, struct record *record,
 
 enum outcome { PUBLISHED, NO_RING, FAILED, INTERRUPTED };
 
-/* Python runs before this and during it, and another thread may publish or close meanwhile. */
+/* Python code runs before and during this call, so another thread may publish or close
+ * meanwhile. */
 static enum outcome write_when_there_is_room(Publisher *self, struct record *record) {
     uint64_t words = ring_words(record_bytes(record));
     while (is_open(self) && !publisher_has_room(self, 1, words)) {
@@ -273,7 +274,8 @@ PyObject *publisher_call(PyObject *self, PyObject *args, PyObject *Py_UNUSED(key
     return publish_context((Publisher *)self, context, NULL);
 }
 
-/* Announce the losses upstream that no envelope carries. `claimed` is what the next one does. */
+/* Announce the upstream losses that no envelope reports. `claimed` is how many the next envelope
+ * reports itself. */
 static void announce_unclaimed(Publisher *self, long long claimed) {
     forget_inherited_losses(self);
     self->unannounced += Py_MAX(self->missed_upstream - claimed, 0);
@@ -378,7 +380,8 @@ static PyObject *publisher_start(Publisher *self, PyObject *args) {
     self->wake = &channel->wake;
     Py_XSETREF(self->runs_mapping, has_runs ? Py_NewRef(runs) : NULL);
     use_saver(self, saver);
-    /* Pairs with the load in py_source.c. Stored before any record, so a reader of one has it. */
+    /* Pairs with the load in py_source.c. It is stored before any record, so a reader that sees a
+     * record also sees the serial. */
     atomic_store(&self->writer.ring.header->serial, channel_announce(channel));
     self->generation = fork_generation;
     forget_inherited_losses(self);
@@ -386,7 +389,7 @@ static PyObject *publisher_start(Publisher *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-/* An inherited ring is only let go of: it is the parent's to close. */
+/* The child of a fork only unmaps an inherited ring, since its parent closes it. */
 static PyObject *publisher_stop(Publisher *self, PyObject *Py_UNUSED(unused)) {
     if (is_open(self)) {
         ring_close(&self->writer);

@@ -1,4 +1,4 @@
-/* The writing end of a hub. The host calls it C to C. */
+/* The writing end of a hub. The host calls it directly from C. */
 #ifndef PYOBSERVER_PY_PUBLISHER_H
 #define PYOBSERVER_PY_PUBLISHER_H
 
@@ -11,7 +11,8 @@
 
 typedef struct {
     PyObject_HEAD
-    /* The fork generation that owns the ring; 0 without one. One comparison covers both. */
+    /* The fork generation that owns the ring, or 0 without a ring. So one comparison shows both
+     * that there is a ring and that it is ours. */
     uint64_t generation;
     struct ring_writer writer;
     size_t max_payload_bytes; /* leaves room in a record for any delta_header */
@@ -19,16 +20,17 @@ typedef struct {
     size_t quick_payload_bytes;
     shared_word *checkpoint;
     _Atomic uint32_t *wake;
-    bool awaits_first_event; /* Until Python clears it, an event goes through `_wait_for_room`. */
-    Saver *saver;            /* NULL without a journal */
-    unsigned long long failures_seen; /* those of the journal that have been logged */
+    /* Until Python clears this, each event goes through `_wait_for_room`. */
+    bool awaits_first_event;
+    Saver *saver;                     /* NULL without a journal */
+    unsigned long long failures_seen; /* how many failures of the journal were logged */
     PyObject *ring_mapping;
     PyObject *channel_mapping;
     PyObject *runs_mapping; /* of a struct open_runs, or NULL */
-    PyObject *dumps;        /* orjson's, for data that it writes exactly */
+    PyObject *dumps;        /* orjson.dumps, for data that it writes exactly */
     uint64_t counted_in;    /* the fork generation that the next three belong to */
     long long dropped;
-    long long missed_upstream; /* told by `on_missed`, and due again in the next envelope */
+    long long missed_upstream; /* losses from `on_missed`, which the next envelope repeats */
     long long unannounced;     /* losses that readers have yet to be told of */
 } Publisher;
 
@@ -39,8 +41,8 @@ static inline bool is_publisher(PyObject *object) {
 }
 
 /* Publish any context, or count it as dropped. `origin` is its envelope if it was numbered
- * elsewhere. Returns None; NULL only for the likes of KeyboardInterrupt, or if a signal handler
- * raised during the wait for the journal. */
+ * elsewhere. Returns None. It returns NULL only for an exception like KeyboardInterrupt, or if a
+ * signal handler raised during the wait for the journal. */
 PyObject *publish_context(Publisher *self, PyObject *context, const Envelope *origin);
 
 /* What all deltas of a turn have in common, ready to be copied into a record. */
@@ -48,7 +50,9 @@ PyObject *publish_context(Publisher *self, PyObject *context, const Envelope *or
 struct delta_header {
     uint64_t summary;
     uint32_t bytes;
-    uint32_t unfit; /* 0, or too many bytes for any ring if the run id does not fit here */
+    /* This is 0 if the run id fits here. Otherwise it is larger than any record, which makes the
+     * checks of a delta's size fail. */
+    uint32_t unfit;
     uint64_t run_id[DELTA_RUN_ID_WORDS];
 };
 
@@ -59,10 +63,10 @@ static inline struct text ascii_text(PyObject *compact_ascii) {
                          (size_t)PyUnicode_GET_LENGTH(compact_ascii)};
 }
 
-/* Longer strings would keep a second copy of themselves for nothing. */
+/* Python caches a string's UTF-8 inside it. For a longer string than this, that wastes memory. */
 #define QUICK_UTF8_CHARS 1024
 
-/* False, with no exception, for a string that needs encode_text. */
+/* Returns false, with no exception, for a string that needs encode_text. */
 bool cached_utf8(PyObject *string, struct text *text);
 
 static inline bool quick_utf8(PyObject *string, struct text *text) {
@@ -82,7 +86,7 @@ struct delta {
     struct tokens tokens;
 };
 
-/* The size of its payload, which the functions below take. */
+/* Returns the size of the delta's payload. The functions below take it as `bytes`. */
 static inline size_t delta_bytes(const struct delta *delta) {
     return delta->tokens.count * 8 + delta->text.length;
 }
@@ -96,7 +100,8 @@ static inline bool fits_delta(const Publisher *self, const struct delta_header *
     return self->generation == fork_generation && header->unfit + bytes <= self->max_payload_bytes;
 }
 
-/* Relaxed: we stored every checkpoint but 0 ourselves, and seeing a 0 late loses nothing. */
+/* Relaxed is enough. The producer itself stored every checkpoint but 0, and seeing a 0 late loses
+ * nothing. */
 static inline bool takes_delta_quickly(const Publisher *self, const struct delta_header *header,
                                        size_t bytes) {
     return self->generation == fork_generation &&
@@ -167,7 +172,7 @@ append_delta(Publisher *self, const struct delta_header *header, enum role role,
 }
 
 /* Does the same for the commonest case, or returns false and writes nothing. It calls no function,
- * which makes a token about 5% cheaper. */
+ * which makes a token a few percent cheaper. */
 static inline __attribute__((always_inline)) bool
 append_short_delta(Publisher *self, const struct delta_header *header, enum role role,
                    const struct delta *delta, int64_t time_ns) {

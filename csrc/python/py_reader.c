@@ -8,7 +8,8 @@
 /* How often Python looks for dead producers while events keep coming. */
 #define TEND_INTERVAL_NS 200000000
 
-/* A call gives up after this many batches without an event, so that no filter can hold it. */
+/* A call returns after this many batches without an event, so that a filter which matches nothing
+ * cannot keep it from returning. */
 #define MAX_FRUITLESS_BATCHES 256
 
 PyTypeObject *reader_type;
@@ -17,14 +18,16 @@ static uint64_t rings_announced(Reader *self) {
     return self->channel_mapping ? channel_rings(((Mapping *)self->channel_mapping)->memory) : 0;
 }
 
-/* Run ids, kinds and producers repeat, so each is decoded once. Borrowed. */
+/* Run ids, kinds and producers repeat, so each is decoded once and cached. The result is
+ * borrowed. */
 static inline PyObject *name_of(Reader *self, struct text text, int long_name) {
     uint64_t hash = text.length, word;
     for (size_t at = 0; at < text.length; at += 8) {
         memcpy(&word, text.bytes + at, 8);
         hash = (hash ^ word) * HASH_MULTIPLIER;
     }
-    /* Each use has places of its own, so that one name of an item cannot evict another. */
+    /* Run ids, kinds and producers have separate places, so that one name of an item cannot evict
+     * another. */
     size_t place = long_name == 0 ? 64 + (hash >> 32) % (CACHED_NAMES - 64)
                                   : (size_t)(long_name - 1) * 32 + (hash >> 59);
     PyObject *name = self->names[place];
@@ -83,7 +86,7 @@ static void learn_stream(Reader *self, const uint64_t *words, size_t length, PyO
     Py_XSETREF(stream->run_id, Py_NewRef(run_id));
 }
 
-/* As reader_next_item, but 0 means that this one record is not wanted. */
+/* Works as reader_next_item does, but 0 means that this one record is not wanted. */
 static inline int take_record(Reader *self, struct item *item) {
     struct ring_batch *batch = self->batch;
     Source *source = self->current;
@@ -182,7 +185,8 @@ int reader_find_item(Reader *self, struct item *item) {
         restore_exception(error);
         return -1;
     }
-    /* Tending runs Python, and so other threads: every turn of the loop starts afresh. */
+    /* Tending runs Python, which lets other threads use the reader. So each pass of the loop checks
+     * everything again. */
     bool has_tended = false;
     for (int batches = 0, status; self->sources;) {
         if (!item && (reader_has_batch(self) || PyList_GET_SIZE(self->notices))) {
@@ -202,7 +206,8 @@ int reader_find_item(Reader *self, struct item *item) {
         } else if ((status = reader_refill(self)) <= 0) {
             if (status < 0 || self->channel_mapping || has_tended)
                 return status;
-            self->tend_now = true; /* Without a channel, only the folder tells of a new producer. */
+            /* Without a channel, only a look at the folder finds a new producer. */
+            self->tend_now = true;
         }
     }
     return 0;

@@ -12,11 +12,12 @@
 #define HIGH_BITS UINT64_C(0x8080808080808080)
 #define CACHED_NAMES 256
 
-/* Enough that the runs of a busy server seldom share a place. */
+/* The table is large enough that the runs of a busy server seldom share a place. */
 #define KNOWN_STREAM_BITS 12
 #define KNOWN_RUN_ID_WORDS 5
 
-/* Deltas of one form and run that have passed the filters before, and so need no parsing. */
+/* Describes deltas of one form and run that have passed the filters before. More of them need no
+ * parsing. */
 struct known_stream {
     PyObject *run_id;
     uint32_t signature; /* the upper half of a record's summary */
@@ -26,7 +27,7 @@ struct known_stream {
 
 typedef struct {
     PyObject_HEAD
-    struct ring_batch *batch; /* `shared`, or that of `current` */
+    struct ring_batch *batch; /* points to `shared`, or to the batch of `current` */
     uint32_t stop;            /* the index in it at which another source has its turn */
     long long since_ns;
     PyObject *channel_mapping; /* NULL for a journal that is read by its path */
@@ -35,21 +36,21 @@ typedef struct {
     PyObject *notice;          /* the last one taken, which owns the texts of its item */
     PyObject *kinds;           /* a frozenset, or NULL for all */
     PyObject *run_id;          /* bytes, or NULL for all */
-    PyObject *error;           /* raised by the next call, as the last had events to return */
+    PyObject *error;           /* the next call raises it, since the last had events to return */
     Source *current;           /* whose records the batch holds */
     bool wants_delta[2];
     bool tend_now;
     bool polls; /* It never asks a producer to wake it. */
     bool skips_naps;
     bool wants_relatives; /* `run_id` may be the start or end of an id, and any run.start passes */
-    bool merges;          /* by time, instead of taking turns */
+    bool merges;          /* sources are merged by time, and do not take turns */
     bool is_at_horizon;   /* for Python to clear, once it has added sources */
     long long horizon_ns; /* no source that is yet to be added has an event before this */
     uint64_t round;       /* a source that had nothing is not asked again in the same round */
     Py_ssize_t next_source;
     unsigned long long rings_seen;
     unsigned long long missed;
-    unsigned long long carried; /* losses that ride on the next event of any producer */
+    unsigned long long carried; /* losses to report with the next event of any producer */
     int64_t tended_ns;
     PyObject *long_names[3]; /* the run id, kind and producer, where the cache cannot hold them */
     PyObject *spare_columns[2]; /* the buffers of the last two results of py_columns.c, or NULL */
@@ -58,7 +59,8 @@ typedef struct {
     struct ring_batch shared;
 } Reader;
 
-/* An event not yet decoded. All of it is borrowed, until the reader moves on or Python runs. */
+/* An event that is not yet decoded. All of it is borrowed, and valid until the reader moves on or
+ * Python runs. */
 struct item {
     PyObject *producer;
     PyObject *run_id;
@@ -66,7 +68,7 @@ struct item {
     int32_t turn;
     uint8_t form;
     uint8_t flags;       /* for tokens_take */
-    bool is_plain_delta; /* of a known stream, and so neither relayed nor cut */
+    bool is_plain_delta; /* it is of a known stream, and so neither relayed nor cut */
     struct stamp stamp;
     struct text payload;
 };
@@ -75,7 +77,7 @@ static inline bool reader_has_batch(const Reader *self) {
     return self->batch->index < self->stop;
 }
 
-/* The place for the stream of a record, or NULL if it cannot have one. */
+/* Returns the place in the table for a record's stream, or NULL if it cannot have one. */
 static inline struct known_stream *stream_place(Reader *self, const uint64_t *words,
                                                 size_t length) {
     if (unlikely(length < 16))
@@ -113,15 +115,15 @@ static inline void count_loss(Reader *self, Source *source, uint64_t lost) {
 /* Give up on a source whose records are damaged. It returns -1 with a SegmentError. */
 int reader_fail_source(Reader *self, Source *source);
 
-/* Choose the records to hand on next: 1 if there may be more, 0 if not, -1 with an exception.
- * Defined in py_merge.c. */
+/* Choose the records to hand on next. Returns 1 if there may be more, 0 if not, and -1 with an
+ * exception. Defined in py_merge.c. */
 int reader_refill(Reader *self);
 
-/* As reader_next_item. Without an `item` it takes none, and 1 means that records or notices wait.
- */
+/* Works as reader_next_item does. If `item` is NULL it takes nothing, and 1 means that records or
+ * notices are waiting. */
 int reader_find_item(Reader *self, struct item *item);
 
-/* 1 with the next item, 0 if there is none now, -1 with an exception. */
+/* Returns 1 with the next item, 0 if there is none now, and -1 with an exception. */
 static inline __attribute__((always_inline)) int reader_next_item(Reader *self, struct item *item) {
     struct ring_batch *batch = self->batch;
     if (likely(reader_has_batch(self) && !self->error)) {
@@ -149,7 +151,7 @@ static inline __attribute__((always_inline)) int reader_next_item(Reader *self, 
             return 1;
         }
     }
-    /* Through a copy, so that the caller's item can stay in registers on the path above. */
+    /* This fills a copy, so that the caller's item can stay in registers on the path above. */
     struct item found = {0};
     int status = reader_find_item(self, &found);
     *item = found;
@@ -171,20 +173,20 @@ void reader_lose_item(Reader *self, PyObject *producer, long long its_missed);
 /* Keep the exception for the next call. */
 void reader_postpone_error(Reader *self);
 
-/* Its loads are seq_cst, as it is the last look between wake_arm and wake_wait. */
+/* Its loads are seq_cst, because it is the last look between wake_arm and wake_wait. */
 bool reader_has_news(Reader *self);
 
 /* Defined in py_sleep.c. They are `_pause` and `_doze` of events/reader.py. */
 PyObject *reader_sleep(Reader *self, PyObject *timeout);
 PyObject *reader_doze(Reader *self, PyObject *timeout);
 
-/* The ObservedEvent of an item, or of a record that was kept. `decoder` has the method `_decode`,
- * for payloads that are JSON. They raise ValueError for one that is damaged. */
+/* These return the ObservedEvent of an item, or of a record that was kept. `decoder` has the method
+ * `_decode`, for payloads that are JSON. They raise ValueError for damaged data. */
 PyObject *decode_item(PyObject *decoder, const struct item *item);
 PyObject *decode_record(PyObject *decoder, const uint64_t *words, size_t length, PyObject *producer,
                         long long seq, long long missed);
 
-/* Steals the result of one of those two. */
+/* Appends the result of one of those two, which it steals. A damaged event is left out. */
 int append_unless_damaged(PyObject *events, PyObject *seen);
 
 extern PyTypeObject *reader_type;

@@ -1,7 +1,7 @@
 /* Redacts each event before any observer gets it.
  *
- * Whatever has a memory is done in C. Python only makes redacted copies, so a call that a signal
- * handler's exception cuts short can be made again. */
+ * All state that lasts between events is kept in C. Python only makes redacted copies, so a call
+ * that a signal handler's exception cuts short can be repeated. */
 #include "py_redaction.h"
 
 #include "py_dispatch_calls.h"
@@ -10,9 +10,10 @@
 typedef struct {
     PyObject_HEAD
     Matcher *matcher;
-    PyObject *clean;     /* from an event to its redacted copy, a `Partial`, or None if it fails */
+    /* This function returns an event's redacted copy, a `Partial`, or None if it fails. */
+    PyObject *clean;
     PyObject *stand_ins; /* by type of context, what stands for each field that is withheld */
-    PyObject *withheld;  /* what stands for a text */
+    PyObject *withheld;  /* what stands for a text that is withheld */
     struct open_texts texts;
     uint8_t endings[MAX_KINDS];
     struct route routes[MAX_KINDS];
@@ -29,14 +30,15 @@ struct route *observers_routes(Dispatcher *host) {
     return host->stage ? stage_of(host)->routes : host->routes;
 }
 
-/* One event on its way. It may become several, or none. */
+/* The state of one event while it is redacted. The event may become several, or none. */
 struct passage {
     Dispatcher *host;
-    PyObject *calls; /* a list that takes the calls in place of the observers, or NULL */
+    PyObject *calls; /* if not NULL, calls are added to this list and not made */
     PyObject **to_raise;
 };
 
-/* Takes the exception of our own work. Only what is the application's goes on to the loop. */
+/* Handles an exception from the redaction. Running out of memory or stack is our own fault and is
+ * dropped. Any other exception is the application's, and goes on to the agent's loop. */
 static void absorb_fault(PyObject **to_raise) {
     if (PyErr_ExceptionMatches(PyExc_MemoryError) || PyErr_ExceptionMatches(PyExc_RecursionError))
         PyErr_Clear();
@@ -44,7 +46,7 @@ static void absorb_fault(PyObject **to_raise) {
         keep_exception(to_raise);
 }
 
-/* NULL, with no exception, if both tries fail. */
+/* Returns NULL, with no exception, if both tries fail. */
 static PyObject *call_twice(PyObject *function, PyObject *const *args, size_t count,
                             PyObject **to_raise) {
     PyObject *result = NULL;
@@ -78,7 +80,8 @@ static void pass_on(const struct passage *way, PyObject *context) {
     Py_XDECREF(context);
 }
 
-/* The event with only its ids, counts and flags. It needs no Python, which has just failed. */
+/* Returns the event with only its ids, counts and flags. It runs no Python, since the redaction in
+ * Python has just failed. */
 static PyObject *withhold(Stage *stage, PyObject *context) {
     const struct shape *shape = shape_of(context);
     PyObject *stand_ins = PyDict_GetItem(stage->stand_ins, (PyObject *)shape->type);
@@ -131,7 +134,7 @@ static void pass_piece(const struct passage *way, OpenText *text, PyObject *run_
     }
 }
 
-/* For a delta, or a user event with its `partial`. */
+/* Adds a delta, or a user event's `partial`, to its open text, and passes on what is settled. */
 static void continue_text(const struct passage *way, PyObject *context, PyObject *partial) {
     struct open_texts *texts = &stage_of(way->host)->texts;
     OpenText *text = open_text_of(texts, context, partial);
@@ -169,7 +172,7 @@ static void redact(const struct passage *way, PyObject *context) {
     }
     if (stage->endings[shape->index])
         end_texts(way, context, stage->endings[shape->index]);
-    /* Texts are followed even for nobody, since an observer may join in the middle of a secret. */
+    /* Texts are scanned even with no observer, since one may register in the middle of a secret. */
     if (!stage->routes[shape->index].callbacks && shape != user_event_shape)
         return;
     PyObject *clean = call_twice(stage->clean, &context, 1, way->to_raise);
@@ -249,7 +252,8 @@ static int stage_traverse(Stage *self, visitproc visit, void *arg) {
     return visit_routes(self->routes, visit, arg);
 }
 
-/* The rest stays for as long as the host may use it. A cycle through `clean` is broken there. */
+/* The other fields stay, since the host may still use them. The collector breaks a cycle through
+ * `clean` at that object. */
 static int stage_clear(PyObject *self) {
     clear_routes(((Stage *)self)->routes);
     return 0;

@@ -1,7 +1,7 @@
 /* The stage that stands between a redacting host and its observers.
  *
- * It is the one callback of each of the host's routes, and has the observers' routes itself. So it
- * gets every event, in order and outside finalisers, and a host without it pays nothing. */
+ * It is the only callback in each of the host's routes, and holds the observers' routes itself. So
+ * it gets every event, in order and outside finalisers, and a host without it pays nothing. */
 #ifndef PYOBSERVER_PY_REDACTION_H
 #define PYOBSERVER_PY_REDACTION_H
 
@@ -10,11 +10,12 @@
 /* The routes that lead to the observers. */
 struct route *observers_routes(Dispatcher *host);
 
-/* Notify the observers of what is left of an event. `to_raise` is as for `notify`. */
+/* Redact an event, and notify the observers of the result. `to_raise` is as for `notify`. */
 void notify_redacted(Dispatcher *host, PyObject *context, PyObject **to_raise);
 
-/* The calls that `notify_redacted` would make, as a tuple of pairs of callback and context, so that
- * one thread can go on where another is stuck. NULL, with no exception, without memory. */
+/* Returns the calls that `notify_redacted` would make, as a tuple of (callback, context) pairs.
+ * With those, one thread can take over where another is stuck. Returns NULL, with no exception, if
+ * there is no memory. */
 PyObject *plan_redacted(Dispatcher *host, PyObject *context, PyObject **to_raise);
 
 /* `_redact_with(matcher, clean, stand_ins, withheld)`, for a host that has no observer yet. */

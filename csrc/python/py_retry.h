@@ -1,11 +1,11 @@
-/* For a call into Python that an interruption must not undo. */
+/* Repeats a call into Python that a signal's exception may have cut short. */
 #ifndef PYOBSERVER_PY_RETRY_H
 #define PYOBSERVER_PY_RETRY_H
 
 #include "py_module.h"
 
-/* What fails once was interrupted, so it is called again. What fails twice is at fault itself, and
- * gives NULL. `args[0]` has the method, and `raised` is as for `keep_exception`. */
+/* Calls the method `name` of `args[0]`. A first failure is taken for an interruption, so the method
+ * is called again. After a second failure it returns NULL. `raised` is as for `keep_exception`. */
 static inline PyObject *try_method_twice(PyObject *name, PyObject *const *args, size_t count,
                                          PyObject **raised) {
     PyObject *result = NULL;

@@ -1,3 +1,4 @@
+/* Counts rows by their line ends, and reads each row's `missed` from its end. */
 #include "py_row_count.h"
 
 #define MAX_DIGITS 19
@@ -18,8 +19,8 @@ static inline void drop_all(struct text *line, const char *alphabet) {
         line->length--;
 }
 
-/* A writer puts `missed`, `truncated` and `after` last, in that order. Only the row's own keys are
- * followed by a single brace and the line's end. */
+/* A writer puts `missed`, `truncated` and `after` last, in that order. A key inside `data` cannot
+ * be mistaken for them, since two braces would follow it. */
 static inline unsigned long long missed_of(struct text line) {
     DROP(&line, "\r");
     if (!DROP(&line, "}") || likely(DROP(&line, "}")))

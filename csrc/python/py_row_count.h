@@ -8,7 +8,7 @@ struct row_count {
     unsigned long long rows, missed;
 };
 
-/* Only lines that have their end count. */
+/* A last line without its newline is not counted. */
 struct row_count count_rows(const char *lines, size_t length);
 
 #endif

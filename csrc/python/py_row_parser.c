@@ -1,7 +1,8 @@
-/* Reads the rows that stand exactly as a ledger writes them, and hands every other line back.
+/* Parses the rows that have exactly the form that a ledger writes, and hands every other line back
+ * to Python.
  *
- * It matches the envelope byte for byte, and leaves `data` to events/jsontext.py, except for a
- * delta without an escape. */
+ * It matches the envelope byte for byte. It leaves `data` to events/jsontext.py, except in a delta
+ * without an escape. */
 #include "py_envelope.h"
 
 #include "py_context.h"
@@ -46,7 +47,7 @@ static inline bool take_number(struct cursor *line, long long *number) {
     return count == 1 || (count > 1 && *first != '0');
 }
 
-/* Up to the closing quote. False at an escape or a control character. */
+/* Takes the text up to the closing quote. Returns false at an escape or a control character. */
 static inline bool take_plain(struct cursor *line, struct text *text) {
     for (const char *at = line->at; at < line->end && *at != '\\' && (*at & 0xE0); at++)
         if (*at == '"') {
@@ -61,7 +62,8 @@ static inline PyObject *string_of(struct text text) {
     return PyUnicode_DecodeUTF8(text.bytes, (Py_ssize_t)text.length, NULL);
 }
 
-/* `recent` ends with the closing quote, which is taken too. */
+/* Takes a string and its closing quote. `recent->text` includes that quote, so a longer string
+ * cannot match it. */
 static inline bool take_string(struct cursor *line, struct recent *recent) {
     if (recent->value && skip(line, recent->text.bytes, recent->text.length))
         return true;
@@ -137,7 +139,7 @@ static inline PyObject *take_event(struct parser *parser, struct cursor line, Py
     return event_from_data(parser, line, turn);
 }
 
-/* NULL, with or without an exception, for a line that is not in the usual form. */
+/* Returns NULL, with or without an exception, for a line that is not in the usual form. */
 static inline PyObject *parse_line(struct parser *parser, struct cursor line) {
     struct stamp stamp = {0};
     PyObject *turn;
@@ -164,7 +166,7 @@ static Py_ssize_t parse_lines(struct parser *parser, struct cursor block, PyObje
             line.end--;
         PyObject *item = parse_line(parser, line);
         if (unlikely(!item)) {
-            /* The general reader meets the same fault, and can explain it. */
+            /* The parser in Python will meet the same fault, and can explain it. */
             if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_ValueError) &&
                 !PyErr_ExceptionMatches(PyExc_TypeError) &&
                 !PyErr_ExceptionMatches(PyExc_OverflowError))

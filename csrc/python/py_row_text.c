@@ -1,10 +1,11 @@
+/* Writes the text of a ledger row, with its own escaping of strings. */
 #include "py_row_text.h"
 
 #include <time.h>
 
 #include "py_context.h"
 
-/* The keys, the punctuation, the kind and the numbers of a row, at their longest. */
+/* The keys, punctuation, kind and numbers of a row never take more than this. */
 #define ROW_OVERHEAD 256
 #define LONGEST_ESCAPE 6
 
@@ -50,7 +51,7 @@ static inline bool needs_no_escape(const Py_UCS1 *characters) {
     return !((word | (word - ones * 0x20) | quotes | backslashes) & ones * 0x80);
 }
 
-/* What stands between the quotes. */
+/* Writes a string with JSON's escapes, but without its quotes. */
 static inline char *put_string(char *at, PyObject *string) {
     int kind = PyUnicode_KIND(string);
     const void *data = PyUnicode_DATA(string);

@@ -9,7 +9,8 @@
 /* The most bytes that `put_row` adds. `data` is JSON, or NULL for a delta. */
 size_t row_size_bound(PyObject *context, Py_ssize_t producer_length, PyObject *data);
 
-/* The room must have been reserved. The envelope has no `missed`, and is not truncated. */
+/* The caller must have reserved the room. The envelope must have no `missed`, and not be
+ * truncated. */
 void put_row(struct buffer *rows, const Envelope *seen, PyObject *data);
 
 /* Whether JSON has a character at which some editors end a line. A row must escape those. */

@@ -1,7 +1,8 @@
-/* The way of every event into a ledger.
+/* Takes every event into a ledger.
  *
- * While all is well, a row is numbered, spelled and written here, where no signal handler runs.
- * What needs Python, such as `redact` or a value that JSON cannot hold, becomes a step. */
+ * Normally a row is numbered, formatted and written here, where no signal handler can run. A row
+ * that needs Python, as for `redact` or a value that JSON cannot hold, becomes a step of
+ * py_steps.h. */
 #include "py_context.h"
 #include "py_json.h"
 #include "py_payload.h"
@@ -12,24 +13,24 @@ typedef struct {
     PyObject_HEAD
     Steps *steps;
     PyObject *stamp;      /* numbers a context, without running Python */
-    PyObject *dumps;      /* orjson's */
+    PyObject *dumps;      /* orjson.dumps */
     PyObject *add_step;   /* takes each context or envelope that is not spelled here */
     PyObject *write_step; /* makes each write that is not plain */
     Py_ssize_t limit;     /* a delta is only held while the fresh rows are smaller than this */
     bool keeps_deltas;
     bool is_plain;   /* no row needs `redact` or `missed`, and the file takes them */
-    bool is_present; /* readers have been told of our own producer */
+    bool is_present; /* readers have been told of this process's producer */
     bool is_failing;
     bool syncs;
 } RowWriter;
 
-/* More than this goes to Python, which knows the limit on a row's size. */
+/* Larger rows go to Python, which knows the limit on a row's size. */
 #define MAX_DELTA_CHARS 16384
 #define MAX_DATA_BYTES (1 << 20)
 #define MAX_OWN_PRODUCER_CHARS 40
 #define MAX_DELTAS_IN_LINE 65536
 
-/* The collector could run a finaliser that emits, and its row would come before this one. */
+/* The collector is off, since a finaliser could emit and put its row before this one. */
 static inline PyObject *stamp(RowWriter *self, PyObject *context) {
     int was_enabled = PyGC_Disable();
     PyObject *seen = PyObject_CallOneArg(self->stamp, context);
@@ -38,7 +39,7 @@ static inline PyObject *stamp(RowWriter *self, PyObject *context) {
     return seen;
 }
 
-/* No other thread runs in here, which is why rows stand in the order of their numbers. */
+/* No other thread can run during this, so rows stand in the order of their numbers. */
 static inline int hold(RowWriter *self, PyObject *context, Envelope *seen, PyObject *data) {
     struct buffer *fresh = &self->steps->outbox->fresh;
     Py_ssize_t producer = seen ? PyUnicode_GET_LENGTH(seen->producer) : MAX_OWN_PRODUCER_CHARS;
@@ -58,7 +59,7 @@ static inline bool is_delta(PyObject *context) {
     return shape_of(context)->role <= THINKING_DELTA;
 }
 
-/* The row of a delta without tokens is spelled with no JSON made beforehand. */
+/* A delta without tokens is written straight into its row, with no call of orjson. */
 static inline bool is_bare_delta(PyObject *context) {
     return is_delta(context) && !delta_has_tokens(context);
 }
@@ -94,7 +95,7 @@ static PyObject *plain_data(RowWriter *self, PyObject *context, PyObject **raise
     return data;
 }
 
-/* Under the lock. False if the event is left to Python. */
+/* The caller holds the lock. Returns false if the event has to be left to Python. */
 static bool hold_plainly(RowWriter *self, PyObject *context, Envelope *seen, PyObject **raised) {
     PyObject *data = NULL;
     if (!self->is_plain || !can_spell(self, context, seen))
@@ -104,7 +105,7 @@ static bool hold_plainly(RowWriter *self, PyObject *context, Envelope *seen, PyO
         return false;
     bool is_held = hold(self, context, seen, data) == 0;
     if (!is_held)
-        PyErr_Clear(); /* the step meets the same lack of memory, and counts the row */
+        PyErr_Clear(); /* The step will run out of memory too, and count the row. */
     Py_XDECREF(data);
     return is_held;
 }
@@ -112,11 +113,13 @@ static bool hold_plainly(RowWriter *self, PyObject *context, Envelope *seen, PyO
 static NOINLINE PyObject *add_in_turn(RowWriter *self, PyObject *context, Envelope *seen) {
     Steps *steps = self->steps;
     PyObject *raised = NULL;
-    /* The lock's holder may be waiting for the disk, so a delta is left to it. */
+    /* The lock's holder may be waiting for the disk, so a delta is queued for it and does not
+     * wait. */
     bool is_left = self->is_failing && lock_is_held(&steps->lock) && is_delta(context) &&
                    PyList_GET_SIZE(steps->line) < MAX_DELTAS_IN_LINE;
     bool has_entered = !is_left && steps_enter(steps, &raised);
-    /* Making the step must not run a finaliser, which could let the holder leave without it. */
+    /* A finaliser must not run while the step is made. It could let the holder release the lock
+     * before the step is in line. */
     int was_enabled = has_entered ? 0 : PyGC_Disable();
     if (!has_entered || !hold_plainly(self, context, seen, &raised)) {
         PyObject *step = PyTuple_Pack(2, self->add_step, seen ? (PyObject *)seen : context);
@@ -131,7 +134,7 @@ static NOINLINE PyObject *add_in_turn(RowWriter *self, PyObject *context, Envelo
     return steps_leave(steps, has_entered, NULL, raised);
 }
 
-/* With the collector off, making its data runs no Python, so it needs no lock either. */
+/* With the collector off, making the row's data runs no Python, so this needs no lock either. */
 static NOINLINE PyObject *add_with_tokens(RowWriter *self, PyObject *context, Envelope *seen) {
     PyObject *raised = NULL;
     int was_enabled = PyGC_Disable();

@@ -1,4 +1,4 @@
-/* The handle of a run, and the way from every handle into its host. */
+/* The handle of a run. The events of turns and calls pass through here to the host too. */
 #include "py_finaliser.h"
 #include "py_span.h"
 
@@ -94,7 +94,7 @@ static struct span_kind run_kind = {{&run_class, &end_name, 0}, emit_run_end, NU
 
 static int begin_run(Run *self, PyObject *host, PyObject *start, PyObject *session_id,
                      PyObject *parent) {
-    /* One that has begun already keeps its token, and `span_open` refuses it. */
+    /* A run that has already begun keeps its token, and `span_open` then refuses it. */
     if ((parent != Py_None && !self->span.generation && inherit_token(self, host, parent) < 0) ||
         span_open(&self->span, Py_None, &run_kind) < 0)
         return -1;
@@ -140,7 +140,7 @@ static PyObject *id_of_new_run(PyObject *given) {
 static PyObject *id_of_parent(PyObject *parent) {
     if (parent == Py_None || PyUnicode_Check(parent))
         return Py_NewRef(parent);
-    /* A proxy or a mock of a run will do. */
+    /* A proxy or a mock of a run is accepted too. */
     int is_a_run = PyObject_IsInstance(parent, (PyObject *)run_class);
     if (is_a_run)
         return is_a_run < 0 ? NULL : PyObject_GetAttrString(parent, "id");
@@ -193,7 +193,8 @@ PyMethodDef run_methods[] = {
 };
 
 /* Ctrl-C can land after `host.run()` has returned and before anything holds the handle. The handle
- * is then dropped while that exception is being raised, and nobody else could end the run. */
+ * is then freed while that exception is being raised. Nobody else could end the run, so this
+ * does. */
 static void run_finalize(Run *self) {
     unlist_run(self);
     if (likely(!self->span.is_open) || !PyErr_Occurred() || self->turn_count)

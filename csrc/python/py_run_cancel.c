@@ -1,13 +1,13 @@
-/* Finding an open run by its id, and cancelling it. */
+/* Finds an open run by its id, and cancels it. */
 #include "py_span.h"
 
-/* The open runs of the process, chained through their own fields. So listing one allocates nothing,
- * and keeps it no longer than its users do. */
+/* This hash table has the open runs of the process, chained through their own fields. So adding a
+ * run allocates nothing, and does not keep the run alive. */
 #define CHAINS 1024
 static Run *chains[CHAINS];
 
 static Run **chain_of(PyObject *id) {
-    /* The hash of `str` itself, since that of a subclass could run Python. */
+    /* This uses the hash of `str` itself, since that of a subclass could run Python. */
     return &chains[(size_t)PyUnicode_Type.tp_hash(id) % CHAINS];
 }
 
@@ -32,7 +32,7 @@ static bool is_open_as(Run *run, PyObject *host, PyObject *id) {
            Py_REFCNT(run) > 0 && is_run_id(run->id) && PyUnicode_Compare(run->id, id) == 0;
 }
 
-/* A new reference to the newest such run, or NULL. */
+/* Returns a new reference to the host's newest open run with that id, or NULL. */
 static Run *find_run(PyObject *host, PyObject *id) {
     Run *run = *chain_of(id);
     while (run && !is_open_as(run, host, id))
@@ -65,7 +65,7 @@ int inherit_token(Run *self, PyObject *host, PyObject *parent) {
     PyObject *token = token_of_parent(host, parent);
     if (!token)
         return -1;
-    /* A mock of a run has a mock of a token. */
+    /* A mock of a run has a mock for its token, which is ignored. */
     bool is_token = PyObject_TypeCheck(token, token_type);
     if (is_token)
         Py_XSETREF(self->token, new_token((Token *)token));

@@ -30,7 +30,7 @@ static PyObject *saver_create(PyTypeObject *type, PyObject *args, PyObject *Py_U
 static void saver_dealloc(Saver *self) {
     PyTypeObject *type = Py_TYPE(self);
     struct saver *saver = self->generation == fork_generation ? self->saver : NULL;
-    /* A thread that still hangs in the disk when the interpreter ends keeps its memory. */
+    /* If the thread is still blocked on the disk, its memory is never freed. */
     if (!saver || !saver->has_thread || atomic_load(&saver->has_finished)) {
         if (saver)
             saver_free(saver);

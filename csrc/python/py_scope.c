@@ -1,9 +1,11 @@
-/* Which run the code in this task or thread is inside of. */
+/* Tracks which run the code in this task or thread is inside of. */
 #include "py_finaliser.h"
 #include "py_span.h"
 
-/* Holds the innermost `with host.run()`, as a list. One that was left has no TOKEN or EARLIER, and
- * one that was struck out has no RUN either. EARLIER is an outer `with` of the same run. */
+/* This context variable holds the scope of the innermost `with host.run()`. A scope is a list with
+ * the items below. OUTER is the enclosing scope, and EARLIER is an outer `with` of the same run.
+ * Leaving a scope clears its TOKEN and EARLIER. If the variable cannot be reset, RUN is cleared
+ * too. */
 static PyObject *current_scope;
 enum { RUN, OUTER, TOKEN, EARLIER, SCOPE_SIZE };
 
@@ -16,7 +18,7 @@ static inline Run *run_of(PyObject *scope) {
     return PyObject_TypeCheck(run, run_type) ? (Run *)run : NULL;
 }
 
-/* Borrowed from the context, or NULL. */
+/* Returns a reference that is borrowed from the context, or NULL. */
 static inline PyObject *innermost_scope(void) {
     PyObject *scope = NULL;
     PyContextVar_Get(current_scope, NULL, &scope);
@@ -61,7 +63,7 @@ int scope_enter(Run *run) {
     return status;
 }
 
-/* Safe from any task, and in any order. */
+/* Any task may call this, and runs may be left in any order. */
 void scope_leave(Run *run) {
     PyObject *scope = run->scope;
     if (!is_scope(scope))
@@ -70,7 +72,7 @@ void scope_leave(Run *run) {
     run->scope = earlier == Py_None ? NULL : Py_NewRef(earlier);
     if (is_in_collector() || innermost_scope() != scope ||
         PyContextVar_Reset(current_scope, PyList_GET_ITEM(scope, TOKEN)) < 0) {
-        /* The context that entered is out of reach, so the scope is struck out where it stands. */
+        /* We cannot reset the context that entered the scope, so the scope's run is cleared. */
         PyErr_Clear();
         PyList_SetItem(scope, RUN, Py_NewRef(Py_None));
     }

@@ -7,11 +7,11 @@
 #include "py_files.h"
 #include "wake.h"
 
-/* After a longer wait than this, the next has no naps: they would only cost the reader CPU. */
+/* After a longer wait than this, the next wait skips its naps, which would only cost CPU. */
 #define SHORT_WAIT_NS 300000
 #define NAPS 2
 
-/* A producer's death wakes nobody. */
+/* A producer's death wakes nobody, so a reader sleeps no longer than this before it checks. */
 #define LONGEST_SLEEP_S 0.25
 
 static void nap(void) {

@@ -1,7 +1,7 @@
-/* The copy of an event that whatever keeps it for later must take at once. */
+/* Copies an event for code that keeps it for later, since the emitter may change its values. */
 #include "py_context.h"
 
-/* `snapshot` of events/payload.py. */
+/* This is `snapshot` of events/payload.py. */
 static PyObject *copy_in_python;
 
 static bool holds_only_atoms(PyObject *context) {
@@ -23,7 +23,8 @@ PyObject *snapshot_of(PyObject *context, PyObject **to_raise) {
             Py_CLEAR(copy);
             keep_exception(&error);
         }
-    /* What fails once was interrupted. What fails twice is the fault of the payload. */
+    /* A single failure was an interruption, and is raised later. Two failures are the fault of the
+     * payload, and are dropped unless they came from Ctrl-C. */
     if (error && (copy || PyErr_GivenExceptionMatches(error, PyExc_KeyboardInterrupt)))
         keep_error(none_or_raise(error), to_raise);
     else

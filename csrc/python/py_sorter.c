@@ -1,10 +1,11 @@
 /* Sorts a reader's records onto the tapes of their runs, and decodes only the others. */
 #include "py_tape_table.h"
 
-/* Python keeps to its budget between batches, so a batch adds little more than this. */
+/* Python checks its memory budget only between batches, so a batch adds little more than this. */
 #define MAX_ADDED_BYTES (2 << 20)
 
-/* The tapes of a busy engine do not stay in the cache, so those of a group are fetched together. */
+/* A busy engine has too many tapes for the cache, so those of this many records are prefetched
+ * together. */
 #define GROUP_RECORDS 32
 
 typedef struct {
@@ -12,7 +13,7 @@ typedef struct {
     struct tape_table tapes;
     PyObject *copies;       /* a list that gets (producer, first seq, count, records); or NULL */
     Py_ssize_t room;        /* how many more events `take` may sort */
-    Py_ssize_t added_bytes; /* to the tapes; Python collects it */
+    Py_ssize_t added_bytes; /* bytes added to the tapes; Python reads and resets it */
 } Sorter;
 
 static inline bool is_of_run(const Tape *tape, struct text id) {
@@ -42,7 +43,8 @@ static inline bool is_of_producer(const Tape *tape, const struct record *record,
     return is_same(tape->producer, source->producer);
 }
 
-/* The reader deals with whatever its filters may refuse, and Python with a run's start and end. */
+/* A record that a filter might refuse is left to the reader. The start and end of a run are
+ * decoded, since Python acts on them. */
 static inline bool may_stay_undecoded(const Reader *reader, const struct record *record) {
     if (record->time_ns < reader->since_ns)
         return false;
@@ -53,7 +55,8 @@ static inline bool may_stay_undecoded(const Reader *reader, const struct record 
            !record_is_producer_lost(record);
 }
 
-/* The likely tape of each of the next records, up to the first that has none. */
+/* Finds a tape for each of the next records by its hash alone, and stops at the first without one.
+ * Returns how many it found. */
 static inline uint32_t find_tapes(Sorter *self, const Reader *reader, Tape **tapes) {
     const struct ring_batch *batch = reader->batch;
     const uint64_t *words = batch->words + batch->offset;
@@ -99,7 +102,8 @@ static int sort_records(Sorter *self, Reader *reader) {
     return 0;
 }
 
-/* The records from `index` up to the batch's place, as their words and then their lengths. */
+/* Copies the records from `index` up to the batch's place: first their words, then their
+ * lengths. */
 static PyObject *copy_records(const struct ring_batch *batch, uint32_t index, size_t offset) {
     size_t word_bytes = 8 * (batch->offset - offset), length_bytes = 4 * (batch->index - index);
     PyObject *copy = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(word_bytes + length_bytes));
@@ -153,7 +157,7 @@ static PyObject *sorter_take(Sorter *self, PyObject *argument) {
     return PyErr_Occurred() ? reader_explain(reader) : Py_NewRef(Py_None);
 }
 
-/* The events of one of `copies`, without those that are damaged. */
+/* Returns the events of one item of `copies`, without those that are damaged. */
 static PyObject *sorter_unpack(PyObject *self, PyObject *args) {
     PyObject *producer, *records;
     long long seq;
@@ -199,7 +203,8 @@ static PyObject *sorter_release(Sorter *self, PyObject *tape) {
     Py_RETURN_NONE;
 }
 
-/* Decoding the next event of each run for this would keep a reader that was lapped behind. */
+/* Notes a loss on each of the producer's tapes. Decoding each run's next event to report it would
+ * slow a reader that is already behind. */
 static PyObject *sorter_tell_loss(Sorter *self, PyObject *args) {
     PyObject *producer;
     long long count;

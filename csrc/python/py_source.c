@@ -11,7 +11,7 @@ enum ring_read_status source_read(Source *self, struct ring_batch *batch) {
     if (self->files && self->mapping) {
         status = journal_catch_up(self->files, &self->reader, self->end, batch);
         if (status == RING_DAMAGED) {
-            Py_CLEAR(self->mapping); /* The files have all that can still be had. */
+            Py_CLEAR(self->mapping); /* The ring is damaged, so only the files are read. */
             status = RING_AGAIN;
         }
     } else if (self->files) {
@@ -147,7 +147,7 @@ static PyObject *source_ask_for_news(Source *self, PyObject *Py_UNUSED(unused)) 
     return PyBool_FromLong(source_has_news(self));
 }
 
-/* It spoils the source for reading. */
+/* Returns the time of the next record. The source cannot be used for reading afterwards. */
 static PyObject *source_find_next_time(Source *self, PyObject *Py_UNUSED(unused)) {
     enum ring_read_status status;
     while ((status = source_read(self, &self->batch)) == RING_AGAIN)
@@ -172,7 +172,8 @@ static PyObject *source_count_overwritten(Source *self, PyObject *Py_UNUSED(unus
     return PyLong_FromUnsignedLongLong(lost);
 }
 
-/* seq_cst: each pairs with the producer's store to the same word. Without a ring, all are 0. */
+/* Each load is seq_cst, and pairs with the producer's store to the same word. Without a ring, every
+ * word reads as 0. */
 static PyObject *get_shared(Source *self, void *offset) {
     if (!self->mapping)
         return PyLong_FromLong(0);

@@ -13,11 +13,11 @@ typedef struct {
     struct ring_reader reader;
     struct journal_reader *files; /* or NULL */
     unsigned long long position;  /* records handed on, passed over or lost; trails `reader.next` */
-    shared_word *shown;           /* where other processes see that, or `unshown` */
-    unsigned long long end;       /* read no further: known once the producer has ended */
-    unsigned long long pending;   /* losses that wait for an event to ride on */
-    uint64_t announced;           /* what the header's sum would be if no record were overwritten */
-    uint64_t announced_from;      /* the position at which that count began */
+    shared_word *shown;           /* where other processes see `position`, or `unshown` */
+    unsigned long long end;       /* where to stop; known once the producer has ended */
+    unsigned long long pending;   /* losses to report with its next event */
+    uint64_t announced;           /* the part of the header's sum that we have counted */
+    uint64_t announced_from;      /* the position at which we began that count */
     uint64_t dry_in;              /* the reader's round in which it last had nothing */
     bool is_dry;                  /* whether its last read found nothing */
     bool damaged;
@@ -55,7 +55,8 @@ static inline bool source_has_report(const Source *self) {
     return files && (files->damage.offset || files->wants_index || files->error);
 }
 
-/* Losses announced by records that this reader never got. They are known once it has caught up. */
+/* Returns the losses that were reported in records which this reader never got. They can be counted
+ * only once it has caught up. */
 static inline uint64_t overwritten_losses(const Source *self) {
     if (!self->mapping)
         return 0;
@@ -64,13 +65,13 @@ static inline uint64_t overwritten_losses(const Source *self) {
     return caught_up && announced > self->announced ? announced - self->announced : 0;
 }
 
-/* As ring_read, from wherever the next records are. */
+/* Works as ring_read does, from the ring or the files, whichever has the next records. */
 enum ring_read_status source_read(Source *self, struct ring_batch *batch);
 bool source_has_news(const Source *self);
 
 extern PyTypeObject *source_type;
 
-/* Raised with the status of a segment, or with the producer whose records are damaged. */
+/* This exception carries the status of a segment, or the producer whose records are damaged. */
 extern PyObject *segment_error;
 
 #endif

@@ -8,7 +8,8 @@ PyObject *reason_cancelled, *reason_interrupted, *reason_unfinished, *end_name, 
 static PyObject *children_of(PyObject *parent) {
     if (likely(PyObject_TypeCheck(parent, span_type)))
         return Py_XNewRef(lazy_dict(&((Span *)parent)->children));
-    /* A proxy gives the dict of its span. A mock gives something else, and ends no child. */
+    /* A proxy of a span gives that span's dict. A mock gives something else, and will not end its
+     * children. */
     return PyObject_GetAttrString(parent, "_children");
 }
 
@@ -62,7 +63,8 @@ PyObject *span_elapsed_ms(Span *self) {
     return PyFloat_FromDouble((double)microseconds / 1000);
 }
 
-/* What fails once was interrupted. What fails twice is the fault of the exception itself. */
+/* Has Python describe an exception. A first failure is taken for an interruption, and is raised
+ * later. A second means that the exception cannot be described. */
 static NOINLINE struct outcome outcome_of_exception(Span *self, PyObject *error,
                                                     PyObject *stop_reason, PyObject **to_raise) {
     PyObject *interruption = NULL;
@@ -96,7 +98,8 @@ static bool is_native(PyObject *object) {
     return PyObject_TypeCheck(object, span_type) && ((Span *)object)->kind;
 }
 
-/* A child in Python takes itself out of `children`. If it is interrupted before, it goes again. */
+/* A child that is written in Python removes itself from `children`. If an exception interrupts it
+ * before that, it is called again. */
 static void end_python_child(Span *self, PyObject *child, struct outcome outcome,
                              PyObject **to_raise) {
     for (int attempt = 0; attempt < 2 && PyDict_Contains(self->children, child) > 0; attempt++)
@@ -106,7 +109,7 @@ static void end_python_child(Span *self, PyObject *child, struct outcome outcome
             return;
 }
 
-/* A list, or NULL if there are none. */
+/* Returns a list of the children, or NULL if there are none. */
 static PyObject *list_children(Span *self, PyObject **to_raise) {
     if (likely(!self->children || !PyDict_GET_SIZE(self->children)))
         return NULL;
@@ -130,7 +133,8 @@ static void end_claimed(Span *self, struct outcome outcome, PyObject **to_raise)
 }
 
 static void end_as(Span *self, struct outcome outcome, PyObject **to_raise) {
-    /* Nothing runs between these two, so a cancellation either shows here or finds it ended. */
+    /* No Python runs between these two lines. So a cancellation either shows here, or comes later
+     * and finds the span ended. */
     PyObject *cause = cause_of_span(self);
     if (!span_claim_end(self))
         return;
@@ -205,7 +209,8 @@ PyMethodDef span_methods[] = {
     {0},
 };
 
-/* For a subclass in Python: open it, and call `report_start`, with no gap between the two. */
+/* A Python subclass calls this to open the span and call `report_start`, with no chance of an
+ * exception between the two. */
 static PyObject *span_begin(Span *self, PyObject *args) {
     PyObject *parent, *report_start;
     if (!PyArg_ParseTuple(args, "OO", &parent, &report_start) || span_open(self, parent, NULL) < 0)
@@ -220,7 +225,8 @@ static PyObject *call_all(PyObject *Py_UNUSED(module), PyObject *const *steps, P
     return none_or_raise(to_raise);
 }
 
-/* For a subclass in Python: unless it has ended, end it and call every step. */
+/* A Python subclass calls this to end the span and call every step. It does nothing if the span has
+ * ended. */
 static PyObject *span_finish(Span *self, PyObject *const *steps, Py_ssize_t count) {
     return call_all(NULL, steps, span_claim_end(self) ? count : 0);
 }
@@ -237,7 +243,8 @@ static PyObject *get_children(Span *self, void *Py_UNUSED(closure)) {
     return Py_XNewRef(lazy_dict(&self->children));
 }
 
-/* These two are dicts, which the collector clears itself. */
+/* `children` and `siblings` are dicts, which the collector can clear, so a span needs no
+ * tp_clear. */
 int span_traverse(Span *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(self));
     Py_VISIT(self->children);

@@ -1,7 +1,7 @@
-/* Runs, turns and calls: each has a start, one end, and children that end with it.
+/* A span is a run, a turn or a call. Each has a start, one end, and children that end with it.
  *
- * Python can raise between any two of its own instructions, but not between ours. So whatever a
- * call into Python raises is kept in `to_raise`, and the work goes on to its end.
+ * A signal's exception can come between any two bytecodes, but not in the middle of C code. So
+ * whatever a call into Python raises is kept in `to_raise`, and the work goes on to its end.
  *
  * Users may assign anything to a handle's public fields, or delete them, as `mock.patch` does. */
 #ifndef PYOBSERVER_PY_SPAN_H
@@ -12,7 +12,7 @@
 #include "py_method.h"
 #include "py_token.h"
 
-/* How something ended. Each is None where there is none. */
+/* How a span ended. A field that does not apply is None. */
 struct outcome {
     PyObject *error;
     PyObject *stop_reason;
@@ -42,7 +42,7 @@ typedef struct Run {
     PyObject *host;
     PyObject *id;
     PyObject *session_id;
-    PyObject *scope;    /* that of its innermost `with`, or NULL */
+    PyObject *scope;    /* the scope of its innermost `with`, or NULL */
     PyObject *requests; /* a dict for host/requests.py, or NULL */
     long turn_count;
     Token *token;             /* NULL until someone needs it, unless the run has a parent */
@@ -51,12 +51,13 @@ typedef struct Run {
 
 typedef struct {
     Span span;
-    Dispatcher *host; /* of its deltas; never NULL */
+    Dispatcher *host; /* the host that takes its deltas; never NULL */
     PyObject *run_id;
     PyObject *index;
     struct delta_header header;
     PyObject *run;
-    struct outcome outcome; /* while it is open, that of a tapped stream that did not finish */
+    /* While the turn is open, this is the outcome of a tapped stream that did not finish. */
+    struct outcome outcome;
 } Turn;
 
 extern PyTypeObject *span_type, *run_type, *turn_type, *call_type;
@@ -77,20 +78,20 @@ PyTypeObject *add_span_type(PyObject *module, const char *name, int size, PyType
 int span_traverse(Span *self, visitproc visit, void *arg);
 void span_release(Span *self);
 
-/* Opens it, before its start is emitted. `parent` is None, a span, or a stand-in for one. */
+/* Opens the span before its start is emitted. `parent` is None, a span, or a stand-in for one. */
 int span_open(Span *self, PyObject *parent, struct span_kind *kind);
 
-/* Steals what emitting its start returned. If that failed, it ends the span, since the observers
- * have seen a start and the caller gets no handle. */
+/* Steals the result of emitting the span's start. If that failed, it ends the span, since the
+ * observers have seen a start and the caller gets no handle to end. */
 int span_started(Span *self, PyObject *emitted);
 
-/* True only for the first caller, who must then emit the end. */
+/* Returns true only to the first caller, who must then emit the end. */
 bool span_claim_end(Span *self);
 
 /* Calls its `end`, which a user may have replaced. `stop_reason` is NULL to pass none. */
 void span_end(Span *self, PyObject *error, PyObject *stop_reason, PyObject **to_raise);
 
-/* The end of a `with` block. */
+/* Ends the span at the end of a `with` block. */
 void span_leave(Span *self, PyObject *error, PyObject **to_raise);
 
 PyObject *span_elapsed_ms(Span *self);
@@ -119,7 +120,7 @@ static inline bool is_run_id(PyObject *id) {
          : PyObject_GetAttrString((PyObject *)(object), #name))
 
 /* Each of these emits a new event, with `data` as for `build_context`. A start goes straight to the
- * host of `run`. The others pass each `emit` on their way that is not ours. */
+ * host of `run`. Other events go through any `emit` method that a user has replaced on the way. */
 typedef PyObject *emit_function(PyObject *handle, const struct shape *shape, PyObject *turn,
                                 PyObject *const *data, int count);
 emit_function emit_start, emit_by_run, emit_by_turn;
@@ -133,10 +134,10 @@ emit_function emit_by_name;
 /* Whether an event of that kind would reach anything through `run.emit`. */
 bool run_wants(PyObject *run, const struct shape *shape);
 
-/* `run.emit(context)`. */
+/* Does what `run.emit(context)` does. */
 PyObject *pass_to_run(PyObject *run, PyObject *context);
 
-/* A new reference to the id of a run or its stand-in, which raises unless events can bear it. */
+/* Returns a new reference to the id of a run or its stand-in. Raises if that is no valid run id. */
 PyObject *id_of_run(PyObject *run);
 
 PyObject *start_turn(Run *run, PyObject *query);
@@ -158,8 +159,8 @@ void unlist_run(Run *self);
 Token *token_of_run(Run *self); /* Borrowed. */
 int inherit_token(Run *self, PyObject *host, PyObject *parent);
 
-/* Borrowed: why the run, or the run of the turn, was cancelled. NULL if it was not, or for a call.
- */
+/* Returns why a run, or the run of a turn, was cancelled, as a borrowed `Cause`. Returns NULL if it
+ * was not, and always for a call. */
 static inline PyObject *cause_of_span(Span *span) {
     PyObject *run = span->kind->end.class == &turn_class ? ((Turn *)span)->run : (PyObject *)span;
     bool is_a_run =
@@ -167,10 +168,12 @@ static inline PyObject *cause_of_span(Span *span) {
     return is_a_run ? cause_of(((Run *)run)->token) : NULL;
 }
 
-/* Whether an `error` is the text of a `Cancelled`, or of what ended by one. */
+/* Whether `error` is the text of a `Cancelled` or `ToolCancelled`, or of a span that ended by
+ * one. */
 bool tells_of_cancellation(PyObject *error);
 
-/* A new reference to the `error` of what was cancelled so, and was about to end with `error`. */
+/* Returns a new reference to the error text for a span that `cause` has cancelled. `error` is what
+ * the span was about to end with. */
 PyObject *describe_cancelled(PyObject *cause, PyObject *error);
 
 /* Defined in py_scope.c. */

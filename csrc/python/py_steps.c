@@ -1,3 +1,4 @@
+/* Runs a sink's steps in order under its lock, and repeats one that an exception cuts short. */
 #include "py_steps.h"
 
 /* A step that fails this often, as at the limit of recursion, is left for the next caller. */
@@ -21,7 +22,7 @@ static void forget_first(Steps *self) {
     Py_CLEAR(self->stamped);
 }
 
-/* The result of the first step in line, or NULL if it is still there. */
+/* Runs the first step in line. Returns its result, or NULL if it failed and is still in line. */
 static PyObject *do_first(Steps *self, PyObject **raised) {
     PyObject *step = Py_NewRef(PyList_GET_ITEM(self->line, 0)), *result = NULL;
     for (int tries = 0; !result && tries < MAX_TRIES; tries++) {
@@ -107,7 +108,7 @@ static PyObject *steps_conclude(Steps *self, PyObject *args) {
     return result;
 }
 
-/* For the child of a fork. */
+/* The child of a fork calls this to drop its parent's steps. */
 static PyObject *steps_start_afresh(Steps *self, PyObject *Py_UNUSED(unused)) {
     forget_first(self);
     if (PyList_SetSlice(self->line, 0, PY_SSIZE_T_MAX, NULL) < 0 ||

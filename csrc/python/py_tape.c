@@ -1,7 +1,7 @@
-/* Keeps a run's events, and decodes those that somebody reads after all. */
+/* Keeps a run's events, and decodes them only when somebody reads them. */
 #include "py_tape.h"
 
-/* What a bytes object and its place in the list take beside the record. */
+/* A bytes object and its place in the list take this much memory beside the record. */
 #define BYTES_OBJECT_BYTES 56
 
 PyTypeObject *tape_type;
@@ -102,7 +102,7 @@ static PyObject *envelope_of(Tape *self, const struct entry *entry) {
     return decode_item((PyObject *)self, &item);
 }
 
-/* Returns the events and their count with the damaged ones, which it leaves out. */
+/* Returns a list of events and a count. The count includes damaged events, which the list lacks. */
 static PyObject *tape_read(Tape *self, PyObject *args) {
     Py_ssize_t start, max_events, max_bytes, count = 0;
     if (!PyArg_ParseTuple(args, "nnn", &start, &max_events, &max_bytes))
@@ -141,8 +141,8 @@ static int note_seq(PyObject *seqs, PyObject *producer, long long seq) {
     return status;
 }
 
-/* Drop the oldest events, never the newest, and note the last seq of each producer among them.
- * It returns their count with their `missed`. */
+/* Drop the oldest events, but never the newest, and note the last seq of each producer among them.
+ * Returns their count plus the sum of their `missed`. */
 static PyObject *tape_drop(Tape *self, PyObject *args) {
     Py_ssize_t wanted_bytes, count = 0, objects = 0, object_bytes = 0;
     PyObject *seqs, *producer = NULL;
@@ -165,7 +165,8 @@ static PyObject *tape_drop(Tape *self, PyObject *args) {
     }
     if (producer && note_seq(seqs, producer, seq) < 0)
         return NULL;
-    /* The list lets go of its objects last, when the tape is whole again. */
+    /* The list releases its objects last, since that may run Python and the tape must be
+     * consistent. */
     self->first_object += objects;
     self->object_bytes -= object_bytes;
     self->first += count;

@@ -4,7 +4,7 @@
 
 #include "py_reader.h"
 
-/* Enough for a token with its id and log probability. */
+/* This is enough for a token's text with its id and log probability. */
 #define INLINE_WORDS 3
 /* Blocks are small, so that a short run wastes little, and no event is ever moved. */
 #define BLOCK_ENTRIES 16
@@ -15,7 +15,7 @@ enum entry_state {
     ENTRY_DECODED, /* its object is the ObservedEvent */
 };
 
-/* It owns nothing, so that neither the collector nor freeing a tape has to visit it. */
+/* An entry owns no object, so neither the collector nor freeing a tape has to visit it. */
 struct entry {
     long long seq;
     long long time_ns;
@@ -34,7 +34,7 @@ struct entry {
     };
 };
 
-/* What sorting a delta touches comes first. */
+/* The fields that sorting a delta touches come first, so they share cache lines. */
 typedef struct {
     PyObject_HEAD
     struct entry *next; /* the room in the last block, up to `limit` */
@@ -42,14 +42,14 @@ typedef struct {
     PyObject *producer; /* of all its undecoded events; NULL until a sorter expects some */
     Py_ssize_t count;
     long long last_seq;
-    unsigned long long added_at; /* the value of `tape_additions` after its last */
+    unsigned long long added_at; /* `tape_additions` just after this tape last grew */
     long long owed;              /* losses that its next undecoded event has to tell of */
     size_t id_length;
     uint64_t id_words[KNOWN_RUN_ID_WORDS]; /* the start of `id` */
     PyObject *id;                          /* the run's id as UTF-8, in whole words */
     PyObject *run_id;
     uint64_t hash;
-    long long told;    /* losses that undecoded events have told of; Python collects it */
+    long long told;    /* losses that undecoded events reported; Python reads and resets it */
     PyObject *objects; /* a list */
     Py_ssize_t first_object;
     Py_ssize_t object_bytes;
@@ -85,7 +85,7 @@ static inline void tape_commit(Tape *self) {
 /* Copy a record that has no `missed` of its own. It returns as tape_add_bytes does. */
 static inline Py_ssize_t tape_add_record(Tape *self, const struct record *record,
                                          const uint64_t *words, size_t length, long long seq) {
-    /* Whole words, since decoding relies on the zeros that pad a payload. */
+    /* Whole words are copied, since decoding relies on the zeros that pad a payload. */
     size_t count = ring_words(record->payload.length);
     if (unlikely(count > INLINE_WORDS || record->form == RECORD_JSON || self->owed))
         return tape_add_bytes(self, words, length, seq);

@@ -1,4 +1,4 @@
-/* Open addressing, in a table that is at most half full. */
+/* A hash table of tapes with open addressing, which is at most half full. */
 #include "py_tape_table.h"
 
 #define FEWEST_SLOTS 64

@@ -14,7 +14,7 @@ struct tape_table {
     size_t count;
 };
 
-/* The tape with that hash, which is not touched; or NULL. */
+/* Returns the tape with that hash, or NULL. It does not touch the tape's memory. */
 static inline Tape *tape_table_find(const struct tape_table *table, uint64_t hash) {
     for (size_t at = hash; table->slots; at++) {
         const struct tape_slot *slot = &table->slots[at & table->mask];
@@ -24,7 +24,8 @@ static inline Tape *tape_table_find(const struct tape_table *table, uint64_t has
     return NULL;
 }
 
-/* It takes the place of a tape with the same hash, whose events are then decoded again. */
+/* A new tape replaces one with the same hash. The events of that one's run are decoded from then
+ * on. */
 int tape_table_add(struct tape_table *table, Tape *tape);
 void tape_table_remove(struct tape_table *table, Tape *tape);
 void tape_table_clear(struct tape_table *table);

@@ -20,8 +20,8 @@ extern PyTypeObject *token_type;
 /* `parent` may be NULL. */
 Token *new_token(Token *parent);
 
-/* Borrowed, or NULL if it is not cancelled. The nearest cause is the first, since a token that is
- * cancelled already takes none of its own. */
+/* Returns the cause, borrowed, or NULL if the token is not cancelled. The nearest cause is also the
+ * earliest, since a token that is already cancelled takes no cause of its own. */
 static inline PyObject *cause_of(Token *token) {
     while (token && !token->cause)
         token = token->parent;
@@ -34,7 +34,7 @@ enum { CAUSE_WORDING = 2 };
 /* A converter for PyArg_ParseTuple, which refuses anything but a `Cause`. */
 int as_cause(PyObject *value, PyObject **cause);
 
-/* True if this call cancelled it. It calls no callback. */
+/* Returns true if this call cancelled the token. It calls no callback. */
 bool token_claim(Token *self, PyObject *cause);
 
 int add_token(PyObject *module);

@@ -1,3 +1,4 @@
+/* Reads token ids and log probabilities from sequences and buffers, and makes tuples of them. */
 #include "py_tokens.h"
 
 #include <math.h>
@@ -67,14 +68,16 @@ static int make_room(struct numbers *numbers, Py_ssize_t count) {
     return 0;
 }
 
-/* The letter of the struct module for items in this machine's byte order, or 0. */
+/* Returns the struct module's letter for the items, or 0 unless they are single numbers in this
+ * machine's byte order. */
 static char letter_of(const Py_buffer *view) {
     const char *format = view->format ? view->format : "B";
     format += format[0] && strchr("@=<", format[0]);
     return format[0] && !format[1] ? format[0] : 0;
 }
 
-/* 1 if the buffer was read, 0 if its items are of a rare type that must go through Python. */
+/* Returns 1 if the buffer was read, 0 if its items are of a rare type that must go through Python,
+ * and -1 after an error. */
 static int read_buffer(const Py_buffer *view, enum meaning meaning, const char *name,
                        struct numbers *numbers) {
     if (view->ndim != 1) {
@@ -116,7 +119,7 @@ static int read_sequence(PyObject *given, enum meaning meaning, const char *name
                          struct numbers *numbers) {
     if (PyUnicode_Check(given) || !PySequence_Check(given))
         return refuse_type(name, "a sequence or an array of numbers", given);
-    /* A copy, since reading an item may run Python that changes a list. */
+    /* This works on a copy, since reading an item may run Python that changes a list. */
     PyObject *items = PySequence_Tuple(given);
     int status = items ? make_room(numbers, PyTuple_GET_SIZE(items)) : -1;
     for (Py_ssize_t i = 0; status == 0 && i < numbers->count; i++)
@@ -160,7 +163,8 @@ int read_token(PyObject *id, PyObject *logprob, uint64_t *word) {
     return read_integer(word, id, "token_id") < 0 ? -1 : read_logprob(word, logprob, "logprob");
 }
 
-/* Numbers make no cycle, so the collector is kept out, and with it any finaliser. */
+/* Numbers cannot form a cycle, so the tuple is hidden from the collector. The collector is also off
+ * meanwhile, so no finaliser runs. */
 static PyObject *tuple_of(struct tokens tokens, size_t count,
                           PyObject *(*item_of)(struct tokens, size_t)) {
     int was_enabled = PyGC_Disable();
@@ -183,7 +187,7 @@ static PyObject *id_object(struct tokens tokens, size_t index) {
     return PyLong_FromLong(token_id(tokens, index));
 }
 
-/* Tuples with a NaN are equal only if it is the same object. */
+/* One NaN object is shared, because tuples with a NaN are equal only if it is the same object. */
 static PyObject *logprob_object(struct tokens tokens, size_t index) {
     static PyObject *nan;
     float logprob = token_logprob(tokens, index);

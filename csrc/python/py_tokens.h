@@ -1,4 +1,4 @@
-/* Token ids and log probabilities, between what Python has and the words of tokens.h. */
+/* Converts token ids and log probabilities between Python objects and the words of tokens.h. */
 #ifndef PYOBSERVER_PY_TOKENS_H
 #define PYOBSERVER_PY_TOKENS_H
 
@@ -12,14 +12,14 @@ struct numbers {
     Py_ssize_t count;
 };
 
-/* Each of these takes a sequence or a buffer, and may run Python. Whatever they return, the caller
- * gives `words` to PyMem_Free. `name` is the argument's, for errors. */
+/* Each of these takes a sequence or a buffer, and may run Python. The caller passes `words` to
+ * PyMem_Free even after an error. `name` is the argument's name, for error messages. */
 int read_counts(PyObject *given, const char *name, struct numbers *counts);
 
-/* Either may be NULL. No word is linked to the next one yet. */
+/* `ids` or `logprobs` may be NULL. The words are not linked yet: see `link_tokens`. */
 int read_tokens(PyObject *ids, PyObject *logprobs, struct numbers *tokens);
 
-/* The word of one token. `logprob` may be None. */
+/* Makes the word of one token. `logprob` may be None. */
 int read_token(PyObject *id, PyObject *logprob, uint64_t *word);
 
 /* Make these words the tokens of one delta. */
@@ -28,7 +28,7 @@ static inline void link_tokens(uint64_t *words, size_t count) {
         words[i - 1] |= TOKEN_HAS_NEXT;
 }
 
-/* The fields of a context, as new references. They run no Python. */
+/* These return new references for the two fields of a context. They run no Python. */
 PyObject *token_ids_tuple(struct tokens tokens);
 PyObject *logprobs_tuple(struct tokens tokens);
 

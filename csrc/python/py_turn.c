@@ -43,7 +43,8 @@ static void end_with_run(Span *self, struct outcome outcome, PyObject **to_raise
 
 static struct span_kind turn_kind = {{&turn_class, &end_name, 0}, emit_turn_end, end_with_run};
 
-/* It can emit deltas, but has no run and no start yet. `run_id` and `index` have been checked. */
+/* The new turn can emit deltas, but has no run and no start yet. The caller has checked `run_id`
+ * and `index`. */
 static Turn *new_turn(PyTypeObject *type, PyObject *host, PyObject *run_id, PyObject *index) {
     if (!PyObject_TypeCheck(host, dispatcher_type))
         return (Turn *)PyErr_Format(PyExc_TypeError,
@@ -171,7 +172,8 @@ static int turn_traverse(Turn *self, visitproc visit, void *arg) {
     return span_traverse(&self->span, visit, arg);
 }
 
-/* The host stays, so that a delta need not look for it. A cycle through it is broken there. */
+/* The host is not cleared, so a delta need not check for NULL. The collector breaks a cycle through
+ * the host by clearing the host. */
 static int turn_clear(Turn *self) {
     Py_CLEAR(self->run);
     set_outcome(self, (struct outcome){Py_None, Py_None});
