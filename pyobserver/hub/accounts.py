@@ -15,10 +15,11 @@ _MAX_ENDED = 65_536
 
 class Accounts:
     def __init__(self, earlier: Accounts | None = None) -> None:
-        """A reader that attaches anew passes on what it has not yet told of producers' ends."""
-        # The C reader takes from these `producer.lost` events, which no ring or file holds.
+        """A reader that attaches anew passes `earlier`, to keep the ends that it has to report."""
+        # These are `producer.lost` events, which no ring or file holds. The C reader takes them.
         self.notices: list[tuple[str, str, bytes, int, int]] = []
-        # The Subscription collects these: losses that it has not counted, and those with no event.
+        # The Subscription reads and resets these. They are losses that it has not counted yet, and
+        # losses that no event will report.
         self.newly_missed = self.newly_orphaned = 0
         self._ended: collections.deque[str] = collections.deque(maxlen=_MAX_ENDED)
         self._ended.extend(earlier._ended if earlier else ())
@@ -32,7 +33,10 @@ class Accounts:
         return is_due
 
     def end_of(self, producer: str, missed: int, *, died: bool, time_ns: int = 0) -> None:
-        """`missed` has been counted already, and no event has carried it. A time of 0 is now."""
+        """Note that a producer has ended.
+
+        `missed` has been counted already, but no event has reported it. A `time_ns` of 0 means now.
+        """
         self._ended.append(producer)
         if died:
             payload = b'{"pid":%d}' % pid_of(producer)

@@ -50,7 +50,8 @@ class Channel:
                 return cls._join_existing(folder, name, ignored) or cls._found(
                     folder, name, ignored
                 )
-            # Rivals have undone each other's drafts. The `random` module's state is the user's.
+            # Two founders have removed each other's drafts, so each waits a random time. The
+            # `random` module is avoided, since its state belongs to the user.
             time.sleep(os.urandom(1)[0] / 255 * min(attempt, 50) / 1000)
         raise AssertionError
 
@@ -67,21 +68,21 @@ class Channel:
                 except HubError as error:
                     if error.errno is not None or not control.try_lock(fcntl.LOCK_EX):
                         raise
-                    # Left by a crash before an upgrade, say. It must not block the name.
+                    # A crash before an upgrade may have left it. It must not block the name.
                     logger.warning("ignoring a segment that nobody uses: %s", error)
                     ignored.add(address)
                     continue
                 if not control.try_lock(fcntl.LOCK_SH):
-                    remove(control.path)  # for a sweeper that has found it abandoned
+                    remove(control.path)  # A sweeper holds it and is about to remove it.
                     continue
-                os.stat(control.path)  # it may have been swept just before we had the lock
+                os.stat(control.path)  # This raises if it was swept just before we had the lock.
                 undo.pop_all()
                 return cls(address, control, mapping)
         return None
 
     @classmethod
     def _found(cls, folder: str, name: str, ignored: set[Address]) -> Channel:
-        """Of two founders at least one sees the other's draft, and spoils it by removing it."""
+        """Create the channel. Of two founders, at least one sees and removes the other's draft."""
         address = Address(folder, name, os.urandom(6).hex())
         control = Segment.draft(address.path(DRAFT), tombstones.CONTROL_BYTES, fcntl.LOCK_SH)
         try:

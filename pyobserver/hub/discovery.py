@@ -163,7 +163,8 @@ def attach_reaching_back(
         place = Start("stored") if reaches_back and place.word == "oldest" else place
         sub = subscribe(folder, name, place, selection, follow, poll_interval)
         return _once_open(sub, name, timeout, follow)
-    # This reader keeps the name's way to its journal open until the real one has joined.
+    # This extra reader keeps the hub's list of journals from being swept until the real one has
+    # joined.
     with attach(name, kinds=(), timeout=timeout, poll_interval=1):
         journals = [one for address in list_files(folder, name) for one in listed_journals(address)]
         if not journals:

@@ -62,7 +62,7 @@ def check_private(path: str, status: os.stat_result, *, is_folder: bool = False)
 
 @dataclass(frozen=True)
 class Address:
-    """One life of a hub's name. `id` is random, so no file name is ever used twice."""
+    """A hub's name, from its first member to its last. `id` is random, so no file name repeats."""
 
     folder: str
     name: str
@@ -74,7 +74,7 @@ class Address:
 
 @dataclass
 class Files:
-    """The members of an address, by the role of their files. The channel's own is ""."""
+    """The members of an address by their files' role. The channel itself has the member ""."""
 
     by_role: dict[str, list[str]] = field(default_factory=dict)
 
@@ -110,6 +110,6 @@ def remove(path: str) -> None:
 
 
 def pid_of(member: str) -> int:
-    """For display only: liveness is a lock, since pids are reused."""
+    """The pid is only for display. Pids are reused, so a lock shows whether a member lives."""
     pid = member.partition("-")[0]
     return int(pid) if pid.isdecimal() else 0

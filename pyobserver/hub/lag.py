@@ -33,7 +33,7 @@ class ReaderInfo:
 
 @dataclass(frozen=True)
 class ConsumerInfo:
-    """It is behind by what it has not committed. A consumer whose file is damaged shows no lag."""
+    """Its lag counts what it has not committed. A consumer whose file is damaged shows no lag."""
 
     name: str
     events_behind: int | None
@@ -76,7 +76,7 @@ def describe_readers(address: Address, files: Files, rings: list[Ring]) -> Itera
 
 
 def _time_in_ring(ring: Ring, position: int) -> int | None:
-    """Of the first event from `position` on that can still be read."""
+    """Returns the time of the first event from `position` on that can still be read."""
     assert ring.mapping is not None
     source = _core.Source(ring.producer)
     source.use_ring(ring.mapping)

@@ -51,10 +51,12 @@ class Ring(_core.Source):
         return self.file.fd < 0
 
     def look_for_end(self, *, probe: bool) -> None:
-        """Fix `end` if the ring is closed or, asking the kernel if `probe`, its producer dead."""
+        """Set `end` if the ring is closed. With `probe`, also ask the kernel if its owner died."""
         if not self.has_ended and (self.closed or (probe and not self.file.owner_lives())):
-            self.died = not self.closed  # read again: it may have closed before it let go
-            # Our mapping would keep the lock of that question, and so keep a saver out.
+            # `closed` is read again, since the producer may have closed just before it unlocked.
+            self.died = not self.closed
+            # The probe took a shared lock. Our mapping would keep it, and block whoever saves the
+            # ring.
             fcntl.flock(self.file.fd, fcntl.LOCK_UN)
             self.stored_bytes = os.fstat(self.file.fd).st_blocks * 512
             self.stop_at_head()
@@ -108,14 +110,14 @@ class LiveReader(NamedTuple):
     slots: bytes
 
     def positions(self) -> dict[int, int] | None:
-        """By `producer_key`. A reader of a release that shows none gives None."""
+        """Returns positions by `producer_key`, or None for a reader of a release without them."""
         return (
             dict(_SLOT.iter_unpack(self.slots)) if len(self.slots) == _SLOTS * _SLOT.size else None
         )
 
 
 def live_readers(address: Address, files: Files) -> Iterator[LiveReader]:
-    """The files of dead ones are removed on the way."""
+    """Yields the readers that live, and removes the files of dead ones."""
     for member in files[READER]:
         with suppress_own(OSError), Segment.open(address.path(READER, member)) as file:
             if file.owner_lives():

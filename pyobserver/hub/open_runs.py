@@ -12,7 +12,7 @@ from pyobserver.hub.segment import Segment
 
 
 def create_table(address: Address, producer: str) -> _core.Mapping | None:
-    """A hub works without one. Its readers then cannot tell whether they missed a run's end."""
+    """Returns None if it fails. Readers then cannot tell whether they missed a run's end."""
     path = address.path(RUNS, producer)
     with (
         suppress_own(OSError),

@@ -48,7 +48,7 @@ class Mark(NamedTuple):
 
 @dataclass
 class _Holdings:
-    """What one process has of a hub. The child of a fork makes its own."""
+    """The state of a hub that belongs to one process. The child of a fork makes its own."""
 
     pid: int = field(default_factory=os.getpid)
     flushed: threading.local = field(default_factory=threading.local)
@@ -122,7 +122,7 @@ class Publisher(_core.Publisher):
         self._throttle.error("socket", "the hub %r goes on without control: %s", self.name, cause)
 
     def desk(self) -> Desk | None:
-        """Where this process's questions wait. It has none once the hub is closed."""
+        """Returns the desk where this process's questions wait, or None once the hub is closed."""
         with contextlib.suppress(HubClosed):
             self.open()
         self._guard.run(self._listen)
@@ -155,7 +155,7 @@ class Publisher(_core.Publisher):
         return channel.address
 
     def _join(self, is_new: bool) -> _OwnRing:
-        """A fault of the journal raises only from a new hub. In a fork's child, the run goes on."""
+        """Only a new hub raises for a fault of the journal. In a fork's child, the run goes on."""
         with contextlib.ExitStack() as undo:
             channel = self._join_channel()
             undo.callback(sweep_channel, channel.address)
@@ -206,7 +206,8 @@ class Publisher(_core.Publisher):
                     self._format(mapping, self.capacity, self.arena_bytes, bool(self.journal))
                     if self.journal:
                         Link(mapping).fill(self.journal, address, producer)
-                    # It comes first, or a client could take this for a hub without control.
+                    # The socket is bound before the ring appears, or a client could take this for a
+                    # hub without control.
                     if listener := self._bind(address, producer, may_raise=is_new):
                         undo.callback(listener.close)
                     ring.rename(address.path(RING, producer))
@@ -221,7 +222,7 @@ class Publisher(_core.Publisher):
     def _bind(self, address: Address, producer: str, *, may_raise: bool) -> Listener | None:
         if not self.has_control:
             return None
-        # Other hubs are spared the import of `socket`.
+        # The import is here so that hubs without control need not import `socket`.
         from pyobserver.hub.controlled.listener import Listener
 
         try:
@@ -233,14 +234,14 @@ class Publisher(_core.Publisher):
             return None
 
     def _reopen(self) -> None:
-        """An event has come and there is no ring: this is the child of a fork, or it is closed."""
+        """C calls this for an event that finds no ring, as after a fork or after `close`."""
         if not self.closed:
             self._guard.run(self._open_unless_it_just_failed)
             if self.closed:
                 self.close()
 
     def _open_unless_it_just_failed(self) -> None:
-        # If it is nested, a signal handler has emitted in the middle of opening.
+        # A nested call means that a signal handler has emitted in the middle of opening.
         if self.closed or self._guard.is_nested or time.monotonic() < self._own.retry_at:
             return
         try:
@@ -257,7 +258,7 @@ class Publisher(_core.Publisher):
         self._throttle.warning(type(error).__name__, message, self.name, event.kind, cause)
 
     def _wait_for_room(self, words: int) -> None:
-        # This comes before the event, since whoever reads of a run's start may cancel it at once.
+        # We listen before the first event, since whoever reads a run's start may cancel it at once.
         if self._awaits_first_event:
             self._guard.run(self._listen)
         if saving := self._saving:
@@ -312,7 +313,7 @@ class Publisher(_core.Publisher):
             return
         if ring.listener:
             ring.listener.close()
-        # A disk that holds our own thread up would hold up the saving of others too.
+        # If the disk has blocked our own thread, it would block us in saving other rings too.
         may_save = ring.saving.finish() if ring.saving else True
         if ring.saving:
             own.last_progress = ring.saving.progress()._replace(is_stuck=True)

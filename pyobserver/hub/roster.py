@@ -19,7 +19,7 @@ from pyobserver.hub.selection import Selection
 from pyobserver.hub.sweep import KEPT_BYTES, KEPT_RINGS, sweep_channel, sweep_folder
 from pyobserver.journal.cursor import JournalPlace
 
-# A mapping keeps an ended ring's memory, so a slow reader may hold only so much of the tmpfs.
+# A mapping keeps an ended ring's memory in use, so a slow reader may hold only this much.
 _BACKLOG_SHARE = 1 / 4
 _MAX_BACKLOG_BYTES = 256 << 20
 _MAX_BACKLOG_RINGS = 2 * KEPT_RINGS
@@ -46,7 +46,7 @@ class Roster:
         self._done: dict[str, Place] = {}
         self._handed_over: dict[str, int] = {}
         self._watermark = 0
-        # What a cursor asks for may be the ring of a dead producer, which a sweep would remove.
+        # We do not sweep for a cursor, since it may point into the ring of a dead producer.
         if start.word:
             sweep_folder(folder)
         self.channel = Channel.join(folder, name)
@@ -155,7 +155,7 @@ class Roster:
                 self._accounts.newly_missed += ring.give_up()
 
     def _adopt_new_rings(self) -> list[tuple[Ring, bool]]:
-        """Returns those that it has left to the Handover, and whether each has ended."""
+        """Map new rings. Returns those left to the Handover, each with whether it has ended."""
         listed, handed_over = files_of(self.channel.address)[RING], []
         still_wanted = {*listed, *self._accounts.untold()}
         self._done = {
@@ -174,7 +174,7 @@ class Roster:
             try:
                 ring = Ring.open(self.channel.address, producer)
             except FileNotFoundError:
-                continue  # its tombstone will tell
+                continue  # The ring is gone, and its tombstone has the count.
             except HubError as error:
                 # Lack of memory or of descriptors may pass. A bad segment is reported once.
                 if error.errno is None:
@@ -191,13 +191,14 @@ class Roster:
         return handed_over
 
     def _catch_up_with(self, announced: int) -> None:
-        """Every ring up to `announced` was in the folder before it was listed, or is gone."""
+        """Count the rings up to `announced` that were removed before we could list them."""
         if not self._watermark <= announced < 2**48:
             self.sealed = True
             raise HubError(f"{self.channel.control.path} is damaged: its count of rings is wrong")
         first = max(self._watermark, announced - tombstones.KEPT) + 1
         stones = {s: tombstones.read(self.channel.control, s) for s in range(first, announced + 1)}
-        # Only now: a ring has stored its serial before it can have a tombstone.
+        # The serials are read after the tombstones. A ring stores its serial before it can get a
+        # tombstone, so none is counted twice.
         known = {ring.serial for ring in self.rings.values()}
         known |= {place.serial for place in self._done.values()} | {*self._handed_over.values()}
         self._handover.open_new_journals()

@@ -1,4 +1,4 @@
-"""A file in the hub folder: opened with distrust, made whole or not at all, and locked."""
+"""A file in the hub folder. It is checked when opened, and appears whole or not at all."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class Segment(_core.PrivateFile):
         if not segment.try_lock(lock):
             segment.discard()
             raise FileNotFoundError(path)
-        os.fchmod(segment.fd, 0o600)  # whatever the umask
+        os.fchmod(segment.fd, 0o600)  # The umask may have removed some of these bits.
         if failure := lib.platform_reserve(segment.fd, size):
             segment.discard()
             raise _cannot_create(path, size, failure)
@@ -90,11 +90,11 @@ class Segment(_core.PrivateFile):
         return True
 
     def owner_lives(self) -> bool:
-        """Owners lock exclusively and we ask for a shared lock, so askers never fool each other."""
+        """Owners lock exclusively. We try a shared lock, so another asker never looks like one."""
         return not self.try_lock(fcntl.LOCK_SH)
 
     def map(self, *, writable: bool) -> _core.Mapping:
-        """Only for a file that we do not lock: a mapping, which forks inherit, would hold it."""
+        """Map a file that we do not lock. A mapping would keep the lock, also in a fork's child."""
         if self.size == 0:
             raise unreadable(self, lib.SEGMENT_DAMAGED)
         try:

@@ -82,7 +82,7 @@ class Subscription(_core.Reader, EventReader):
         self._source_name, self._open_roster, self._selection = source_name, open_roster, selection
         self._follow, self._poll_interval, self._consumer = follow, poll_interval, consumer
         self._orphaned, self._polls = 0, poll_interval is not None
-        # A consumer's commits pass what its filter leaves out, so a misspelt kind costs events.
+        # A commit also passes the events that the filter left out, so a misspelt kind loses events.
         if consumer and (unknown := sorted((selection.kinds or frozenset()) - set(EventKind))):
             logger.warning("the consumer %r asks for unknown kinds: %r", consumer.name, unknown)
         self._guard, self._close_wanted = _core.Guard(), False
@@ -142,7 +142,8 @@ class Subscription(_core.Reader, EventReader):
         return [] if self._before_update else self._accounts.take_ended()
 
     def open_runs(self, producer: str) -> Container[str] | None:
-        # A reader that stops at a fixed place would take a later end for one that it missed.
+        # A sealed reader would mistake a run that ended after its stopping place for one whose end
+        # it missed.
         if not (roster := self._roster) or roster.sealed:
             return None
         address = roster.channel.address if roster.channel else None
@@ -167,7 +168,7 @@ class Subscription(_core.Reader, EventReader):
         heads = {source: source.head for source in self._sources() if source.mapping}
 
         def is_behind(source: _core.Source) -> bool:
-            # Of a source that came later, or that has only files, all that is there is searched.
+            # A source that came later, or has only files, is read as far as it goes now.
             return (
                 not source.damaged
                 and source.position
@@ -184,7 +185,7 @@ class Subscription(_core.Reader, EventReader):
         return list(roster.sources) if (roster := self._roster) else []
 
     def _nap_s(self) -> float | None:
-        """How long to sleep if nothing is to wake us. A journal by its path has no channel."""
+        """Returns how long to sleep, or None if the hub's channel will wake us."""
         if self._poll_interval is not None or not (roster := self._roster) or roster.channel:
             return self._poll_interval
         progress = sum(source.position for source in roster.sources)
@@ -217,7 +218,7 @@ class Subscription(_core.Reader, EventReader):
                 self.close()
 
     def _update_whole(self, change: Callable[[AnyRoster], None]) -> None:
-        """An exception, such as Ctrl-C, may cut a change short. The next one then starts afresh."""
+        """Apply a change. If an exception cuts it short, the next call attaches anew."""
         if self._roster is None or self._guard.is_nested:
             return
         self._tend_now = True
@@ -284,7 +285,8 @@ class Subscription(_core.Reader, EventReader):
         self._guard.run(self._close)
 
     def _close(self, misses_the_rest: bool = False) -> None:
-        # If it is nested, a signal handler has interrupted another call, which ends first.
+        # A nested call means that a signal handler has interrupted another call. That call then
+        # closes when it ends.
         self._close_wanted = True
         if self._guard.is_nested or (roster := self._roster) is None:
             return

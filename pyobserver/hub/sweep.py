@@ -33,7 +33,7 @@ from pyobserver.hub.journaled.rescue import give_up_ring, save_ring
 from pyobserver.hub.members import Ring, live_readers
 from pyobserver.hub.segment import Segment
 
-# What is kept of ended rings for readers that have not mapped them yet, for each name.
+# For each name, this much of ended rings is kept for readers that have not mapped them yet.
 KEPT_BYTES = 32 << 20
 KEPT_RINGS = 1024
 
@@ -45,7 +45,7 @@ class _Ended(NamedTuple):
     opened_ns: int
 
 
-# An ended ring never changes, and each sweep would otherwise map all that are kept.
+# An ended ring never changes, so this cache spares each sweep from mapping all that are kept.
 _ended_by_path: dict[str, _Ended] = {}
 
 
@@ -60,7 +60,7 @@ def sweep_channel(address: Address, *, may_save: bool = True) -> None:
 
 
 def _sweep(address: Address, files: Files, kept_rings: int, may_save: bool = True) -> None:
-    # What we cannot trust or read is not ours to remove. Whoever asks for it by name is told.
+    # We leave files that we cannot trust or read. Whoever opens that hub by name gets the error.
     with suppress_own(OSError), contextlib.ExitStack() as stack:
         control = _control_in_use(address, stack)
         _remove_abandoned_drafts(address, files)
@@ -87,7 +87,7 @@ def _sweep(address: Address, files: Files, kept_rings: int, may_save: bool = Tru
 
 
 def _control_in_use(address: Address, stack: contextlib.ExitStack) -> Segment | None:
-    """The control file if the channel has members. Without any, it is removed."""
+    """Returns the control file if the channel has members, and otherwise removes it."""
     try:
         control = stack.enter_context(Segment.open(address.path(CONTROL), writable=True))
         check_control(control, control.map_apart())
@@ -107,10 +107,10 @@ def _remove_abandoned_drafts(address: Address, files: Files) -> None:
 
 
 def _remove_companions(address: Address, files: Files, ended: set[str]) -> None:
-    """A ring's table of runs and its socket. A sweeper of an older release leaves them behind."""
+    """Remove ended rings' tables of runs and sockets, which an older release's sweep leaves."""
     for role in (RUNS, SOCKET):
         for producer in files[role]:
-            # A draft becomes a ring, so in this order no living one is overlooked.
+            # A draft is renamed to a ring, so looking in this order cannot miss a live producer.
             places = address.path(DRAFT, producer), address.path(RING, producer)
             if producer in ended or not any(map(os.path.exists, places)):
                 remove(address.path(role, producer))

@@ -1,4 +1,4 @@
-"""Keeping a subscription's events undecoded. The work is in py_tape.c and py_sorter.c."""
+"""Keeps a subscription's events undecoded. The work is in py_tape.c and py_sorter.c."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Tape(_core.Tape):
 
 
 class Sorter(_core.Sorter):
-    """Its `take` gives a subscription's next event that no expected tape takes."""
+    """Copies events onto their runs' tapes. `take` returns the next event that has no tape."""
 
     __slots__ = ()
     _decode = staticmethod(records.decode)

@@ -36,7 +36,7 @@ def write(control: Segment, tombstone: Tombstone) -> None:
 
 
 def read(control: Segment, serial: int) -> Tombstone:
-    """What stands in the place of `serial`: that ring's, an older one's or a newer one's."""
+    """Returns the tombstone in the place of `serial`. It may be an older or a newer ring's."""
     entry = os.pread(control.fd, _ENTRY.size, _offset(serial)).ljust(_ENTRY.size, b"\0")
     found, published, pid, unique, *flags = _ENTRY.unpack(entry)
     return Tombstone(found, min(published, 2**62), f"{pid}-{unique.hex()}", *flags)

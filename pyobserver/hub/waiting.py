@@ -79,7 +79,7 @@ class AsyncPauser:
         done, blocking_pause = request
         if not done.done():
             blocking_pause()
-            with contextlib.suppress(RuntimeError):  # its loop has closed
+            with contextlib.suppress(RuntimeError):  # Its loop may have closed.
                 done.get_loop().call_soon_threadsafe(_finish, done)
         return True
 

@@ -1,4 +1,4 @@
-"""Named places that are kept in a journal's folder."""
+"""Consumers, which are named cursors that are stored in a journal's folder."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class Consumer:
             self._lock.close()
 
     def commit(self, cursors: Sequence[JournalCursor]) -> None:
-        """A reader of a hub's name may have come upon other journals beside ours."""
+        """Store the cursor for our journal. A reader of a hub's name may have others too."""
         ours = self._stored.journal if self._stored else ""
         for cursor in cursors:
             if ours in ("", cursor.journal):

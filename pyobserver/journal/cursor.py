@@ -32,7 +32,10 @@ class JournalCursor(NamedTuple):
     highest: int
     places: dict[int, JournalPlace]
     mark: str = ""
-    """Of the producer `highest`. In a folder restored from a backup, another gets that serial."""
+    """A checksum of the id of the producer `highest`.
+
+    It detects a folder that was restored from a backup, where another producer gets that serial.
+    """
 
     def __str__(self) -> str:
         places = "".join(
@@ -40,7 +43,7 @@ class JournalCursor(NamedTuple):
             for serial, place in sorted(self.places.items())
         )
         text = f"{PREFIX}{self.journal}:{self.highest}{self.mark and f'-{self.mark}'}{places}"
-        # Without the checksum, one that a short database column has cut would skip events.
+        # Without the checksum, a cursor that a short database column has cut would skip events.
         return f"{text}:{checksum(text)}"
 
     def trimmed(self) -> JournalCursor:

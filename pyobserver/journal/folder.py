@@ -43,7 +43,7 @@ class Label(NamedTuple):
 
     @staticmethod
     def of(label: Any) -> Label:
-        """From a `struct journal_label`."""
+        """Convert a `struct journal_label`."""
         return Label(
             text_of(label.journal),
             text_of(label.producer),
@@ -105,7 +105,7 @@ def make_folder(path: str) -> None:
 
 
 def read_label(path: str) -> Label | None:
-    """None if the file is gone, or both copies of its label are damaged."""
+    """Returns None if the file is gone, or both copies of its label are damaged."""
     label = ffi.new("struct journal_label *")
     if (code := lib.journal_read_label(os.fsencode(path), label)) == 0:
         return Label.of(label)
@@ -154,7 +154,8 @@ class JournalFolder:
                 listing.markers.add(serial)
             elif role == lib.FILE_CONSUMER:
                 listing.consumers.append(os.path.splitext(name)[0])
-        # The catalog comes last, because a producer that the listing missed has been sealed there.
+        # The catalog is read last. A producer may have removed its marker while we listed, and it
+        # is then in the catalog.
         listing.highest = max(self.catalog_count(), *listing.parts, *listing.markers, 0)
         return listing
 
@@ -163,7 +164,8 @@ class JournalFolder:
 
     def identify(self, listing: Listing) -> str:
         """The journal's id, which is empty until its first producer has come."""
-        # This look comes first, since that producer may come while the labels are read.
+        # We check for the catalog first, since the first producer may come while we read the
+        # labels.
         has_catalog = os.path.isfile(self.catalog_path) and os.path.getsize(self.catalog_path)
         parts = [
             (serial, number) for serial, numbers in listing.parts.items() for number in numbers
@@ -181,14 +183,14 @@ class JournalFolder:
         return ""
 
     def label_of(self, serial: int, listing: Listing) -> Label | None:
-        """That of the producer's oldest part, or of its marker. None if no file of it is left."""
+        """Returns the label of the producer's oldest part or marker, or None if no file is left."""
         numbers = listing.parts.get(serial) or [0]
         parts = (self.part_path(serial, number) for number in numbers)
         paths = itertools.chain(parts, [self.marker_path(serial)])
         return next(filter(None, map(read_label, paths)), None)
 
     def mark_of(self, serial: int, listing: Listing) -> str:
-        """What a cursor keeps of a producer's id. It is empty if no file of that one is left."""
+        """Returns a cursor's checksum of a producer's id, or "" if no file of it is left."""
         return checksum(label.producer) if (label := self.label_of(serial, listing)) else ""
 
     def check_cursor(self, cursor: JournalCursor, listing: Listing) -> None:
@@ -205,7 +207,7 @@ class JournalFolder:
             )
 
     def sealed_extent(self, serial: int) -> Extent | None:
-        """None while more may be written for the producer."""
+        """Returns None while more may be written for the producer."""
         # Sealing makes the entry and then removes the marker, so they are read the other way round.
         has_marker = os.path.exists(self.marker_path(serial))
         entry = ffi.new("struct catalog_entry *")
@@ -219,7 +221,7 @@ class JournalFolder:
         return Extent(stored.length, True, stored.was_lost or not stored.has_ended)
 
     def stored_extent(self, serial: int, *, with_damaged: bool = False) -> Extent:
-        """As the producer's last part has it. A block that is being written looks damaged."""
+        """Returns the extent by the producer's last part. A half-written block looks damaged."""
         end = ffi.new("struct stored_end *")
         if code := lib.journal_find_end(self.encoded, serial, end):
             raise unreadable(self.path, code)

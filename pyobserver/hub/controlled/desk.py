@@ -18,7 +18,7 @@ from pyobserver.host.questions import Answer, Question
 from pyobserver.host.steps import together
 from pyobserver.hub.controlled import wire
 
-# One for each registration of a hub.
+# The list has one reference for each registration of a hub.
 Hosts = list[weakref.ref[ObserverHost]]
 
 HUB_CLOSED = Answer(False, reason="the hub was closed before anyone answered")
@@ -26,7 +26,7 @@ _CANCELLED = Answer(False, reason="the call was cancelled before anyone answered
 
 
 class Outcome(NamedTuple):
-    """Those who wait are woken after the reply, since their next step may end the process."""
+    """The reply is sent before `wake` is called, since a woken thread may end the process."""
 
     reply: Sequence[bytes]
     wake: Callable[[], object] | None = None
@@ -36,13 +36,13 @@ _NO_EFFECT = Outcome([wire.NO])
 
 
 class _Waiting:
-    """A question, until its first answer."""
+    """A question that is waiting for its first answer."""
 
     def __init__(self, id: str, question: Question, timeout: float | None) -> None:
         self.timeout, self.deadline = timeout, Deadline(timeout)
         self.woken = question.cancel_token.child()
         self.answers: list[Answer] = []
-        # It is made once and on the asker's thread, so that listing runs none of the user's code.
+        # The JSON is made here on the asker's thread, so that listing runs none of the user's code.
         self.listing = jsontext.dumps(
             {
                 "id": id,
@@ -61,7 +61,7 @@ class _Waiting:
         return not (self.answers or self.woken.cancelled or self.deadline.has_passed())
 
     def settle(self, answer: Answer) -> bool:
-        """Whether this answer stands. Appending is atomic, so only one is the first."""
+        """Returns whether this answer is the first. Appending is atomic, so only one can be."""
         self.answers.append(answer)
         return self.answers[0] is answer
 
@@ -88,7 +88,7 @@ class Desk:
 
     @contextlib.contextmanager
     def listing(self, question: Question, timeout: float | None) -> Iterator[Callable[[], Answer]]:
-        """The question can be answered inside this `with`, which gives the wait for that."""
+        """List the question for the length of a `with`, and yield a function that waits for it."""
         id = self._prefix + os.urandom(6).hex()
         waiting = _Waiting(id, question, timeout)
         try:

@@ -20,7 +20,8 @@ from pyobserver.hub.controlled import paths, wire
 from pyobserver.hub.controlled.desk import Desk, Hosts
 from pyobserver.hub.folder import SOCKET, Address, remove
 
-# Beyond this the least recently used is closed, so that clients cannot use up our descriptors.
+# Beyond this many connections the least recently used is closed, so that clients cannot use up our
+# descriptors.
 _MAX_CONNECTIONS = 32
 _BACKLOG = 128
 _PAUSE_AFTER_FAULT_S = 0.05
@@ -50,7 +51,7 @@ class _Connection:
 
 
 class Listener:
-    """It is bound at once, which shows that the hub has control, and refuses clients until `start`.
+    """The socket is bound at once, to show that the hub has control. `start` lets clients in.
 
     One thread at a time has the lead and serves all connections, without ever blocking on one. A
     token's callbacks are the user's and may be slow, so it passes the lead on before it calls them.
@@ -85,7 +86,7 @@ class Listener:
         self._poll.register(bell_heard, select.POLLIN)
 
     def start(self) -> None:
-        """Calling it again is harmless. The hub's lock keeps it apart from `close`."""
+        """Start serving. A second call is harmless, and the hub's lock excludes `close`."""
         if not self._threads and not self._is_closed:
             self._server.listen(_BACKLOG)
             self._add_thread()
@@ -154,7 +155,8 @@ class Listener:
             except BlockingIOError:
                 continue  # The client left before it was accepted.
             except Exception as error:
-                # A lack of descriptors, say. It may pass, and spinning would slow the run.
+                # The fault may pass, as a lack of descriptors does. We pause, since spinning would
+                # slow the run.
                 self._warn("cannot serve its socket", error)
                 time.sleep(_PAUSE_AFTER_FAULT_S)
         return None
@@ -176,7 +178,8 @@ class Listener:
                     raise TimeoutError
                 reply, wake = self.desk.handle(request)
                 connection.unsent += reply
-                self._connections[fd] = self._connections.pop(fd)  # It is the newest again.
+                # Moving it to the end marks it as the most recently used.
+                self._connections[fd] = self._connections.pop(fd)
             connection.send()
             self._poll.modify(fd, select.POLLIN)
             return wake

@@ -41,7 +41,7 @@ def bind(sock: socket.socket, address: Address, producer: str) -> None:
     if _fits(path):
         sock.bind(path)
     else:
-        # The hub's name alone may be too long, so the socket is born under a shorter one.
+        # The hub's name alone may be too long, so the socket is bound under a shorter name first.
         draft = Address(address.folder, "_", address.id).path(SOCKET, producer)
         try:
             with _alias(address.folder) as folder:

@@ -35,7 +35,7 @@ class Request(NamedTuple):
 
     @staticmethod
     def decode(line: bytes) -> Request:
-        """Raises ValueError for anything else. What a newer client has appended is no error."""
+        """Raises ValueError unless it is a request. Extra fields of a newer client are ignored."""
         match jsontext.loads(line):
             case [str(verb), float(deadline_s), str(id), str(by), str(reason), *_] if verb in VERBS:
                 return Request(verb, deadline_s, id, by, reason)

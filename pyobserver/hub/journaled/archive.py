@@ -14,14 +14,14 @@ from pyobserver.journal.folder import JournalFolder, folder_id
 
 
 class Archive:
-    """It shows nothing that the subscription would not: its filters and its hub's name hold."""
+    """Reads a subscription's journal, with the same filters and only for the same hub's name."""
 
     def __init__(self, subscription: Subscription) -> None:
         roster = subscription._roster
         self._selection = subscription._selection
         self._address = roster.channel.address if roster and roster.channel else None
         self._folder = roster.folder if isinstance(roster, JournalRoster) else None
-        # A hub's list of journals goes with its last reader, which may be this subscription.
+        # A hub's list of journals is removed with its last reader, so we look at it now.
         self.find_folder()
 
     def find_folder(self) -> JournalFolder | None:
@@ -33,7 +33,7 @@ class Archive:
         return self._folder
 
     def open(self, start: str, kind: str | None, run_id: str | None) -> Subscription | None:
-        """A reader that ends with what has been published by now. None if nothing can match."""
+        """Open a reader of what has been published by now. Returns None if nothing can match."""
         folder, selection = self._folder, self._narrowed(Selection.of(kind and [kind], run_id))
         if folder is None or selection is None:
             return None

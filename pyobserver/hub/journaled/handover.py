@@ -1,4 +1,4 @@
-"""How a reader of a hub's name comes to read that hub's journal too."""
+"""Lets a reader of a hub's name read that hub's journal too."""
 
 from __future__ import annotations
 
@@ -36,13 +36,13 @@ class Handover:
         catch_up: bool,
         give_up_ring: Callable[[str], JournalPlace | None],
     ) -> None:
-        """Make it before the rings are listed, so that no producer slips between the two looks."""
+        """Make this before listing the rings, or a producer that comes between would be lost."""
         self._address, self._start, self._accounts = address, start, accounts
         self._selection, self._catch_up, self._give_up_ring = selection, catch_up, give_up_ring
         self.rosters: dict[FolderId, JournalRoster] = {}
         self._unreadable: set[FolderId] = set()
         self._unmatched = {cursor.journal: cursor for cursor in start.journals}
-        # A cursor of a journal alone, as a consumer's is, stands for every name in it.
+        # A cursor with only a journal, such as a consumer's, covers every hub that writes there.
         self._reads_all_names = bool(start.journals) and start.hub is None
         self._attached_ns = start.quiet_since_ns or time.time_ns()
         self._present: dict[FolderId, JournalCursor] = {}
@@ -53,7 +53,8 @@ class Handover:
                 if start.word in ("now", "oldest"):
                     self._present[journal.id] = self._without_own_events(folder)
                 elif rings and rings.watermark > journal.rings_announced and not start.journals:
-                    self._unreadable.add(journal.id)  # That cursor's reader had only the rings.
+                    # The reader that made this cursor read only the rings, so this one does too.
+                    self._unreadable.add(journal.id)
 
     def _without_own_events(self, folder: JournalFolder) -> JournalCursor:
         """The journal's present end, but with our live producers at their first events."""
@@ -90,7 +91,7 @@ class Handover:
         return bool(self.rosters) and not self._unreadable
 
     def start_at(self, ring: Ring, position: int, is_past: bool) -> None:
-        """Set where "now" or "oldest" is in a ring that we take, which may be past its end."""
+        """Set the start in a ring that we take. `is_past` says that it ended before we came."""
         assert ring.link is not None
         if present := self._present.get(ring.link.label.folder):
             present.places[ring.link.serial] = JournalPlace(position, is_loss_told=is_past)
@@ -111,7 +112,8 @@ class Handover:
         listing = folder.list()
         for its_id in {folder.identify(listing), ""} & self._unmatched.keys():
             return self._unmatched.pop(its_id)
-        # The journal is new to this channel. Others that are open in it keep places, for a cursor.
+        # This journal is new to the channel. Producers of other channels that are open in it get
+        # places too, so that our cursor has them.
         others = find_start(folder, "now").places
         places = {serial: others[serial] for serial in others if serial <= journal.highest}
         return JournalCursor("", journal.highest, places)
@@ -139,7 +141,7 @@ class Handover:
                     self.rosters[its_id].update(probe=False)
 
     def check_cursor_was_matched(self) -> None:
-        """Call once the name has a producer, which would have listed the cursor's journal."""
+        """Call this once the name has a producer, for by then the cursor's journal is listed."""
         if not self._unmatched:
             return
         self._unmatched.clear()
@@ -155,7 +157,7 @@ class Handover:
         return (source for roster in self.rosters.values() for source in roster.sources)
 
     def with_journals(self, rings: Cursor) -> Start:
-        """The whole of the reader's place."""
+        """Returns the reader's whole place: that in the rings, with those in the journals."""
         journals = [roster.cursor() for roster in self.rosters.values()]
         journals += self._unmatched.values()
         if not journals and not rings.watermark:
@@ -163,7 +165,7 @@ class Handover:
         return Start("", None if self._reads_all_names else rings, tuple(journals))
 
     def close(self) -> None:
-        """This also undoes the cycles that would keep mappings until the next collection."""
+        """Close, and break the reference cycles that would keep mappings until a collection."""
         for roster in self.rosters.values():
             roster.close()
         self.rosters.clear()

@@ -33,7 +33,8 @@ class Link:
 
     def name_marker(self, journal: str, inode: int, serial: int) -> None:
         self._fields.label.journal, self._fields.marker_inode = journal.encode(), inode
-        self._fields.serial = serial  # Others take it to mean that the rest is there.
+        # The serial comes last, since other processes take it to mean that the rest is there.
+        self._fields.serial = serial
 
     @property
     def label(self) -> Label:

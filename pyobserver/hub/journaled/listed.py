@@ -20,7 +20,7 @@ from pyobserver.journal.settings import Journal
 
 
 class ListedJournal(NamedTuple):
-    """A folder that producers of one channel have used, as it was before the first of them."""
+    """A journal that a channel has used. Both counts are from just before its first use."""
 
     path: str
     id: FolderId
@@ -29,7 +29,7 @@ class ListedJournal(NamedTuple):
 
 
 def listed_journals(address: Address) -> list[ListedJournal]:
-    """In the order of their first use."""
+    """Returns the channel's journals in the order of their first use."""
     try:
         lines = Path(address.path(JOURNALS)).read_bytes().splitlines()
     except FileNotFoundError:
@@ -54,7 +54,7 @@ def list_journal(channel: Channel, path: str) -> None:
 
 
 def live_links(address: Address) -> Iterator[Link | None]:
-    """That of each live producer, which is None for one without a journal."""
+    """Yields the link of each live producer, or None for one without a journal."""
     for producer in files_of(address)[RING]:
         with contextlib.suppress(OSError), (ring := Ring.open(address, producer)).file:
             if not ring.has_ended:
@@ -62,7 +62,7 @@ def live_links(address: Address) -> Iterator[Link | None]:
 
 
 def check_same_journal(address: Address, journal: Journal | None) -> None:
-    """The live producers of a name agree, so one of them speaks for all."""
+    """Raises HubError if the live producers use another journal. They agree, so one is checked."""
     if journal is None and not listed_journals(address):
         return
     ours = str(journal.directory) if journal else None

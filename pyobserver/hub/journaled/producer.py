@@ -19,7 +19,7 @@ from pyobserver.hub.selection import Selection
 from pyobserver.hub.sweep import sweep_channel
 from pyobserver.journal.folder import Extent, JournalFolder, Label, folder_id, unreadable
 
-# A label comes from a file, so it makes a path only if it has the form that we write.
+# A label comes from a file, so we build a path from it only if it has the form that we write.
 _ADDRESS = re.compile(rf"{NAME}/[0-9a-f]{{12}}/\d{{1,10}}-[0-9a-f]{{12}}")
 
 
@@ -29,12 +29,12 @@ class StoredProducer(_core.Source):
     number: int
     """Its serial in the journal."""
     extent: Extent | None
-    """None while it lives."""
+    """It is None while the producer lives."""
     is_final: bool
-    """Whether `extent` can grow no more. That of a dead one can, if we cannot see its ring."""
+    """Whether `extent` is final. A dead producer's may grow if we cannot see its ring."""
     is_loss_told: bool
     died_after_ns = 0
-    """When it opened, if it had already ended when the reader came."""
+    """When the producer opened, if it had ended before the reader came, and otherwise 0."""
     _folder: JournalFolder
     address: Address | None
     _ring: Ring | None
@@ -43,8 +43,8 @@ class StoredProducer(_core.Source):
     def open(
         folder: JournalFolder, serial: int, label: Label | None, hubs: str | None, *, maps: bool
     ) -> StoredProducer:
-        """`hubs` is our folder of rings. Without `maps`, the ring of a sealed one is left alone."""
-        # One whose labels are all damaged still gets an id of its own.
+        """`hubs` is our folder of rings. A sealed producer's ring is mapped only if `maps`."""
+        # A producer whose labels are all damaged still gets an id of its own.
         self = StoredProducer(label.producer if label else f"0-{serial:012x}")
         self.number, self._folder, self._ring = serial, folder, None
         self.address = _address_of(label, folder, hubs)
@@ -84,7 +84,7 @@ class StoredProducer(_core.Source):
 
     @property
     def last_time_ns(self) -> int:
-        """Of its last event. This is for a producer that has been read to its end."""
+        """The time of the last event. The producer must have been read to its end."""
         if self.mapping and self.head > self.tail:
             last = _core.Source(self.producer)
             last.use_ring(self.mapping)
@@ -125,7 +125,8 @@ class StoredProducer(_core.Source):
         return marker is None
 
     def _settle_without_ring(self, may_save: bool) -> None:
-        # Only in the producer's own folder of rings can we know that no tail is left to be saved.
+        # We can be sure that no ring is left to save only if we see the producer's own folder of
+        # rings.
         if may_save and self.address:
             sweep_channel(self.address)
             if not os.path.exists(self.address.path(RING, self.producer)):
@@ -137,7 +138,7 @@ class StoredProducer(_core.Source):
             self._end_at(Extent(stored.length, True, was_lost), is_final=stored.has_ended)
 
     def _end_at(self, extent: Extent, *, is_final: bool) -> None:
-        # A reader that has chosen to stop, while the producer lived, goes no further.
+        # A reader that chose where to stop while the producer lived still stops there.
         self.end = extent.length if self.extent else min(self.end, extent.length)
         self.extent, self.is_final = extent, is_final
 
@@ -165,7 +166,7 @@ class StoredProducer(_core.Source):
 
 
 def _address_of(label: Label | None, folder: JournalFolder, hubs: str | None) -> Address | None:
-    """Where its ring is, unless that is in another container or `folder` is a copy."""
+    """Returns where the ring is, or None if it is in another container or `folder` is a copy."""
     if (
         label
         and hubs

@@ -1,4 +1,4 @@
-"""What another process does for a producer that has ended with its journal unsealed."""
+"""Saves and seals a producer that has ended without sealing its journal."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pyobserver.journal.folder import JournalFolder, folder_id, read_label
 
 
 def lock_marker(folder: JournalFolder, serial: int, lock: int) -> _core.PrivateFile | None:
-    """None while its producer, or whoever is saving that one's ring, holds it."""
+    """Returns None while the producer, or a process that is saving its ring, holds the lock."""
     marker = _core.PrivateFile(folder.marker_path(serial), os.O_RDONLY)
     try:
         fcntl.flock(marker.fd, lock | fcntl.LOCK_NB)
@@ -33,7 +33,7 @@ def save_ring(path: str, published: int) -> bool:
         folder = JournalFolder(link.folder)
         if folder_id(folder.path) != link.label.folder:
             return False
-        # Until a producer has a marker, the lock on its ring stands in for that one's.
+        # Until a producer has a marker, we lock its ring in place of the marker.
         if not link.serial:
             if not file.try_lock(fcntl.LOCK_EX) or link.serial:
                 return False
@@ -41,8 +41,9 @@ def save_ring(path: str, published: int) -> bool:
                 return _save(mapping, path)
         if not os.path.exists(folder.marker_path(link.serial)):
             if folder.identify(folder.list()) != link.label.journal:
-                return False  # A new journal has taken the place of its own.
-            # Retention in another container, which cannot see the ring, may have sealed it short.
+                return False  # A new journal has replaced the ring's own.
+            # Retention in another container cannot see the ring, so it may have sealed the producer
+            # with too few events.
             if (sealed := folder.sealed_extent(link.serial)) and sealed.length >= published:
                 return True
             return file.try_lock(fcntl.LOCK_EX) and (link.is_saved or _save(mapping, path))
@@ -64,7 +65,7 @@ def follow_move(path: str, folder: JournalFolder) -> None:
 
 
 def _adopt_marker(folder: JournalFolder, link: Link) -> bool:
-    """A kill may have come after the marker was made, and before the ring could name it."""
+    """Find the marker of a producer that was killed before it could note it in its ring."""
     for serial in folder.list().markers:
         label = read_label(path := folder.marker_path(serial))
         if label and label.producer == link.label.producer:

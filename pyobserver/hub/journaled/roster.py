@@ -18,19 +18,19 @@ from pyobserver.journal.folder import JournalFolder, Label, Listing, read_label
 NO_HORIZON = 2**63 - 1
 # Producers are opened this many at a time, as the reading nears their first events.
 _ADMITTED_AT_ONCE = 32
-# A mapping keeps an ended ring's memory. Beyond this many, the files have to do.
+# A mapping keeps an ended ring's memory in use. Beyond this many, we read only the files.
 _MAX_ENDED_RINGS = 8
 
 
 def own_hubs() -> str | None:
-    """A reader can do without a folder of rings. It then has only what is in the files."""
+    """Returns our folder of rings, or None. Without one, a reader has only what is in the files."""
     with contextlib.suppress(HubError):
         return hub_folder()
     return None
 
 
 def present_end(folder: JournalFolder, listing: Listing) -> dict[int, int]:
-    """How many events each live producer has published. The rings of dead ones are saved."""
+    """Returns how many events each live producer has published. Saves the rings of dead ones."""
     ends = {}
     for serial in listing.markers:
         label = folder.label_of(serial, listing)
@@ -60,9 +60,9 @@ class Scope(NamedTuple):
 
     wants: Callable[[int, Label], bool]
     place_in_ring: Callable[[str], JournalPlace | None]
-    """Of a producer that has been read from its ring alone so far."""
+    """Gives our place in a producer that has been read only from its ring so far."""
     catch_up: bool
-    """Without it, no file is read."""
+    """If this is False, no file is read."""
 
 
 class JournalRoster:
@@ -162,7 +162,9 @@ class JournalRoster:
             elif scope.wants(serial, label):
                 room -= self._open(serial, label, scope.place_in_ring(label.producer) or place)
             elif self._has_marker(serial):
-                self._unwanted[serial] = place  # A reader of the path may be given our cursor.
+                # Our cursor keeps its place, since a reader of the whole journal may be given that
+                # cursor.
+                self._unwanted[serial] = place
             self._waiting.pop(serial, None)
             self._highest = max(self._highest, serial)
         self.horizon_ns = NO_HORIZON
@@ -203,7 +205,8 @@ class JournalRoster:
             self._accounts.newly_missed += producer.give_up()
         has_all = extent is not None and producer.end >= extent.length
         if extent and has_all and not producer.is_loss_told:
-            # A death that was past when we came gets the time of the last sign of life.
+            # If the producer died before we came, its `producer.lost` gets the time of its last
+            # event, or of its opening.
             time_ns = producer.died_after_ns and max(producer.died_after_ns, producer.last_time_ns)
             self._accounts.end_of(
                 producer.producer, producer.pending, died=extent.was_lost, time_ns=time_ns
@@ -218,7 +221,7 @@ class JournalRoster:
             self._parked[producer.number] = producer
 
     def _look_at_parked(self, probe: bool) -> None:
-        """These have nothing more to read for now, but a cursor still needs their places."""
+        """A parked producer has nothing to read for now, but a cursor still needs its place."""
         untold = self._accounts.untold()
         for producer in list(self._parked.values()):
             if probe and not self.sealed and not self._has_marker(producer.number):

@@ -16,10 +16,12 @@ from pyobserver.hub.segment import NO_ROOM, Segment
 from pyobserver.journal.folder import unwritable
 from pyobserver.journal.settings import Journal
 
-# Signal handlers run on the main thread, and a signal that another thread took wakes no sleeper.
+# Waits are this short so that signal handlers run soon. They run on the main thread, which does not
+# wake if another thread took the signal.
 _LONGEST_SLEEP_S = 0.05
 
-# These were closed while their threads hung in the disk. Each keeps its ring's lock until it ends.
+# These were closed while their threads were blocked on the disk. Each keeps its ring's lock until
+# its thread ends.
 _unfinished: set[Saving] = set()
 
 
@@ -32,7 +34,7 @@ class Progress(NamedTuple):
     is_stuck: bool = True
 
     def has(self, since: int, until: int) -> bool | None:
-        """Whether the journal has all between the two. It is None while that is still open."""
+        """Whether the journal has all positions between the two, or None if that is undecided."""
         if self.lost_until > since or (self.is_stuck and self.stored < until):
             return False
         return True if self.stored >= until else None
@@ -45,7 +47,7 @@ class Saving:
         self.saver = _core.Saver(mapping, os.fsencode(ring.path), journal.wait_s > 0)
 
     def join(self, *, may_raise: bool) -> None:
-        """Where this fails and does not raise, the thread goes on trying."""
+        """Join the journal. If that fails and does not raise, the thread goes on trying."""
         code = self.saver.join()
         if code and may_raise and code not in NO_ROOM:
             raise unwritable(str(self._journal.directory), code)
@@ -94,7 +96,7 @@ class Saving:
     def _wait_until(
         self, is_done: Callable[[], bool], stall_s: float, deadline: Deadline | None = None
     ) -> bool:
-        """False at the deadline, or once the journal has saved nothing for `stall_s` seconds."""
+        """Returns False at the deadline, or once nothing has been saved for `stall_s` seconds."""
         saver, saved, give_up_at = self.saver, -1, 0.0
         deadline = deadline or Deadline(None)
         saver.wake()

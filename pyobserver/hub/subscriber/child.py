@@ -25,7 +25,7 @@ from pyobserver.hub.subscription import Subscription
 
 READY = "ready"
 ORPHAN_DRAIN_S = 2.0
-# After the time to drain: this long for the callback that is running, and as long for `close`.
+# After the time to drain, a running callback gets this long, and then `close` gets as long.
 GRACE_S = 0.5
 _PARENT_CHECK_S = 0.1
 _COMMIT_INTERVAL_S = 0.1
@@ -34,7 +34,7 @@ _COMMIT_INTERVAL_S = 0.1
 def main(
     parent: Connection, parent_pid: int, open_source: Callable[[], Subscription], recipe: bytes
 ) -> None:
-    """Sends the parent READY or the reason why not, and later the reason for a failure."""
+    """Sends the parent READY or why it could not start, and later the reason for any failure."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     try:
@@ -98,7 +98,7 @@ class _Child:
             self._parent.send(READY)
             observer = self._recipient.observer
             if self._sub._consumer:
-                # To go on after a failure would commit an event that was never handled.
+                # Going on after a failure would commit an event that was never handled.
                 deliver(_Committing(self._sub, self._recipient), observer, raise_errors=True)
             else:
                 deliver(self._sub, observer)
@@ -127,14 +127,16 @@ class _Child:
             logger.warning(message, self._recipient.name, unread)
         if self._finished.wait(GRACE_S):
             return
-        # A callback hangs. Closing beside it is the observer's last chance to save its work.
+        # A callback hangs. Closing the observer on another thread is its last chance to save its
+        # work.
         threading.Thread(target=self._close_observer, daemon=True).start()
         time.sleep(GRACE_S)
         os._exit(1)
 
     def _wait_for_the_end(self) -> float | None:
         """Returns the seconds that are left for draining."""
-        # The end of the pipe would not do: the parent's other children may hold it open.
+        # We watch the parent's pid, since its other children may keep the pipe open after its
+        # death.
         while os.getppid() == self._parent_pid:
             try:
                 if self._parent.poll(_PARENT_CHECK_S):

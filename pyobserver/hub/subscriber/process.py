@@ -32,7 +32,7 @@ from pyobserver.journal.settings import journal_path
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-# Above that of multiprocessing's own queues, which the observer may be writing to.
+# We stop before multiprocessing closes its own queues, which the observer may be writing to.
 _EXIT_PRIORITY = 20
 _PROCESS_NAME = "pyobserver-subscriber"
 
@@ -47,7 +47,7 @@ os.register_at_fork(after_in_child=_disown_children)
 
 
 class _Recipe:
-    """Reaches the child as bytes, so that it can tell us why they would not load."""
+    """The factory and its arguments reach the child as bytes, so it can report a failed load."""
 
     def __init__(self, factory: Callable[..., object], args: tuple[Any, ...]) -> None:
         self._parts = factory, args
@@ -158,7 +158,8 @@ class SubscriberProcess:
                 else:
                     self.error = message
         process.join()
-        # Another thread that starts a process may have reaped it, and be about to say so.
+        # Another thread that starts a process may have reaped the child, and not yet stored its
+        # exit code.
         for _ in range(100):
             if process.exitcode is None:
                 time.sleep(0.01)
