@@ -52,6 +52,11 @@ static inline uint64_t record_summary(int32_t turn, size_t run_id_bytes, uint8_t
            (uint64_t)flags << 56;
 }
 
+static inline bool record_form_is_valid(uint64_t form, uint64_t flags) {
+    return form <= RECORD_GAP && flags <= RECORD_ALL_FLAGS &&
+           (form == RECORD_TEXT || !(flags & RECORD_TOKEN_FLAGS));
+}
+
 /* Whether a record with that summary is a delta whose payload follows its run id. */
 static inline bool record_is_plain_delta(uint64_t summary) {
     return summary >> 48 <= RECORD_THINKING || !(summary >> 48 & ~(RECORD_TOKEN_FLAGS << 8));

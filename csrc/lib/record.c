@@ -66,8 +66,7 @@ static bool take_text(struct unread *unread, struct text *text) {
 
 bool record_parse_rest(const uint64_t *words, size_t length, size_t used, struct record *record) {
     struct unread unread = {words + used, length - used * 8};
-    if (record->form > RECORD_GAP || record->flags > RECORD_ALL_FLAGS ||
-        (record->form != RECORD_TEXT && record->flags & RECORD_TOKEN_FLAGS))
+    if (!record_form_is_valid(record->form, record->flags))
         return false;
     if (record_has_missed(record) && !take_count(&unread, &record->missed))
         return false;

@@ -34,8 +34,18 @@ static void write_block(struct journal_writer *writer, uint64_t position) {
     CHECK(!writer_add(writer, &batch, position) && !writer_flush(writer));
 }
 
+/* A short run of the fuzzer seldom reaches this case, so it is always tried. */
+static void check_that_only_text_has_tokens(void) {
+    static const char body[7 + BUFFER_SLACK] = {1, RECORD_THINKING, RECORD_TOKENS};
+    struct decoder decoder = {0};
+    struct ring_batch batch = {0};
+    decoder_begin_block(&decoder, &(struct block_header){.body_bytes = 7, .count = 1}, body);
+    CHECK(decoder_take(&decoder, 0, UINT64_MAX, &batch) == DECODER_MALFORMED);
+}
+
 int LLVMFuzzerInitialize(int *count, char ***arguments) {
     (void)count, (void)arguments;
+    check_that_only_text_has_tokens();
     static struct journal_writer writer = {.folder = ".", .settings.fsync_ns = -1};
     writer_init(&writer);
     CHECK(!writer_join(&writer, "ring") && writer.membership.serial == part.serial);

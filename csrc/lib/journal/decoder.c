@@ -80,10 +80,10 @@ static NOINLINE enum decoder_status take_stream(struct decoder *decoder, uint64_
     struct unread unread = {decoder->at, decoder->end};
     uint64_t form, flags, turn;
     struct record record = {0};
-    if (number >= JOURNAL_MAX_STREAMS || !take_number(&unread, &form) || form > RECORD_GAP ||
-        !take_number(&unread, &flags) || flags > RECORD_ALL_FLAGS || !take_number(&unread, &turn) ||
-        turn > (uint64_t)INT32_MAX + 1 || !take_text(&unread, &record.run_id) ||
-        record.run_id.length > UINT16_MAX ||
+    if (number >= JOURNAL_MAX_STREAMS || !take_number(&unread, &form) ||
+        !take_number(&unread, &flags) || !record_form_is_valid(form, flags) ||
+        !take_number(&unread, &turn) || turn > (uint64_t)INT32_MAX + 1 ||
+        !take_text(&unread, &record.run_id) || record.run_id.length > UINT16_MAX ||
         (flags & RECORD_RELAYED && !take_text(&unread, &record.producer)))
         return DECODER_MALFORMED;
     decoder->at = unread.at;
