@@ -22,6 +22,7 @@ from pyobserver.testing import EventLog
 from tests.hub.helpers import drain
 
 LARGEST_ID = 2**31 - 1
+ROW_VALIDATOR = jsonschema.validators.validator_for(po.row_schema())(po.row_schema())
 ids = st.integers(0, LARGEST_ID)
 logprobs = st.none() | st.floats(allow_nan=False)
 deltas = st.tuples(st.text(max_size=20), st.lists(st.tuples(ids, logprobs), max_size=3))
@@ -89,7 +90,7 @@ def test_every_view_of_a_step_agrees(step, has_ids, has_logprobs, is_hub_alone):
     for name in "token_ids", "logprobs", "token_offsets":
         np.testing.assert_array_equal(getattr(columns, name), getattr(in_python, name), strict=True)
     for seen in events:
-        jsonschema.validate(json.loads(seen.to_json()), po.row_schema())
+        ROW_VALIDATOR.validate(json.loads(seen.to_json()))
 
 
 def test_columns_line_tokens_up_with_their_rows(open_hub):
