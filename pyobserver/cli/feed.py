@@ -1,5 +1,5 @@
-"""Turn the bytes of streamed model replies (OpenAI, Anthropic, Gemini) into events. Each FILE is
-one run, and - is standard input, read as it comes. With nowhere to go, they are printed."""
+"""Turn the bytes of streamed model replies (OpenAI, Anthropic, Gemini, Bedrock) into events. Each
+FILE is one run, and - is standard input, read as it comes. With nowhere to go, they are printed."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _CHUNK_BYTES = 65_536
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", metavar="FILE", nargs="+", help="server-sent events, or -")
+    parser.add_argument("files", metavar="FILE", nargs="+", help="the body of a stream, or -")
     publishing.add_hub(parser)
     parser.add_argument("--ledger", metavar="DIR", help="append to the ledger in this folder")
     parser.add_argument(
@@ -28,7 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--format",
-        choices=["openai-chat", "openai-responses", "anthropic", "gemini"],
+        choices=[
+            "openai-chat",
+            "openai-responses",
+            "anthropic",
+            "gemini",
+            "gemini-interactions",
+            "bedrock-converse",
+        ],
         help="refuse any other (default: detect it)",
     )
     options.add_json(parser, "ledger rows, one on each line")
@@ -48,7 +55,7 @@ class _Brake(LoopObserver):
 
 def run(args: argparse.Namespace) -> int:
     _check(args)
-    # So that a closed pipe ends the command. Hubs and ledgers never raise.
+    # Errors are raised so that a closed pipe ends the command. Hubs and ledgers never raise.
     host = ObserverHost(raise_errors=True)
     has_hub = args.hub is not None or args.journal is not None
     is_kept = has_hub or args.ledger is not None
@@ -75,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> None:
-    """Before anything is published or waited for."""
+    """Refuse bad arguments before anything is published or waited for."""
     if args.wait and args.hub is None:
         raise UsageError("--wait needs --hub")
     if args.files.count("-") > 1:

@@ -1,6 +1,7 @@
 """Turn a model's reply, as bytes or as an SDK's objects, into the events of a turn."""
 
 from pyobserver.streams.billing import provider_id, reported_cost
+from pyobserver.streams.failures import is_failure
 from pyobserver.streams.guard import CancelGuard
 from pyobserver.streams.reading import aread_sse, read_reply, read_sse
 from pyobserver.streams.reply import StreamError
@@ -10,6 +11,7 @@ __all__ = [
     "CancelGuard",
     "StreamError",
     "aread_sse",
+    "is_failure",
     "provider_id",
     "read_reply",
     "read_sse",

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
-from pyobserver.streams.calls import PendingCall
-from pyobserver.streams.fold import ODD_SHAPE, Emit, Fold, Usage
+from pyobserver.streams.calls import PendingCall, qualified
+from pyobserver.streams.fold import NO_USAGE, ODD_SHAPE, Emit, Fold, Usage
 from pyobserver.streams.shapes import Fields, count, fields, items, string, total
 
 _TYPES = frozenset(
@@ -18,6 +19,8 @@ _DELTA_FIELDS = {
     "input_json_delta": "partial_json",
 }
 _INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+# A model that declines before any output is billed only in these categories of refusal.
+_BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
 
 
 class AnthropicFold(Fold):
@@ -30,7 +33,10 @@ class AnthropicFold(Fold):
         self._output: int | None = None
         self._reasoning: int | None = None
         self._output_is_final = False
-        self._compactions: list[Usage] = []  # billed, but left out of the other counts
+        self._iterations: list[Fields] = []
+        self._refusals: list[object] = []  # The category of each refusal that led to a fallback.
+        self._message_id: str | None = None
+        self._is_resumable = False
 
     @staticmethod
     def recognizes(event: Fields) -> bool:
@@ -41,7 +47,11 @@ class AnthropicFold(Fold):
         try:
             event = item if type(item) is dict else item.__dict__
             if event["type"] != "content_block_delta":
-                return event["type"] in ("content_block_stop", "ping")
+                if event["type"] == "content_block_stop":
+                    return not fields(item).get("incomplete")
+                return bool(event["type"] == "ping")
+            if event.get("replayed"):
+                return False
             delta = event["delta"]
             delta = delta if type(delta) is dict else delta.__dict__
             kind = delta["type"]
@@ -69,12 +79,20 @@ class AnthropicFold(Fold):
         kind = event.get("type")
         if kind == "content_block_delta":
             delta = fields(event.get("delta"))
-            if name := _DELTA_FIELDS.get(string(delta.get("type"))):
+            name = _DELTA_FIELDS.get(string(delta.get("type")))
+            if name in ("text", "thinking") and event.get("replayed"):
+                # The reply that this one resumes has shown it, so only the response holds it.
+                self.note_token()
+                (self.text if name == "text" else self.thinking).append(string(delta.get(name)))
+            elif name:
                 self._take_delta(delta["type"], delta.get(name), event.get("index"))
+        elif kind == "content_block_stop":
+            if event.get("incomplete") and (call := self._blocks.get(count(event.get("index")))):
+                call.is_for_client = False
         elif kind == "content_block_start":
             self._take_block(count(event.get("index")), fields(event.get("content_block")))
         elif kind == "message_start":
-            self.take_whole(fields(event.get("message")))
+            self._take_start(fields(event.get("message")))
         elif kind == "message_delta":
             self._output_is_final |= self._take_usage(fields(event.get("usage")))
             reason = fields(event.get("delta")).get("stop_reason")
@@ -82,7 +100,18 @@ class AnthropicFold(Fold):
         elif kind == "message_stop":
             self.saw_last_event = True
 
+    def _take_start(self, message: Fields) -> None:
+        message_id = string(message.get("id"))
+        if self._message_id is None:
+            self._message_id = message_id
+            self.take_whole(message)
+        elif message_id != self._message_id:
+            self.fail("the reply broke off: another message began in its place")
+            self._output = self._output if self._output_is_final else None
+            self.saw_last_event = True
+
     def take_whole(self, reply: Fields) -> None:
+        self._is_resumable = reply.get("incomplete_content") is not None
         self.model = string(reply.get("model"))
         self._take_usage(fields(reply.get("usage")))
         self.stop_reason = string(reply.get("stop_reason"))
@@ -98,11 +127,16 @@ class AnthropicFold(Fold):
         elif kind == "thinking":
             self.add_thinking(block.get("thinking"))
         elif kind == "tool_use":
-            call = self.add_call(string(block.get("id")), string(block.get("name")))
+            name = qualified(block.get("toolset_name"), block.get("name"))
+            call = self.add_call(string(block.get("id")), name)
             call.add(block.get("input"))
             self._blocks[index] = call
         elif kind == "fallback":
             self.model = string(fields(block.get("to")).get("model")) or self.model
+            self._refusals.append(fields(block.get("trigger")).get("category"))
+            # Under the resumption beta, the calls of the model that declined get no result.
+            if self._is_resumable:
+                self.calls.clear()
 
     def _take_arguments(self, index: int | None, piece: object) -> None:
         if index not in self._blocks:
@@ -118,12 +152,7 @@ class AnthropicFold(Fold):
         if any(inputs) or not any(self._inputs):
             self._inputs = list(map(count, inputs, self._inputs))
         if iterations := sent.get("iterations"):
-            self._compactions = [
-                Usage(total(*counts), count(step.get("output_tokens")), *counts[1:])
-                for step in map(fields, items(iterations))
-                if step.get("type") == "compaction"
-                for counts in [_input_counts(step)]
-            ]
+            self._iterations = [dict(fields(step)) for step in items(iterations)]
         details = fields(sent.get("output_tokens_details"))
         self._reasoning = count(details.get("thinking_tokens"), self._reasoning)
         self._output = count(sent.get("output_tokens"), self._output)
@@ -135,7 +164,44 @@ class AnthropicFold(Fold):
         _, cached, written = self._inputs
         output = self._output if is_known else None
         usage = Usage(total(*self._inputs), output, cached, written, self._reasoning)
-        return Usage(*map(total, usage, *self._compactions)) if self._compactions else usage
+        # A compaction is billed, but the top-level counts leave it out.
+        compactions = [step for step in self._iterations if step.get("type") == "compaction"]
+        return _with_steps(usage, compactions)
+
+    def usage_of_other_models(self) -> dict[str, Usage]:
+        """The top-level counts also leave out an advisor, and each model that declined."""
+        advice = [step for step in self._iterations if step.get("type") == "advisor_message"]
+        by_model: dict[str, Usage] = {}
+        for step in (*self._billed_refusals(), *advice):
+            model = string(step.get("model"))
+            by_model[model] = _with_steps(by_model.get(model, NO_USAGE), [step])
+        return by_model
+
+    def _billed_refusals(self) -> list[Fields]:
+        """The iterations of the models that declined before a fallback model answered."""
+        last = [step for step in self._iterations if step.get("type") == "fallback_message"]
+        if not last:
+            return []
+        answering = last[-1].get("model")
+        steps = [step for step in self._iterations if step.get("type") == "message"]
+        billed: list[Fields] = []
+        attempts = itertools.groupby(steps, lambda step: step.get("model"))
+        categories = itertools.chain(self._refusals, itertools.repeat(None))
+        for (model, group), category in zip(attempts, categories, strict=False):
+            attempt = list(group)
+            has_output = any(step.get("output_tokens") for step in attempt)
+            if model != answering and (has_output or category in _BILLED_REFUSALS):
+                billed += attempt
+        return billed
+
+
+def _with_steps(usage: Usage, steps: list[Fields]) -> Usage:
+    for step in steps:
+        fresh, cached, written = _input_counts(step)
+        output = count(step.get("output_tokens"))
+        more = Usage(total(fresh, cached, written), output, cached, written)
+        usage = Usage(*map(total, usage, more))
+    return usage
 
 
 def _input_counts(sent: Fields) -> list[int | None]:

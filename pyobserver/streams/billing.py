@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import re
+import urllib.parse
 from typing import Any
 
 from pyobserver.events.values import forgive_value
 from pyobserver.streams.shapes import Fields, fields
 
 _TICKS_PER_DOLLAR = 10**10
-# By the ids of genai-prices. Each also stands for the hosts under it.
+# The keys are the ids of genai-prices. Each domain also stands for the hosts under it.
 _DOMAINS = {
     "anthropic": ("api.anthropic.com", "claude.googleapis.com"),
     "arcee": ("api.arcee.ai",),
@@ -52,6 +53,7 @@ _ALIASES = {
 _ID_OF_NAME = {name: known for known, names in _ALIASES.items() for name in names}
 _HOST = re.compile(r"\w+://(?:[^/?#]*@)?([^/?#:]*)")
 _BEDROCK = re.compile(r"bedrock-runtime\.[\w-]+\.amazonaws\.com")
+_BEDROCK_MODEL = re.compile(r"/model/([^/]+)/converse-stream")
 # Fields of a usage object that only one provider sends.
 _MARKS = {"is_byok": "openrouter", "cost_in_usd_ticks": "x-ai", "search_context_size": "perplexity"}
 
@@ -77,7 +79,7 @@ def _provider_id(text: str) -> str | None:
 
 
 def provider_of_source(source: Any) -> str | None:
-    """Of an SDK's stream, or of LiteLLM's whole reply."""
+    """The provider that an SDK's stream, or LiteLLM's whole reply, came from."""
     if hidden := _litellm_facts(source):
         # LiteLLM calls every server that imitates OpenAI "openai", so the address comes first.
         name = hidden.get("custom_llm_provider") or getattr(source, "custom_llm_provider", None)
@@ -88,6 +90,14 @@ def provider_of_source(source: Any) -> str | None:
     except BaseException as error:  # it is the user's object, and may be anything
         forgive_value(error)
         return None
+
+
+def model_of_source(source: Any) -> str:
+    """Bedrock's replies do not name their model, but the address of boto3's stream does."""
+    if type(source).__module__ != "botocore.eventstream":
+        return ""
+    found = _BEDROCK_MODEL.search(str(getattr(source._raw_stream, "url", "")))
+    return urllib.parse.unquote(found[1]) if found else ""
 
 
 def provider_of_usage(usage: Fields) -> str | None:

@@ -16,6 +16,12 @@ from typing import Any
 from pyobserver.host.cancellation import generator_of
 
 _HTTP_CLIENTS = ("httpx", "requests.", "http.client")
+# A recording and an observed client stand between a reader and its socket.
+_PASS_READS_ON = (
+    "pyobserver.effects",
+    "pyobserver.integrations.client.reads",
+    "pyobserver.integrations.client.steps",
+)
 # The awaitables of CPython that only step something else, and have no attribute that names it.
 _STEPPERS = ("async_generator_asend", "anext_awaitable", "coroutine_wrapper", "FutureIter")
 
@@ -47,17 +53,17 @@ def is_in_request(frames: list[FrameType]) -> bool:
 
 
 def hang_up(frames: list[FrameType]) -> bool:
-    """Shut down the socket that they read from, if it is the reply's alone. The read then ends."""
+    """End the read of these frames by shutting its socket down, if no other reply shares it."""
     modules = map(_module_of, frames)
-    # Under another frame of ours, it may be an observer that reads. A recording only passes it on.
-    if any(m.startswith("pyobserver.") and not m.startswith("pyobserver.effects") for m in modules):
+    # If any other code of ours is on the stack, the read may be an observer's own.
+    if any(m.startswith("pyobserver.") and not m.startswith(_PASS_READS_ON) for m in modules):
         return False
     found = next(filter(None, map(_socket_of, frames)), None)
     # A reader that has moved on may have given the connection back to its pool.
     if not isinstance(found, socket.socket) or frames[0] not in sys._current_frames().values():
         return False
     try:
-        # Not the method of an `SSLSocket`, which takes its state from under the reader.
+        # `SSLSocket.shutdown` would also drop the TLS state that the reader is using.
         socket.socket.shutdown(found, socket.SHUT_RDWR)
     except OSError:
         return False
@@ -66,11 +72,11 @@ def hang_up(frames: list[FrameType]) -> bool:
 
 def _socket_of(frame: FrameType) -> object:
     name, module = frame.f_code.co_name, _module_of(frame)
-    # Only under an HTTP client, since the file of another socket may be a database's.
+    # A socket counts only under an HTTP client, since any other may be a database's.
     if name == "readinto" and module == "socket":
         is_http = frame.f_back and _module_of(frame.f_back).startswith(("http.client", "urllib3."))
         return getattr(frame.f_locals.get("self"), "_sock", None) if is_http else None
-    # Not HTTP/2, where other requests share the connection.
+    # HTTP/2 is left out, since other requests share its connection.
     if name == "_receive_event" and module.startswith("httpcore") and module.endswith(".http11"):
         stream = getattr(frame.f_locals.get("self"), "_network_stream", None)
         return stream and stream.get_extra_info("socket")

@@ -9,9 +9,16 @@ from pyobserver.events.contexts import new_id
 from pyobserver.events.convert import to_json_value
 from pyobserver.events.jsontext import loads
 from pyobserver.events.values import ToolCall
-from pyobserver.streams.shapes import joined
+from pyobserver.streams.shapes import joined, string
 
 _STRUCTURE = re.compile(r'[\\"{}\[\]]')
+
+
+def qualified(namespace: object, name: object) -> str:
+    """A tool's name after that of its namespace or toolset, as in `berths.lookup`."""
+    group, tool = string(namespace), string(name)
+    # OpenAI gives a tool that was loaded on demand its own name as a namespace.
+    return f"{group}.{tool}" if tool and group not in ("", tool) else tool
 
 
 class PendingCall:
@@ -22,6 +29,7 @@ class PendingCall:
         self.name = name
         self.value: Any = None
         self.is_free_text = False
+        self.is_for_client = True  # False if the server runs it, or has withdrawn it.
         self.clear()
 
     def clear(self) -> None:

@@ -13,7 +13,7 @@ _closing_tasks: set[object] = set()
 
 
 def _close(source: object, is_async: bool) -> Awaitable[object] | None:
-    """An async one returns what is left to await."""
+    """Call the source's closing method. Returns its awaitable, if it is async."""
     names = ("aclose", "close") if is_async else ("close", "aclose")
     method = next(filter(None, (getattr(source, name, None) for name in names)), None)
     result = method() if method else None
@@ -27,7 +27,7 @@ async def aclose_quietly(source: object) -> None:
 
 
 def close_quietly(source: object, is_async: bool) -> None:
-    """From where nothing can be awaited and no error is of use."""
+    """Close a source from code that cannot await, and ignore any error in doing so."""
     with suppress_own(Exception):
         if is_async:
             task = sys.modules["asyncio"].get_running_loop().create_task(aclose_quietly(source))

@@ -1,4 +1,4 @@
-"""What the four wire formats have in common: the reply as far as it has come."""
+"""What the wire formats have in common: the reply as far as it has come."""
 
 from __future__ import annotations
 
@@ -34,19 +34,22 @@ class Fold:
     """Takes the events of one reply, passes its deltas on at once, and keeps the rest."""
 
     format: ClassVar[str]
+    # Whether an error event is followed by a last event, which may hold the usage.
+    goes_on_after_error: ClassVar[bool] = False
 
     def __init__(self, emit_text: Emit, emit_thinking: Emit, emit_tokens: Emit) -> None:
         self._emit_text = emit_text
         self._emit_thinking = emit_thinking
         self._emit_tokens = emit_tokens
-        # Those of the chunk in hand, until its first text takes them.
+        # The tokens of the current chunk wait here, and go out with its first text.
         self._tokens: Tokens | None = None
         self.text: list[str] = []
         self.thinking: list[str] = []
         self.calls: list[PendingCall] = []
+        self.answered: set[str] = set()  # The ids of calls whose result is in the reply too.
         self.model = ""
-        self.provider: str | None = None  # if the reply itself shows it
-        self.sent_usage: Fields = {}  # which may also hold a cost
+        self.provider: str | None = None  # It is set if the reply itself shows it.
+        self.sent_usage: Fields = {}  # It may also hold a cost.
         self.stop_reason = ""
         self.error = ""
         self.saw_last_event = False
@@ -61,7 +64,7 @@ class Fold:
         self._emit_text = self._emit_thinking = self._emit_tokens = ignore
 
     def take(self, event: Fields) -> None:
-        """It takes the usage before the finish reason, since Ctrl-C may come between the two."""
+        """Take one event. Keep its usage before its finish reason, as Ctrl-C may come between."""
         raise NotImplementedError
 
     def skim(self, item: Any) -> bool:
@@ -78,6 +81,14 @@ class Fold:
     def usage(self) -> Usage:
         raise NotImplementedError
 
+    def usage_of_other_models(self) -> dict[str, Usage]:
+        """What the call is billed for beyond `usage`, by model."""
+        return {}
+
+    def fail(self, message: str) -> None:
+        """The first error stands, since it is the cause of any that follow."""
+        self.error = self.error or message
+
     def tool_calls(self) -> list[PendingCall]:
         return self.calls
 
@@ -92,7 +103,7 @@ class Fold:
                 self.pass_tokens(delta)
 
     def pass_tokens(self, delta: str = "") -> None:
-        """Those that no text took, as of reasoning or a tool call, go in an empty delta."""
+        """Emit the waiting tokens. Those of reasoning or of a tool call go in an empty delta."""
         tokens, self._tokens = self._tokens, None
         if tokens is not None:
             self._emit_tokens(delta, tokens)
@@ -114,7 +125,7 @@ class Fold:
             self.first_token_at = time.perf_counter()
 
 
-def openai_usage(sent: Fields) -> Usage:
+def openai_usage(sent: Fields, model: str) -> Usage:
     """The counts of either OpenAI format, under the names that its providers use."""
     get = sent.get
     of_input = fields(get("prompt_tokens_details") or get("input_tokens_details"))
@@ -122,13 +133,13 @@ def openai_usage(sent: Fields) -> Usage:
     input_tokens = count(get("prompt_tokens"), get("input_tokens"))
     output_tokens = count(get("completion_tokens"), get("output_tokens"))
     reasoning = count(of_output.get("reasoning_tokens"), get("reasoning_tokens"))
-    if (
-        reasoning
-        and input_tokens is not None
-        and output_tokens is not None
-        and get("total_tokens") == input_tokens + output_tokens + reasoning
-    ):
-        output_tokens += reasoning
+    if input_tokens is not None and output_tokens is not None:
+        left_out = (count(get("total_tokens")) or 0) - input_tokens - output_tokens
+        # Gemini counts its thoughts only in the total. Another model's remainder may be audio.
+        if left_out > 0 and not reasoning and "gemini" in model.lower():
+            reasoning = left_out
+        if reasoning == left_out:
+            output_tokens += left_out
     cached = count(
         of_input.get("cached_tokens"),
         get("prompt_cache_hit_tokens"),  # DeepSeek

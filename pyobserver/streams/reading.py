@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import sys
 from collections.abc import AsyncIterable, Iterable
-from typing import TypeAlias
 
 from pyobserver.events.contexts import ResponseContext
 from pyobserver.events.jsontext import loads
 from pyobserver.host.cancellation import ToolCancelled
 from pyobserver.host.handles import Turn
 from pyobserver.streams.billing import litellm_cost, provider_of_source
+from pyobserver.streams.body import BodyParser
 from pyobserver.streams.closing import aclose_quietly, close_quietly
 from pyobserver.streams.diagnosis import looks_like
 from pyobserver.streams.guard import CancelGuard
 from pyobserver.streams.reply import Reply
-from pyobserver.streams.sse import SseParser
+from pyobserver.streams.sse import Chunk
 
-Chunk: TypeAlias = bytes | bytearray | memoryview | str
 _CHUNK_TYPES = (bytes, bytearray, memoryview, str)
 
 
@@ -27,27 +26,29 @@ def read_sse(
     format: str | None = None,
     *,
     provider: str | None = None,
+    model: str = "",
 ) -> ResponseContext:
     """Emit the events of a streamed reply as its bytes come, cut anywhere, and return it.
 
-    `format` is `openai-chat`, `openai-responses`, `anthropic` or `gemini`, and detected when None.
-    Reading stops at the reply's last event; the source is the caller's to close. If the reply
-    reports an error or breaks off, what came is emitted and `StreamError` is raised. An exception
-    of the source passes, after the same events. `provider` goes into the `usage`. If the run is
-    cancelled, the source is closed and `Cancelled` is raised.
+    `format` is `openai-chat`, `openai-responses`, `anthropic`, `gemini`, `gemini-interactions` or
+    `bedrock-converse`, and detected when None. Reading stops at the reply's last event; the source
+    is the caller's to close. If the reply reports an error or breaks off, what came is emitted and
+    `StreamError` is raised. An exception of the source passes, after the same events. `provider`
+    goes into the `usage`, and `model` stands in if the reply names none. If the run is cancelled,
+    the source is closed and `Cancelled` is raised.
     """
-    reply = Reply(turn, format, provider)
-    parser = SseParser(reply)
+    reply = Reply(turn, format, provider, model=model)
+    parser = BodyParser(reply)
     source = iter((chunks,) if isinstance(chunks, _CHUNK_TYPES) else chunks)
-    token, feed = turn.run.cancel_token, parser.feed
+    token = turn.run.cancel_token
     guard = CancelGuard(token)
     try:
         with guard:
             guard.hold(reader=sys._getframe(), source=chunks)
             for chunk in source:
-                if feed(chunk) or token.cancelled:
+                if parser.feed(chunk) or token.cancelled:
                     break
-                continue  # Or 3.14 jumps back outside the `try`, where Ctrl-C would escape it.
+                continue  # Without it, Python 3.14 lets a Ctrl-C here escape the `try`.
             else:
                 parser.flush()
             token.raise_if_cancelled()
@@ -59,7 +60,7 @@ def read_sse(
                 close_quietly(one, is_async=False)
         raise
     finally:
-        reply.cancel()  # in case its end was interrupted
+        reply.cancel()  # This finishes the closing events if Ctrl-C interrupted them.
         guard.release()
 
 
@@ -69,20 +70,21 @@ async def aread_sse(
     format: str | None = None,
     *,
     provider: str | None = None,
+    model: str = "",
 ) -> ResponseContext:
     """`read_sse` for an async source. If the task is cancelled, the response says `cancelled`."""
-    reply = Reply(turn, format, provider)
-    parser = SseParser(reply)
+    reply = Reply(turn, format, provider, model=model)
+    parser = BodyParser(reply)
     source = aiter(chunks)
-    token, feed = turn.run.cancel_token, parser.feed
+    token = turn.run.cancel_token
     guard = CancelGuard(token)
     try:
         with guard:
             guard.hold(reader=sys._getframe(), source=chunks, is_async=True)
             async for chunk in source:
-                if feed(chunk) or token.cancelled:
+                if parser.feed(chunk) or token.cancelled:
                     break
-                continue  # Or 3.14 jumps back outside the `try`, where Ctrl-C would escape it.
+                continue  # Without it, Python 3.14 lets a Ctrl-C here escape the `try`.
             else:
                 parser.flush()
             token.raise_if_cancelled()
@@ -94,7 +96,7 @@ async def aread_sse(
                 await aclose_quietly(one)
         raise
     finally:
-        reply.cancel()  # in case its end was interrupted
+        reply.cancel()  # This finishes the closing events if Ctrl-C interrupted them.
         guard.release()
 
 
@@ -102,13 +104,15 @@ def _layers(iterator: object, iterable: object) -> list[object]:
     return [iterator] if iterator is iterable else [iterator, iterable]
 
 
-def read_reply(reply: object, turn: Turn, *, provider: str | None = None) -> ResponseContext:
+def read_reply(
+    reply: object, turn: Turn, *, provider: str | None = None, model: str = ""
+) -> ResponseContext:
     """Emit the events of a reply that was not streamed: an SDK's object, a dict, or JSON text.
 
-    They are those of `read_sse` without deltas and times. A reply that reports an error, or is
-    none, raises `StreamError` after its events.
+    They are those of `read_sse` without deltas and times. A reply that reports an error, is still
+    queued, or is no model's raises `StreamError` after its events.
     """
-    whole = Reply(turn, None, provider or provider_of_source(reply), streamed=False)
+    whole = Reply(turn, None, provider or provider_of_source(reply), model=model, streamed=False)
     whole.sdk_cost = litellm_cost(reply)
     if isinstance(reply, bytes | str):
         data = reply.encode("utf-8", "surrogatepass") if isinstance(reply, str) else reply

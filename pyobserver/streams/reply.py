@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import time
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,18 +15,23 @@ from pyobserver.host.cancellation import ToolCancelled
 from pyobserver.host.handles import CANCELLED, Turn, is_cancellation
 from pyobserver.host.steps import Step, once, together
 from pyobserver.streams.anthropic import AnthropicFold
+from pyobserver.streams.bedrock.converse import ConverseFold
 from pyobserver.streams.billing import provider_of_usage, reported_cost
 from pyobserver.streams.blame import forgive, passing_errors
+from pyobserver.streams.failures import error_in, event_behind, is_failure, stopped_with
 from pyobserver.streams.fold import NO_USAGE, Emit, Fold, Usage, ignore
-from pyobserver.streams.gemini import GeminiFold
+from pyobserver.streams.google.generate_content import GeminiFold
+from pyobserver.streams.google.interactions import InteractionsFold
 from pyobserver.streams.openai.chat import ChatFold
 from pyobserver.streams.openai.responses import ResponsesFold
-from pyobserver.streams.shapes import Fields, error_message, fields, joined
+from pyobserver.streams.shapes import Fields, fields, joined
 from pyobserver.streams.tokens import Tokens, lose
 
-FOLDS = {fold.format: fold for fold in (ChatFold, ResponsesFold, AnthropicFold, GeminiFold)}
+FOLDS = {
+    fold.format: fold
+    for fold in (ChatFold, ResponsesFold, AnthropicFold, GeminiFold, InteractionsFold, ConverseFold)
+}
 BROKE_OFF = "the reply broke off before its finish reason"
-_ERROR_TYPES = ("error", "response.error")
 
 
 class StreamError(Exception):
@@ -45,16 +51,17 @@ class _Undetected(Fold):
 
 class Ending(NamedTuple):
     response: ResponseContext
-    usage: UsageContext | None
+    usages: list[UsageContext]
     failure: str | None
     was_cancelled: bool
-    tell: Step  # emits those of its events that are not out yet
+    tell: Step  # It emits those of the closing events that are not out yet.
 
 
 class Reply:
-    """Its end is first prepared and then told from C, so an exception finds it not begun or whole.
+    """Folds the events of one reply, and emits its closing events exactly once.
 
-    Whoever is interrupted while ending it ends it again.
+    Those are first prepared and then emitted in one C call, so Ctrl-C cannot land between two of
+    them. A caller that is interrupted while it ends the reply may safely end it again.
     """
 
     def __init__(
@@ -63,6 +70,8 @@ class Reply:
         format: str | None = None,
         provider: str | None = None,
         *,
+        model: str = "",
+        sent_at: float | None = None,
         streamed: bool = True,
     ) -> None:
         if not isinstance(turn, Turn):
@@ -71,13 +80,16 @@ class Reply:
             raise ValueError(f"format must be None or one of {', '.join(FOLDS)}, not {format!r}")
         if provider is not None and not isinstance(provider, str):
             raise TypeError(f"provider must be None or an id such as 'openai', not {provider!r}")
+        if not isinstance(model, str):
+            raise TypeError(f"model must be a string, not {type(model).__name__}")
         self.turn = turn
+        self.asked_model = model  # It is used if the reply names none.
         self.provider = provider
-        self.sdk_cost: float | None = None  # used if the provider reports none
+        self.sdk_cost: float | None = None  # It is used if the provider reports none.
         self._wanted_format = format
         self._streamed = streamed
-        self._began = time.perf_counter()
-        self._endings: list[Ending] = []  # appending is atomic, and only the first counts
+        self._began = time.perf_counter() if sent_at is None else float(sent_at)
+        self._endings: list[Ending] = []  # Two threads may append, and the first one counts.
         self._usage_tellers: list[Step] = []
         self._first_stranger = ""
         self.fold: Fold = _Undetected(ignore, ignore, ignore)
@@ -108,11 +120,11 @@ class Reply:
             else:
                 self.fold.take_whole(event)
         fold = self.fold
-        if error := event.get("error"):
-            fold.error = error_message(error)
-        elif event.get("type") in _ERROR_TYPES or event.get("object") == "error":
-            fold.error = error_message(event)
-        return fold.saw_last_event or fold.error != ""
+        if error := error_in(event):
+            fold.error = error
+            return fold.saw_last_event or not fold.goes_on_after_error
+        # A failure in a finish reason does not end the reading, since the usage follows it.
+        return fold.saw_last_event or (fold.error != "" and not self.is_detected)
 
     def _detect(self, event: Fields, item: object) -> bool:
         for found in FOLDS.values():
@@ -137,7 +149,11 @@ class Reply:
         return self.is_detected
 
     def fail(self, message: str) -> None:
-        self.fold.error = self.fold.error or message
+        self.fold.fail(message)
+
+    def take_done(self) -> None:
+        """`[DONE]` completes a Chat Completions stream, even one without a finish reason."""
+        self.fold.saw_last_event |= isinstance(self.fold, ChatFold)
 
     def end(self) -> None:
         """The source has nothing more."""
@@ -158,6 +174,11 @@ class Reply:
             self.cancel(f"{type(error).__name__}: the reader was stopped before the reply ended")
         elif isinstance(error, ToolCancelled) and self.turn.run.cancel_token.cancelled:
             self.cancel(f"Cancelled: {error}")
+        elif not self._endings and (event := event_behind(error)) is not None:
+            # The provider's own report outranks a finish reason. A dropped connection does not.
+            self.take({name: value for name, value in event.items() if name != "error"})
+            self.fold.error = ""
+            self._end(describe_error(error), "error")
         else:
             self._end(None if self.is_complete else describe_error(error), "error")
 
@@ -173,10 +194,12 @@ class Reply:
 
     def tell_late_usage(self) -> None:
         """Report what was used beyond the `usage` of its end, if it was read on after that."""
-        if not self._usage_tellers and (usage := _beyond(self._usage(), self._endings[0].usage)):
-            self._usage_tellers.append(once(self.turn.run.host.emit, usage))
-        if self._usage_tellers:
-            self._usage_tellers[0]()
+        if not self._usage_tellers:
+            pairs = itertools.zip_longest(self._usages(), self._endings[0].usages)
+            late = filter(None, itertools.starmap(_beyond, pairs))
+            emit = self.turn.run.host.emit
+            self._usage_tellers.append(together([once(emit, usage) for usage in late]))
+        self._usage_tellers[0]()
 
     def _end(self, failure: str | None, reason_if_failed: str) -> None:
         if not self._endings:
@@ -185,6 +208,8 @@ class Reply:
 
     def _prepare_ending(self, failure: str | None, reason_if_failed: str) -> Ending:
         fold, turn = self.fold, self.turn
+        if failure is None and is_failure(fold.stop_reason):
+            fold.fail(stopped_with(fold.stop_reason))
         if fold.error:
             failure = f"StreamError: {fold.error}"
             reason_if_failed = CANCELLED if fold.stop_reason == CANCELLED else "error"
@@ -194,23 +219,24 @@ class Reply:
             thinking=joined(fold.thinking),
             tool_calls=self._tool_calls(),
             stop_reason=reason_if_failed if failure else fold.stop_reason or None,
-            model=fold.model,
+            model=fold.model or self.asked_model,
             run_id=turn.run.id,
         )
-        events = self._events_of(response, failure)
-        if usage := self._usage():
-            events.append(usage)
-        # Straight to the host: `Turn.emit` would copy each context to fill in its run.
+        usages = self._usages()
+        events = [*self._events_of(response, failure), *usages]
+        # We emit to the host, since `Turn.emit` would copy each context to fill in its run.
         emit = turn.run.host.emit
         tell = together([once(emit, event) for event in events])
         was_cancelled = failure is not None and reason_if_failed == CANCELLED
-        return Ending(response, usage, failure, was_cancelled, tell)
+        return Ending(response, usages, failure, was_cancelled, tell)
 
     def _tool_calls(self) -> tuple[ToolCall, ...]:
         calls: list[ToolCall] = []
         last_with_id: dict[str, ToolCall] = {}
         for pending in self.fold.tool_calls():
             call = pending.finish()
+            if not pending.is_for_client or call.call_id in self.fold.answered:
+                continue
             # Some servers send a call a second time, under another index.
             if last_with_id.get(call.call_id) != call:
                 calls.append(call)
@@ -237,33 +263,42 @@ class Reply:
         ]
         return [success, response, *calls]
 
-    def _usage(self) -> UsageContext | None:
+    def _usages(self) -> list[UsageContext]:
+        """The usage of the model that answered, and then that of any other which is billed."""
         fold = self.fold
         try:
             usage, cost = fold.usage(), reported_cost(fold.sent_usage)
+            others = fold.usage_of_other_models()
             provider = self.provider or fold.provider or provider_of_usage(fold.sent_usage)
-        except Exception as error:  # the usage is still the user's object
+        except Exception as error:  # The usage is still the user's object, and may raise.
             forgive(error)
-            return None
+            return []
         if usage == NO_USAGE and cost is None:
-            return None
-        return UsageContext(
-            self.turn.index,
-            usage.input_tokens,
-            usage.output_tokens,
-            cached_input_tokens=usage.cached_input_tokens,
-            cache_write_tokens=usage.cache_write_tokens,
-            reasoning_tokens=usage.reasoning_tokens,
-            model=fold.model,
-            cost=self.sdk_cost if cost is None else cost,
-            provider=provider,
-            run_id=self.turn.run.id,
-        )
+            return []
+        cost = self.sdk_cost if cost is None else cost
+        # A reported cost is that of the whole call, so the other models must add nothing to it.
+        bills = [(fold.model or self.asked_model, usage, cost)]
+        bills += [(model, used, None if cost is None else 0.0) for model, used in others.items()]
+        return [
+            UsageContext(
+                self.turn.index,
+                used.input_tokens,
+                used.output_tokens,
+                cached_input_tokens=used.cached_input_tokens,
+                cache_write_tokens=used.cache_write_tokens,
+                reasoning_tokens=used.reasoning_tokens,
+                model=model,
+                cost=dollars,
+                provider=provider,
+                run_id=self.turn.run.id,
+            )
+            for model, used, dollars in bills
+        ]
 
     def _ms_until(self, moment: float | None) -> float | None:
         if moment is None or not self._streamed:
             return None
-        return round((moment - self._began) * 1e6) / 1000  # round(x, 3) goes through text
+        return round((moment - self._began) * 1e6) / 1000  # `round(x, 3)` is much slower.
 
 
 def _emit_tokens(turn: Turn, delta: str, tokens: Tokens) -> None:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import codecs
 import re
-from typing import Any
+from typing import Any, TypeAlias
 
-from pyobserver.events.contexts import ResponseContext
 from pyobserver.events.jsontext import loads
 from pyobserver.streams.diagnosis import excerpt, looks_like, reported_error
-from pyobserver.streams.openai.chat import ChatFold
 from pyobserver.streams.reply import Reply
 
+Chunk: TypeAlias = bytes | bytearray | memoryview | str
 MAX_EVENT_BYTES = 64 << 20
 MAX_PREAMBLE_BYTES = 1 << 20
 _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
@@ -31,15 +30,16 @@ class SseParser:
         self._unended = bytearray()
         self._after_cr = False
         self._name = b""
+        self._unnamed = b""  # The data that this event has had before any `event:` line.
         self._data = bytearray()
         self._stray = bytearray()
         self._saw_data = False
         self._preamble_bytes = 0
 
-    def feed(self, chunk: bytes | bytearray | memoryview | str) -> bool:
+    def feed(self, chunk: Chunk) -> bool:
         """Returns whether the reply is over."""
         if type(chunk) is not bytes:
-            chunk = _as_bytes(chunk)
+            chunk = as_bytes(chunk)
         if self._head is not None or self._utf16:
             chunk = self._without_byte_order_mark(chunk)
         if not chunk:
@@ -78,9 +78,12 @@ class SseParser:
         reply = self._reply
         for line in lines:
             if not line:
-                if self._data and self._take_gathered_data():
+                if self._data:
+                    if self._take_gathered_data():
+                        return True
+                elif self._name and self._unnamed and self._take_late_name():
                     return True
-                self._name = b""
+                self._name = self._unnamed = b""
             elif not reply.is_detected and self._is_past_preamble(line):
                 return True
             elif (field := line[:6]) == b"event:":
@@ -96,6 +99,7 @@ class SseParser:
 
     def _take_data(self, data: bytes) -> bool:
         self._saw_data = True
+        self._unnamed = b"" if self._name else data
         if self._data or not _DONE_BYTES < len(data) < MAX_EVENT_BYTES or self._name == b"error":
             return self._take_odd_data(data)
         try:
@@ -109,8 +113,7 @@ class SseParser:
             return self._refuse_size()
         if not self._data:
             if data.strip() == b"[DONE]":
-                fold = self._reply.fold
-                fold.saw_last_event |= isinstance(fold, ChatFold)
+                self._reply.take_done()
                 return True
             if (event := _parse(data)) is not _NOT_JSON:
                 return self._take_error(data) if self._name == b"error" else self._take_event(event)
@@ -121,6 +124,17 @@ class SseParser:
         if self._name and type(event) is dict and "type" not in event:
             event["type"] = self._name.decode(errors="replace")
         return self._reply.take(event)
+
+    def _take_late_name(self) -> bool:
+        """An event's name may follow its data, which has then been taken without it."""
+        reply, data = self._reply, self._unnamed
+        if self._name == b"error":
+            return self._report_error(data)
+        # These formats ignore an event that has no type, so it can be taken again.
+        if not reply.is_detected or reply.fold.format in ("anthropic", "openai-responses"):
+            event = _parse(data)
+            return type(event) is dict and "type" not in event and self._take_event(event)
+        return False
 
     def _take_gathered_data(self, *, is_cut: bool = False) -> bool:
         """The data of several lines, or data that is not JSON."""
@@ -144,8 +158,11 @@ class SseParser:
         event = _parse(data)
         if type(event) is dict:
             self._reply.take({**event, "type": event.get("type", "error")})
+        return self._report_error(data)
+
+    def _report_error(self, data: bytes) -> bool:
         self._reply.fail(reported_error(data) or f"the provider sent an error: {excerpt(data)}")
-        return True
+        return not self._reply.fold.goes_on_after_error
 
     def _keep_stray(self, line: bytes) -> None:
         if len(self._stray) < MAX_PREAMBLE_BYTES:
@@ -166,7 +183,7 @@ class SseParser:
             self._keep_stray(bytes(self._unended[:MAX_PREAMBLE_BYTES]))
         return True
 
-    def flush(self) -> bool:
+    def flush(self) -> None:
         """The bytes have ended: take the line and the event that were left open."""
         last_line = self._head or bytes(self._unended)
         if not self._reply.is_detected and _lacks_line_ends(last_line):
@@ -174,22 +191,19 @@ class SseParser:
                 "the stream has no line ends between its events: give its bytes as they come, "
                 "with iter_bytes() or iter_content(), not iter_lines() or splitlines()"
             )
-            return True
-        return self._take_lines([last_line] if last_line else []) or (
-            bool(self._data) and self._take_gathered_data(is_cut=True)
-        )
+        elif last_line and self._take_lines([last_line]):
+            return
+        elif self._data:
+            self._take_gathered_data(is_cut=True)
+        else:
+            self._take_lines([b""])
 
-    def finish(self) -> ResponseContext:
-        """End the reply. If it is not complete, the lines that were no events may say why."""
-        reply = self._reply
-        if not reply.is_complete:
-            stray = bytes(self._stray)
-            if not self._saw_data:
-                reply.fail(f"not a model stream: {looks_like(stray)}")
-            elif error := reported_error(stray):  # Gemini breaks off with a bare JSON body
-                reply.fail(error)
-        reply.end()
-        return reply.result()
+    def report_stray_lines(self) -> None:
+        """The lines that were no events may say what went wrong."""
+        if not self._saw_data:
+            self._reply.fail(f"not a model stream: {looks_like(bytes(self._stray))}")
+        elif self._stray and (error := reported_error(bytes(self._stray))):
+            self._reply.fail(error)  # Gemini breaks off with a bare JSON body.
 
 
 def _lacks_line_ends(line: bytes) -> bool:
@@ -205,7 +219,7 @@ def _parse(data: bytes) -> Any:
         return _NOT_JSON
 
 
-def _as_bytes(chunk: object) -> bytes:
+def as_bytes(chunk: object) -> bytes:
     if isinstance(chunk, str):
         return chunk.encode("utf-8", "surrogatepass")
     if isinstance(chunk, bytes | bytearray | memoryview):

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 from pyobserver.host.handles import Turn
 from pyobserver.streams.blame import forgive
+from pyobserver.streams.reply import Reply
 from pyobserver.streams.watch import Watch
 
 Stream = TypeVar("Stream")
@@ -25,27 +26,32 @@ def tap(
     format: str | None = None,
     *,
     provider: str | None = None,
+    model: str = "",
     requests: bool = False,
+    sent_at: float | None = None,
 ) -> Stream:
     """Emit the events of an SDK's sync or async stream while its items pass on unchanged.
 
-    It takes the streams of `openai`, `anthropic`, `google-genai` and LiteLLM, what their
+    It takes the streams of `openai`, `anthropic`, `google-genai`, boto3 and LiteLLM, what their
     `.stream()` helpers return, entered or not, and any iterable of dicts. The result has the
     stream's methods and works in `with`. It raises only what the stream raises: a reply that fails
     quietly gives `stream.failure` and no exception. If the reply fails or is left early, the turn
-    says so when it ends, unless a later reply in it goes well. `provider` goes into the `usage`,
-    in place of the one that the stream's address shows. With `requests`, what the model was asked
-    is reported too, if the stream knows it: one of `google-genai` does not. Once the run is
-    cancelled, the stream is closed and reading it raises `Cancelled`.
+    says so when it ends, unless a later reply in it goes well. Once the run is cancelled, the
+    stream is closed and reading it raises `Cancelled`.
+
+    `provider` goes into the `usage`, in place of the one that the stream's address shows. `model`
+    stands in if the reply names none. With `requests`, what the model was asked is reported too,
+    if the stream knows it. Times count from `sent_at`, a `time.perf_counter()`, or else from now.
     """
     if not (_is_manager(stream) or _is_iterable(stream)) or isinstance(stream, _NO_STREAMS):
         hint = "await it first" if inspect.isawaitable(stream) else _HINT
         raise TypeError(f"tap() needs a stream, not {type(stream).__name__}: {hint}")
-    return cast(Stream, _wrap(stream, Watch(turn, format, provider, requests)))
+    reply = Reply(turn, format, provider, model=model, sent_at=sent_at)
+    return cast(Stream, _wrap(stream, Watch(reply, requests)))
 
 
 _NO_STREAMS = (str, bytes, bytearray, dict)
-_HINT = "use read_reply() for a whole reply, and read_sse() for bytes"
+_HINT = "use read_reply() for a whole reply, read_sse() for bytes, and response['stream'] of boto3"
 
 
 def _is_iterable(stream: object) -> bool:
@@ -64,6 +70,7 @@ def _wrap(stream: Any, watch: Watch) -> _Proxy:
     if not _is_iterable(stream):
         return _Proxy(stream, watch, folds=False)
     is_helper = hasattr(stream, "_raw_stream") and hasattr(stream, "_iterator")
+    watch.listen_for_done(stream._raw_stream if is_helper else stream)
     if is_helper:
         # `text_stream`, `get_final_message` and the like read from within, past any proxy. The
         # helper's generator looks up the raw stream at its first step, and never again.
@@ -98,7 +105,7 @@ class _Proxy:
     )
     _tap_source: Any
     _tap_watch: Watch
-    _tap_folds: bool  # False around a helper, whose raw stream has the tap that does
+    _tap_folds: bool  # It is False around a helper, since the tap on its raw stream folds.
     _tap_items: Any
     _tap_reading: Watch | SimpleNamespace
 
@@ -177,7 +184,7 @@ class _Proxy:
         if not hasattr(self._tap_source, "__aexit__"):
             return await _AsyncTap.aclose(cast(_AsyncTap, self))
         try:
-            self._tap_watch.cancel_to_close()
+            await self._tap_watch.acancel_to_close()
         finally:
             suppress = await self._tap_source.__aexit__(*exc_info)
         return suppress
@@ -190,7 +197,7 @@ class _Proxy:
             result = close() if close else None
         return result
 
-    # Found without running Python, so that dropping a finished tap cannot swallow Ctrl-C.
+    # This lookup runs no Python code, so dropping a finished tap cannot swallow a Ctrl-C.
     __del__ = property(attrgetter("_tap_reading.abandon"))
 
 
@@ -217,7 +224,7 @@ class _SyncTap(_Proxy):
                 yield item
                 if token.cancelled:
                     break
-                continue  # Or 3.14 jumps back outside the `try`, where Ctrl-C would escape it.
+                continue  # Without it, Python 3.14 lets a Ctrl-C here escape the `try`.
             token.raise_if_cancelled()
         except GeneratorExit:
             # This closes nothing yet, since another loop may take up where this one stopped.
@@ -266,7 +273,7 @@ class _AsyncTap(_Proxy):
 
     async def aclose(self) -> None:
         try:
-            self._tap_watch.cancel_to_close()
+            await self._tap_watch.acancel_to_close()
         finally:
             source = self._tap_source
             close = getattr(source, "aclose", None) or getattr(source, "close", None)
@@ -306,7 +313,7 @@ class _AsyncReader:
         try:
             if guard.token.cancelled:
                 guard.token.raise_if_cancelled()
-            # What `with guard` does, at a tenth of the cost.
+            # This does what `with guard` does, at a tenth of the cost.
             guard._reader = step = self._step()
             item = await step
             try:

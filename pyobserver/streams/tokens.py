@@ -24,7 +24,7 @@ class Tokens(NamedTuple):
 
 
 def of_choice(choice: Fields) -> Tokens | None:
-    """Of Chat Completions or Completions."""
+    """The tokens of a choice in Chat Completions or Completions."""
     ids = choice.get("token_ids")
     if found := _of_one_token(ids, choice.get("logprobs")):
         return found
@@ -36,7 +36,7 @@ def of_choice(choice: Fields) -> Tokens | None:
 
 
 def _of_one_token(ids: Any, sent: Any) -> Tokens | None:
-    """Nearly every chunk of an engine is one well-formed token, which needs none of the rest."""
+    """A short cut for the usual chunk of an inference engine, which is one well-formed token."""
     if type(ids) is not list or len(ids) != 1 or type(ids[0]) is not int:
         return None
     if not 0 <= ids[0] <= _MAX_ID:
@@ -59,7 +59,7 @@ def of_entries(sent: object, ids: object = None) -> Tokens | None:
 
 
 def of_candidate(candidate: Fields) -> Tokens | None:
-    """Of Gemini."""
+    """The tokens of a candidate in Gemini."""
     result = fields(candidate.get("logprobsResult") or candidate.get("logprobs_result"))
     sent = result.get("chosenCandidates") or result.get("chosen_candidates")
     chosen = list(map(fields, items(sent)))

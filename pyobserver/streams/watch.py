@@ -9,17 +9,19 @@ from types import FrameType
 from typing import Any
 
 from pyobserver import _later
-from pyobserver.host.handles import CANCELLED, Turn
+from pyobserver.host.handles import CANCELLED
 from pyobserver.host.steps import Step, call_all
-from pyobserver.streams.billing import provider_of_source
+from pyobserver.streams.billing import model_of_source, provider_of_source
+from pyobserver.streams.body import BodyParser
 from pyobserver.streams.closing import aclose_quietly, close_quietly
 from pyobserver.streams.guard import CancelGuard
 from pyobserver.streams.reply import Reply, set_default_outcome
 from pyobserver.streams.request import report_request
+from pyobserver.streams.sdk_ends import DoneListener, aread_briefly, items_left_by, read_briefly
 
 
 class TapGuard(CancelGuard):
-    """Its reader is whichever frame of a tap names it `guard`, so a sync read need not say so."""
+    """Its reader is the tap's frame that has it as `guard`, so a sync read registers nothing."""
 
     def _is_reader(self, frame: FrameType) -> bool:
         is_of_tap = frame.f_globals.get("__name__") == "pyobserver.streams.tapping"
@@ -37,10 +39,10 @@ def _place_of_drop(finaliser: FrameType) -> tuple[int, int]:
 
 
 class Watch:
-    def __init__(
-        self, turn: Turn, format: str | None, provider: str | None, requests: bool
-    ) -> None:
-        self._reply = Reply(turn, format, provider)
+    def __init__(self, reply: Reply, requests: bool) -> None:
+        self._reply, turn = reply, reply.turn
+        self._done = DoneListener()
+        self._body: BodyParser | None = None
         self.guard = TapGuard(turn.run.cancel_token)
         self._owes_request = requests
         self._siblings = turn._children
@@ -53,7 +55,7 @@ class Watch:
         self._left_at: tuple[int, int] | None = None
         # Each item goes to `skim`, and to `see` if that returns False.
         self.skim: Callable[[Any], bool] = self._reply.fold.skim
-        # Last, since from here on the turn may end it.
+        # This comes last, since the turn may end the watch as soon as it is listed.
         self._siblings[self] = None
 
     def attach(self, source: Any) -> None:
@@ -61,10 +63,33 @@ class Watch:
         self.is_async = not hasattr(source, "__iter__")
         self.guard.hold(source=source, is_async=self.is_async)
         self._reply.provider = self._reply.provider or provider_of_source(source)
+        self._reply.asked_model = self._reply.asked_model or model_of_source(source)
         self._report_request(source)
 
+    def listen_for_done(self, stream: object) -> None:
+        self._done.listen_to(stream)
+
+    def read_closing_events(self, helper: object, items: object = None) -> None:
+        """If a `.stream()` helper has raised on its own, read the end that it did not get to.
+
+        `items` is where to read it, if not from the helper's raw stream.
+        """
+        if not (self.is_over or self.is_async) and (left := items_left_by(helper)):
+            read_briefly(items or left, self._see_closing_event, self.guard.token)
+
+    async def aread_closing_events(self, helper: object, items: object = None) -> None:
+        if not self.is_over and (left := items_left_by(helper)):
+            await aread_briefly(items or left, self._see_closing_event, self.guard.token)
+
+    def _see_closing_event(self, item: object) -> bool:
+        """Returns whether to read on. More output means that the end is not near, so we stop."""
+        fold = self._reply.fold
+        pieces = len(fold.text), len(fold.thinking)
+        self.see(item)
+        return not self.is_over and pieces == (len(fold.text), len(fold.thinking))
+
     def read_async(self) -> None:
-        """One that can be read both ways shows only now which it is."""
+        """A stream that can be read both ways shows only at its first read that it is async."""
         if not self.is_async and self.is_open:
             self.guard.hold(source=self.source, is_async=True)
         self.is_async, self.loop_was_left = True, False
@@ -90,12 +115,22 @@ class Watch:
         else:
             self.skim = self._reply.fold.skim
 
+    def see_bytes(self, chunk: bytes) -> None:
+        """For an observed client whose caller reads the body's bytes in place of items."""
+        if self.is_over and not self._outlives_turn:
+            return
+        self._body = self._body or BodyParser(self._reply)
+        if self._body.feed(chunk):
+            self.stop(None)
+
     def run_dry(self) -> None:
         self.stop(None)
         self._let_go()
 
     def stop(self, error: BaseException | None) -> None:
         """The source has ended, or has raised."""
+        if error is None and not self._reply.is_complete and self._done.has_heard_it:
+            self._reply.take_done()
         self._end(self._reply.end if error is None else partial(self._reply.interrupt, error))
 
     def cancel(self) -> None:
@@ -104,8 +139,18 @@ class Watch:
 
     def cancel_to_close(self) -> None:
         """The caller is about to close the source itself."""
-        self._let_go()
-        self.cancel()
+        try:
+            self.read_closing_events(self.source)
+        finally:
+            self._let_go()
+            self.cancel()
+
+    async def acancel_to_close(self) -> None:
+        try:
+            await self.aread_closing_events(self.source)
+        finally:
+            self._let_go()
+            self.cancel()
 
     def _let_go(self) -> None:
         """The source needs no closing, so the finalisers have no work."""
@@ -115,7 +160,7 @@ class Watch:
         self.guard.release()
 
     def leave_loop(self, finaliser: FrameType | None = None) -> None:
-        """The finaliser of a loop's iterator, or called by it."""
+        """Note where a loop over the tap was left. Its iterator calls this as it is dropped."""
         self.loop_was_left, self._left_at = True, _place_of_drop(finaliser or sys._getframe())
 
     def abandon(self) -> None:
@@ -123,7 +168,7 @@ class Watch:
         if sys.is_finalizing():
             return
         if not _later.is_in_finaliser() and self._left_at == _place_of_drop(sys._getframe()):
-            # It goes with the loop that has just read it, which is as safe a moment as a read.
+            # The tap is dropped by the loop that has just read it, so emitting now is safe.
             self.cancel()
         else:
             _later.holding_events(self.cancel)
@@ -169,14 +214,20 @@ class Watch:
     def fail(self, error: BaseException) -> None:
         """A read has raised. If that is the work of a cancellation, this raises `Cancelled`."""
         cause = self.guard.cause_of(error)
-        self.stop(cause)
+        try:
+            self.read_closing_events(self.source)
+        finally:
+            self.stop(cause)
         self.close_soon()
         if cause is not error:
             raise cause
 
     async def afail(self, error: BaseException) -> None:
         cause = self.guard.cause_of(error)
-        self.stop(cause)
+        try:
+            await self.aread_closing_events(self.source)
+        finally:
+            self.stop(cause)
         self._let_go()
         await aclose_quietly(self.source)
         if cause is not error:

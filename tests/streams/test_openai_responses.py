@@ -50,7 +50,7 @@ def test_ids_and_indexes_that_change_repeat_nothing(turn):
         responses("function_call_arguments.delta", output_index=4, item_id="x", delta='{"n":1}'),
         completed(output_message("ab"), CALL | {"id": "y", "call_id": "z"}),
     )
-    assert (response.text, calls(response)) == ("ab", [("a", "f", {"n": 1})])
+    assert (response.text, calls(response)) == ("ab", [("z", "f", {"n": 1})])
 
 
 def test_a_call_that_only_the_closing_event_has_is_added(turn):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from pyobserver.runs.turns import GAVE_UP
 from pyobserver.streams import tokens
 from pyobserver.streams.calls import PendingCall
+from pyobserver.streams.failures import is_failure, stopped_with
 from pyobserver.streams.fold import NO_USAGE, ODD_SHAPE, Emit, Fold, Usage, openai_usage
 from pyobserver.streams.openai.chat_calls import CallRouter
 from pyobserver.streams.shapes import Fields, error_message, fields, items, string
@@ -48,7 +48,9 @@ class ChatFold(Fold):
                 item = item.__dict__
                 (model,) = item["choices"]
                 if (extra := model.__pydantic_extra__) and (
-                    not _NOT_SKIMMED.isdisjoint(extra) or extra.get("token_ids")
+                    not _NOT_SKIMMED.isdisjoint(extra)
+                    or extra.get("token_ids")
+                    or extra.get("native_finish_reason")
                 ):
                     return False
                 choice = model.__dict__ or extra
@@ -70,11 +72,13 @@ class ChatFold(Fold):
             self.text.append(content)
             self._emit_text(content)
         elif not (has_one_field and self._router.skim(delta.get("tool_calls"))):
+            if choice.get("native_finish_reason"):
+                return False
             self._take_delta(delta)
         return True
 
     def take(self, event: Fields) -> None:
-        if "chunk" in event:  # as the SDK's helper wraps it
+        if "chunk" in event:  # The SDK's helper wraps each chunk so.
             event = fields(event["chunk"])
         if model := event.get("model"):
             self.model = string(model)
@@ -86,7 +90,7 @@ class ChatFold(Fold):
             groq = fields(event["x_groq"])
             self._take_usage(groq.get("usage"))
             if groq.get("error"):
-                self.error = error_message(groq["error"])
+                self.fail(error_message(groq["error"]))
         for choice in items(event.get("choices")):
             choice = fields(choice)
             if not choice.get("index"):
@@ -104,20 +108,21 @@ class ChatFold(Fold):
         if delta := choice.get("delta"):
             self._take_delta(fields(delta))
         elif message := choice.get("message"):
-            # Beside deltas, as Perplexity sends it, the message only repeats them.
+            # Perplexity sends the message beside its deltas, where it only repeats them.
             if not (self.text or self.thinking or self.calls):
                 self._take_message(fields(message))
         else:
             self.add_text(choice.get("text"))  # the older Completions
         self.pass_tokens()
-        if reason := choice.get("finish_reason"):
-            self.stop_reason = string(reason)
-            if self.stop_reason in GAVE_UP:
-                self.error = f"the provider stopped with the finish reason {self.stop_reason!r}"
-        if error := choice.get("error"):
-            self.error = error_message(error)
         if "usage" in choice:  # Moonshot
             self._take_usage(choice["usage"])
+        if error := choice.get("error"):
+            self.fail(error_message(error))
+        # OpenRouter may call a failure a plain stop, and keeps the upstream's own reason here.
+        for reason in (choice.get("native_finish_reason"), choice.get("finish_reason")):
+            if reason and is_failure(reason):
+                self.fail(stopped_with(string(reason)))
+        self.stop_reason = string(choice.get("finish_reason")) or self.stop_reason
 
     def _take_message(self, message: Fields) -> None:
         calls = enumerate(items(message.get("tool_calls")))
@@ -138,6 +143,8 @@ class ChatFold(Fold):
                 self._take_parts(content)
             else:
                 self.add_text(content)
+        elif "audio" in delta:
+            self._take_audio(fields(delta["audio"]))
         if refusal := delta.get("refusal"):
             self.add_text(refusal)
         if calls := delta.get("tool_calls"):
@@ -149,6 +156,12 @@ class ChatFold(Fold):
         elif function := delta.get("function_call"):
             self.note_token()
             self._router.take({"function": function})
+
+    def _take_audio(self, audio: Fields) -> None:
+        self.add_text(audio.get("transcript"))
+        # A spoken reply closes with the time when it expires, in place of a finish reason.
+        if audio.get("expires_at") and not (audio.get("transcript") or audio.get("data")):
+            self.stop_reason = self.stop_reason or "stop"
 
     def _take_parts(self, parts: object) -> None:
         """Typed content, as Mistral's and Databricks' reasoning models send it."""
@@ -168,7 +181,7 @@ class ChatFold(Fold):
             self.sent_usage = dict(sent)
 
     def usage(self) -> Usage:
-        usage = openai_usage(self.sent_usage)
+        usage = openai_usage(self.sent_usage, self.model)
         return usage if any(usage) or self.stop_reason or self.saw_last_event else NO_USAGE
 
     def tool_calls(self) -> list[PendingCall]:

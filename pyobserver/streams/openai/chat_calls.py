@@ -37,13 +37,19 @@ class CallRouter:
             pieces = self._by_index[piece["index"]].pieces
         except ODD_SHAPE:
             return False
-        if arguments:
-            pieces.append(arguments)
+        if not arguments:  # The piece may be a custom tool's, with an empty function beside it.
+            return False
+        pieces.append(arguments)
         return True
 
     def take(self, piece: Fields) -> None:
+        kind, function = piece.get("type"), fields(piece.get("function"))
         custom = fields(piece.get("custom"))
-        function = custom or fields(piece.get("function"))
+        # Some gateways write both fields, and leave empty the one that does not apply.
+        is_function = kind == "function" or function.get("name") or function.get("arguments")
+        if kind != "custom" and (is_function or not any(custom.values())):
+            custom = {}
+        function = custom or function
         index, call_id = count(piece.get("index")), string(piece.get("id"))
         name = string(function.get("name"))
         arguments = function.get("input" if custom else "arguments")
@@ -61,12 +67,16 @@ class CallRouter:
         if name != call.name:
             call.name = name if name.startswith(call.name) else call.name + name
         call.is_free_text |= bool(custom)
+        # Z.ai lists its own searches under other types, and LiteLLM lists Anthropic's by their ids.
+        is_other_type = kind and kind not in ("function", "custom") and not call.name
+        if is_other_type or call_id.startswith("srvtoolu_"):
+            call.is_for_client = False
         if _starts_over(call, arguments):
             if arguments == "{}":
                 return
             earlier = call.input()
             if earlier and not _is_same(earlier, arguments):
-                # Neither a placeholder nor a repeat, so a second call under the same labels.
+                # It is no placeholder or repeat, so it is a second call with the same labels.
                 call = self._by_index[index] = self._start(index, call.name)
                 call.call_id = call_id
             call.clear()

@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from pyobserver.streams import tokens
-from pyobserver.streams.calls import PendingCall
+from pyobserver.streams.calls import PendingCall, qualified
+from pyobserver.streams.failures import PENDING, still_pending
 from pyobserver.streams.fold import ODD_SHAPE, Emit, Fold, Usage, openai_usage
 from pyobserver.streams.shapes import Fields, count, error_message, fields, items, string
 
@@ -14,6 +15,7 @@ _TEXT, _REASONING, _SUMMARY = "text", "reasoning", "summary"
 _STRANDS = {
     "response.output_text": _TEXT,
     "response.refusal": _TEXT,
+    "response.audio.transcript": _TEXT,
     "response.reasoning_text": _REASONING,
     "response.reasoning": _REASONING,
     "response.reasoning_summary_text": _SUMMARY,
@@ -36,18 +38,25 @@ _INPUT_FIELDS = {
     "apply_patch_call": "operation",
     "tool_search_call": "arguments",
 }
+# The client runs these only if they say so. Their input is all their fields but the labels.
+_VIDEO_CALLS = ("video_metadata_call", "video_read_call")
+_LABELS = ("id", "call_id", "type", "status", "execution")
+_CONTAINERS = ("container_reference", "container_auto")  # A shell in one runs on the server.
 
 _Part = tuple[str, int, int]  # strand, index of the item, index in the item
 
 
 class ResponsesFold(Fold):
     format = "openai-responses"
+    goes_on_after_error = True
 
     def __init__(self, emit_text: Emit, emit_thinking: Emit, emit_tokens: Emit) -> None:
         super().__init__(emit_text, emit_thinking, emit_tokens)
         self._parts: dict[_Part, list[str]] = {}
         self._last_streamed: dict[bool, list[str]] = {}
         self._calls: dict[Hashable, PendingCall] = {}
+        self._done: set[PendingCall] = set()
+        self._tools: object = None  # The reply repeats the tools of its request.
 
     @staticmethod
     def recognizes(event: Fields) -> bool:
@@ -101,32 +110,43 @@ class ResponsesFold(Fold):
             item, index = fields(event.get("item")), count(event.get("output_index"))
             self._take_call(item, index, is_done=kind.endswith("done"))
             if kind.endswith("done"):
+                self._note_result(item)
                 for part, text in _parts_of(item, index or 0):
                     self._settle(part, text)
         elif (status := kind.removeprefix("response.")) in _LAST_EVENTS:
             self._take_last(fields(event.get("response")), status)
             self.saw_last_event = True
         elif "response" in event:
-            self.model = string(fields(event["response"]).get("model")) or self.model
+            self._take_head(fields(event["response"]))
 
     def take_whole(self, reply: Fields) -> None:
-        self._take_last(reply, self.stop_reason)
+        self._take_last(reply, string(reply.get("status")))
+        if self.stop_reason in PENDING:
+            self.fail(still_pending(self.stop_reason))
+
+    def _take_head(self, reply: Fields) -> None:
+        self.model = string(reply.get("model")) or self.model
+        self._tools = reply.get("tools") or self._tools
 
     def _take_last(self, reply: Fields, status: str) -> None:
-        self.model = string(reply.get("model")) or self.model
+        """`status` is the one that the event's name gives, which may differ from the reply's."""
+        self._take_head(reply)
         self.sent_usage = dict(fields(reply.get("usage")))
-        status = string(reply.get("status")) or status
+        if status not in ("failed", "cancelled") and reply.get("status") not in PENDING:
+            status = string(reply.get("status")) or status
         self.stop_reason = string(fields(reply.get("incomplete_details")).get("reason")) or status
         if reply.get("error"):
-            self.error = error_message(reply["error"])
+            self.fail(error_message(reply["error"]))
         elif status in ("failed", "cancelled"):
-            self.error = f"the response has the status {status!r}"
+            self.fail(f"the response has the status {status!r}")
         output = [fields(item) for item in items(reply.get("output"))]
         # The closing list may leave items out, so its positions do not match the stream's.
         parts = [(part[0], text) for item in output for part, text in _parts_of(item, 0)]
         thinking = "".join(dict.fromkeys(text for strand, text in parts if strand is not _TEXT))
         self.add_thinking(_rest(thinking, self.thinking))
         self.add_text(_rest("".join(t for strand, t in parts if strand is _TEXT), self.text))
+        for item in output:
+            self._note_result(item)
         calls = [(item, self._find(item)) for item in output if _is_for_client(item)]
         found = {call for _, call in calls}
         # Some gateways make up new ids for the closing list.
@@ -151,6 +171,10 @@ class ResponsesFold(Fold):
         pieces = self._parts[part]
         self._add(strand, pieces, _rest(whole, pieces))
 
+    def _note_result(self, item: Fields) -> None:
+        if string(item.get("type")).endswith("_output"):
+            self.answered.add(string(item.get("call_id")))
+
     def _find(self, item: Fields) -> PendingCall | None:
         call_id = string(item.get("call_id"))
         call = self._calls.get(call_id) or self._calls.get(string(item.get("id")))
@@ -165,13 +189,21 @@ class ResponsesFold(Fold):
         kind, call_id = item["type"], string(item.get("call_id"))
         call = call or self._find(item)
         at_index = self._calls.get(index)
-        if call is None and at_index and is_done and not (call_id and at_index.call_id):
-            call = at_index
+        if call is None and at_index and is_done:
+            # An item that is done may have a new id, but it is done only once.
+            is_another = call_id and at_index.call_id and at_index in self._done
+            call = None if is_another else at_index
         call = call or self.add_call(call_id, "")
-        call.call_id = call.call_id or call_id
-        call.name = string(item.get("name")) or call.name or kind.removesuffix("_call")
+        if is_done:
+            self._done.add(call)
+        # The client answers the id of the finished response, so a later id wins.
+        call.call_id = call_id or call.call_id
+        name = qualified(item.get("namespace"), item.get("name"))
+        if name and not call.name.endswith(f".{name}"):
+            call.name = name
+        call.name = call.name or kind.removesuffix("_call")
         call.is_free_text = kind == "custom_tool_call"
-        arguments = item.get(_INPUT_FIELDS[kind]) or item.get("actions")
+        arguments = _input_of(item)
         if is_done or arguments != "{}":
             call.replace(arguments)
         item_id = string(item.get("id"))
@@ -191,14 +223,34 @@ class ResponsesFold(Fold):
         call.replace(event.get("arguments") or event.get("input"))
 
     def usage(self) -> Usage:
-        return openai_usage(self.sent_usage)
+        return openai_usage(self.sent_usage, self.model)
+
+    def tool_calls(self) -> list[PendingCall]:
+        """xAI shows the steps of its own search as calls of custom tools that nobody declared."""
+        if not any(call.is_free_text for call in self.calls):
+            return self.calls
+        tools = list(map(fields, items(self._tools)))
+        declared = {string(tool.get("name")) for tool in tools}
+        has_search = any(tool.get("type") == "x_search" for tool in tools)
+        for call in self.calls:
+            if call.is_free_text and call.name.partition(".")[0] not in declared:
+                call.is_for_client = not (has_search or call.call_id.startswith("xs_call"))
+        return self.calls
+
+
+def _input_of(item: Fields) -> object:
+    if item["type"] in _VIDEO_CALLS:
+        return {name: one for name, one in item.items() if name not in _LABELS and one is not None}
+    return item.get(_INPUT_FIELDS[item["type"]]) or item.get("actions")
 
 
 def _is_for_client(item: Fields) -> bool:
+    if item.get("type") in _VIDEO_CALLS:
+        return item.get("execution") == "client"
     return (
         string(item.get("type")) in _INPUT_FIELDS
         and item.get("execution") != "server"
-        and fields(item.get("environment")).get("type") != "container_reference"
+        and fields(item.get("environment")).get("type") not in _CONTAINERS
     )
 
 

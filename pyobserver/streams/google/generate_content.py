@@ -7,6 +7,7 @@ from typing import Any
 
 from pyobserver.streams import tokens
 from pyobserver.streams.calls import PendingCall
+from pyobserver.streams.failures import is_failure
 from pyobserver.streams.fold import Emit, Fold, Usage
 from pyobserver.streams.shapes import Fields, count, fields, items, string, total
 
@@ -66,6 +67,9 @@ class GeminiFold(Fold):
             self.pass_tokens()
         if reason := candidate.get("finishReason") or candidate.get("finish_reason"):
             self._stop(reason)
+            message = string(candidate.get("finishMessage") or candidate.get("finish_message"))
+            if message and is_failure(reason):
+                self.fail(f"{message} ({self.stop_reason})")
 
     def _stop(self, reason: object) -> None:
         if (name := string(reason)) and not name.endswith("_UNSPECIFIED"):
@@ -118,7 +122,7 @@ class GeminiFold(Fold):
         thoughts = sent("thoughts", "thoughts")
         output = total(sent("candidates", "candidates"), thoughts)
         if output is None and prompt is not None and self.stop_reason:
-            output = 0  # a count of zero is left out
+            output = 0  # Gemini leaves out a count of zero.
         latest = Usage(prompt, output, sent("cachedContent", "cached_content"), None, thoughts)
         return Usage(*map(total, self._earlier_usage, latest))
 

@@ -1,0 +1,1 @@
+"""Amazon Bedrock's Converse: its events, and the binary frames that carry them."""

@@ -1,0 +1,73 @@
+"""The ways in which a provider says that a reply went wrong, or is not there yet."""
+
+from __future__ import annotations
+
+import traceback
+
+from pyobserver.events.values import forgive_value
+from pyobserver.runs.turns import GAVE_UP
+from pyobserver.streams.shapes import Fields, error_message, fields, string
+
+# The statuses of a background job, in Responses and Interactions, that has no reply yet.
+PENDING = ("queued", "in_progress")
+_FAILED = GAVE_UP | {
+    *("failed", "cancelled", "aborted", "timeout"),
+    "schema_enforcement_failed",  # Anthropic
+    *("malformed_model_output", "malformed_tool_use"),  # Bedrock
+    *("malformed_function_call", "malformed_response", "missing_thought_signature"),  # Gemini
+    *("unexpected_tool_call", "too_many_tool_calls", "no_image"),  # Gemini
+}
+
+
+def is_failure(finish_reason: object) -> bool:
+    """Whether a provider's finish reason, stop reason or final status says that the reply failed.
+
+    A stop at a limit, a refusal and a content filter are no failures.
+    """
+    # Gemini's Chat Completions endpoint writes "function_call_filter: MALFORMED_FUNCTION_CALL".
+    reason = string(finish_reason).rpartition(" ")[2].lower()
+    return reason in _FAILED or reason.endswith("_error")
+
+
+def stopped_with(finish_reason: str) -> str:
+    return f"the provider stopped with the finish reason {finish_reason!r}"
+
+
+def still_pending(status: str) -> str:
+    return f"the reply is not there yet: its status is {status!r}"
+
+
+def error_in(event: Fields) -> str:
+    """The message, if this event or whole reply reports an error at its top level."""
+    if error := event.get("error"):
+        return error_message(error)
+    if event.get("type") in ("error", "response.error") or event.get("object") == "error":
+        return error_message(event)
+    if "base_resp" in event and (status := fields(event["base_resp"])).get("status_code"):
+        # MiniMax answers a failed request with HTTP 200 and this.
+        return error_message({"message": status.get("status_msg"), "code": status["status_code"]})
+    return ""
+
+
+def event_behind(error: BaseException) -> Fields | None:
+    """The provider's error event for which an SDK raised this. None if the provider sent none.
+
+    A dropped connection has no such event. The event is empty if the SDK does not keep it.
+    """
+    try:
+        attributes = vars(error)
+        if attributes.get("body") is not None:  # openai, anthropic
+            # The exception has only the event's error. Its usage is left in the frame that raised.
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            event = fields(frames[-1].f_locals.get("data") if frames else None)
+            return event if event.get("error") is attributes["body"] else {}
+        if "error" in fields(attributes.get("details")):  # google-genai
+            return fields(attributes["details"])
+        if isinstance(inner := attributes.get("original_exception"), Exception):  # LiteLLM
+            return event_behind(inner)
+        is_botocore = "operation_name" in attributes
+        is_unfinished_interaction = "partial_interaction" in attributes
+        return {} if is_botocore or is_unfinished_interaction else None
+    except BaseException as failure:  # The exception is the user's object, and may be anything.
+        forgive_value(failure)
+        return None
