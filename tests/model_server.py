@@ -12,7 +12,9 @@ It answers any path and method with the next queued reply, so one server serves 
 import json
 import select
 import socket
+import struct
 import threading
+import zlib
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -27,6 +29,23 @@ def sse(*events, done=False):
         name = f"event: {event['type']}\n" if "type" in event else ""
         blocks.append(f"{name}data: {json.dumps(event, ensure_ascii=False)}\n\n")
     return "".join(blocks).encode() + (b"data: [DONE]\n\n" if done else b"")
+
+
+def aws_frames(*events):
+    """The bytes of an AWS event stream, from events as boto3 gives them: {type: body}."""
+    frames = []
+    for ((name, body),) in (event.items() for event in events):
+        kind = "exception" if name.endswith("Exception") else "event"
+        labels = {f":{kind}-type": name, ":content-type": "application/json", ":message-type": kind}
+        headers = b"".join(
+            bytes([len(key)]) + key.encode() + struct.pack(">BH", 7, len(value)) + value.encode()
+            for key, value in labels.items()
+        )
+        payload = json.dumps(body).encode()
+        frame = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))
+        frame += struct.pack(">I", zlib.crc32(frame)) + headers + payload
+        frames.append(frame + struct.pack(">I", zlib.crc32(frame)))
+    return b"".join(frames)
 
 
 @dataclass
@@ -47,8 +66,8 @@ class Reply:
 
     `body` is a `Path`, bytes or a string, or a dict or list to send as JSON. The content type is
     JSON if the body starts like it, else SSE; `headers` can set another. `pause_after` and
-    `drop_after` count SSE events: after so many the server waits for `resume()`, or closes the
-    connection in the middle of the body.
+    `drop_after` count SSE events or AWS frames: after so many the server waits for `resume()`, or
+    closes the connection in the middle of the body.
     """
 
     body: object
@@ -72,8 +91,12 @@ class Reply:
         self.resumed.set()
 
     def offset_after(self, events):
-        """Where the first `events` SSE events of the body end."""
+        """Where the first `events` events of the body end."""
         offset = 0
+        if self.body.startswith(b"\0"):
+            for _ in range(events):
+                offset += int.from_bytes(self.body[offset : offset + 4], "big")
+            return offset
         for line in self.body.splitlines(keepends=True):
             if not events:
                 break

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -51,7 +51,9 @@ class Reply:
 
 
 def is_cancellation(error: object) -> bool:
-    return isinstance(error, asyncio.CancelledError | GeneratorExit)
+    # A program that has not loaded asyncio has no task to cancel, so we need not load it.
+    cancelled = getattr(sys.modules.get("asyncio"), "CancelledError", GeneratorExit)
+    return isinstance(error, (cancelled, GeneratorExit))
 
 
 def ms_between(began: float, ended: float) -> float:

@@ -1,4 +1,4 @@
-"""The recorded replies in ../shared/streams, and what must come of each."""
+"""The recorded replies in ../shared/streams and more-streams, and what must come of each."""
 
 import functools
 import json
@@ -23,10 +23,15 @@ class Recording:
     tool_calls: list
     usage: dict | None
     sdk_confirmed: bool
+    folder: str = "streams"
+
+    @property
+    def is_whole(self):
+        return self.file.endswith(".json")
 
     @property
     def body(self):
-        return shared("streams", self.file).read_bytes()
+        return shared(self.folder, self.file).read_bytes()
 
     def check(self, events):
         """Assert that the contexts of one run tell this reply."""
@@ -37,8 +42,8 @@ class Recording:
         (response,) = of(ResponseContext)
         calls = [(call["name"], call["input"]) for call in self.tool_calls]
         received = [(e.call_id, e.tool, e.input) for e in of(ToolCallReceivedContext)]
-        assert "".join(e.delta for e in of(TextDeltaContext)) == self.text, self.file
-        assert "".join(e.delta for e in of(ThinkingDeltaContext)) == self.thinking, self.file
+        deltas = ["".join(e.delta for e in of(k)) for k in (TextDeltaContext, ThinkingDeltaContext)]
+        assert deltas == (["", ""] if self.is_whole else [self.text, self.thinking]), self.file
         assert (response.text, response.thinking) == (self.text, self.thinking), self.file
         assert [call[1:] for call in received] == calls, self.file
         assert [(c.call_id, c.name, c.input) for c in response.tool_calls] == received, self.file
@@ -51,6 +56,6 @@ class Recording:
 
 
 @functools.cache
-def recordings():
-    lines = shared("streams", "expected.jsonl").read_bytes().splitlines()
-    return [Recording(**json.loads(line)) for line in lines]
+def recordings(folder="streams"):
+    lines = shared(folder, "expected.jsonl").read_bytes().splitlines()
+    return [Recording(**json.loads(line), folder=folder) for line in lines]

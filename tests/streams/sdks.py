@@ -36,21 +36,24 @@ def _client(module, name, url, is_async, http_client):
 
 class Chat(Sdk):
     def __init__(self, url, *, is_async=False, http_client=None):
-        api = _client("openai", "OpenAI", url, is_async, http_client).chat.completions
+        self.client = _client("openai", "OpenAI", url, is_async, http_client)
+        api = self.client.chat.completions
         self.create = functools.partial(api.create, model="m", messages=MESSAGES)
         self.helper = functools.partial(api.stream, model="m", messages=MESSAGES)
 
 
 class Responses(Sdk):
     def __init__(self, url, *, is_async=False, http_client=None):
-        api = _client("openai", "OpenAI", url, is_async, http_client).responses
+        self.client = _client("openai", "OpenAI", url, is_async, http_client)
+        api = self.client.responses
         self.create = functools.partial(api.create, model="m", input="Hello")
         self.helper = functools.partial(api.stream, model="m", input="Hello")
 
 
 class Anthropic(Sdk):
-    def __init__(self, url, *, is_async=False, http_client=None):
-        api = _client("anthropic", "Anthropic", url, is_async, http_client).messages
+    def __init__(self, url, *, is_async=False, http_client=None, beta=False):
+        self.client = _client("anthropic", "Anthropic", url, is_async, http_client)
+        api = (self.client.beta if beta else self.client).messages
         self.create = functools.partial(api.create, model="m", messages=MESSAGES, max_tokens=9)
         self.helper = functools.partial(api.stream, model="m", messages=MESSAGES, max_tokens=9)
 
@@ -65,6 +68,41 @@ class Gemini(Sdk):
         self.api = api = self.client.aio.models if is_async else self.client.models
         self.create = functools.partial(api.generate_content, model="m", contents="Hello")
         self.stream = functools.partial(api.generate_content_stream, model="m", contents="Hello")
+
+
+class Interactions(Sdk):
+    def __init__(self, url, *, is_async=False):
+        self.client = Gemini(url).client
+        self.api = (self.client.aio if is_async else self.client).interactions
+
+    def create(self, **options):
+        return self.api.create(model="m", input="Hello", **options)
+
+
+class Bedrock(Sdk):
+    MODEL = "us.amazon.nova-micro-v1:0"
+
+    def __init__(self, url, *, attempts=1):
+        # Without these, boto3 would read the user's files and ask for an instance's metadata.
+        os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+        os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
+        retries = {"mode": "standard", "total_max_attempts": attempts}
+        self.client = require("boto3").client(
+            "bedrock-runtime",
+            endpoint_url=url,
+            region_name="us-east-1",
+            aws_access_key_id="test",
+            aws_secret_access_key="test",
+            config=require("botocore.config").Config(retries=retries, proxies={}),
+        )
+        messages = [{"role": "user", "content": [{"text": "Hello"}]}]
+        self._request = {"modelId": self.MODEL, "messages": messages}
+
+    def create(self, **options):
+        return self.client.converse(**self._request, **options)
+
+    def stream(self, **options):
+        return self.client.converse_stream(**self._request, **options)["stream"]
 
 
 class LiteLLM(Sdk):
@@ -93,3 +131,4 @@ SDKS = {
     "gemini": Gemini,
     "litellm": LiteLLM,
 }
+SDK_OF_FORMAT = SDKS | {"gemini-interactions": Interactions, "bedrock-converse": Bedrock}

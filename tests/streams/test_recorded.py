@@ -11,8 +11,6 @@ import pyobserver
 from pyobserver import ObservedEvent
 from pyobserver.streams import aread_sse, read_sse, tap
 from tests.streams.recorded import recordings
-from tests.streams.sdks import SDKS
-from tests.streams.wire import FORMATS
 
 SUBSCRIBER = """
     import sys
@@ -85,14 +83,3 @@ def test_every_stream_reads_the_same_as_dicts(host, log):
         chunks = [json.loads(line[5:]) for line in lines]
         assert list(tap(chunks, turn)) == [json.loads(line[5:]) for line in lines]
     check_all(log.events, recordings())
-
-
-@pytest.mark.parametrize("format", FORMATS)
-def test_every_stream_reads_the_same_through_its_sdk(format, host, log, server):
-    rows = [row for row in recordings() if row.format == format]
-    sdk = SDKS[format](server.url)
-    for row, turn in turns(host, rows):
-        server.queue(row.body)
-        for _ in tap(sdk.stream(), turn):
-            pass
-    check_all(log.events, rows)

@@ -1,4 +1,4 @@
-"""Make every model call of one OpenAI or Anthropic client a turn."""
+"""Make every model call of one OpenAI, Anthropic, google-genai or Bedrock client a turn."""
 
 from pyobserver.integrations.client.observe import observe_client
 

@@ -1,50 +1,49 @@
-"""One model call of an observed client, from its request to the end of its turn."""
+"""One model call of an OpenAI or Anthropic client, from its request to the end of its turn."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from pyobserver import (
-    AttemptResetContext,
-    Cancelled,
-    ObserverHost,
-    StreamFailureContext,
-    current_run,
-    describe_error,
-)
+from pyobserver import Cancelled, describe_error
 from pyobserver._later import holding_events
 from pyobserver.integrations._common import harmless
-from pyobserver.integrations.client.reads import Feed, See, is_inside_read, then, watched
-from pyobserver.streams import CancelGuard, StreamError, read_reply, tap
+from pyobserver.integrations.client import background
+from pyobserver.integrations.client.reads import (
+    Feed,
+    See,
+    closing_helper,
+    is_inside_read,
+    then,
+    watched,
+)
+from pyobserver.integrations.client.turns import CallTurn
+from pyobserver.streams import CancelGuard, tap
 
 
 class ClientModelCall:
-    def __init__(
-        self, host: ObserverHost, query: str, model: str, provider: str | None, streamed: bool
-    ) -> None:
-        outer = current_run()
-        run = outer if outer is not None and outer.host is host else host.run(parent=outer)
-        self._own_run = None if run is outer else run
-        self._turn = run.turn(query)
-        # Its retries pass through `_reported_retry`, which stops them.
-        self.guard = CancelGuard(run.cancel_token, cuts_requests=True)
+    def __init__(self, call: CallTurn, streamed: bool, job: background.StreamedJob | None) -> None:
+        self._call = call
+        self._turn = call.turn
+        self._job = job
+        # It may cut a request, since `reported_retry` keeps the SDK from sending that again.
+        self.guard = CancelGuard(call.turn.run.cancel_token, cuts_requests=True)
         self._close: Any = None
-        self._model = model
-        self._provider = provider
         self._streamed = streamed
-        self._attempt = 1
         self._feed = Feed()
-        self._tap: Any = tap(self._feed, self._turn, provider=provider) if streamed else None
+        self._tap: Any = self._new_tap() if streamed else None
         self._unparsed: object = None
         self._is_read_as_items = False
-        self._bytes = bytearray()  # a whole body, or the unfinished line of a stream
+        self._items: object = None  # It is the SDK's own iterator, without our listening.
+        self._bytes = bytearray()  # It gathers a whole body that the caller reads in pieces.
         self._finalizer: Any = None
-        self._open = [True]  # popping is atomic, so of two threads that end it only one does
+        self._open = [True]  # Popping is atomic, so of two threads that end it only one does.
+
+    def _new_tap(self) -> Any:
+        return tap(self._feed, self._turn, provider=self._call.provider, model=self._call.model)
 
     @harmless
     def report_request(self, options: Any) -> None:
@@ -67,9 +66,7 @@ class ClientModelCall:
             why = f"APIStatusError: Error code: {response.status_code}"
         else:
             why = describe_error(error) if error else "APIConnectionError: Connection error."
-        self._attempt += 1
-        self._turn.emit(StreamFailureContext(self._turn.index, why, model=self._model))
-        self._turn.emit(AttemptResetContext(self._turn.index, attempt=self._attempt))
+        self._call.retried(why)
 
     def request_failed(self, error: BaseException) -> None:
         self._end(self._unparsed, error)
@@ -99,9 +96,24 @@ class ClientModelCall:
 
         def closing() -> Any:
             # Every way of closing a stream or a helper comes here, but so does reading to the end.
-            if not is_inside_read():
+            if not self._open or is_inside_read():
+                return close()
+            if is_async:
+                return closing_async()
+            try:
+                if self._items is not None:
+                    self._tap._tap_watch.read_closing_events(closing_helper(), self._items)
+            finally:
                 self._end(None, GeneratorExit())
             return close()
+
+        async def closing_async() -> None:
+            try:
+                if self._items is not None:
+                    await self._tap._tap_watch.aread_closing_events(closing_helper(), self._items)
+            finally:
+                self._end(None, GeneratorExit())
+            await close()
 
         setattr(response, name, closing)
         self._finalizer = weakref.finalize(holder, holding_events, self._end, None, GeneratorExit())
@@ -112,6 +124,8 @@ class ClientModelCall:
     def _watch_items(self, stream: Any) -> None:
         if hasattr(stream, "_iterator") and not self._is_read_as_items:
             self._is_read_as_items = True
+            self._tap._tap_watch.listen_for_done(stream)
+            self._items = stream._iterator
             stream._iterator = self._watched(stream._iterator, self._see)
 
     def _watch_bytes(self, response: Any, is_async: bool) -> None:
@@ -129,24 +143,24 @@ class ClientModelCall:
     @harmless
     def _see(self, item: object) -> None:
         if self._open:
+            if self._job is not None:
+                self._job.see(item)
             self._feed.item = item
-            # The next read raises it, where the caller gets it.
+            # The caller's next read raises `Cancelled`, so it need not be raised here.
             with contextlib.suppress(Cancelled):
                 next(self._tap)
 
+    @harmless
     def _see_bytes(self, chunk: bytes) -> None:
-        """The caller reads the body itself, as a proxy does. These APIs put an event on a line."""
-        self._bytes += chunk
-        if self._streamed and b"\n" in chunk:
-            *lines, self._bytes = self._bytes.split(b"\n")
-            for line in lines:
-                if line.startswith(b"data:"):
-                    with contextlib.suppress(ValueError, RecursionError):  # such as [DONE]
-                        self._see(json.loads(line[5:]))
+        """The caller reads the body itself, as a proxy does."""
+        if not self._streamed:
+            self._bytes += chunk
+        elif self._open:
+            self._tap._tap_watch.see_bytes(chunk)
 
     def _source_ended(self, error: BaseException | None) -> None:
-        if self._streamed:
-            self._see_bytes(b"\n")
+        if self._streamed and not self._is_read_as_items:
+            self._see_bytes(b"\n\n")  # This ends an event that the body left open.
         self._end(None if self._streamed or error else bytes(self._bytes), error)
 
     @harmless
@@ -158,19 +172,16 @@ class ClientModelCall:
         if self._finalizer is not None:
             self._finalizer.detach()
         self.guard.release()
-        self._bytes = bytearray()
-        turn = self._turn
+        self._bytes, self._items = bytearray(), None
+        if whole_reply is not None:
+            background.end_or_keep(self._call, whole_reply, error)
+            return
         outcome: tuple[Any, Any] = error, None
         try:
-            # A reply that comes after its turn has ended is paid for all the same.
-            if whole_reply is not None:
-                read_reply(whole_reply, turn, provider=self._provider)
-            elif self._streamed or not turn.ended:
-                self._feed.stop(self._tap or tap(self._feed, turn), error)
-                outcome = turn.outcome  # how the tap found that the reply ended
-        except StreamError as failure:
-            outcome = failure, None
+            if self._streamed or not self._turn.ended:
+                self._feed.stop(self._tap or self._new_tap(), error)
+                outcome = self._turn.outcome  # The tap has set it to how the reply ended.
         finally:
-            turn.end(*outcome)
-            if self._own_run is not None:
-                self._own_run.end(*outcome)
+            self._call.end(*outcome)
+            if self._job is not None:
+                self._job.keep_if_unfinished(self._call)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
@@ -17,7 +18,7 @@ Close = Callable[[], Any]
 
 
 class Feed:
-    """Lets us push into `tap`, which pulls. So the tap can start its clock before the request."""
+    """An iterator that hands `tap` whichever item we give it, since we push and `tap` pulls."""
 
     item: object = None
 
@@ -75,6 +76,14 @@ def is_inside_read() -> bool:
     """Whether this very thread or task is reading. A flag would not tell it from another."""
     reads = (_SyncItems.__next__.__code__, _AsyncItems.__anext__.__code__)
     return any(frame.f_code in reads for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
+def closing_helper() -> object:
+    """The `.stream()` helper that is closing a response, if any. We see it only on the stack."""
+    for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 10):
+        if frame.f_code.co_name == "close" and hasattr(frame.f_locals.get("self"), "_raw_stream"):
+            return frame.f_locals["self"]
+    return None
 
 
 class _Items:

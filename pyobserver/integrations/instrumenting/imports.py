@@ -22,6 +22,11 @@ PACKAGES = {
     "openai": ("clients", {"openai._base_client": "patch"}),
     "anthropic": ("clients", {"anthropic._base_client": "patch"}),
     "google.genai": ("functions", {"google.genai.models": "patch_genai"}),
+    "google.genai.interactions": (
+        "functions",
+        {"google.genai._gaos.google_genai": "patch_interactions"},
+    ),
+    "botocore": ("functions", {"botocore.client": "patch_botocore"}),
     "litellm": (
         "functions",
         {"litellm.main": "patch_completion", "litellm.responses.main": "patch_responses"},

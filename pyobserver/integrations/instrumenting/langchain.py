@@ -6,8 +6,8 @@ import functools
 from typing import Any
 
 from pyobserver.integrations._claims import claiming
+from pyobserver.integrations.client.steps import claimed_steps
 from pyobserver.integrations.instrumenting.patches import Function, Patches, within
-from pyobserver.integrations.instrumenting.steps import claimed_steps
 
 
 def patch_callbacks(module: Any, patches: Patches) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 
 from pyobserver import ObserverHost
 from pyobserver.integrations._claims import claiming
+from pyobserver.integrations.client.steps import claimed_steps
 from pyobserver.integrations.instrumenting.patches import Patches, within
-from pyobserver.integrations.instrumenting.steps import claimed_steps
 
 
 def patch(module: Any, patches: Patches) -> None:

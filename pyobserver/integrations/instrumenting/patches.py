@@ -7,19 +7,15 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from pyobserver import ObserverHost
 from pyobserver._signals import let_handlers_pass
 from pyobserver.integrations._common import logger
+from pyobserver.integrations.client.function_call import Listener
+from pyobserver.integrations.client.steps import Function, Scope
 
-Function = Callable[..., Any]
-Scope = Callable[[], contextlib.AbstractContextManager[object]]
-
-
-class Listener(NamedTuple):
-    host: ObserverHost
-    requests: bool
+__all__ = ["Function", "Listener", "Patches", "like", "within"]
 
 
 class Patches:
@@ -87,7 +83,7 @@ class _LikeGenerator(functools.partial[Any]):
 
 
 def like(original: Function, call: Function) -> Function:
-    """`call` with the face of `original`, since callers look what kind of function they have."""
+    """`call`, made to look like `original`, since callers check what kind of function it is."""
     if inspect.isgeneratorfunction(original) or inspect.isasyncgenfunction(original):
         face = _LikeGenerator(original)
         functools.update_wrapper(face, original)

@@ -1,22 +1,30 @@
-"""A stand-in for a stream, whose reads run in a scope that the reader's own code stays out of."""
+"""A stand-in for a stream that runs each read, but not the reader's own code, inside a scope."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from pyobserver.integrations._claims import claiming
-from pyobserver.integrations.instrumenting.patches import Function, Scope
 
+Function = Callable[..., Any]
+Scope = Callable[[], contextlib.AbstractContextManager[object]]
+See = Callable[[Any], object]
 End = Callable[[BaseException | None], object]
 
 
-def stepped(source: Any, scope: Scope, end: End = lambda error: None) -> Any:
-    """`end` is told when the stream runs dry, fails or is closed, maybe more than once."""
+def stepped(
+    source: Any, scope: Scope, end: End = lambda error: None, see: See | None = None
+) -> Any:
+    """`end` is told when the stream runs dry, fails or is closed, maybe more than once.
+
+    `see` is shown each item.
+    """
     # Web frameworks choose how to read a stream by the methods that it has.
     if not hasattr(source, "__anext__"):
-        return _SyncSteps(source, scope, end)
-    return (_DualSteps if hasattr(source, "__next__") else _AsyncSteps)(source, scope, end)
+        return _SyncSteps(source, scope, end, see)
+    return (_DualSteps if hasattr(source, "__next__") else _AsyncSteps)(source, scope, end, see)
 
 
 def claimed_steps(hosts: Function, generate: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -26,13 +34,13 @@ def claimed_steps(hosts: Function, generate: Function, /, *args: Any, **kwargs: 
 
 
 class _Steps:
-    """No generator, since an event loop that shuts down would close it and its source at once."""
+    """This is no generator, since a loop that shuts down would close it and its source at once."""
 
     __slots__ = ("__weakref__", "_steps")
-    _steps: tuple[Any, Scope, End]
+    _steps: tuple[Any, Scope, End, See | None]
 
-    def __init__(self, source: Any, scope: Scope, end: End) -> None:
-        object.__setattr__(self, "_steps", (source, scope, end))
+    def __init__(self, source: Any, scope: Scope, end: End, see: See | None) -> None:
+        object.__setattr__(self, "_steps", (source, scope, end, see))
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -52,16 +60,19 @@ class _SyncSteps(_Steps):
         return self
 
     def __next__(self) -> Any:
-        source, scope, end = self._steps
+        source, scope, end, see = self._steps
         try:
             with scope():
-                return next(source)
+                item = next(source)
         except BaseException as error:
             end(None if isinstance(error, StopIteration) else error)
             raise
+        if see is not None:
+            see(item)
+        return item
 
     def close(self) -> Any:
-        source, _, end = self._steps
+        source, _, end, _ = self._steps
         try:
             return source.close()
         finally:
@@ -81,20 +92,26 @@ class _AsyncSteps(_Steps):
         return self
 
     async def __anext__(self) -> Any:
-        source, scope, end = self._steps
+        source, scope, end, see = self._steps
         try:
             with scope():
-                return await source.__anext__()
+                item = await source.__anext__()
         except BaseException as error:
             end(None if isinstance(error, StopAsyncIteration) else error)
             raise
+        if see is not None:
+            see(item)
+        return item
 
     async def aclose(self) -> None:
-        source, _, end = self._steps
+        source, _, end, _ = self._steps
         try:
             await source.aclose()
         finally:
             end(None)
+
+    def close(self) -> Any:
+        return self.aclose()
 
     async def __aenter__(self) -> _AsyncSteps:
         return self

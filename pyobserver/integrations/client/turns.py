@@ -1,0 +1,49 @@
+"""The turn of a client's model call, and the run of its own that it gets outside any other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from pyobserver import AttemptResetContext, ObserverHost, StreamFailureContext, current_run
+from pyobserver.streams import StreamError, read_reply
+
+
+@dataclass
+class Reporting:
+    """Where a client's calls are reported, and whether with their requests."""
+
+    client: Any
+    host: ObserverHost
+    requests: bool
+
+
+class CallTurn:
+    def __init__(self, host: ObserverHost, query: str, model: str, provider: str | None) -> None:
+        outer = current_run()
+        run = outer if outer is not None and outer.host is host else host.run(parent=outer)
+        self._own_run = None if run is outer else run
+        self._attempt = 1
+        self.host, self.query, self.model, self.provider = host, query, model, provider
+        self.turn = run.turn(query)
+
+    def retried(self, why: str) -> None:
+        self._attempt += 1
+        self.turn.emit(StreamFailureContext(self.turn.index, why, model=self.model))
+        self.turn.emit(AttemptResetContext(self.turn.index, attempt=self._attempt))
+
+    def end_with_reply(self, reply: object, error: BaseException | None = None) -> None:
+        """Report a whole reply, even if the turn has ended: it is paid for all the same."""
+        try:
+            read_reply(reply, self.turn, provider=self.provider, model=self.model)
+        except StreamError as failure:
+            error = failure
+        finally:
+            self.end(error)
+
+    def end(self, error: BaseException | str | None, stop_reason: str | None = None) -> None:
+        was_open = not self.turn.ended
+        self.turn.end(error, stop_reason)
+        if self._own_run is not None:
+            is_given = was_open and (error or stop_reason)
+            self._own_run.end(*((error, stop_reason) if is_given else self.turn.outcome))
