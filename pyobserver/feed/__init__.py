@@ -1,1 +1,1 @@
-"""One run to one client, for any number of clients."""
+"""RunFeed and its parts: they serve each run of one subscription to any number of listeners."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.hub.tapes import Copy
 
-# What an undecoded event will grow by, once it is an object and a row.
+# The bytes that an undecoded event gains once it has been made into an object and a row.
 _GROWTH_BYTES = 400
 
 

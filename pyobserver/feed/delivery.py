@@ -61,7 +61,7 @@ class Delivery:
         return self._replay is not None
 
     async def batches(self, after: After) -> AsyncGenerator[list[ObservedEvent], None]:
-        """Only the first may be empty, to say that the listener has all that there is so far."""
+        """Only the first batch may be empty. It then says that the listener is up to date."""
         is_first = True
         while True:
             if replay := self._replay:
@@ -132,7 +132,7 @@ class Delivery:
             if began_ns and self._run.state.started_ns not in (None, began_ns):
                 end = _UNREADABLE
                 continue
-            # What the journal lacks too is lost, and the listener counts it.
+            # Events that the journal lacks as well are lost, and the listener counts them.
             is_lost = any(seq > places.get(who, 0) for who, seq in evicted.items())
             if is_lost or replay.has_failed or not self._run.evicted_after(places):
                 return

@@ -26,7 +26,7 @@ from pyobserver.runs.hooked import HookedTracker
 if TYPE_CHECKING:
     import asyncio
 
-# What the objects take beside their text, by tracemalloc.
+# The bytes that the objects take beside their text, as tracemalloc measured them.
 _DELTA_BYTES = 160
 _BOUNDARY_BYTES = 400
 _CONTAINER_BYTES = 100
@@ -51,7 +51,7 @@ def _size_of(seen: ObservedEvent) -> int:
     if type(event) is TextDeltaContext or type(event) is ThinkingDeltaContext:
         tokens = len(getattr(event, "token_ids", ())) + len(getattr(event, "logprobs", ()))
         return _DELTA_BYTES + sys.getsizeof(event.delta) + _NUMBER_BYTES * tokens
-    # Every run has these two, whether or not anybody listens, and a row takes long to make.
+    # Every run has a start and an end, so these are sized without the cost of making a row.
     if type(event) is RunStartContext and event.metadata is None:
         return _BOUNDARY_BYTES + sum(map(sys.getsizeof, (event.session_id, event.parent_run_id)))
     if type(event) is RunEndContext:
@@ -72,7 +72,7 @@ class RunHistory:
         # The evicted events, and the losses that they told of.
         self.missed = 0
         self.evicted_seq: dict[str, int] = {}
-        # For each of its producers, how much of that one's loss this run has been told.
+        # For each of its producers, how many lost events this run's events have told of.
         self.told: dict[str, int] = {}
         self.ended = False
         self.ended_at = 0.0
@@ -107,7 +107,7 @@ class RunHistory:
         return self.tape.read(position - self.first, max_events or _READ_EVENTS, _READ_BYTES)
 
     def evicted_after(self, places: Mapping[str, int]) -> int:
-        """At most: the seqs of evicted events are not kept, and other runs have some between."""
+        """An upper bound, since some of the seqs in between belong to other runs."""
         return sum(max(seq - places.get(who, 0), 0) for who, seq in self.evicted_seq.items())
 
     def evict(self, wanted_bytes: int) -> int:
@@ -135,11 +135,11 @@ class History:
         self.missed = 0
         """The losses that events have told of."""
         self.sorter = Sorter(backlog.copies) if backlog else Sorter()
-        """It expects the runs whose next events need no look from us, and so no decoding."""
+        """It files the events of runs that nobody listens to, without decoding them."""
         self.passed: list[ObservedEvent] | None = None
         """If a list, it gets the events that are added, with the ends made for lost runs."""
         self.backlog = backlog
-        """It gets them while `passed` does not."""
+        """It gets those events while `passed` is None."""
         self.replaced: list[RunHistory] = []
         """The runs whose id the latest batch has given to another."""
 
@@ -186,7 +186,7 @@ class History:
     def leave(self, run: RunHistory) -> None:
         run.listeners -= 1
         self.listeners -= 1
-        # One that was adopted may have ended before the feed began, and would stay open for ever.
+        # A run adopted from a journal may have ended before the feed began, so no end would come.
         if not (run.listeners or run.end) and self.open.get(run.id) is run:
             self._forget(run)
 
@@ -238,7 +238,7 @@ class History:
         producer, tape = seen.producer, run.tape
         if tape.told:
             run.collect_told()
-        # A loss rides on its producer's next event, of whichever run, and any may have suffered.
+        # Only the producer's next event tells of a loss, but any of its runs may have lost events.
         total = self._missed_by_producer.get(producer, 0)
         if (told := run.told.get(producer)) != total:
             if told is None:

@@ -19,7 +19,7 @@ from pyobserver.feed.history import History
 from pyobserver.hub.subscription import Subscription
 
 BATCH = 1024
-# These take about as long to sort as a batch takes to decode and file.
+# Sorting this many undecoded events takes about as long as decoding and filing one batch.
 _SORTED_BATCH = 32 * BATCH
 
 

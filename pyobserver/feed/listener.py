@@ -16,7 +16,7 @@ def places_of(run: RunHistory, after: After) -> dict[str, int]:
 
 class Listener:
     def __init__(self, run: RunHistory, after: After, *, has_the_past: bool = False) -> None:
-        """With `has_the_past`, it has had from a journal all that came before the feed."""
+        """`has_the_past` says that a journal has given it the events from before the feed."""
         self._run = run
         self.position = run.first
         # Events before `position` and the losses that they told of, as `run.missed` counts them.
@@ -36,7 +36,7 @@ class Listener:
         return self._passed_seq | self._after
 
     def _lost_before_the_feed(self) -> int:
-        """At most, since other runs have some of the seqs between."""
+        """An upper bound, since some of the seqs in between belong to other runs."""
         for oldest in self._run.read(0, 1)[0]:
             if not oldest.missed:
                 return max(oldest.seq - 1 - self._after.get(oldest.producer, 0), 0)

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 _TICK_S = 0.25
 _LONGEST_CATCH_UP_S = 30.0
-# Waking for each event costs more than the event. Many listeners take this long to serve anyway.
+# With many listeners the feed naps between small batches, since waking costs more than an event.
 _NAP_PER_LISTENER_S = 25e-6
 _SHORTEST_NAP_S, _LONGEST_NAP_S = 0.001, 0.005
 _REMEMBERED_PRODUCERS = 1024
@@ -96,7 +96,7 @@ class RunFeed:
         self.on_producer_end: Callable[[str], object] | None = None
         """It gets each producer that is known to be gone, after `on_batch` has had its events."""
         self._made_ns = time.time_ns()
-        # Of the runs that were last found in the journal.
+        # The producer of each run that was lately found in the journal.
         self._producers: collections.OrderedDict[str, str] = collections.OrderedDict()
         self._throttle = Throttle()
         self._task: asyncio.Task[None] | None = None
@@ -159,7 +159,7 @@ class RunFeed:
         give_up_at, sessions, stored = time.monotonic() + timeout, self._history.sessions, None
         await self._read_all()
         newest = sessions.newest(session_id)
-        # Of the time before the feed, the rings may have kept one run and lost a newer.
+        # From before the feed began, the rings may have kept an older run and lost a newer one.
         is_sure = newest and newest.has_no_parent and newest.started_ns >= self._made_ns
         if not is_sure and self._journal and self._journal.exists():
             stored = await self._journal.newest_of(session_id)
@@ -272,7 +272,7 @@ class RunFeed:
             count = await self._read_batch(0)
             is_behind = is_behind or self._intake.backlog()
             for run in (*history.replaced, history.find(run_id)):
-                # One that began after the question is not the one that was meant.
+                # A run that began after the listener asked is not the one that it meant.
                 if run and run.id == run_id and (not found or run.state.first_ns <= asked_ns):
                     found = run
             if not count:

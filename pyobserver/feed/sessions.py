@@ -13,7 +13,7 @@ _FORGOTTEN_BITS = 1 << 22
 
 
 class Candidate(NamedTuple):
-    """The greater is the newer. A sub-agent often shares its parent's session, and starts later."""
+    """The newest run sorts last, but a sub-agent ranks below any run without a parent."""
 
     has_no_parent: bool
     started_ns: int
@@ -21,12 +21,12 @@ class Candidate(NamedTuple):
 
 
 class Sessions:
-    """It outlasts a run's events, so that an evicted run does not give way to an older one."""
+    """It is kept apart from the events, so that an evicted run still counts as the newest."""
 
     def __init__(self, only: str | None = None) -> None:
         self._only = only
         self._newest: collections.OrderedDict[str, Candidate] = collections.OrderedDict()
-        # A bit for the hash of each session that made room, in a space that never grows.
+        # Each forgotten session sets one bit by its hash, so this never grows.
         self._forgotten = bytearray()
 
     def add(self, seen: ObservedEvent) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from pyobserver.events.contexts import ToolCallReceivedContext
+from pyobserver.events.convert import to_json_value
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.timestamps import format_time
 from pyobserver.runs.calls import CallState
@@ -34,12 +35,15 @@ class Audit:
     def __init__(self, limit: int | None = None) -> None:
         self._limit = limit
         self.tracker = RunTracker(
-            keep=lambda value: None if value is None else preview(value, limit),
+            keep=to_json_value if limit is None else self._text,
             history=False,
             max_open=MAX_OPEN_RUNS,
         )
         self.count = 0
         """How many calls it has had."""
+
+    def _text(self, value: object) -> str | None:
+        return None if value is None else preview(value, self._limit)
 
     def add(self, seen: ObservedEvent) -> CallState | None:
         """Returns the event's call, unless a model has only asked for that so far."""
@@ -68,8 +72,8 @@ class Audit:
             *(_first(call, "actor"), _first(call, "surface")),
             _first(call, "session_id") or session_id,
             *(verdict, [str(one.verdict) for one in call.decisions], preview(reason, limit)),
-            *(str(rule), call.outcome, call.duration_ms, call.input or ""),
-            *(call.output or preview(ending or "", limit), _first(call, "args_digest")),
+            *(str(rule), call.outcome, call.duration_ms, self._text(call.input) or ""),
+            *(self._text(call.output) or preview(ending or "", limit), _first(call, "args_digest")),
             preview(_first(call, "decided_by"), limit),
         )
         return dict(zip(self.FIELDS, values, strict=True))

@@ -19,7 +19,7 @@ _LAST_WORDS = dict.fromkeys(("denied", "rejected", "policy_failed"), "refused")
 _LAST_WORDS |= {"executed": "ok", "failed": "error", "stopped": "stopped"}
 _ENDINGS = ("executed", "failed", "stopped")
 VERDICT_STAGES = dict.fromkeys(_LAST_WORDS, CONCLUDED) | {"confirmed": ANSWERED}
-# Of very many calls with one id, this many of the oldest open and of the newest are considered.
+# When many calls share an id, only this many of the oldest open and of the newest are ranked.
 _WINDOW = 16
 
 
@@ -39,7 +39,7 @@ class CallState:
     began_ns: int | None = None
     decisions: list[GateDecisionContext] = field(default_factory=list)
     note: Any = field(default=None, repr=False)
-    # Joining goes by these, since the fields above may have been redacted or left out.
+    # Events find their call by these, since the fields above may have been redacted or left out.
     _key: str = field(default="", repr=False)
     _tool: str = field(default="", repr=False)
     _input: int | None = field(default=None, repr=False)
@@ -82,7 +82,7 @@ class CallState:
     @property
     def is_over(self) -> bool:
         """Whether no more of it is to be expected."""
-        # The ledger of an audit alone has decisions, and neither starts nor results.
+        # A gate's own audit file has decisions, but neither starts nor results.
         is_concluded = self._stages & (CONCLUDED | STARTED) == CONCLUDED
         return bool(self._stages & FINISHED or is_concluded or self._cut_short)
 

@@ -12,10 +12,10 @@ def _mark(run_id: str) -> bytes:
 
 
 class RecentEnds:
-    """It goes by the hashes of their ids, in a space that never grows."""
+    """A ring of the hashes of ended runs' ids, with the time of each end."""
 
     def __init__(self) -> None:
-        # No hash is -1.
+        # An empty slot holds -1, which Python never gives as a hash.
         self._marks = bytearray(b"\xff" * 8 * REMEMBERED_ENDS)
         self._times = array("q", self._marks)
         self._next = 0
@@ -25,7 +25,7 @@ class RecentEnds:
         self._marks[8 * slot : 8 * slot + 8], self._times[slot] = _mark(run_id), time_ns
 
     def time_ns(self, run_id: str) -> int | None:
-        # From `_next` on stand the newest, and an id may have been used again.
+        # An id may have been used again, so the search begins at `_next`, where the newest are.
         for first in (8 * self._next, 0):
             if (at := self._marks.find(_mark(run_id), first)) >= 0:
                 return self._times[at // 8]

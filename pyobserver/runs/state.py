@@ -21,7 +21,7 @@ OUTCOMES = ("running", "success", "failure", "cancelled", "lost")
 
 @dataclass(eq=False, slots=True)
 class ProducerState:
-    """`is_whole` says that none of its events has gone unseen."""
+    """What a tracker knows of a producer. `is_whole` says that it has seen all of its events."""
 
     name: str
     is_whole: bool
@@ -60,7 +60,7 @@ class RunState:
     _request: Request | None = field(default=None, repr=False)
     _trim_at: int = field(default=0, repr=False)
     _shown_id: str | None = field(default=None, repr=False)
-    # Its start is still to come from another producer, since its own cannot have sent one.
+    # We have seen all of its producer's events and no start, so another producer will send that.
     _awaits_start: bool = field(default=False, repr=False)
     # What each of its producers had lost before the run, and the total once it has ended.
     _missed_before: dict[ProducerState, int] = field(default_factory=dict, repr=False)

@@ -65,13 +65,13 @@ class RunTracker(EventObserver):
     def reset(self) -> None:
         """Forget everything, and end nothing."""
         self.open.clear()
-        # Only then is it worth keeping `open` in the order of the latest events.
+        # `open` is kept in the order of the latest events only while it is near `max_open`.
         self._is_crowded = False
         self._ends = RecentEnds()
         self._outside: dict[str | tuple[str], RunState] = collections.OrderedDict()
         self._producers: dict[str, ProducerState] = {}
         self._runs_by_producer: dict[str, dict[RunState, None]] = {}
-        # It has the losses of which nobody has said whose they are.
+        # `_anyone` counts the lost events whose producer is unknown.
         self._anyone, self._announced = ProducerState("", False), 0
         self._missed_checked = 0
         self._absent: tuple[list[RunState], Callable[[], bool]] | None = None
@@ -168,7 +168,7 @@ class RunTracker(EventObserver):
     def _set_aside(self, key: str | tuple[str], run: RunState) -> RunState:
         self._outside[key] = run
         if len(self._outside) > REMEMBERED_ENDS:
-            # A producer's events outside any run keep coming, so its state gives way last.
+            # Ended runs are dropped first, since a producer's events outside any run keep coming.
             ended = (key for key in self._outside if isinstance(key, str))
             del self._outside[next(ended, next(iter(self._outside)))]
         return run
@@ -274,7 +274,7 @@ class RunTracker(EventObserver):
                 for run in self.open.values()
                 if (own := tables.get(run.producer)) is not None
                 and not run._awaits_start
-                # Without its start, it may be any producer's.
+                # A run whose start was not seen may belong to any producer.
                 and not any(run.id in ids for ids in ([own] if run.started_ns else known))
             ]
             # Their ends may yet be among what has been published and not read.

@@ -54,10 +54,10 @@ class TurnState:
     _streamed: dict[str, Deltas] = field(default_factory=dict, repr=False)
     _requests: tuple[Request, ...] = field(default=(), repr=False)
     _bills: list[tuple[contexts.UsageContext, int, str]] = field(default_factory=list, repr=False)
-    # Without history a bill is not held: it is added here, or counted.
+    # Without history, a usage event is priced at once: its cost is added, or it counts as unpriced.
     _paid: float | None = field(default=None, repr=False)
     _unpriced_bills: int = field(default=0, repr=False)
-    # How many of each it has had. A model call has at most one of each.
+    # These count its successes, good replies and usages. A model call has at most one of each.
     _successes: int = field(default=0, repr=False)
     _good_replies: int = field(default=0, repr=False)
     _usages: int = field(default=0, repr=False)
@@ -130,7 +130,7 @@ class TurnState:
 
     @property
     def calls_without_usage(self) -> int:
-        """Those that replied or broke off, and one that was under way when the turn was over."""
+        """The model calls that replied, broke off or outlasted the turn, and reported no usage."""
         count = max(self._successes, self._good_replies) + self._broken
         if self._is_over:
             count = max(count + self._is_streaming, int(self._has_request))
@@ -218,7 +218,7 @@ class TurnState:
     def _respond(self, event: Any, time_ns: int) -> None:
         self.model, self._asked = event.model or self.model, None
         self._streamed, self._is_void = {}, False
-        # The reply that follows a failure is as much as came of the call that broke off.
+        # A reply that follows a failure is the partial text of the call that broke off.
         is_good = event.stop_reason != "error" and not self._has_just_broken
         self._good_replies += is_good
         self._broken += self._is_streaming and not is_good

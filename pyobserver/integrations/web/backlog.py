@@ -44,11 +44,11 @@ class Backlog:
         self._ended = False
 
     def add(self, batch: list[ObservedEvent], orphaned: int) -> None:
-        # Before adding, so that a client that keeps up gets each batch whatever its size.
+        # Room is made first, so that a client that keeps up gets each batch whatever its size.
         self._trim()
         for seen in batch:
             producer, seq = wire.word(seen.producer), seen.seq
-            if seq:  # one that a reader made marks no place for another worker
+            if seq:  # An event that a reader made up has no seq to resume from.
                 self._last_published = f"{seq}-{producer}"
             text = wire.frame(self._id(1 + seen.missed), seen.to_json().encode())
             self._append(Frame(text, seen.kind, producer, seq, seen.missed), 1)
@@ -59,7 +59,7 @@ class Backlog:
             self._wake()
 
     def skip(self, count: int) -> None:
-        """That many events gave way before they got here, and so must all that are older."""
+        """Count events that were dropped before they got here, and drop all older ones too."""
         if count:
             self._frames, self._totals, self._bytes = [], [self._totals[-1] + count], 0
 

@@ -59,7 +59,7 @@ async def respond(
         if is_resume and (run_id is None or isinstance(error, RunNotFound)):
             return Response(status_code=204)
         if isinstance(error, RunEvicted):
-            # The feed's advice, to take what is left, is of no use here.
+            # The feed's message advises `after=0`, which no format can use.
             raise RunEvicted("a format needs the whole run, and its start is not kept") from error
         raise
     # A client's request shapes its stream, so only those that sent none can share one.

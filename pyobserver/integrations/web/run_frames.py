@@ -38,7 +38,7 @@ class _Encoded(NamedTuple):
 
 
 class Encodings:
-    """What has been encoded in this turn of the loop, in which a run's clients all get a batch."""
+    """Caches frames for one turn of the loop, in which all clients of a run get the same batch."""
 
     def __init__(self) -> None:
         self.by_key: dict[object, _Encoded] = {}
@@ -72,7 +72,7 @@ class RunFrames:
     def _text_of(self, batch: list[ObservedEvent]) -> bytes:
         if not batch:
             return b""
-        # The first event goes by its identity, which holds while the entry keeps it alive.
+        # The key has the first event's id(), which is unique while the entry keeps that alive.
         key = (id(batch[0]), len(batch), self._kinds, self._owed, *self._places.items())
         if encoded := self._shared.by_key.get(key):
             _, text, self._places, self._owed = encoded

@@ -9,8 +9,6 @@ from pyobserver import ObservedEvent
 from pyobserver.integrations.web.index.database import (
     Database,
     Where,
-    decode,
-    encode,
     pack,
     unpack,
 )
@@ -62,7 +60,8 @@ class CallTable:
             self._put(call)
 
     def _put(self, call: CallState) -> None:
-        (key, run_key), values = call.note, (encode(call.input), encode(call.output))
+        key, run_key = call.note
+        values = [None if one in (None, "") else pack(one) for one in (call.input, call.output)]
         call.input = call.output = None
         if call.is_over:
             self._open.discard(call)
@@ -83,4 +82,4 @@ class CallTable:
         if (row := self._database.execute(query, [key]).fetchone()) is None:
             return None
         values = zip(("input", "output"), row[1:], strict=True)
-        return {**unpack(row[0]), **{name: decode(value) for name, value in values if value}}
+        return {**unpack(row[0]), **{name: unpack(value) for name, value in values if value}}

@@ -134,6 +134,7 @@ def test_the_audit_names_who_refused_also_outside_a_run(app, host):
     (call,) = api.all("api/calls", outcome="refused", actor="bot", tool="r?")
     assert (call["verdict"], call["decided_by"], call["run_key"]) == ("rejected", "ada", None)
     assert (call["reason"]["text"], call["input"]["text"]) == ("not there", '{"path": "/"}')
+    assert call["input"]["is_json"]
 
 
 @pytest.mark.parametrize(
