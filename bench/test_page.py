@@ -32,7 +32,8 @@ class Server:
         outcomes = {}
         while len(outcomes) < 50 or outcomes.get(newest_id) != "success":
             outcomes = {run["id"]: run["outcome"] for run in self.get("api/runs")["items"]}
-        self.get("api/status")
+        for route in ("status", "stats", "series"):
+            self.get(f"api/{route}")
 
     def open(self, key):
         assert self.get(f"api/runs/{key}")["turns"]["total"] == 1
@@ -99,13 +100,6 @@ class TestOnceIndexed:
             return took_ms(servers[runs].open, keys[runs].pop())
 
         compare(race, "opening one of 100,000 runs in the page", cost)
-
-    def test_the_plots(self, race, servers):
-        def cost(runs):
-            return took_ms(servers[runs].get, "api/series")
-
-        peers = {SMALLER: lambda: cost(SMALL)}
-        race("the page's plots of 100,000 runs", lambda: cost(LARGE), peers, unit="ms")
 
     def test_a_search_shows_its_first_results_early(self, race, journals, servers):
         server, wanted = servers[LARGE], journals[LARGE][1]

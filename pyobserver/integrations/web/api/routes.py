@@ -71,6 +71,7 @@ def _route(path: str, handler: Handler, method: str) -> Route:
 class _Api:
     def __init__(self, stream: IndexedStream, origin: Origin, settings: Data) -> None:
         self._stream, self._origin, self._settings = stream, origin, settings
+        self._series: tuple[object, Data] = None, {}
 
     def _index(self) -> RunIndex:
         (index := self._stream.index).sync()
@@ -113,10 +114,13 @@ class _Api:
         return {"items": items, "total": total, "more": query.more("sessions", before)}
 
     async def series(self, request: Request) -> Data:
-        query = Query(request)
-        times, points = map(query.time_us, ("since", "until")), query.number("points", 60, 1, 1000)
-        since_us, until_us = times
-        return await sums.series(self._index().database, query.runs(), since_us, until_us, points)
+        """The latest answer is kept until the index changes, since every first screen asks."""
+        index, query = self._index(), Query(request)
+        if self._series[0] != (question := (index.version, request.url.query)):
+            times = query.time_us("since"), query.time_us("until")
+            points = query.number("points", 60, 1, 1000)
+            self._series = question, await sums.series(index.runs, query.runs(), *times, points)
+        return self._series[1]
 
     def _find(self, request: Request) -> tuple[RunIndex, Data]:
         index, key = self._index(), request.path_params["key"]

@@ -13,12 +13,17 @@ from pyobserver.integrations.web.index.documents import Data
 from pyobserver.integrations.web.index.run_table import FIGURES, RunTable
 from pyobserver.runs import OUTCOMES
 
-Figures = NDArray[np.void]
+Figures = NDArray[np.float64]
+"""It has a row for each of `FIGURES`, and a column for each run."""
 
-_ROW = np.dtype([(name, np.float64) for name in FIGURES])
+_ROWS = {name: row for row, name in enumerate(FIGURES)}
 _CHUNK_ROWS = 8192
 _DAY_S = 86_400
 _STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200)
+
+
+def _unpacked(packed: bytes) -> Figures:
+    return np.frombuffer(packed, np.float64).reshape(-1, len(FIGURES)).T
 
 
 async def _figures(database: Database, where: Where) -> Figures:
@@ -29,20 +34,22 @@ async def _figures(database: Database, where: Where) -> Figures:
         rows = database.select("key, figures FROM runs", where.before(before), tail).fetchall()
         chunks.append(b"".join([row[1] for row in rows]))
         if len(rows) < _CHUNK_ROWS:
-            return np.frombuffer(b"".join(chunks), _ROW)
+            return _unpacked(b"".join(chunks))
         before = rows[-1][0]
         await asyncio.sleep(0)
 
 
 def _known(runs: Figures, name: str) -> NDArray[np.float64]:
-    values: NDArray[np.float64] = runs[name][~np.isnan(runs[name])]
+    values: NDArray[np.float64] = runs[_ROWS[name]][~np.isnan(runs[_ROWS[name]])]
     return values
 
 
 def _sums(runs: Figures) -> Data:
-    outcomes = np.bincount(runs["outcome"].astype(np.intp), minlength=len(OUTCOMES)).tolist()
-    sums: Data = {"runs": len(runs), "outcomes": dict(zip(OUTCOMES, outcomes, strict=True))}
-    sums |= {name: int(runs[name].sum()) for name in ("calls", "failed_calls", "unpriced_calls")}
+    outcomes = np.bincount(runs[_ROWS["outcome"]].astype(np.intp), minlength=len(OUTCOMES)).tolist()
+    sums: Data = {"runs": runs.shape[1], "outcomes": dict(zip(OUTCOMES, outcomes, strict=True))}
+    sums |= {
+        name: int(runs[_ROWS[name]].sum()) for name in ("calls", "failed_calls", "unpriced_calls")
+    }
     for name in ("input_tokens", "output_tokens"):
         sums[name] = int(known.sum()) if len(known := _known(runs, name)) else None
     sums["cost"] = round(float(known.sum()), 10) if len(known := _known(runs, "cost")) else None
@@ -59,20 +66,23 @@ def _with_latency(runs: Figures) -> Data:
 
 
 async def series(
-    database: Database, where: Where, since_us: int | None, until_us: int | None, points: int
+    table: RunTable, where: Where, since_us: int | None, until_us: int | None, points: int
 ) -> Data:
-    runs = await _figures(database, where)
-    if not len(runs):
+    if where.clauses:
+        runs = await _figures(table.database, where)
+    else:
+        runs = _unpacked(table.all_figures())
+    if not runs.size:
         return {"step_ms": 1000, "points": [], "total": _with_latency(runs)}
-    runs = runs[np.argsort(runs["began_at"], kind="stable")]
-    first_ms = int(runs["began_at"][0] if since_us is None else since_us // 1000)
-    last_ms = int(runs["began_at"][-1] if until_us is None else until_us // 1000)
+    runs = runs.take(np.argsort(runs[_ROWS["began_at"]], kind="stable"), axis=1)
+    first_ms = int(runs[_ROWS["began_at"]][0] if since_us is None else since_us // 1000)
+    last_ms = int(runs[_ROWS["began_at"]][-1] if until_us is None else until_us // 1000)
     first_ms, last_ms = max(first_ms, 0), max(last_ms, 0)
     steps_s = itertools.chain(_STEPS_S, (_DAY_S << doubled for doubled in itertools.count()))
     steps_ms = (1000 * step for step in steps_s)
     step = next(step for step in steps_ms if last_ms // step - first_ms // step < points)
     times = range(first_ms - first_ms % step, last_ms + 1, step)
-    parts = np.split(runs, runs["began_at"].searchsorted(times[1:]))
+    parts = np.split(runs, runs[_ROWS["began_at"]].searchsorted(times[1:]), axis=1)
     shown = [{"at": at, **_with_latency(part)} for at, part in zip(times, parts, strict=True)]
     return {"step_ms": step, "points": shown, "total": _with_latency(runs)}
 
@@ -90,7 +100,10 @@ async def sessions(
     queries = [table.body(first, "summary")["query"] for _, first, _ in rows[:limit]]
     found = []
     for (session, _, _), query in zip(rows, queries, strict=False):
-        if len(runs := await _figures(database, where.also("session = ?", session))):
-            times = {"began_at": runs["began_at"].min(), "latest_at": runs["began_at"].max()}
+        if (runs := await _figures(database, where.also("session = ?", session))).size:
+            times = {
+                "began_at": runs[_ROWS["began_at"]].min(),
+                "latest_at": runs[_ROWS["began_at"]].max(),
+            }
             found.append({"id": decode(session), "query": query, **times, **_sums(runs)})
     return found, total, rows[limit - 1][2] if len(rows) > limit else None

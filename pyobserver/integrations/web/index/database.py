@@ -12,7 +12,7 @@ from typing import Any
 # is ahead of the main reading, but only the latter has seen all that came before.
 OPEN, OPEN_IN_PREVIEW, ENDED_IN_PREVIEW, ENDED = range(4)
 
-_SCHEMA = """
+_SCHEMA = f"""
 PRAGMA journal_mode = MEMORY;
 PRAGMA synchronous = OFF;
 CREATE TABLE runs (
@@ -23,6 +23,7 @@ CREATE INDEX runs_by_id ON runs (id);
 CREATE INDEX runs_by_outcome ON runs (outcome);
 CREATE INDEX runs_by_session ON runs (session) WHERE session IS NOT NULL;
 CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL;
+CREATE INDEX runs_unsettled ON runs (key) WHERE rank < {ENDED};
 CREATE TABLE bodies (key TEXT PRIMARY KEY, summary BLOB, text BLOB, document BLOB);
 CREATE TABLE calls (key TEXT PRIMARY KEY, began_us INT, is_over INT, traits BLOB) WITHOUT ROWID;
 CREATE TABLE call_bodies (key TEXT PRIMARY KEY, record BLOB, input BLOB, output BLOB);

@@ -110,6 +110,7 @@ class RunIndex:
             with self.database.connection:
                 yield
         except Exception as error:
+            self.runs.forget_figures()
             self.fail(error)
 
     def fail(self, error: Exception) -> None:
@@ -128,6 +129,7 @@ class RunIndex:
             if self.database.size > self._max_bytes:
                 self._grow_if_stored()
             while self.database.size > self._max_bytes and any(gone := self.database.drop_oldest()):
+                self.runs.forget_figures()
                 self.runs_let_go += gone[0]
                 self.calls_let_go += gone[1]
 

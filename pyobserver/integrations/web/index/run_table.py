@@ -9,6 +9,7 @@ from collections.abc import Collection
 from typing import Any
 
 from pyobserver.integrations.web.index.database import (
+    ENDED,
     ENDED_IN_PREVIEW,
     Database,
     Where,
@@ -69,6 +70,21 @@ def runs_where(
 class RunTable:
     def __init__(self, database: Database) -> None:
         self.database = database
+        # Every first screen sums up all runs, so the figures of ended ones are in memory as well.
+        self._ended_figures: bytearray | None = bytearray()
+
+    def all_figures(self) -> bytes:
+        def read(condition: str) -> bytes:
+            rows = self.database.execute(f"SELECT figures FROM runs WHERE {condition}")
+            return b"".join([figures for (figures,) in rows])
+
+        if self._ended_figures is None:
+            self._ended_figures = bytearray(read(f"rank = {ENDED}"))
+        return b"".join([self._ended_figures, read(f"rank < {ENDED}")])
+
+    def forget_figures(self) -> None:
+        """Call it when rows of ended runs have gone."""
+        self._ended_figures = None
 
     def rank(self, key: str) -> int | None:
         row = self.database.execute("SELECT rank FROM runs WHERE key = ?", [key]).fetchone()
@@ -80,7 +96,7 @@ class RunTable:
             return
         summary = summary_of(run)
         values = summary | summary["usage"] | {"outcome": OUTCOMES.index(summary["outcome"])}
-        figures = (math.nan if values[name] is None else values[name] for name in FIGURES)
+        figures = _pack_figures(*(math.nan if values[n] is None else values[n] for n in FIGURES))
         ids = (encode(summary[name]) for name in ("id", "session_id", "parent_run_id"))
         names = pack((summary["models"], summary["tools"]))
         facts = summary["outcome"], round(summary["began_at"] * 1000), summary["has_start"]
@@ -88,7 +104,9 @@ class RunTable:
         if rank >= ENDED_IN_PREVIEW:
             body = encode(text_of(run)), pack(document_of(run))
         self.database.execute("REPLACE INTO bodies VALUES (?,?,?,?)", (key, pack(summary), *body))
-        self.database.execute(_PUT, (key, rank, *ids, *facts, names, _pack_figures(*figures)))
+        self.database.execute(_PUT, (key, rank, *ids, *facts, names, figures))
+        if rank == ENDED and self._ended_figures is not None:
+            self._ended_figures += figures
 
     def delete(self, where: Where) -> None:
         keys = self.database.select("key FROM runs", where).fetchall()

@@ -147,6 +147,7 @@ def test_the_oldest_runs_of_an_unstored_source_are_let_go_and_counted(app):
     assert ids == [str(n) for n in reversed(range(status["let_go"], 300))]
     assert status["calls_let_go"] + api.get("api/calls")["total"] == 300
     assert api.get("api/stats")["runs"] == 300
+    assert api.get("api/series")["total"]["runs"] == len(ids)
 
 
 def test_an_endless_run_loses_its_text_and_keeps_its_sums():
