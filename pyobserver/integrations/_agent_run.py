@@ -6,10 +6,11 @@ import itertools
 import threading
 import time
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pyobserver import (
+    Cancelled,
     CustomContext,
     Run,
     ToolCall,
@@ -27,7 +28,23 @@ from pyobserver.integrations._model_call import (
     is_cancellation,
     ms_between,
 )
+from pyobserver.integrations._provider_reply import ProviderReply
 from pyobserver.tools.framework_call import FrameworkCall
+
+
+class AgentModelCall(ModelCall):
+    """A call that may be billed for several models, or told of only after it began."""
+
+    def backdate(self, seconds: float) -> None:
+        """The attempt began so long ago, and the framework has only now told of it."""
+        self._began -= seconds
+
+    def _emit_reply(self, reply: Reply) -> None:
+        super()._emit_reply(reply)
+        for bill in reply.other_bills if isinstance(reply, ProviderReply) else ():
+            provider = reply.provider or self.provider
+            counts = bill.tokens._asdict()
+            self.turn.usage(**counts, model=bill.model, cost=bill.cost, provider=provider)
 
 
 @dataclass(eq=False)
@@ -35,12 +52,12 @@ class OpenCall:
     """A tool call that was announced or has begun, and has no result yet."""
 
     call: ToolCall
-    asked_by: ModelCall | None
+    asked_by: AgentModelCall | None
     gated: FrameworkCall
     began: float | None = None
-    # It is reported as begun, though its tool is yet to: a gate is judging it, or it has paused.
+    # Its `tool.call` is out, but its tool is not running: a gate is judging it, or it has paused.
     is_early: bool = False
-    # Frameworks hand the model a bland text, or try again, so an exception is kept for the end.
+    # The tool's exception. A framework may hide it or try again, so it waits here for the result.
     error: str | None = None
     failed_at: float | None = None
 
@@ -70,21 +87,24 @@ class AgentRun:
         self._is_borrowed = is_borrowed
         self._has_late_events = has_late_events
         self._lock = threading.RLock()
-        self._open_turns: dict[ModelCall, set[OpenCall]] = {}
-        # Those of them whose reply has ended, so that a wide fan-out is not searched at each call.
-        self._replied: dict[ModelCall, set[OpenCall]] = {}
+        self._open_turns: dict[AgentModelCall, set[OpenCall]] = {}
+        # The open turns whose reply has ended. `ask` searches only these, not all that are open.
+        self._replied: dict[AgentModelCall, set[OpenCall]] = {}
         self._calls: dict[str, list[OpenCall]] = {}
+        self._is_last_reply_queued = False
         self._has_ended = False
 
     def ask(
         self, query: str, model: str, retry_key: object, past_calls: Container[str] | None = None
-    ) -> ModelCall:
+    ) -> AgentModelCall:
         """A model call begins: the next turn, or another attempt at one that failed.
 
-        Where a run can hold several conversations, `past_calls` has the ids of the calls in this
-        one. The tools of another may be yet to begin, so its turn stays open.
+        Earlier turns whose tools the model has gone on without are ended. If a run holds several
+        conversations, `past_calls` has the ids of the tool calls in this one, and the turns of the
+        others stay open, since their tools may yet begin.
         """
         with self._lock:
+            self._is_last_reply_queued = False
             for asked, calls in list(self._replied.items()):
                 if asked.error is not None and asked.retry_key == retry_key:
                     asked.try_again(model)
@@ -93,25 +113,52 @@ class AgentRun:
                     for call in list(calls):
                         self.give_up(call, "Unanswered: the model was called again")
                     self._end_turn(asked)
-            asked = ModelCall(self.run.turn(query), model, retry_key)
+            asked = AgentModelCall(self.run.turn(query), model, retry_key)
             self._open_turns[asked] = set()
             return asked
 
-    def answered(self, asked: ModelCall, reply: Reply, *, is_output: bool = False) -> None:
-        """With `is_output`, the reply's calls only carry structured output, and nothing runs."""
+    def answered(
+        self, asked: AgentModelCall, reply: ProviderReply, *, is_output: bool = False
+    ) -> None:
+        """The framework has accepted a reply, which may still be a failure by the provider's word.
+
+        With `is_output`, the reply's calls only carry structured output, and nothing runs.
+        """
         with self._lock:
             if not asked.is_running:
                 return
-            calls = () if is_output else reply.tool_calls
-            for call in calls:
-                self._open_turns[asked].add(self._add(call, asked))
-            self._replied[asked] = self._open_turns[asked]
-            asked.succeed(reply)
-            if not calls:
-                self._end_turn(asked)
+            if reply.is_queued:
+                # The framework will not fetch the reply, so we never learn how the call ends.
+                asked.is_running, self._is_last_reply_queued = False, True
+                self._end_turn(asked, None, INTERRUPTED)
+            elif reply.failure is not None:
+                asked.stop_reason = CANCELLED if reply.stop_reason == CANCELLED else None
+                self.failed(asked, reply.failure, reply)
+            else:
+                calls = () if is_output else reply.tool_calls
+                for call in calls:
+                    self._open_turns[asked].add(self._add(call, asked))
+                self._replied[asked] = self._open_turns[asked]
+                asked.succeed(reply)
+                if not calls:
+                    self._end_turn(asked)
+
+    def rejected(self, asked: AgentModelCall, error: BaseException, reply: ProviderReply) -> None:
+        """The framework has raised `error` instead of accepting the provider's reply.
+
+        If the reply itself is sound, as after a stop at the token limit, only its turn fails.
+        """
+        is_stopped = isinstance(error, Cancelled) or not isinstance(error, Exception)
+        with self._lock:
+            if is_stopped or reply.failure is not None or reply.stop_reason is None:
+                self.failed(asked, error, reply)
+            elif asked.is_running:
+                self._replied[asked] = self._open_turns.get(asked, set())
+                asked.succeed(replace(reply, tool_calls=()))  # none of them will run
+                asked.error = describe_error(error)
 
     def failed(
-        self, asked: ModelCall, error: BaseException | str, partial: Reply | None = None
+        self, asked: AgentModelCall, error: BaseException | str, partial: Reply | None = None
     ) -> None:
         """The turn stays open, in case the call is tried again."""
         with self._lock:
@@ -119,16 +166,19 @@ class AgentRun:
                 self._replied[asked] = self._open_turns.get(asked, set())
                 asked.fail(error, partial)
 
-    def _end_turn(self, asked: ModelCall, error: Any = None, reason: str | None = None) -> None:
+    def _end_turn(
+        self, asked: AgentModelCall, error: Any = None, reason: str | None = None
+    ) -> None:
         self._replied.pop(asked, None)
         if self._open_turns.pop(asked, None) is not None:
             asked.retry_key = None
-            # A reply is also left when the run fails around it, which is then the turn's cause.
+            # The call's own failure outranks the run's. A cancelled call does not, since a run
+            # that fails cancels the calls that are under way.
             if asked.error or (asked.stop_reason and error is None):
                 error, reason = asked.error, asked.stop_reason
             asked.turn.end(error, reason)
 
-    def _add(self, call: ToolCall, asked: ModelCall | None) -> OpenCall:
+    def _add(self, call: ToolCall, asked: AgentModelCall | None) -> OpenCall:
         gated = FrameworkCall(call, run=self.run, turn=asked.turn.index if asked else None)
         added = OpenCall(call, asked, gated)
         self._calls.setdefault(call.call_id, []).append(added)
@@ -177,7 +227,7 @@ class AgentRun:
     ) -> None:
         """Only the first end counts. A noted error takes the place of the output.
 
-        With `may_fail`, the error is on its way up, so the turn waits to learn if the run survives.
+        With `may_fail`, the tool's error may yet fail the run, so its turn stays open.
         """
         with self._lock:
             if call is None or self._has_ended or not self._emit_result(call, output, is_error):
@@ -190,7 +240,8 @@ class AgentRun:
     def give_up(self, call: OpenCall, text: str, stop_reason: str = UNFINISHED) -> None:
         """Make up the result of a call whose turn is about to end, unless it has a noted error."""
         with self._lock:
-            self._emit_result(call, text, True, None if call.error else stop_reason)
+            is_error = stop_reason != INTERRUPTED
+            self._emit_result(call, text, is_error, None if call.error else stop_reason)
 
     def _emit_result(
         self, call: OpenCall, output: Any, is_error: bool, stop_reason: str | None = None
@@ -229,20 +280,27 @@ class AgentRun:
         turns = list(itertools.islice(self._open_turns, 2))
         return turns[0].turn.index if len(turns) == 1 else None
 
-    def end(self, error: BaseException | None = None) -> None:
-        """End all that is open, and the run unless it is borrowed. Only the first call counts."""
+    def end(self, error: BaseException | None = None, only: AgentModelCall | None = None) -> None:
+        """End all that is open, and the run unless it is borrowed. Only the first call counts.
+
+        `only` is the model call that makes up the whole run, which then fails if that call did.
+        """
         with self._lock:
             if self._has_ended:
                 return
             self._has_ended = True
-            reason = INTERRUPTED if self.is_interrupted and error is None else None
+            is_paused = self.is_interrupted or self._is_last_reply_queued
+            reason = INTERRUPTED if is_paused and error is None else None
             if error is None and reason is None and any(a.is_running for a in self._open_turns):
                 error = GeneratorExit()  # a chain reports no error when its reader leaves
             try:
                 self._end_children(error, reason)
             finally:
                 if not self._is_borrowed:
-                    self.run.end(error, reason)
+                    if error is None and only is not None and only.error:
+                        self.run.end(only.error, only.stop_reason)
+                    else:
+                        self.run.end(error, reason)
 
     def _end_children(self, error: BaseException | None, reason: str | None) -> None:
         why = CANCELLED if is_cancellation(error) else describe_error(error) if error else reason

@@ -18,7 +18,7 @@ def is_claimed(host: ObserverHost) -> bool:
 
 
 def claiming(hosts: Iterable[ObserverHost]) -> contextlib.AbstractContextManager[None]:
-    """Within it, a client tells these hosts nothing, since what calls the client does."""
+    """Within it, an observed client skips these hosts, since its caller reports the call."""
     return setting(_claimed, (*_claimed.get(), *hosts))
 
 
@@ -28,6 +28,6 @@ def setting(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
     try:
         yield
     finally:
-        # A coroutine that is dropped is closed in whatever context collects it.
+        # The garbage collector may close a dropped coroutine in another context, where this fails.
         with contextlib.suppress(ValueError):
             variable.reset(token)

@@ -19,7 +19,7 @@ def checked_gate(gate: object) -> ToolGate | None:
 
 
 def question_id(gate: ToolGate, place: int, call: ToolCall) -> str:
-    """Names a gate, a call and its input, alike in every process."""
+    """An id for a gate's question about one call and input. It is the same in every process."""
     subject = [place, gate.surface, call.call_id, call.name, call.input]
     try:
         text = json.dumps(subject, sort_keys=True)
@@ -56,7 +56,7 @@ async def refusal_of(
 
 
 async def record_no(gated: FrameworkCall, gate: ToolGate, no: Answer) -> str | None:
-    """A no holds whoever asked. It goes to the gate that did, or else to the first."""
+    """Record a rejection at `gate`, even if the question was the tool's own and not a gate's."""
     await gated.ajudge(gate, answer=no)
     raise_if_cancelled(gated)
     return gated.refusal

@@ -25,10 +25,10 @@ BOUNDARIES = (EventKind.RUN_START, EventKind.TURN_START, EventKind.RUN_END, Even
 
 
 class RunWatcher(EventObserver, Generic[State]):
-    """What it keeps for a run is that run's `note`."""
+    """A subclass keeps a `State` for each open run, which is stored as the run's `note`."""
 
     _shares_state = True
-    # Of a run that is open, the tracker is spared the other kinds.
+    # Once a run is open, only these kinds go to the tracker, which saves time on the others.
     _folded = frozenset(BOUNDARIES) - {EventKind.TURN_START}
 
     def __init__(self, host: ObserverHost) -> None:
@@ -52,7 +52,7 @@ class RunWatcher(EventObserver, Generic[State]):
             if kind in self._folded or (run := self._runs.get(seen.run_id)) is None:
                 run, part = self._tracker.add(seen)
                 if run is None or kind == EventKind.RUN_END:
-                    # Events outside any run have a state too, which no `on_end` is told of.
+                    # The tracker reports no end for events outside a run, so drop their state here.
                     _drop_note(run)
                     return
             else:
@@ -70,7 +70,7 @@ class RunWatcher(EventObserver, Generic[State]):
             self._tracker.on_producer_end(producer)
 
     def find_missed_ends(self, reader: EventReader) -> None:
-        """As that of a `RunTracker`."""
+        """After a loss, forget the runs that have ended unseen, as `RunTracker` does."""
         with self._lock:
             self._tracker.find_missed_ends(reader)
 

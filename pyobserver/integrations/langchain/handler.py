@@ -8,10 +8,11 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
-from pyobserver import Cancelled, ObserverHost
+from pyobserver import Cancelled, ObserverHost, ToolCall
 from pyobserver.integrations._agent_run import AgentRun, OpenCall
 from pyobserver.integrations._common import checked_host, needs_extra
-from pyobserver.integrations._model_call import ModelCall
+from pyobserver.integrations._model_call import ModelCall, Tokens
+from pyobserver.integrations._provider_reply import reply_behind
 from pyobserver.streams import CancelGuard
 
 with needs_extra("langchain"):
@@ -49,7 +50,7 @@ class ObserverCallbackHandler(BaseCallbackHandler):
 
     @property
     def raise_error(self) -> bool:
-        """LangChain asks while it handles a callback's exception. Only a cancellation passes."""
+        """LangChain reads this when a callback has raised. Only a cancellation may stop the run."""
         return self._raises_all or isinstance(sys.exc_info()[1], Cancelled)
 
     @raise_error.setter
@@ -133,7 +134,7 @@ class ObserverCallbackHandler(BaseCallbackHandler):
         self._stop_if_cancelled(node)
 
     def _stop_if_cancelled(self, node: Node) -> None:
-        """For the callbacks after whose exception LangChain reports no more of the batch."""
+        """Raise `Cancelled`, and first end the batch's calls, which LangChain would never end."""
         try:
             if node.guard is not None:
                 node.guard.token.raise_if_cancelled()
@@ -150,17 +151,23 @@ class ObserverCallbackHandler(BaseCallbackHandler):
             asked.turn.request(**arguments_of(history, info) | {"model": asked.model})
 
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, run_id: UUID, **info: Any) -> None:
-        if (node := self._tree.get(run_id)) and (asked := node.asked) and not node.has_events:
-            node.has_tokens = True
-            asked.turn.run.cancel_token.raise_if_cancelled()
-            if (message := getattr(chunk, "message", None)) is None:
-                asked.text(token)
-                return
-            text, thinking = messages_.text_and_thinking(message)
-            asked.thinking(thinking)
-            asked.text(text)
-            if not text and getattr(message, "tool_call_chunks", None):
-                asked.note_token()
+        if (node := self._tree.get(run_id)) is None or (asked := node.asked) is None:
+            return
+        if (message := getattr(chunk, "message", None)) is not None:
+            node.chunks = node.chunks or messages_.Chunks()
+            node.chunks.add(chunk)
+        if node.has_events:
+            return
+        node.has_tokens = True
+        asked.turn.run.cancel_token.raise_if_cancelled()
+        if message is None:
+            asked.text(token)
+            return
+        text, thinking = messages_.text_and_thinking(message)
+        asked.thinking(thinking)
+        asked.text(text)
+        if not text and getattr(message, "tool_call_chunks", None):
+            asked.note_token()
 
     def on_stream_event(self, event: Any, *, run_id: UUID, **info: Any) -> None:
         """Comes beside `on_llm_new_token`, or in its place, under `stream_events(version="v3")`."""
@@ -176,7 +183,9 @@ class ObserverCallbackHandler(BaseCallbackHandler):
     def on_retry(self, retry_state: Any, *, run_id: UUID, **info: Any) -> None:
         if (node := self._tree.get(run_id)) and node.asked:
             error = retry_state.outcome.exception() if retry_state.outcome else None
-            node.nearest_agent().failed(node.asked, error or "RetryError: the reply was refused")
+            partial, node.chunks = messages_.reply_of(None, node.chunks), None
+            why = error or "RetryError: the reply was refused"
+            node.nearest_agent().failed(node.asked, why, partial)
             node.asked.turn.run.cancel_token.raise_if_cancelled()
             node.asked.try_again()
 
@@ -184,11 +193,12 @@ class ObserverCallbackHandler(BaseCallbackHandler):
         node = self._tree.get(run_id)
         try:
             if node and node.asked:
-                reply, is_output = messages_.reply_of(response), node.wants_structured_output
+                reply = messages_.reply_of(response, node.chunks)
+                is_output = node.wants_structured_output
                 node.nearest_agent().answered(node.asked, reply, is_output=is_output)
         finally:
             self._tree.leave(run_id, None)
-        # The replies of the rest of its batch are paid for, so they are reported first.
+        # A cancelled batch raises only after its last reply, so that all their usage is reported.
         if node and node.guard and node.guard.token.cancelled and not self._tree.batch_of(node):
             self._stop_if_cancelled(node)
 
@@ -202,8 +212,12 @@ class ObserverCallbackHandler(BaseCallbackHandler):
     def _fail(self, run_id: UUID, error: BaseException, response: LLMResult | None) -> None:
         try:
             if (node := self._tree.get(run_id)) and node.asked:
-                partial = messages_.reply_of(response)
-                node.nearest_agent().failed(node.asked, error, partial)
+                agent, partial = node.nearest_agent(), messages_.reply_of(response, node.chunks)
+                if (sent := reply_behind(error)) is None:
+                    agent.failed(node.asked, error, partial)
+                else:
+                    sent.tokens = partial.tokens if sent.tokens == Tokens() else sent.tokens
+                    agent.rejected(node.asked, error, sent)
         finally:
             self._tree.leave(run_id, error)
 
@@ -215,7 +229,7 @@ class ObserverCallbackHandler(BaseCallbackHandler):
         input = input_str if info.get("inputs") is None else info["inputs"]
         # A tool that is given only the arguments is not told the id of the call.
         waiting = (known.call for known in _waiting_calls(agent, info.get("tool_call_id")))
-        alike = (call.call_id for call in waiting if (call.name, call.input) == (node.name, input))
+        alike = (call.call_id for call in waiting if _is_call_of(call, node.name, input))
         call_id = info.get("tool_call_id") or next(alike, str(run_id))
         node.call = agent.start_tool(call_id, node.name, input)
         node.call.gated.enter()
@@ -237,7 +251,8 @@ class ObserverCallbackHandler(BaseCallbackHandler):
             node.call.note_error(error)
             # What called the tool may call it again, so the result waits until that has ended.
             (node.parent or node).failed_calls.append(node.call)
-        elif node and node.parent and is_control_flow(error) and not is_interrupt(error):
+        elif node and is_control_flow(error) and not is_interrupt(error):
+            # The tool has handed over to the graph above, and its `Command` is its result.
             self.on_tool_end(error.args[0], run_id=run_id)
         self._tree.leave(run_id, error)
 
@@ -257,6 +272,11 @@ def _frame_of_model() -> FrameType | None:
 
 def _waiting_calls(agent: AgentRun, known_id: str | None) -> list[OpenCall]:
     return [] if known_id else [call for call in agent.open_calls() if not call.began]
+
+
+def _is_call_of(call: ToolCall, tool: str, input: object) -> bool:
+    """LangChain knows a tool by its name alone, while the call may have a namespace before it."""
+    return f".{call.name}".endswith(f".{tool}") and call.input == input
 
 
 def _settle(agent: AgentRun, output: object) -> None:

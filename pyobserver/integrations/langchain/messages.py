@@ -10,9 +10,43 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMe
 from langchain_core.outputs import LLMResult
 
 from pyobserver import ToolCall
-from pyobserver.integrations._common import query_in, text_of
-from pyobserver.integrations._model_call import Reply, Tokens
+from pyobserver.integrations._chunk_usage import ChunkUsage
+from pyobserver.integrations._common import field, query_in, text_of
+from pyobserver.integrations._model_call import Tokens
+from pyobserver.integrations._provider_reply import (
+    ProviderReply,
+    ReplyReader,
+    read_output,
+    with_uncounted_reasoning,
+)
 from pyobserver.streams import reported_cost
+
+# Where LangChain's integrations say how a reply ended. The first that is set is its stop reason.
+_STOP_REASONS = ("reason", "finish_reason", "stop_reason", "stopReason", "done_reason", "status")
+_ALL_REASONS = (*_STOP_REASONS, "native_finish_reason", "normalized_finish_reason")
+
+
+class Chunks:
+    """What a stream's chunks say, and LangChain gets wrong or loses when it merges them.
+
+    It adds up running totals, joins repeated strings into one (`errorerror`), and drops all the
+    chunks if `invoke` fails while it streams.
+    """
+
+    def __init__(self) -> None:
+        self.usage = ChunkUsage()
+        self.last_total: int | None = None
+        self.facts: dict[str, Any] = {}
+        self.reasons: dict[str, None] = {}
+
+    def add(self, chunk: Any) -> None:
+        if usage := getattr(chunk.message, "usage_metadata", None):
+            self.usage.add(_tokens(usage))
+            self.last_total = usage.get("total_tokens") or self.last_total
+        for facts in (chunk.generation_info, chunk.message.response_metadata):
+            if facts and not facts.keys().isdisjoint(_ALL_REASONS):
+                self.facts |= {name: value for name, value in facts.items() if value is not None}
+                self.reasons |= dict.fromkeys(_strings(facts, _ALL_REASONS))
 
 
 def query_of(messages: Sequence[BaseMessage]) -> str:
@@ -48,32 +82,57 @@ def _reasoning(value: object) -> str:
     return text_of(value)
 
 
-def reply_of(result: LLMResult | None) -> Reply:
+def reply_of(result: LLMResult | None, chunks: Chunks | None) -> ProviderReply:
     """The first choice of a result, which after an error may be partial or missing."""
-    if result is None or not result.generations or not result.generations[0]:
-        return Reply()
-    generation = result.generations[0][0]
-    message = getattr(generation, "message", None)
-    facts = {**(result.llm_output or {}), **(generation.generation_info or {})}
-    if isinstance(message, AIMessage):
-        facts |= message.response_metadata
-        text, thinking = text_and_thinking(message)
-        reply = Reply(text, thinking, _tool_calls(message), tokens=_tokens(message.usage_metadata))
-    else:
-        sent = facts.get("token_usage") or {}
-        tokens = Tokens(sent.get("prompt_tokens"), sent.get("completion_tokens"))
-        reply = Reply(generation.text, tokens=tokens)
-    if reply.tokens != Tokens():  # or it came from LangChain's cache, and cost nothing now
+    reply, chunks, facts = ProviderReply(), chunks or Chunks(), {}
+    message = total = None
+    if result is not None and result.generations and result.generations[0]:
+        generation = result.generations[0][0]
+        message = getattr(generation, "message", None)
+        facts = {**(result.llm_output or {}), **(generation.generation_info or {})}
+        if isinstance(message, AIMessage):
+            facts |= message.response_metadata
+            reply.text, reply.thinking = text_and_thinking(message)
+            reply.tool_calls = _calls_to_run(message)
+            reply.tokens = _tokens(message.usage_metadata)
+            total = field(message.usage_metadata, "total_tokens")
+        else:
+            sent = facts.get("token_usage") or {}
+            reply.text = generation.text
+            reply.tokens = Tokens(sent.get("prompt_tokens"), sent.get("completion_tokens"))
+    if chunks.usage.has_totals or reply.tokens == Tokens():
+        reply.tokens, total = chunks.usage.tokens, chunks.last_total
+    facts |= chunks.facts
+    reply.model = next(_strings(facts, ("model_name", "model", "model_id")), "")
+    if reply.tokens != Tokens():  # A reply from LangChain's cache has none, and cost nothing now.
+        reply.tokens = with_uncounted_reasoning(reply.tokens, total, reply.model)
         reply.cost = reported_cost({**facts, **(facts.get("token_usage") or {})})
-    facts["reason"] = (facts.get("incomplete_details") or {}).get("reason")
-    reasons = ("finish_reason", "stop_reason", "stopReason", "done_reason", "reason", "status")
-    reply.stop_reason = _first_string(facts, reasons) or None
-    reply.model = _first_string(facts, ("model_name", "model", "model_id"))
+        _take_iterations(reply, facts.get("usage"), field(message, "content"))
+    _take_ending(reply, facts, chunks)
     return reply
 
 
-def _first_string(facts: Mapping[str, Any], names: Sequence[str]) -> str:
-    return next((value for name in names if isinstance(value := facts.get(name), str)), "")
+def _take_iterations(reply: ProviderReply, usage: object, content: object) -> None:
+    """Anthropic lists compactions, advisors and models that declined apart from its totals."""
+    if field(usage, "iterations"):
+        blocks = content if isinstance(content, list) else []
+        sent = {"type": "message", "model": reply.model, "content": blocks, "usage": usage}
+        read = ReplyReader().read(sent)
+        reply.tokens, reply.other_bills = read.tokens, read.other_bills
+
+
+def _take_ending(reply: ProviderReply, facts: dict[str, Any], chunks: Chunks) -> None:
+    facts["reason"] = (facts.get("incomplete_details") or {}).get("reason")
+    reply.stop_reason = next(_strings(facts, _STOP_REASONS), None)
+    reply.judge(_strings(facts, _ALL_REASONS))
+    is_queued = reply.is_queued
+    # A failure in any chunk counts, but a stream that began as queued may have ended since.
+    reply.judge(chunks.reasons)
+    reply.is_queued &= is_queued
+
+
+def _strings(facts: Mapping[str, Any], names: Sequence[str]) -> Iterator[str]:
+    return (value for name in names if isinstance(value := facts.get(name), str) and value)
 
 
 def _tool_calls(message: AIMessage) -> list[ToolCall]:
@@ -84,8 +143,41 @@ def _tool_calls(message: AIMessage) -> list[ToolCall]:
     ]
 
 
+def _calls_to_run(message: AIMessage) -> list[ToolCall]:
+    """LangChain's list, corrected by the items of the Responses API in the message's content.
+
+    The list has no namespaces, has some calls that the server ran, and lacks the computer's.
+    """
+    listed = _tool_calls(message)
+    blocks = message.content if isinstance(message.content, list) else []
+    if not (items := [item for block in blocks if (item := _call_item(block))]):
+        return listed
+    sent = {item["call_id"] for item in items}
+    for_client = {call.call_id: call for call in read_output(items).tool_calls}
+    calls = []
+    for call in listed:
+        if named := for_client.pop(call.call_id, None):
+            calls.append(ToolCall(call.call_id, named.name, call.input))
+        elif call.call_id not in sent:
+            calls.append(call)
+    return [*calls, *for_client.values()]
+
+
+def _call_item(block: object) -> Mapping[str, Any] | None:
+    """The item of the Responses API that a content block holds, in either `output_version`."""
+    if not isinstance(block, dict):
+        return None
+    if block.get("type") == "non_standard":
+        return _call_item(block.get("value"))
+    namespace = (block.get("extras") or {}).get("namespace")
+    if block.get("type") == "tool_call" and namespace:
+        names = {"call_id": block["id"], "name": block["name"], "namespace": namespace}
+        return {"type": "function_call", **names}
+    return block if block.get("call_id") and str(block.get("type")).endswith("_call") else None
+
+
 def _tokens(usage: Mapping[str, Any] | None) -> Tokens:
-    # LangChain marks a reply from its cache so, and leaves in it the counts of the first call.
+    # A `total_cost` of 0 marks a reply from LangChain's cache, which has the first call's counts.
     if not usage or usage.get("total_cost") == 0:
         return Tokens()
     of_input = usage.get("input_token_details") or {}

@@ -11,8 +11,8 @@ from uuid import UUID
 from langchain_core.runnables.config import var_child_runnable_config
 
 from pyobserver import ObserverHost, current_run
-from pyobserver.integrations._agent_run import AgentRun, OpenCall
-from pyobserver.integrations._model_call import ModelCall
+from pyobserver.integrations._agent_run import AgentModelCall, AgentRun, OpenCall
+from pyobserver.integrations.langchain.messages import Chunks
 from pyobserver.streams import CancelGuard
 
 
@@ -28,9 +28,10 @@ class Node:
     # A tool or an inner graph becomes a child run once a model is called under it.
     may_be_agent: bool = False
     agent: AgentRun | None = None
-    asked: ModelCall | None = None
+    asked: AgentModelCall | None = None
+    chunks: Chunks | None = None
     guard: CancelGuard | None = None
-    # The id of the frame that makes its model call, which the prompts of one batch share.
+    # The `id()` of the frame that makes its model call. All the prompts of a batch have the same.
     batch: int | None = None
     wants_structured_output: bool = False
     # A model may send its deltas in both forms. The first to come is the one that is used.
@@ -119,11 +120,12 @@ class Tree:
             error = None
         for call in node.failed_calls:
             agent.end_tool(call, None, may_fail=error is not None)
-        # A graph's node can return while a stream that it began is read elsewhere.
         if node.agent is not None:
             self._leave_children(node, error)
-            node.agent.end(error)
+            node.agent.end(error, only=node.asked)
         elif node.parent is not None:
+            # A graph's node can return while a stream that it began is still being read, so its
+            # children pass to its parent.
             with self._lock:
                 for child in node.children.values():
                     child.parent = node.parent

@@ -44,6 +44,9 @@ with needs_extra("mcp"):
     from mcp.types import CallToolResult
 
 _Session = TypeVar("_Session")
+_ASKS_FOR_INPUT = "Unfinished: the server asks for input"
+# The error by which a server has the user visit a page, after which the call is to be made again.
+_URL_ELICITATION_REQUIRED = -32042
 
 
 def observe_session(
@@ -130,7 +133,7 @@ class _Report:
 
     def progress(self, text: str) -> None:
         turn, call_id, _ = self._subject
-        # An `agent_id` of None would mark it as the echo of an event that went to an outlet too.
+        # With an `agent_id` of None, `is_self_echo` would be true and observers might skip it.
         self._host.emit(
             UserEventContext(
                 Progress(text), turn=turn, call_id=call_id, agent_id="", run_id=self.gated.run_id
@@ -139,13 +142,19 @@ class _Report:
 
     @harmless
     def returned(self, result: Any) -> None:
-        if field(result, "result_type") == "input_required":
-            self._end("Unfinished: the server asks for input", True, INTERRUPTED)
+        kind = field(result, "result_type")
+        if kind == "input_required":
+            self._end(_ASKS_FOR_INPUT, False, INTERRUPTED)
+        elif kind == "task":
+            self._end("Unfinished: the server has queued it as a task", False, INTERRUPTED)
         else:
             # Version 1 of the package spells its fields as the protocol does.
             self._end(_output_of(result), field(result, "is_error") or field(result, "isError"))
 
     def raised(self, error: BaseException) -> None:
+        if field(field(error, "error"), "code") == _URL_ELICITATION_REQUIRED:
+            self._end(_ASKS_FOR_INPUT, False, INTERRUPTED)
+            return
         is_stopped = is_cancellation(error) or isinstance(error, Cancelled | KeyboardInterrupt)
         self._end(describe_error(error), True, CANCELLED if is_stopped else None)
 

@@ -19,6 +19,7 @@ from pyobserver import ToolCall
 from pyobserver.integrations._agent_run import AgentRun, OpenCall
 from pyobserver.integrations._common import field, parsed_input
 from pyobserver.integrations._gating import question_ids, record_no, refusal_of
+from pyobserver.integrations._provider_reply import qualified
 from pyobserver.tools import Answer, Question, ToolGate
 
 _Step = Callable[..., Awaitable[Any]]
@@ -50,8 +51,9 @@ class Gating:
         self._agent = agent
         self._running = running
 
-    def _start(self, call: ToolCall) -> OpenCall:
-        return self._agent.start_tool(call.call_id, call.name, call.input)
+    def _start(self, call: ToolCall, raw: object) -> OpenCall:
+        name = qualified(call, field(raw, "namespace")).name
+        return self._agent.start_tool(call.call_id, name, call.input)
 
     def _asked_by(self, context: Any, call: ToolCall) -> dict[str, ToolGate]:
         """The question that a pause has put about this call, with its gate."""
@@ -60,15 +62,17 @@ class Gating:
         # If two have asked, nothing tells which of them the answer is for.
         return put if len(put) == 1 else {}
 
-    async def _record_no(self, started: OpenCall, context: Any, no: Answer) -> str | None:
-        askers = self._asked_by(context, started.call).values()
+    async def _record_no(
+        self, started: OpenCall, call: ToolCall, context: Any, no: Answer
+    ) -> str | None:
+        askers = self._asked_by(context, call).values()
         return await record_no(started.gated, next(iter(askers), self.gates[0]), no)
 
     async def approve(self, original: _Step, executor: Any, **step: Any) -> Any:
         """None lets a function tool run. Anything else takes the place of its result."""
         sdk, tool, raw = _internal("tool_execution"), step["func_tool"], step["raw_tool_call"]
         call = ToolCall(raw.call_id, tool.name, parsed_input(raw.arguments))
-        started = self._start(call)
+        started = self._start(call, raw)
         context = executor.context_wrapper
         answer = _answer_to(_item_of(sdk, executor, tool, raw), context)
 
@@ -82,7 +86,7 @@ class Gating:
             answers = dict.fromkeys(self._asked_by(context, call), answer)
             refusal = await refusal_of(started.gated, self.gates, call, None, answers)
         else:
-            refusal = await self._record_no(started, context, answer)
+            refusal = await self._record_no(started, call, context, answer)
         if refusal is not None and (answer is None or answer.approved):
             self._agent.end_tool(started, refusal, True)
             item = sdk.function_rejection_item(
@@ -115,8 +119,9 @@ class Gating:
             item = step["pending_item_builder"](next(run for run in runs if run.tool_call is raw))
             answer = _answer_to(item, step["context_wrapper"])
             no = Answer(False) if answer is None or answer.approved else answer
-            started = self._start(ToolCall(call_id, tool.name, parsed_input(raw.arguments)))
-            refusal = await self._record_no(started, step["context_wrapper"], no)
+            call = ToolCall(call_id, tool.name, parsed_input(raw.arguments))
+            started = self._start(call, raw)
+            refusal = await self._record_no(started, call, step["context_wrapper"], no)
             self._agent.end_tool(started, refusal, True)
             await record(call_id, raw, tool)
 
@@ -144,7 +149,8 @@ class Gating:
         started = self._agent.start_tool(call.call_id, call.name, call.input, is_early=True)
         approval = ToolApprovalItem(agent=agent, raw_item=item, tool_name=call.name)
         if (answer := _answer_to(approval, context)) is not None and not answer.approved:
-            self._agent.end_tool(started, await self._record_no(started, context, answer), True)
+            refusal = await self._record_no(started, call, context, answer)
+            self._agent.end_tool(started, refusal, True)
         elif (refusal := await refusal_of(started.gated, self.gates, call)) is not None:
             self._agent.end_tool(started, refusal, True)
             if field(item, "type") in _CANNOT_BE_REJECTED:
@@ -192,7 +198,7 @@ def _answer_to(item: Any, context: Any) -> Answer | None:
 
 
 def _note(context: Any, agent: Any, asked: str) -> None:
-    """A saved `RunState` keeps approvals, so a question is noted as one, of a tool that is none."""
+    """Store the question as an approval of a made-up tool, since a saved `RunState` keeps those."""
     raw = {"type": "custom_tool_call", "name": _NOTE, "call_id": asked, "input": ""}
     context.approve_tool(ToolApprovalItem(agent=agent, raw_item=raw, tool_name=_NOTE))
 

@@ -21,22 +21,21 @@ from agents import (
 from agents.models import get_default_model
 from agents.tool import default_tool_timeout_error_message
 
-from pyobserver import Cancelled, ObserverHost
+from pyobserver import Cancelled, ToolCall
 from pyobserver.integrations._agent_run import AgentRun, OpenCall
 from pyobserver.integrations._common import field, harmless, parsed_input, query_of
-from pyobserver.integrations._model_call import ModelCall, Reply, Tokens
+from pyobserver.integrations._provider_reply import qualified
 from pyobserver.integrations.openai_agents.gating import Gating
+from pyobserver.integrations.openai_agents.model_call import SdkModelCall, watch_requests
 from pyobserver.integrations.openai_agents.request import Prepared
-from pyobserver.streams import CancelGuard, read_reply, reported_cost
+from pyobserver.streams import CancelGuard
 from pyobserver.tools import ToolGate
 
 active_hooks: contextvars.ContextVar[ReportingHooks | None] = contextvars.ContextVar(
     "pyobserver_agents_hooks", default=None
 )
-
-_TEXT = ("response.output_text.delta", "response.refusal.delta")
-_THINKING = ("response.reasoning_text.delta", "response.reasoning_summary_text.delta")
-_LAST = ("response.completed", "response.incomplete", "response.failed")
+# Set in the task that calls the model, so that a guardrail's own request beside it is told apart.
+_asking: contextvars.ContextVar[object] = contextvars.ContextVar("pyobserver_agents_asking")
 
 
 class ReportingHooks(RunHooks[Any]):
@@ -57,9 +56,10 @@ class ReportingHooks(RunHooks[Any]):
         self._theirs = theirs
         self._run_config = run_config
         self._requests = requests
-        self._asked: ModelCall | None = None
+        self._call: SdkModelCall | None = None
+        self._model: object = None
+        self._task_mark = object()
         self._is_streamed = False
-        self._streamed_response: Any = None
         self._running: dict[int, OpenCall] = {}  # by the id() of the tool's context
         self.gating = Gating(gates, agent, self._running) if gates else None
 
@@ -71,8 +71,10 @@ class ReportingHooks(RunHooks[Any]):
 
     @property
     def on_llm_start(self) -> Callable[..., Coroutine[Any, Any, None]]:
-        # The SDK may call the hook in another task, but looks it up where the request is at hand.
+        # This is a property because the SDK may run the hook in another task. It reads the
+        # attribute in the task that calls the model, whose frames hold the request.
         prepared = Prepared.by_callers(sys._getframe(1))
+        _asking.set(self._task_mark)
         if self.is_sync and (task := asyncio.current_task()):
             self.guard.hold(reader=task.get_coro())
 
@@ -84,14 +86,15 @@ class ReportingHooks(RunHooks[Any]):
         return start
 
     async def on_llm_end(self, context: Any, agent: Any, response: ModelResponse) -> None:
-        self._answered(response)
+        if self._call is not None:
+            self._call.answered(response)
         await self._theirs.on_llm_end(context, agent, response)
         if self.gating:
             await self.gating.judge_built_in(context, agent, response)
 
     @property
     def on_tool_start(self) -> Callable[..., Coroutine[Any, Any, None]]:
-        # It too is called in another task, and looked up in the one whose context the tool gets.
+        # A property for the same reason: the tool inherits the context of the task that reads it.
         caller = sys._getframe(1).f_locals
         # Version 0.27 has the second name of each.
         context = caller.get("context") or caller.get("tool_context")
@@ -121,64 +124,32 @@ class ReportingHooks(RunHooks[Any]):
         self._settle(input_items)
         model = field(self._run_config, "model") or agent.model or get_default_model()
         name = model if isinstance(model, str) else getattr(model, "model", "")
-        self._streamed_response = None
-        self._asked = asked = self.agent.ask(query_of(input_items), str(name), len(input_items))
+        asked = self.agent.ask(query_of(input_items), str(name), len(input_items))
+        self._call, self._model = SdkModelCall(self.agent, asked, self._is_streamed), prepared.model
+        watch_requests(prepared.model, _call_of)
         asked.provider = prepared.provider()
         if self._requests:
             said = {"messages": input_items, "system": system, "model": asked.model}
             asked.turn.request(**prepared.arguments() | said)
 
-    @harmless
-    def _answered(self, response: ModelResponse) -> None:
-        if (asked := self._asked) is None:
-            return
-        # Retries show only afterwards, in the usage. After deltas, a reset would void good ones.
-        if not self._is_streamed:
-            for _ in range(asked.attempt, response.usage.requests):
-                asked.try_again()
-        with ObserverHost().run() as unheard:
-            # The SDK gives one made-up id to all the items of a Chat Completions reply.
-            output = [{**vars(item), "id": None} for item in response.output]
-            whole = {"object": "response", "status": "completed", "output": output}
-            read = read_reply(whole, unheard.turn())
-        model = field(self._streamed_response, "model") or ""
-        reply = Reply(
-            read.text, read.thinking, read.tool_calls, None, model, _tokens(response.usage)
-        )
-        sent = field(response, "raw_usage") or field(self._streamed_response, "usage")
-        reply.cost = reported_cost(sent)
-        self.agent.answered(asked, reply)
+    def call_of(self, model: object) -> SdkModelCall | None:
+        """The call under way, if a request that this task sends to `model` is an attempt at it."""
+        is_ours = model is self._model and _asking.get(None) is self._task_mark
+        return self._call if is_ours and self._call and not self._call.is_answered else None
 
     @harmless
     def watch_stream(self, result: RunResultStreaming) -> None:
-        """No hook sees deltas, and `stream_events()` sees them late or never: so tap its queue."""
+        """Take deltas as they are queued. No hook sees them, and the caller may never read them."""
         self._is_streamed = True
         queue: Any = result._event_queue
         put = queue.put_nowait
 
         def put_nowait(event: object) -> None:
-            if getattr(event, "type", None) == "raw_response_event":
-                self._see(field(event, "data"))
+            if self._call and getattr(event, "type", None) == "raw_response_event":
+                self._call.see(field(event, "data"))
             put(event)
 
         queue.put_nowait = put_nowait
-
-    @harmless
-    def _see(self, event: Any) -> None:
-        if (asked := self._asked) is None:
-            return
-        if event.type in _TEXT:
-            asked.text(event.delta)
-        elif event.type in _THINKING:
-            asked.thinking(event.delta)
-        elif event.type == "response.function_call_arguments.delta":
-            asked.note_token()
-        elif event.type == "response.created":
-            if self._streamed_response is not None:
-                asked.try_again()
-            self._streamed_response = event.response
-        elif event.type in _LAST:
-            self._streamed_response = event.response
 
     @harmless
     def _start_tool(self, context: Any, tool: Any) -> OpenCall | None:
@@ -186,8 +157,9 @@ class ReportingHooks(RunHooks[Any]):
             return None
         call = self._running.get(id(context))
         if call is None or call.gated.ended or call.call.call_id != call_id:
-            input = parsed_input(context.tool_arguments)
-            call = self._running[id(context)] = self.agent.start_tool(call_id, tool.name, input)
+            bare = ToolCall(call_id, tool.name, parsed_input(context.tool_arguments))
+            name = qualified(bare, field(context, "tool_namespace")).name
+            call = self._running[id(context)] = self.agent.start_tool(call_id, name, bare.input)
         _report_handled_errors(tool)
         return call
 
@@ -198,7 +170,10 @@ class ReportingHooks(RunHooks[Any]):
 
     @harmless
     def note_fatal_error(self, error: BaseException) -> None:
-        """No hook tells of a tool that fails the run. Its context is in the error's frames."""
+        """No hook tells of a model call or a tool that fails the run."""
+        if self._call is not None:
+            self._call.failed(error)
+        # The tool is known by its context, which is in the frames of the error.
         cause = (isinstance(error, UserError) and error.__cause__) or error
         if isinstance(cause, Exception) and not self.guard.token.cancelled:
             for frame, _ in traceback.walk_tb(cause.__traceback__):
@@ -237,7 +212,7 @@ class ReportingHooks(RunHooks[Any]):
         }
         for call in self.agent.open_calls():
             if item := outputs.get(call.call.call_id):
-                # A function that ran has had its hooks, so this one was refused or not found.
+                # A function that runs is ended by `on_tool_end`, so this was refused or not found.
                 is_refused = field(item, "type") == "function_call_output"
                 is_error = is_refused or field(item, "status") == "failed"
                 self.agent.end_tool(call, field(item, "output"), is_error)
@@ -245,7 +220,8 @@ class ReportingHooks(RunHooks[Any]):
     @harmless
     def read_result(self, result: Any) -> None:
         self._settle(item.raw_item for item in result.new_items)
-        self.agent.is_interrupted = bool(result.interruptions)
+        is_paused = result.interruptions or field(result, "checkpoint_reason")
+        self.agent.is_interrupted = bool(is_paused)
 
     @harmless
     def read_streamed_result(
@@ -271,23 +247,12 @@ class ReportingHooks(RunHooks[Any]):
         if isinstance(error, Cancelled):
             # `stream_events()` waits for this task, and then raises what is stored.
             result._stored_exception = error
-        if error is not None and self._asked is not None:
-            usage = field(self._streamed_response, "usage")
-            self.agent.failed(
-                self._asked, error, Reply(tokens=_tokens(usage), cost=reported_cost(usage))
-            )
         return error
 
 
-def _tokens(usage: object) -> Tokens:
-    of_input = field(usage, "input_tokens_details")
-    return Tokens(
-        field(usage, "input_tokens"),
-        field(usage, "output_tokens"),
-        field(of_input, "cached_tokens"),
-        field(of_input, "cache_write_tokens"),
-        field(field(usage, "output_tokens_details"), "reasoning_tokens"),
-    ).without_zeros()
+def _call_of(model: object) -> SdkModelCall | None:
+    hooks = active_hooks.get()
+    return hooks.call_of(model) if hooks else None
 
 
 def active_gating() -> Gating | None:
@@ -296,7 +261,7 @@ def active_gating() -> Gating | None:
 
 
 class _HandledErrors:
-    """A function tool turns its exception into a text for the model, and then tells only this."""
+    """Wraps a function tool's error logger: the only place to see an error that it handles."""
 
     def __init__(self, log: Any) -> None:
         self._log = log

@@ -22,6 +22,7 @@ from pyobserver.integrations._claims import setting
 from pyobserver.integrations._common import parsed_input, text_of
 from pyobserver.integrations._gating import question_ids, record_no, refusal_of
 from pyobserver.integrations._model_call import INTERRUPTED
+from pyobserver.integrations._provider_reply import qualified
 from pyobserver.tools import Answer, Question, ToolGate
 from pyobserver.tools.framework_call import FrameworkCall
 
@@ -33,12 +34,17 @@ def call_in(part: messages.ToolCallPart) -> ToolCall:
     return ToolCall(part.tool_call_id, part.tool_name, parsed_input(part.args))
 
 
+def announced(part: messages.ToolCallPart) -> ToolCall:
+    """The call as events name it. A policy gets the tool's own name, without the namespace."""
+    return qualified(call_in(part), (part.provider_details or {}).get("namespace"))
+
+
 def _call_to_run(part: messages.ToolCallPart, tool: ToolDefinition, args: Any) -> ToolCall:
     """The arguments that the tool is to get, in the form in which a model sends them."""
     given = to_jsonable_python(args, serialize_unknown=True)
     fields = tool.parameters_json_schema.get("properties") or {}
     if len(given) == 1:
-        # A tool's only parameter, if it is an object, lends the tool its fields.
+        # If a tool's only parameter is an object, the model sends that object's fields directly.
         ((name, value),) = given.items()
         if fields and isinstance(value, dict) and (name not in fields or set(value) == set(fields)):
             given = value
@@ -141,7 +147,7 @@ async def record_rejection(
     if not isinstance(part, messages.ToolReturnPart) or part.outcome != "denied":
         return
     if reply := _reply_with(ctx, part.tool_call_id):
-        call = next(call_in(c) for c in reply.tool_calls if c.tool_call_id == part.tool_call_id)
+        call = next(announced(c) for c in reply.tool_calls if c.tool_call_id == part.tool_call_id)
         started = agent.start_tool(call.call_id, call.name, call.input)
         no = Answer(False, getattr(part, "answered_by", None) or "", text_of(part.content))
         place = _notes_in(reply).get(call.call_id, {}).get("gate", 0)

@@ -86,7 +86,9 @@ def test_one_conversation_gives_one_ledger(driver, wire, stream, model, host, lo
     expected = ledger_of(ByHand, wire, stream, model, ObserverHost(), tmp_path / "by hand")
     if not supplies(driver, "`tool.call` and `tool.result`"):
         expected = [row for row in expected if row[0] not in ("tool.call", "tool.result")]
-    for kind, _, data in expected:
+    observed = ledger_of(driver, wire, stream, model, host, tmp_path / "observed")
+    # What the table does not promise may be there all the same, depending on the model's class.
+    for kind, _, data in (*expected, *observed):
         if kind == "response" and not supplies(driver, "the provider's `stop_reason`"):
             data["stop_reason"] = None
         if kind == "usage" and not supplies(driver, "a token count of 0"):
@@ -95,7 +97,7 @@ def test_one_conversation_gives_one_ledger(driver, wire, stream, model, host, lo
         if "model" in data and not is_named:
             data["model"] = "test-model"
 
-    assert ledger_of(driver, wire, stream, model, host, tmp_path / "observed") == expected
+    assert observed == expected
     assert_well_formed(log)
 
 

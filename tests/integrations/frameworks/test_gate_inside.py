@@ -7,6 +7,7 @@ import pytest
 from pyobserver import GateDecisionContext, ToolCallReceivedContext, ToolPostContext
 from pyobserver.tools import Allow, Ask, ToolCall, ToolContext, ToolGate
 from tests.integrations.frameworks.checks import assert_nothing_kept, assert_well_formed
+from tests.integrations.frameworks.drivers import PydanticAI
 from tests.integrations.frameworks.gated import (
     GatedAgents,
     GatedLangChain,
@@ -15,6 +16,7 @@ from tests.integrations.frameworks.gated import (
     policy,
     story,
 )
+from tests.integrations.frameworks.scripted import Say
 from tests.support import require
 
 each_framework = pytest.mark.parametrize("kind", [GatedLangChain, GatedAgents, GatedPydanticAI])
@@ -119,3 +121,28 @@ def test_a_namesake_of_control_flow_is_a_failure():
 
     result = ToolGate(policy).run(tool, ToolCall("c1", "look", {}), ToolContext(""))
     assert (result.is_error, result.output) == (True, "ModelRetry: again")
+
+
+def test_a_gated_tool_that_asks_for_approval_runs_once_it_has_it(host, log, model):
+    ai, driver, paid = require("pydantic_ai"), PydanticAI(host, tools=[]), []
+
+    @driver.agent.tool
+    async def pay(run: ai.RunContext) -> str:
+        def body(ctx):
+            if not run.tool_call_approved:
+                raise ai.ApprovalRequired
+            paid.append(40)
+
+        call, gate = ToolCall(run.tool_call_id, "pay", {}), ToolGate(lambda call: Allow())
+        return (await gate.arun(body, call, ToolContext("s1", host=host))).output
+
+    async def converse():
+        prompt = model.script("Pay", Say(calls=[("call_1", "pay", {})]), Say(("Paid.",)))
+        first = await driver.agent.run(prompt, output_type=[str, ai.DeferredToolRequests])
+        yes = ai.DeferredToolResults(approvals={"call_1": True})
+        await driver.agent.run(message_history=first.all_messages(), deferred_tool_results=yes)
+
+    driver.finish(converse())
+    verdicts = [one.verdict for one in log.of(GateDecisionContext)]
+    assert (paid, verdicts) == ([40], ["allowed", "allowed", "executed"])
+    assert [one.is_error for one in log.of(ToolPostContext)] == [False, False]
