@@ -73,7 +73,7 @@ class _Step:
         self._runtime: object = request.runtime
         outer = _passing.get()
         if outer is not None and outer._runtime is not self._runtime:
-            outer = None  # it is the call that this agent serves
+            outer = None  # That step is of a parent agent, whose tool runs this one.
         self.place: int = outer.place + 1 if outer else 0
         self._agent: AgentRun | None = outer._agent if outer else _agent_of(request, call)
         self._open: OpenCall | None = outer._open if outer else None
@@ -115,7 +115,7 @@ class _Step:
                 self.gated.conclude(None, INTERRUPTED if is_interrupt(error) else None)
             elif isinstance(error, Exception) and not isinstance(error, Cancelled):
                 if self._open and self._open.is_early:
-                    # As for a tool's own error, the result waits for what may try again.
+                    # An outer middleware may try again, so the result is not reported yet.
                     self._open.is_early = False
                     self._open.note_error(error)
                 self.gated.conclude(describe_error(error))
@@ -131,7 +131,7 @@ def _agent_of(request: Any, call: ToolCall) -> AgentRun | None:
             node := handler._tree.get(callbacks.parent_run_id)
         ):
             agent = node.nearest_agent()
-            # A sub-agent that is resumed begins with its call, before any model has made it a run.
+            # A resumed sub-agent begins with a tool call, so its run may have to be started here.
             is_its_own = agent.awaits(call.call_id)
             return agent if is_its_own else handler._tree.agent_for_model(node)
     return None

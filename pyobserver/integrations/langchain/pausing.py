@@ -30,7 +30,7 @@ _lock = threading.Lock()
 
 
 class Pausing:
-    """The question about one call of the gate that is at `place` among those before it."""
+    """One gate's question about one call. `place` counts the call's gates before this one."""
 
     def __init__(self, request: Any, call: ToolCall, gate: ToolGate, place: int) -> None:
         self._config: Any = getattr(request.runtime, "config", None) or {}
@@ -76,7 +76,7 @@ class Pausing:
             interrupt(value)
 
     def _saver_to_read(self) -> Any:
-        """None unless the task is being resumed, so that other calls cost no read."""
+        """The checkpointer if the task is being resumed. Other calls need no read, and get None."""
         if self._pad is None or self._pad.get_null_resume in _executions:
             return None
         is_resumed = self._pad.resume or self._pad.get_null_resume(False) is not None
@@ -92,7 +92,7 @@ class Pausing:
             return None
         subject = question_id(self._gate, self._place, self._call)
         with _lock:
-            # The scratchpad takes no weak reference, but this function of it is as much its own.
+            # The scratchpad takes no weak reference, so one of its own functions is the key.
             if (execution := self._pad.get_null_resume) not in _executions:
                 if saved is not None:
                     self._file(saved)
@@ -115,7 +115,7 @@ class Pausing:
         pauses = [pause for _, kind, some in writes if kind == "__interrupt__" for pause in some]
         replies = _replies_to(self._task)
         if not pauses:
-            # An edit of the state has dropped the pause, so no yes counts, and a no is for all.
+            # `update_state` has dropped the pause. A yes is ignored, and a no rejects every call.
             reply = replies[0]
             if reply is False or (isinstance(reply, Mapping) and reply.get("approved") is False):
                 self._keep(_answer_in(reply), "", None)
@@ -147,7 +147,7 @@ class Pausing:
         self._pad.resume.append({_FILED: {"question_id": asked, "about": about, **said}})
 
     def _step_over_filed(self) -> None:
-        """Move them to the next places and use those up, so that no `interrupt` returns one."""
+        """Advance the task's resume counter past the filed answers, so no `interrupt` gets one."""
         values = self._pad.resume
         if filed := [one for one in values if _is_filed(one)]:
             first, *_ = [self._pad.interrupt_counter() for _ in filed]
@@ -161,7 +161,7 @@ class Pausing:
 
 
 def _replies_to(task: Mapping[str, Any]) -> list[Any]:
-    """The `resume` that a task's graph was invoked with, or None, and so for each graph above."""
+    """The `resume` value, or None, of the task's graph and then of each graph above it."""
     replies = []
     while call := task.get("__pregel_call"):
         loop = call.keywords["schedule_task"].__self__

@@ -20,7 +20,7 @@ def provider_of(serialized: Any, info: dict[str, Any]) -> str | None:
     fields = (serialized or {}).get("kwargs") or {}
     url = next(filter(None, map(fields.get, _URL_FIELDS)), None)
     if url is None and name == "openai":
-        url = os.environ.get("OPENAI_BASE_URL")  # which only the client under it reads
+        url = os.environ.get("OPENAI_BASE_URL")  # Only its OpenAI client reads this.
     return provider_id(url or name)
 
 

@@ -11,7 +11,7 @@ from agents import FunctionTool
 from pyobserver.integrations._common import field
 from pyobserver.streams import provider_id
 
-# Of a tool that is no function. Its other fields hold callbacks and live objects.
+# The fields that we report of a built-in tool. Its others hold callbacks and live objects.
 _TOOL_FIELDS = (
     *("description", "tool_config", "vector_store_ids", "max_num_results", "filters"),
     *("user_location", "search_context_size"),
@@ -20,7 +20,7 @@ _NOT_SENT = ("retry", "timeout", "preserve_raw_usage")
 
 
 class Prepared(NamedTuple):
-    """Named as the SDK's own variables are.
+    """Its fields are copies of the SDK's local variables of the same names.
 
     To ask the agent for its tools would run each `is_enabled` and call each MCP server again.
     """
@@ -35,7 +35,7 @@ class Prepared(NamedTuple):
 
     @classmethod
     def by_callers(cls, frame: FrameType) -> Prepared:
-        """From the nearest function of the SDK that holds the tools, whose depth varies."""
+        """Read them from the nearest of the SDK's frames that has `all_tools`."""
         for caller, _ in traceback.walk_stack(frame):
             if not str(caller.f_globals.get("__name__")).startswith("agents."):
                 break

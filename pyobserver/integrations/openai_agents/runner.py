@@ -88,7 +88,7 @@ class ObservedRunner:
     def _begin(self, agent: Agent[Any], options: dict[str, Any]) -> ReportingHooks:
         outer = current_run()
         session_id = (
-            field(options.get("session"), "__dict__") or {}  # the property can raise before a run
+            field(options.get("session"), "__dict__") or {}  # Its `session_id` property can raise.
         ).get("session_id") or options.get("conversation_id")
         run = self._host.run(
             session_id=session_id or self._session_id or (outer.session_id if outer else ""),
