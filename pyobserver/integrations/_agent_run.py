@@ -31,6 +31,8 @@ from pyobserver.integrations._model_call import (
 from pyobserver.integrations._provider_reply import ProviderReply
 from pyobserver.tools.framework_call import FrameworkCall
 
+_QUEUED = "queued"
+
 
 class AgentModelCall(ModelCall):
     """A call that may be billed for several models, or told of only after it began."""
@@ -130,7 +132,7 @@ class AgentRun:
             if reply.is_queued:
                 # The framework will not fetch the reply, so we never learn how the call ends.
                 asked.is_running, self._is_last_reply_queued = False, True
-                self._end_turn(asked, None, INTERRUPTED)
+                self._end_turn(asked, None, _QUEUED)
             elif reply.failure is not None:
                 asked.stop_reason = CANCELLED if reply.stop_reason == CANCELLED else None
                 self.failed(asked, reply.failure, reply)
@@ -289,8 +291,9 @@ class AgentRun:
             if self._has_ended:
                 return
             self._has_ended = True
-            is_paused = self.is_interrupted or self._is_last_reply_queued
-            reason = INTERRUPTED if is_paused and error is None else None
+            reason = None
+            if error is None and (self.is_interrupted or self._is_last_reply_queued):
+                reason = INTERRUPTED if self.is_interrupted else _QUEUED
             if error is None and reason is None and any(a.is_running for a in self._open_turns):
                 error = GeneratorExit()  # a chain reports no error when its reader leaves
             try:
@@ -308,7 +311,7 @@ class AgentRun:
             # After a run that went well, a call that nobody took up is left for the caller.
             if call.began or why:
                 text = f"Unfinished: its run ended first ({why or 'no result'})"
-                self.give_up(call, text, reason or UNFINISHED)
+                self.give_up(call, text, INTERRUPTED if reason else UNFINISHED)
         for asked in list(self._open_turns):
             self.failed(asked, error or GeneratorExit())
             self._end_turn(asked, error, reason)

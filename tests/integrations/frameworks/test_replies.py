@@ -238,7 +238,7 @@ def test_a_reply_that_langchain_leaves_queued_is_neither_success_nor_failure(mod
     driver = LangChain(host)
     driver.model().invoke("Hi", driver.config, background=True)
     assert log.kinds == ["run.start", "turn.start", "turn.end", "run.end"]
-    assert turn_outcomes(log) == outcomes(log) == ["interrupted"]
+    assert turn_outcomes(log) == outcomes(log) == ["queued"]
 
 
 def test_pydantic_ais_polls_for_a_queued_reply_are_one_call(model, host, log):
@@ -256,14 +256,14 @@ def test_a_run_that_returns_a_pending_reply_has_paused(model, host, log):
     driver, kinds = PydanticAI(host), [str, require("pydantic_ai.output").PendingModelResponse]
     settings = {"openai_background": True}
     driver.finish(driver.agent.run("Hi", output_type=kinds, model_settings=settings))
-    assert (ends(log), turn_outcomes(log), outcomes(log)) == ([], ["interrupted"], ["interrupted"])
+    assert (ends(log), turn_outcomes(log), outcomes(log)) == ([], ["queued"], ["interrupted"])
 
 
 def test_a_queued_reply_is_no_success_of_the_agents_sdk(model, host, log):
     model.queue(queued())
     Agents(host).run(model.script("Hi", HELLO), stream=False)
     assert log.kinds[1:3] == ["turn.start", "turn.end"]
-    assert turn_outcomes(log)[0] == "interrupted"
+    assert turn_outcomes(log)[0] == "queued"
 
 
 def test_a_bare_langchain_call_that_fails_fails_its_run_though_it_says_so_twice(model, host, log):
