@@ -186,3 +186,16 @@ def test_a_reader_at_the_end_of_live_text_stays_at_its_end(page, serve, host):
     turn.text("line\n" * 100 + "the last")
     expect(details).to_contain_text("the last")
     assert details.evaluate("pane => pane.scrollHeight - pane.scrollTop - pane.clientHeight") < 2
+
+
+def test_the_thinking_of_an_attempt_that_was_taken_back_is_gone(page, serve, host):
+    turn = host.run().turn("Think")
+    turn.thinking("a wrong idea")
+    page.goto(serve("chat").url)
+    open_run(page, "Think")
+    turn.thinking(", and another")
+    expect(page.locator(".thinking .value")).to_have_text("a wrong idea, and another")
+    turn.emit(po.AttemptResetContext(0))
+    turn.text("An answer.")
+    expect(page.locator(".reply")).to_have_text("An answer.")
+    expect(page.locator(".thinking")).to_have_count(0)

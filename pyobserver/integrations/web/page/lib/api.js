@@ -4,7 +4,7 @@ import { toQuery } from "./address.js";
 import { redraw } from "./screen.js";
 import { token } from "./token.js";
 
-export class ApiError extends Error {
+class ApiError extends Error {
   constructor(message, status) {
     super(message);
     // A proxy's error or no answer at all may pass, and so does the wait for the index.

@@ -1,7 +1,5 @@
 // Describes elements, and changes the document to match. Strings enter it only as text nodes.
 
-const SVG = "http://www.w3.org/2000/svg";
-
 const isProps = (value) => value?.constructor === Object && !("tag" in value);
 const isShown = (child) => child || child === 0;
 
@@ -20,7 +18,7 @@ export function patch(parent, children) {
   for (const [place, node] of held) if (!wanted.has(place)) node.remove();
   let next = parent.firstChild;
   for (const [place, child] of wanted) {
-    const node = held.get(place) ?? Object.assign(create(child, parent), { place });
+    const node = held.get(place) ?? Object.assign(create(child), { place });
     if (node === next) next = next.nextSibling;
     else parent.insertBefore(node, next);
     if (child.tag) update(node, child);
@@ -37,10 +35,7 @@ function withPlaces(children) {
   }));
 }
 
-function create({ tag }, parent) {
-  if (!tag) return document.createTextNode("");
-  return document.createElementNS(tag === "svg" ? SVG : parent.namespaceURI, tag);
-}
+const create = ({ tag }) => (tag ? document.createElement(tag) : document.createTextNode(""));
 
 function setText(node, text) {
   if (!text.startsWith(node.data)) node.data = text;

@@ -5,6 +5,7 @@ import { redraw } from "./screen.js";
 
 // A slow answer is asked for less often, so that an open page cannot keep the server busy.
 const REST_FACTOR = 3;
+const LONGEST_REST_MS = 30_000;
 const held = new Map();
 const used = new Set();
 
@@ -51,7 +52,8 @@ class Resource {
       if (!error.mayPass) this.data = null;
     }
     const ended = performance.now();
-    this.#restUntil = ended + Math.max(REST_FACTOR * (ended - began), this.restMs?.(this.data) ?? 0);
+    const restMs = Math.max(REST_FACTOR * (ended - began), this.restMs?.(this.data) ?? 0);
+    this.#restUntil = ended + Math.min(restMs, LONGEST_REST_MS);
     this.#isLoading = false;
     if (this.#isStale) this.expire();
     redraw();
@@ -61,7 +63,8 @@ class Resource {
   expire({ atOnce = false } = {}) {
     this.#isStale = true;
     clearTimeout(this.#timer);
-    if (!this.#isLoading) this.#timer = setTimeout(() => this.#fetch(), atOnce ? 0 : this.#restUntil - performance.now());
+    if (this.#isLoading) return;
+    this.#timer = setTimeout(() => this.#fetch(), atOnce ? 0 : this.#restUntil - performance.now());
   }
 }
 

@@ -14,12 +14,15 @@ export const serverNow = () => Date.now() + server.clockAheadMs;
 
 export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
+// Each new minute is a change too, since a span such as the last hour moves on without any event.
+const stamp = ({ version, now }) => `${version} ${Math.floor(now / 60e3)}`;
+
 async function poll() {
   try {
     const status = await get("api/status", AbortSignal.timeout(PATIENCE_MS));
     const atOnce = Boolean(server.error || (server.status?.indexing && !status.indexing));
     // The first status counts as a change, since what was fetched before it may be older.
-    renewResources({ hasChanged: atOnce || status.version !== server.status?.version, atOnce });
+    renewResources({ hasChanged: atOnce || !server.status || stamp(status) !== stamp(server.status), atOnce });
     Object.assign(server, { status, error: null, clockAheadMs: status.now - Date.now() });
   } catch (error) {
     server.error = error;

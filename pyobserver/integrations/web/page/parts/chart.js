@@ -5,7 +5,7 @@ import { h } from "../lib/dom.js";
 import { duration, time, ZONE } from "../lib/format.js";
 import { isOpen, setOpen } from "../lib/opened.js";
 import { whileShown } from "../lib/resources.js";
-import { drawNow } from "../lib/screen.js";
+import { redraw } from "../lib/screen.js";
 import { RUN_FILTERS } from "./filters.js";
 import { table } from "./table.js";
 
@@ -41,18 +41,23 @@ export function chart(title, series, lines, { format, axis = format, isStacked =
   const peak = Math.max(0, ...(isStacked ? rows.map(sum) : rows.flat()));
   const top = topFor(peak || 1);
   const pointer = whileShown("pointer over plots", () => ({ at: null }));
-  const pointAt = (at) => () => (pointer.at = at, drawNow());
+  const pointAt = (at) => () => {
+    pointer.at = at;
+    redraw();
+  };
   const read = points.find(({ at }) => at === pointer.at);
   const [open, step] = [isOpen(title), duration(step_ms).replace(".0", "")];
   const isKnown = lines.some(({ of }) => of(total) != null);
   const description = `${title}, in steps of ${step}. The highest is ${format(isKnown ? peak : null)}.`;
   const column = ({ at }, index) =>
-    h("div.step", { class: at === pointer.at && "is-read", onmouseenter: pointAt(at), onclick: () => go(runsOfStep(at, step_ms)) },
-      marks(rows[index], lines, top, isStacked));
+    h("div.step", {
+      class: at === pointer.at && "is-read", onmouseenter: pointAt(at), onclick: () => go(runsOfStep(at, step_ms)),
+    }, marks(rows[index], lines, top, isStacked));
   return h("section.chart.card", { "aria-label": title },
     h("header", h("h2", title), h("span.muted", read ? time(read.at) : `Each step is ${step}`),
       h("button.link", { "aria-expanded": open, onclick: () => setOpen(title, !open) }, "Table")),
-    h("ul.legend", lines.map(({ name, tone, of }) => h("li", h("i", { class: tone }), `${name} `, h("b", format(of(read ?? total)))))),
+    h("ul.legend", lines.map(({ name, tone, of }) =>
+      h("li", h("i", { class: tone }), `${name} `, h("b", format(of(read ?? total)))))),
     h("div.plot", { role: "img", "aria-label": description },
       h("div.y-axis", [top, top / 2, 0].map((value) => h("span", isKnown && axis(value)))),
       h("div.steps", { onmouseleave: pointAt(null) }, isKnown ? points.map(column) : h("p.muted", "Unknown")),

@@ -32,7 +32,8 @@ export function commandForm(state, target, actions) {
     type: "button", class: action.kind, onclick: (event) => send(state, event.target.form, target, action),
   }, action.label);
   return h("form.command", { onsubmit: () => false },
-    h("label.field", h("span", "Your name"), h("input", { name: "by", value: state.by, dir: "auto", autocomplete: "name" })),
+    h("label.field", h("span", "Your name"),
+      h("input", { name: "by", value: state.by, dir: "auto", autocomplete: "name" })),
     h("label.field.reason", h("span", "Reason"), h("input", { name: "reason", dir: "auto", autocomplete: "off" })),
     actions.map(button),
     failure(state.error));

@@ -44,7 +44,8 @@ async function load(path, filters, timeOf, listed) {
 }
 
 function summary({ items, total, searched, isSearching, more }, noun) {
-  if (searched == null) return total === items.length ? counted(total, noun) : `${count(items.length)} of ${counted(total, noun)}`;
+  if (total === items.length) return counted(total, noun);
+  if (total != null) return `${count(items.length)} of ${counted(total, noun)}`;
   const state = isSearching ? "searching…" : more && "more to search";
   return [`${count(items.length)} found in ${counted(searched, noun)}`, state].filter(Boolean).join(", ");
 }

@@ -34,9 +34,10 @@ function indented(json, showToken) {
   let depth = 0;
   const newLine = () => `\n${"  ".repeat(Math.min(depth, DEEPEST_INDENT))}`;
   return (json.match(JSON_TOKEN) ?? []).map((token, index, tokens) => {
-    if (token === "{" || token === "[") return depth++, token + newLine();
-    if (token === "}" || token === "]") return depth--, newLine() + token;
-    if (token === ",") return token + newLine();
+    const [opens, closes] = [token === "{" || token === "[", token === "}" || token === "]"];
+    depth += opens - closes;
+    if (opens || token === ",") return token + newLine();
+    if (closes) return newLine() + token;
     return token === ":" ? ": " : showToken(token, tokens[index + 1] === ":");
   });
 }
@@ -65,7 +66,8 @@ function body(value, style) {
 }
 
 // A value of the same length is taken to be the same, so that a large one is fetched once.
-const wholeOf = ({ more, chars }) => resource(`${more} ${chars}`, { renew: "never", load: ({ signal }) => get(more, signal) });
+const wholeOf = ({ more, chars }) =>
+  resource(`${more} ${chars}`, { renew: "never", load: ({ signal }) => get(more, signal) });
 
 // A Text of the API, in the style "prose", "code" or "exact". If the reader has `seen` more of it
 // than its start, it begins unfolded.

@@ -14,7 +14,7 @@ export function series() {
   return resource(`series ${toQuery(filters)}`, { load });
 }
 
-export const outcomeCounts = (outcomes, names) =>
+const outcomeCounts = (outcomes, names) =>
   dotted(...names.map((name) => outcomes[name] > 0 && `${count(outcomes[name])} ${name}`));
 
 const tile = (name, figure, note) => h("div", h("dt", name), h("dd.figure", figure), h("dd.note", note));

@@ -36,11 +36,11 @@ const runLink = (run) =>
   h("a.call", { href: linkWith({ run: run.key, at: "" }) },
     h("span.clip", dotted(zonedTime(run.began_at), inline(run.query))), badge(run.outcome));
 
-const replies = (turn, run, live) => each(turn.replies, "replies", (reply) => {
+const replies = (turn, live) => each(turn.replies, "replies", (reply) => {
   const thinking = live(turn, reply, "thinking");
   return [
     thinking && h("div.thinking", h("p.label", "Thinking"), text(thinking)),
-    h("div.reply", { class: reply.streaming && run.outcome === "running" && "is-streaming" }, text(live(turn, reply, "text"))),
+    h("div.reply", { class: reply.streaming && "is-streaming" }, text(live(turn, reply, "text"))),
   ];
 });
 
@@ -50,7 +50,7 @@ function ofRun({ id, parent, whole, answer }) {
   const live = liveText(run);
   const exchange = (turn) => h("article.exchange.stack", { key: turn.index },
     h("h4.label", h("a", { href: linkToRow(id, `t${turn.index}`) }, `Turn ${turn.index}`), spending(turn)),
-    query(turn), replies(turn, run, live), each(turn.calls, "calls", callLink(pathTo(id, `t${turn.index}`))),
+    query(turn), replies(turn, live), each(turn.calls, "calls", callLink(pathTo(id, `t${turn.index}`))),
     each(turn.notes, "events", note), error(turn.error));
   return [
     h("header", h("h3", parent ? "Sub-agent" : "Conversation"), parent && badge(run.outcome)),
@@ -84,7 +84,7 @@ function ofTurn({ id, item: turn, whole: { run } }) {
     part("Query", query(turn)),
     part("Request", turn.request && request(turn.request)),
     listed("Failed attempts", turn.attempts, (attempt) => error(attempt ?? { text: "It gave no error." })),
-    part("Reply", [replies(turn, run, liveText(run)), !turn.replies.total && h("p.muted", "None was seen.")]),
+    part("Reply", [replies(turn, liveText(run)), !turn.replies.total && h("p.muted", "None was seen.")]),
     listed("Calls", turn.calls, callLink(id)),
     listed("Other events", turn.notes, note),
   ];
@@ -93,7 +93,9 @@ function ofTurn({ id, item: turn, whole: { run } }) {
 const decision = ({ verdict, reason, rule, actor, decided_by }) =>
   h("div.decision",
     h("p", badge(verdict), " ", h("span.muted", dotted(
-      decided_by && ["decided by ", h("b", inline(decided_by))], rule && ["rule ", inline(rule)], actor && ["asked by ", inline(actor)]))),
+      decided_by && ["decided by ", h("b", inline(decided_by))],
+      rule && ["rule ", inline(rule)],
+      actor && ["asked by ", inline(actor)]))),
     text(reason));
 
 function ofCall({ item: call }) {

@@ -20,9 +20,10 @@ async function* messages(url, signal) {
 }
 
 async function follow(key, texts, answer, signal) {
+  const url = `api/runs/${encodeURIComponent(key)}/live`;
   while (!signal.aborted) {
     try {
-      for await (const { type, turn, part, text, append } of messages(`api/runs/${encodeURIComponent(key)}/live`, signal)) {
+      for await (const { type, turn, part, text, append } of messages(url, signal)) {
         const name = `${turn} ${part}`;
         if (!append) answer.expire();
         if (type === "end") return;

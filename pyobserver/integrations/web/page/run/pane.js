@@ -32,7 +32,8 @@ function heading({ run, parent, children }) {
       children.total > 0 && h("small", " without sub-agents"),
     ],
     "Stop reason": inline(run.stop_reason),
-    Session: run.session_id && h("a", { href: linkTo("runs", { session: run.session_id, run: run.key }) }, inline(run.session_id)),
+    Session: run.session_id
+      && h("a", { href: linkTo("runs", { session: run.session_id, run: run.key }) }, inline(run.session_id)),
     "Sub-agent of": parent ? linkToRun(parent) : inline(run.parent_run_id),
     Id: h("code", inline(run.id)),
   });
@@ -54,20 +55,23 @@ export function runPane(key) {
   const answer = runResource(key);
   const run = answer.data?.run;
   const canStop = server.status?.control && run?.outcome === "running";
-  const onkeydown = (event) => event.key === "Escape" && !event.target.form ? close(key) : undefined;
+  const toggleStop = () => setOpen("stop", !isOpen("stop"));
+  const onkeydown = (event) => {
+    if (event.key === "Escape" && !event.target.form) close(key);
+  };
   return h("section.run.card", { key, tabindex: -1, "aria-label": "The chosen run", onkeydown },
     h("header.stack",
       h("div.title",
         h("h2.clip", { dir: "auto" }, run ? run.query || run.id : "Run"),
         run && badge(run.outcome),
         h("span.actions",
-          canStop && h("button.danger", { "aria-expanded": isOpen("stop"), onclick: () => setOpen("stop", !isOpen("stop")) }, "Stop run"),
+          canStop && h("button.danger", { "aria-expanded": isOpen("stop"), onclick: toggleStop }, "Stop run"),
           h("button", { onclick: () => close(key) }, "Close"))),
       run && [
         heading(answer.data),
         stopping(run, canStop),
         !run.has_start && notice("warn", "The start of this run was not seen, so some of it may be missing."),
-        run.text_let_go && notice("warn", "This run grew too large for the server, which has let go of its older turns and text."),
+        run.text_let_go && notice("warn", "This run is so large that the server let go of its older turns and text."),
         run.missed > 0 && notice("warn", `${counted(run.missed, "event")} of its producer went missing while it ran.`),
       ]),
     run ? body(answer.data) : waitingFor(answer));

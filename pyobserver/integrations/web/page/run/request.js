@@ -17,7 +17,7 @@ export function request({ system, tools, params, incomplete, kept, messages, who
   const all = open ? resource(whole) : null;
   return [
     incomplete && notice("warn", "This request builds on one that was missed, so it is incomplete."),
-    folded("System prompt", system), folded("Tools", tools), folded("Parameters", params),
+    folded("System prompt", system), tools?.text !== "[]" && folded("Tools", tools), folded("Parameters", params),
     kept > 0 && !incomplete && h("button.link.more", { "aria-expanded": open, onclick: () => setOpen(whole, !open) },
       `${open ? "Hide" : "Show"} ${counted(kept, "earlier message")}`),
     failure(all?.error),

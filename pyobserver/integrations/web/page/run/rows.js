@@ -15,7 +15,8 @@ const restMs = (whole) => (whole?.run.ended_at ? 5000 : 0);
 export const runResource = (key) => resource(`api/runs/${encodeURIComponent(key)}`, { restMs });
 
 export const pathTo = (path, step) => (path ? `${path}/${step}` : step);
-const byTime = (a, b) => (a.item.began_at ?? a.item.at ?? Infinity) - (b.item.began_at ?? b.item.at ?? Infinity) || 0;
+export const startOf = (item) => item.began_at ?? item.at;
+const byTime = (a, b) => (startOf(a.item) ?? Infinity) - (startOf(b.item) ?? Infinity) || 0;
 
 // The nodes of one Page. The node that offers the rest has the id of the first that it hides, so
 // choosing it loads them, and so does an address that names a later one.
@@ -41,7 +42,8 @@ function childrenOfRun(path, context) {
   const outside = [...calls.nodes];
   for (const turn of turns.nodes) turn.guests = [];
   for (const node of [...agents.nodes, ...gaps.nodes]) {
-    const turn = turns.nodes.find(({ item }) => (node.kind === "gap" ? item.index === node.item.turn : isDuring(item, node.item.began_at)));
+    const turn = turns.nodes.find(({ item }) =>
+      (node.kind === "gap" ? item.index === node.item.turn : isDuring(item, node.item.began_at)));
     (turn?.guests ?? outside).push(node);
   }
   return [...[...turns.nodes, ...outside].sort(byTime), ...[turns, calls, agents, gaps].flatMap(({ rest }) => rest)];

@@ -9,6 +9,7 @@ import { serverNow } from "../lib/server.js";
 import { showAllLabel } from "../parts/more.js";
 import { badge, toneOf } from "../parts/notices.js";
 import { inline } from "../parts/text.js";
+import { startOf } from "./rows.js";
 
 // A run of an old ledger may never end, and its axis should not stretch to today.
 const LONGEST_SILENCE_MS = 600e3;
@@ -16,7 +17,6 @@ const DEEPEST_INDENT = 8;
 const PLURALS = { turn: "turns", call: "calls", run: "sub-agents", gap: "gaps" };
 const USUAL_STOPS = new Set(["end_turn", "stop", "tool_use", "tool_calls", "completed"]);
 
-const startOf = (item) => item.began_at ?? item.at;
 const endOf = (item) => item.ended_at ?? (item.duration_ms == null ? null : startOf(item) + item.duration_ms);
 
 function isGoing({ kind, item, whole }) {
@@ -25,9 +25,11 @@ function isGoing({ kind, item, whole }) {
 }
 
 function axisOf(rows) {
-  const times = rows.flatMap(({ item }) => (startOf(item) == null ? [] : [startOf(item), endOf(item) ?? startOf(item)]));
+  const times = rows.map(({ item }) => item).filter((item) => startOf(item) != null)
+    .flatMap((item) => [startOf(item), endOf(item) ?? startOf(item)]);
   const [start, latest] = [times.reduce((a, b) => Math.min(a, b)), times.reduce((a, b) => Math.max(a, b))];
-  const end = rows.some(isGoing) && serverNow() - latest < LONGEST_SILENCE_MS ? Math.max(serverNow(), latest) : latest;
+  const isLive = rows.some(isGoing) && serverNow() - latest < LONGEST_SILENCE_MS;
+  const end = isLive ? Math.max(serverNow(), latest) : latest;
   return { start, end, percent: (ms) => `${(100 * ms) / (end - start || 1)}%` };
 }
 
@@ -105,7 +107,10 @@ export function tree(rows, chosen) {
   h("span.length", row.kind !== "more" && row.kind !== "gap" && duration(row.item.duration_ms)));
   return h("div.tree",
     h("div.tree-row.axis", { "aria-hidden": true },
-      h("span", "Step"), h("span.track", h("span", "0"), h("span", duration(axis.end - axis.start))), h("span.length", "Took")),
-    h("div", { role: "tree", "aria-label": "Turns, calls and sub-agents", onkeydown: (event) => onKey(event, rows, chosen) },
-      rows.map(line)));
+      h("span", "Step"),
+      h("span.track", h("span", "0"), h("span", duration(axis.end - axis.start))),
+      h("span.length", "Took")),
+    h("div", {
+      role: "tree", "aria-label": "Turns, calls and sub-agents", onkeydown: (event) => onKey(event, rows, chosen),
+    }, rows.map(line)));
 }

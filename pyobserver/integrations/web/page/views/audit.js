@@ -18,7 +18,8 @@ const deciders = (call) => [inline(call.decided_by), call.rule && ["rule ", inli
 
 function runLink({ run_key, run_id, turn }) {
   const name = h("code", inline(shortId(run_id ?? "")));
-  return run_key ? h("a", { href: linkTo("runs", { run: run_key, at: turn != null ? `t${turn}` : "" }) }, name) : run_id && name;
+  if (!run_key) return run_id && name;
+  return h("a", { href: linkTo("runs", { run: run_key, at: turn == null ? "" : `t${turn}` }) }, name);
 }
 
 function describe(call) {
@@ -34,12 +35,11 @@ function describe(call) {
 const COLUMNS = [
   ["Call", "main", describe],
   ["Outcome", "outcome", (call) => badge(call.outcome)],
-  ["Verdict", "name when-widest", (call) => h("span.clip", inline(words(call.verdict ?? "")))],
+  ["Verdict", "name short-name when-widest", (call) => h("span.clip", inline(words(call.verdict ?? "")))],
   ["Decided by", "name when-wide", (call) => h("span.clip", dotted(...deciders(call)))],
   ["Reason", "reason when-wide", (call) => h("span.clip", gist(call.reason))],
-  ["Asked by", "name when-widest", (call) => h("span.clip", inline(call.actor))],
+  ["Asked by", "name short-name when-widest", (call) => h("span.clip", inline(call.actor))],
   [`Began (${ZONE})`, "time when-wide", (call) => time(call.began_at)],
-  ["Run", "id when-widest", (call) => h("span.clip", runLink(call))],
 ];
 
 const details = (call) => isOpen(keyOf(call)) && h("div.stack",

@@ -12,7 +12,8 @@ import { series, totals } from "../parts/totals.js";
 
 const line = (name, tone, of) => ({ name, tone, of });
 const outcome = (name, tone) => line(name, tone, (sums) => sums.outcomes[name]);
-const percentiles = (field) => [line("p50", "live", (sums) => sums[field].p50), line("p99", "tool", (sums) => sums[field].p99)];
+const percentiles = (field) =>
+  [line("p50", "live", (sums) => sums[field].p50), line("p99", "tool", (sums) => sums[field].p99)];
 
 const COUNTS = { format: count, axis: compact };
 const TIMES = { format: duration, isStacked: false };
@@ -22,9 +23,12 @@ const CHARTS = [
     outcome("lost", "plain"), outcome("running", "live"),
   ], COUNTS],
   ["Errors", [
-    line("failed runs", "bad", (sums) => sums.outcomes.failure), line("failed calls", "tool", (sums) => sums.failed_calls),
+    line("failed runs", "bad", (sums) => sums.outcomes.failure),
+    line("failed calls", "tool", (sums) => sums.failed_calls),
   ], COUNTS],
-  ["Tokens", [line("in", "live", (sums) => sums.input_tokens), line("out", "tool", (sums) => sums.output_tokens)], COUNTS],
+  ["Tokens", [
+    line("in", "live", (sums) => sums.input_tokens), line("out", "tool", (sums) => sums.output_tokens),
+  ], COUNTS],
   ["Cost", [line("priced calls", "good", (sums) => sums.cost)], { format: cost, axis: roughCost }],
   ["Run duration", percentiles("duration_ms"), TIMES],
   ["Time to first token", percentiles("first_token_ms"), TIMES],

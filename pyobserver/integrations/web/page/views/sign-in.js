@@ -15,6 +15,8 @@ function submit(event) {
 export const signIn = () =>
   h("form.sign-in.card", { onsubmit: submit },
     h("div", { role: "alert" }, h("h1", token.get() ? "The token is wrong" : "This server needs a token")),
-    h("p.muted", "Enter the one that the server was started with, as --token or PYOBSERVER_TOKEN."),
-    h("label.field", h("span", "Token"), h("input", { name: "token", type: "password", required: true, autofocus: true, autocomplete: "off" })),
+    h("p.muted",
+      "Enter the one that the server got as ", h("code", "--token"), " or ", h("code", "PYOBSERVER_TOKEN"), "."),
+    h("label.field", h("span", "Token"),
+      h("input", { name: "token", type: "password", required: true, autofocus: true, autocomplete: "off" })),
     h("button.primary", "Open"));
