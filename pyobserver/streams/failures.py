@@ -63,8 +63,9 @@ def event_behind(error: BaseException) -> Fields | None:
             return event if event.get("error") is attributes["body"] else {}
         if "error" in fields(attributes.get("details")):  # google-genai
             return fields(attributes["details"])
-        if isinstance(inner := attributes.get("original_exception"), Exception):  # LiteLLM
-            return event_behind(inner)
+        if type(error).__module__.startswith("litellm."):
+            # LiteLLM raises its own exceptions while it handles those of the SDK under it.
+            return None if error.__context__ is None else event_behind(error.__context__)
         is_botocore = "operation_name" in attributes
         is_unfinished_interaction = "partial_interaction" in attributes
         return {} if is_botocore or is_unfinished_interaction else None

@@ -1,10 +1,13 @@
 """A reply that its provider says went wrong is a failure by every path, and keeps its usage."""
 
+import contextlib
+
 import pytest
 
-from pyobserver.streams import StreamError, is_failure, read_reply, read_sse
+from pyobserver.streams import StreamError, is_failure, read_reply, read_sse, tap
 from tests.model_server import sse
 from tests.streams.paths import STREAMED, Paths, announced, billed, of
+from tests.streams.sdks import LiteLLM
 from tests.streams.wire import (
     block,
     chat,
@@ -14,6 +17,7 @@ from tests.streams.wire import (
     responses,
     text_reply,
 )
+from tests.support import require
 
 USAGE = {"prompt_tokens": 5, "completion_tokens": 7, "total_tokens": 12}
 CALL = {"index": 0, "id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
@@ -48,6 +52,10 @@ FAILED = {
         "'failed'": chat_ending(native_finish_reason="failed", delta={"content": ""}),
         "MALFORMED_FUNCTION": chat_ending(
             finish_reason="stop", native_finish_reason="MALFORMED_FUNCTION_CALL"
+        ),
+        "MALFORMED_RESPONSE": chat_ending(
+            finish_reason="stop",
+            provider_specific_fields={"native_finish_reason": "MALFORMED_RESPONSE"},
         ),
         "function_call_filter": chat_ending(
             finish_reason="function_call_filter: MALFORMED_FUNCTION_CALL"
@@ -121,6 +129,15 @@ def test_a_connection_that_drops_after_the_finish_reason_is_no_failure(format, s
     queue = server.queue
     server.queue = lambda body: queue(body, drop_after=len(events))
     assert of(paths.agreed(sse(*events)), "stream.success")
+
+
+@pytest.mark.parametrize("is_reported", [True, False], ids=["error", "drop"])
+def test_litellm_passes_on_an_error_after_the_finish_reason(is_reported, server, turn, log):
+    body = sse(chat(content="a"), chat("stop"), {"error": {"message": "Lost"}})
+    server.queue(body, drop_after=None if is_reported else 2)
+    with contextlib.suppress(require("openai").APIError):
+        list(tap(LiteLLM(server.url).stream(), turn))
+    assert log.kinds[1] == ("stream.failure" if is_reported else "stream.success")
 
 
 @pytest.mark.parametrize("ending", [b"\n\n", b"\n", b""])

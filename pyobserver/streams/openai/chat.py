@@ -118,10 +118,13 @@ class ChatFold(Fold):
             self._take_usage(choice["usage"])
         if error := choice.get("error"):
             self.fail(error_message(error))
-        # OpenRouter may call a failure a plain stop, and keeps the upstream's own reason here.
-        for reason in (choice.get("native_finish_reason"), choice.get("finish_reason")):
-            if reason and is_failure(reason):
-                self.fail(stopped_with(string(reason)))
+        # OpenRouter and LiteLLM may call a failure a plain stop, and keep the real reason apart.
+        if choice.get("finish_reason") or choice.get("native_finish_reason"):
+            holder = fields(choice.get("provider_specific_fields"))
+            native = choice.get("native_finish_reason") or holder.get("native_finish_reason")
+            for reason in (native, choice.get("finish_reason")):
+                if reason and is_failure(reason):
+                    self.fail(stopped_with(string(reason)))
         self.stop_reason = string(choice.get("finish_reason")) or self.stop_reason
 
     def _take_message(self, message: Fields) -> None:
