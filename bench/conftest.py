@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from bench import report
+from bench import pages, report
 from bench.race import Race, Result
 
 _results: list[Result] = []
@@ -34,10 +34,11 @@ def pytest_terminal_summary(terminalreporter: Any, exitstatus: int, config: Any)
     if not _results:
         return
     terminalreporter.section("ratios to peers")
-    terminalreporter.write(report.table(_results))
+    terminalreporter.write(report.table(report.rows(_results)))
     if not config.option.write_docs:
         return
     if exitstatus or {"skipped", "deselected"} & terminalreporter.stats.keys():
         terminalreporter.write_line("docs/ is left as it was, since some rows are missing")
     else:
-        terminalreporter.write_line(f"written to {report.write_docs(_results)}")
+        pages.write(_results)
+        terminalreporter.write_line(f"written to {pages.RESULTS}")

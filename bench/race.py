@@ -22,6 +22,7 @@ class Result:
     unit: str
     targets: Mapping[str, float]
     point: tuple[str, int] | None = None
+    headline: tuple[int, str] | None = None
     costs: dict[str, list[float]] = field(default_factory=dict)
 
     def median(self, name: str = OURS) -> float:
@@ -52,15 +53,17 @@ class Race:
         rounds: int = 15,
         warm_up: bool = True,
         point: tuple[str, int] | None = None,
+        headline: tuple[int, str] | None = None,
     ) -> Result:
         """Run every peer and then `ours`, `rounds` times. Call it once in a test.
 
         A round timed by the clock costs its nanoseconds divided by `per`. A target is the highest
         ratio of our cost to that peer's that we accept: 0.05 means "20 times less". A missed
         target is reported, and fails nothing. A `point`, such as ("readers", 4), puts the result
-        on a chart.
+        on a chart. A `headline`, such as (2, "SQLite"), makes that peer's row the second of those
+        that open the benchmarks' page.
         """
-        result = Result(work, unit, targets or {}, point)
+        result = Result(work, unit, targets or {}, point, headline)
 
         def play(name: str, contestant: Contestant) -> None:
             began = time.perf_counter_ns()

@@ -1,19 +1,36 @@
-"""Turn the results of a run into a Markdown table, and put it in the docs."""
+"""Turns results into Markdown tables. Each ratio is shown as the peer's cost over ours."""
 
 from __future__ import annotations
 
-import os
-import platform
-import re
 import statistics
-import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from typing import NamedTuple
 
 from bench.race import OURS, Result
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "benchmarks.md"
-CHARTED_PYTHON = "3.11"
+
+class Row(NamedTuple):
+    """One result beside one of its peers, as text. A headline has a `place` from 1 on."""
+
+    work: str
+    cost: str
+    peer: str = ""
+    peer_cost: str = ""
+    ratio: str = ""
+    spread: str = ""
+    target: str = ""
+    place: int = 0
+
+
+TITLES = {
+    "work": "Work",
+    "cost": OURS,
+    "peer": "Peer",
+    "peer_cost": "Its cost",
+    "ratio": "Its cost ÷ ours",
+    "spread": "Spread",
+    "target": "Target",
+}
 
 
 def figure(value: float) -> str:
@@ -26,8 +43,9 @@ def _cost(value: float, unit: str) -> str:
     return f"{figure(value)} {unit}"
 
 
-def _ratio(value: float) -> str:
-    return f"1/{figure(1 / value)}" if 0 < value < 0.25 else f"{value:.2f}"
+def _times(ours_over_theirs: float) -> str:
+    # A cost that is the difference of two noisy times can come out below zero.
+    return f"{figure(1 / ours_over_theirs)}×" if ours_over_theirs > 0 else "∞"
 
 
 def _spread(values: list[float]) -> tuple[float, float]:
@@ -37,53 +55,34 @@ def _spread(values: list[float]) -> tuple[float, float]:
     return low, high
 
 
-def _rows(result: Result) -> Iterator[tuple[str, ...]]:
-    ours = _cost(result.median(), result.unit)
-    peers = [name for name in result.costs if name != OURS]
-    if not peers:
-        yield result.work, ours, "", "", "", ""
-    for position, peer in enumerate(peers):
-        ratios = result.ratios(peer)
-        ratio = statistics.median(ratios)
-        low, high = _spread(ratios)
-        verdict = ""
-        if (target := result.targets.get(peer)) is not None:
-            verdict = f"{_ratio(target)}: {'met' if ratio <= target else '**missed**'}"
-        yield (
-            *((result.work, ours) if position == 0 else ("", "")),
-            peer,
-            _cost(result.median(peer), result.unit),
-            _ratio(ratio) + f" ({_ratio(low)} to {_ratio(high)})" * (len(ratios) > 1),
-            verdict,
-        )
+def _beside(result: Result, peer: str, alone: Row) -> Row:
+    ratios = result.ratios(peer)
+    ratio, (best, worst) = statistics.median(ratios), _spread(ratios)
+    target = result.targets.get(peer)
+    place, headline_peer = result.headline or (0, "")
+    verdict = "met" if target and ratio <= target else "**missed**"
+    return alone._replace(
+        peer=peer,
+        peer_cost=_cost(result.median(peer), result.unit),
+        ratio=_times(ratio),
+        spread=f"{_times(worst)} to {_times(best)}" if len(ratios) > 1 else "",
+        target=f"{_times(target)}: {verdict}" if target else "",
+        place=place if peer == headline_peer else 0,
+    )
 
 
-def table(results: Iterable[Result]) -> str:
-    heading = ("work", OURS, "peer", "its cost", "ratio (spread)", "target")
-    rows = [heading, ("---",) * len(heading), *(row for one in results for row in _rows(one))]
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+def rows(results: Iterable[Result]) -> Iterator[Row]:
+    for result in results:
+        alone = Row(result.work, _cost(result.median(), result.unit))
+        peers = [name for name in result.costs if name != OURS]
+        yield from [_beside(result, peer, alone) for peer in peers] or [alone]
 
 
-def _machine() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    processor = model[1] if model else platform.machine()
-    python = f"CPython {platform.python_version()} on {platform.system()}"
-    return f"{python}, {processor}, {os.cpu_count()} cores."
-
-
-def write_docs(results: list[Result]) -> Path:
-    """Replace the section of this Python version, or add one."""
-    version = "{}.{}".format(*sys.version_info)
-    start, end = f"<!-- results {version} -->", "<!-- end of results -->"
-    page = PAGE.read_text(encoding="utf-8")
-    if start not in page:
-        page += f"\n## CPython {version}\n\n{start}{end}\n"
-    before, _, rest = page.partition(start)
-    section = f"{start}\n{_machine()}\n\n{table(results)}{end}"
-    PAGE.write_text(before + section + rest.partition(end)[2], encoding="utf-8")
-    if version == CHARTED_PYTHON:
-        from bench import charts
-
-        charts.draw(results, PAGE.with_suffix(".svg"))
-    return PAGE
+def table(shown: Iterable[Row], columns: Iterable[str] = tuple(TITLES)) -> str:
+    lines = [[TITLES[name] for name in columns], ["---" for _ in columns]]
+    last_work = None
+    for row in shown:
+        cells = row._replace(work="", cost="") if row.work == last_work else row
+        lines.append([getattr(cells, name) for name in columns])
+        last_work = row.work
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)

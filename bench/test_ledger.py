@@ -89,6 +89,7 @@ def test_writing_a_delta(race, tmp_path):
         peers(tmp_path, "text.delta", [{"delta": token} for token in TOKENS]),
         per=len(TOKENS),
         targets={BY_HAND: 0.2},
+        headline=(7, "orjson, never flushed"),
     )
     assert [seen.event.delta for seen in po.read_ledger(tmp_path, kinds="text.delta")] == TOKENS
 

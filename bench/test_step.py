@@ -111,6 +111,7 @@ def test_a_step(race, readers, whose, part, target):
         {PEER: lambda: part(cpu_us(ZmqSteps, readers))},
         unit="µs",
         targets={PEER: target},
+        headline=(6, PEER) if (readers, whose) == (1, "all processes") else None,
         rounds=5,
         warm_up=False,
     )
