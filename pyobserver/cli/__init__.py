@@ -23,11 +23,12 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
+import re
 import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import pyobserver
 from pyobserver.cli import terminal
@@ -99,8 +100,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(advice)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # argparse quotes the arguments that it refuses, and a URL among them may hold a password.
+        super().error(terminal.harmless(re.sub(r"://\S*@", "://", message)))
+
+
 def _dispatch(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="pyobserver",
         description="Watch, record and replay the events of LLM agent loops.",
         epilog="A SOURCE is a hub's name, the path of a journal or a ledger, or nats://host/name.",
@@ -122,12 +129,12 @@ def _dispatch(argv: list[str]) -> int:
 
 def _run_command(name: str, argv: list[str]) -> int:
     command = importlib.import_module(f"{__name__}.{name}")
-    parser = argparse.ArgumentParser(prog=f"pyobserver {name}", description=command.__doc__)
+    parser = _Parser(prog=f"pyobserver {name}", description=command.__doc__)
     command.add_arguments(parser)
     try:
         return command.run(parser.parse_intermixed_args(argv)) or 0
     except UsageError as error:
-        parser.error(terminal.harmless(str(error)))
+        parser.error(str(error))
 
 
 @contextlib.contextmanager

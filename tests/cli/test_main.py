@@ -207,3 +207,11 @@ def test_ls_lists_hubs_with_their_producers(cli):
     assert (listed["name"], listed["subscribers"]) == ("chat", 1)
     assert listed["producers"][0]["published"] == 2
     assert cells[:2] + cells[-3:] == ["chat", "1", "live", "2", "64"]
+
+
+@pytest.mark.parametrize("before", [[], ["stats", "chat"], ["tail", "chat", "--since"]])
+def test_a_refused_argument_is_quoted_without_its_password(cli, before):
+    code, _, err = cli(*before, "nats://ann:o/a@r@localhost/chat")
+    assert code == 2
+    assert "nats://localhost/chat" in err
+    assert "ann" not in err.splitlines()[-1].replace("cannot", "")
