@@ -6,24 +6,28 @@ RUN := $(VENV)/bin/python
 PINS ?= --constraint constraints.txt
 PIP := $(RUN) -m pip install --quiet --disable-pip-version-check $(PINS)
 EXTRAS := openai,anthropic,google-genai,bedrock,litellm,langchain,openai-agents,pydantic-ai,mcp,cost,top,serve,otel,nats
+PARALLEL ?= --numprocesses=auto --maxprocesses=4 --dist=worksteal
 CORE_TESTS := tests/events tests/host tests/hub tests/journal tests/ledger tests/feed tests/tools \
-	$(wildcard tests/control) tests/encoders/test_functions.py \
+	tests/control tests/encoders/test_functions.py \
 	tests/test_layers.py tests/test_public_api.py::test_the_api_is_as_pinned
 # The encoders' real clients. Without npm, their tests skip.
 CLIENTS := tests/encoders/clients
 NODE_MODULES := $(if $(shell command -v npm),$(CLIENTS)/node_modules/.installed)
 
-.PHONY: demo test test-core lint bench soak fuzz clean
+.PHONY: demo test test-core test-floors lint bench soak fuzz clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.built
 	$(VENV)/bin/pyobserver demo
 
 test: $(VENV)/.built $(VENV)/.extras $(NODE_MODULES)
-	$(RUN) -m pytest $(ARGS)
+	$(RUN) -m pytest $(PARALLEL) $(ARGS)
 
 test-core: $(VENV)/.built $(VENV)/.group-core-test
-	$(RUN) -m pytest $(CORE_TESTS) $(ARGS)
+	$(RUN) -m pytest $(PARALLEL) $(CORE_TESTS) $(ARGS)
+
+test-floors: $(VENV)/.group-floors
+	$(RUN) .ci/floors.py $(PARALLEL) $(ARGS)
 
 lint: $(VENV)/.built $(VENV)/.extras $(VENV)/.group-lint
 	$(RUN) -m ruff check .

@@ -1,3 +1,4 @@
+import ctypes
 import os
 import signal
 import subprocess
@@ -32,6 +33,13 @@ def hub_folder(monkeypatch):
     with tempfile.TemporaryDirectory(prefix="pyobserver-test-", dir=tmpfs) as folder:
         monkeypatch.setenv("PYOBSERVER_DIR", folder)
         yield Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def no_exception_is_left_as_being_handled(request):
+    """An interruption inside an `except` can leave one, and later errors would chain to it."""
+    # Not by `yield`, since a generator has a state of its own.
+    request.addfinalizer(lambda: ctypes.pythonapi.PyErr_SetExcInfo(None, None, None))  # noqa: PT021
 
 
 @pytest.fixture
