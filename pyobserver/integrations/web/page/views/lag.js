@@ -23,7 +23,8 @@ export function lag() {
   if (!answer.data) return waitingFor(answer);
   const { readers, consumers, unsaved_rings } = answer.data;
   return h("div.column.flowing.narrow",
-    unsaved_rings > 0 && notice("warn", `Events that are not in the journal yet wait in ${counted(unsaved_rings, "ring")}.`),
+    unsaved_rings > 0
+      && notice("warn", `Events that are not in the journal yet wait in ${counted(unsaved_rings, "ring")}.`),
     section("Readers", "Attached to the hub now", readers),
     section("Consumers", "Of the journal, as of their last commit", consumers));
 }

@@ -58,7 +58,7 @@ function warnings({ status, error }) {
   return h("div.warnings", { role: "status" },
     error && notice("warn", `${error.message} What you see may be out of date.`),
     status?.error && notice("bad", inline(status.error)),
-    status?.indexing && notice("live", "Older runs are still being read, so lists and totals are growing."),
+    status?.indexing && notice("live", "The source is still being read, so lists and totals are growing."),
     losses.length > 0 && h("p.notice.warn.losses", losses));
 }
 
