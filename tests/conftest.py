@@ -2,6 +2,7 @@ import ctypes
 import os
 import signal
 import subprocess
+import sysconfig
 import tempfile
 import threading
 from pathlib import Path
@@ -58,6 +59,16 @@ def start_process():
     for process in started:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def terminal(tmp_path, monkeypatch):
+    """Work in an empty folder, where `python` and `pyobserver` are those under test."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    # The plugins of the installed frameworks would add seconds to each start of pytest.
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("PYTEST_PLUGINS", "pyobserver._pytest_plugin")
 
 
 @pytest.fixture

@@ -77,20 +77,27 @@ def wait_until(condition, timeout=20.0):
 
 def released():
     """The options for a subprocess that is to import the last release, which is built once."""
-    folder = _build_release().name
+    folder = str(_build_release())
     return {"cwd": folder, "env": os.environ | {"PYTHONPATH": folder}}
 
 
 @functools.cache
-def _build_release():
-    folder = tempfile.TemporaryDirectory(prefix="pyobserver-release-")
-    atexit.register(folder.cleanup)
-    archive = Path(folder.name, "release.tar")
+def release_folder():
+    """The files of the last release, taken from git once."""
+    scratch = tempfile.TemporaryDirectory(prefix="pyobserver-release-")
+    atexit.register(scratch.cleanup)
+    archive = Path(scratch.name, "release.tar")
     command = ["git", "archive", "-o", archive, RELEASE]
     if not shutil.which("git") or subprocess.run(command, cwd=ROOT, capture_output=True).returncode:
         unavailable(f"needs git, and the commit {RELEASE} in the repository's history")
-    shutil.unpack_archive(archive, folder.name)
-    environment = os.environ | {"PYTHONPATH": folder.name, "CFLAGS": "-O0 -g0"}
+    shutil.unpack_archive(archive, scratch.name)
+    return archive.parent
+
+
+@functools.cache
+def _build_release():
+    folder = release_folder()
+    environment = os.environ | {"PYTHONPATH": str(folder), "CFLAGS": "-O0 -g0"}
     build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
-    subprocess.run(build, cwd=folder.name, env=environment, check=True)
+    subprocess.run(build, cwd=folder, env=environment, check=True)
     return folder
