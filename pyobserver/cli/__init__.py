@@ -169,7 +169,8 @@ def _install_advice(error: BaseException | None) -> str | None:
         if isinstance(error, ImportError):
             package = (error.name or "").partition(".")[0]
             if extra := EXTRAS.get(package):
-                return f"this needs the package {package}: pip install 'pyobserver-hub[{extra}]'"
+                advice = f"in pyobserver's clone, pip install '.[{extra}]'"
+                return f"this needs the package {package}: {advice}"
         error = error.__cause__ or error.__context__
     return None
 

@@ -60,7 +60,7 @@ def reading(
 
 def advise_on_prices(unpriced_calls: int) -> None:
     if unpriced_calls and importlib.util.find_spec("genai_prices") is None:
-        say("for the prices of well-known models: pip install 'pyobserver-hub[cost]'")
+        say("for the prices of well-known models: in pyobserver's clone, pip install '.[cost]'")
 
 
 class Reading:

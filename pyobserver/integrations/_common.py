@@ -41,7 +41,7 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        message = f"{error}: install it with `pip install 'pyobserver-hub[{extra}]'`"
+        message = f"{error}: in pyobserver's clone, pip install '.[{extra}]'"
         raise ModuleNotFoundError(message, name=error.name) from None
 
 

@@ -131,7 +131,7 @@ def test_a_missing_extra_names_its_install_command():
     """
     done = subprocess.run(python_command(code), capture_output=True, text=True)
     assert done.returncode == 1
-    assert done.stderr.endswith("pip install 'pyobserver-hub[top]'\n")
+    assert done.stderr.endswith("pip install '.[top]'\n")
     assert done.stderr.count("\n") == 1
 
 

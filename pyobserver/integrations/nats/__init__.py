@@ -4,7 +4,8 @@ try:
     import nats as _nats  # noqa: F401
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "NATS needs the package nats-py: pip install 'pyobserver-hub[nats]'", name=error.name
+        "NATS needs the package nats-py: in pyobserver's clone, pip install '.[nats]'",
+        name=error.name,
     ) from None
 
 from pyobserver.integrations.nats.forwarder import Forwarder

@@ -4,7 +4,7 @@ try:
     import opentelemetry.trace as _trace  # noqa: F401
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "this needs OpenTelemetry: pip install 'pyobserver-hub[otel]'", name=error.name
+        "this needs OpenTelemetry: in pyobserver's clone, pip install '.[otel]'", name=error.name
     ) from None
 
 from pyobserver.integrations.otel.observer import OpenTelemetryObserver

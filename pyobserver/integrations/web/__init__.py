@@ -5,7 +5,7 @@ try:
     from pyobserver.integrations.web.stream import EventStream
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"pyobserver.integrations.web needs {error.name}: pip install 'pyobserver-hub[serve]'",
+        f"serving needs {error.name}: in pyobserver's clone, pip install '.[serve]'",
         name=error.name,
     ) from error
 

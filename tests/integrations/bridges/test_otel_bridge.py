@@ -129,4 +129,4 @@ def test_a_missing_extra_names_its_install_command(collector, package, option, e
         assert main(["bridge", "chat", *sys.argv[2:]]) == 1
     """
     said = run_python(code, package, option, collector.url).stderr
-    assert f"pip install 'pyobserver-hub[{extra}]'" in said
+    assert f"pip install '.[{extra}]'" in said

@@ -117,7 +117,7 @@ def test_a_missing_extra_names_its_install_command():
     """
     done = subprocess.run(python_command(code), capture_output=True, text=True, timeout=60)
     assert done.returncode == 1
-    assert "pip install 'pyobserver-hub[serve]'" in done.stderr
+    assert "pip install '.[serve]'" in done.stderr
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
