@@ -6,13 +6,31 @@ import subprocess
 
 import pytest
 
-from tests.support import ROOT, cli_command, doc_examples, run_python
+from tests.readme_picture import ANSWER, watched_and_served
+from tests.support import ROOT, cli_command, doc_examples, require, run_python, wait_until
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```$", "", page.read_text(encoding="utf-8"))
+
+
+def test_the_readmes_unchanged_agent_is_watched_and_served(tmp_path):
+    require("langchain_openai")
+    with (
+        watched_and_served(tmp_path) as (printed, url),
+        require("httpx").Client(base_url=url, trust_env=False) as client,
+    ):
+        calls = wait_until(lambda: client.get("api/calls?outcome=ok").json()["items"][1:])
+        [run] = wait_until(lambda: client.get("api/runs?outcome=success").json()["items"])
+    assert printed == ANSWER + "\n"
+    assert (calls[0]["tool"], run["turns"], run["calls"]) == ("weather", 2, 2)
+    assert run["cost"] > 0
+
+
 def test_the_readmes_consumer_is_killed_and_gets_every_token(tmp_path, start_process):
-    (agent, consumer), [commands] = doc_examples("README.md"), doc_examples("README.md", "sh")
+    (_, agent, consumer), commands = doc_examples("README.md"), doc_examples("README.md", "sh")[1]
     first = start_process(consumer, cwd=tmp_path)
     producer = start_process(agent, cwd=tmp_path)
     before = [first.stdout.readline() for _ in range(10)]
@@ -49,7 +67,7 @@ def test_the_readmes_make_targets_exist():
 
 
 @pytest.mark.parametrize(
-    "page", [f"docs/{n}.md" for n in ("observers", "hub", "journal", "serving")]
+    "page", [f"docs/{n}.md" for n in ("choosing", "observers", "hub", "journal", "serving")]
 )
 def test_an_example_prints_what_its_page_says(page, tmp_path):
     [example], [output] = doc_examples(page), doc_examples(page, "text")
@@ -60,7 +78,21 @@ def test_every_link_leads_to_a_file_and_every_page_is_listed():
     linked = {
         (page, (page.parent / target).resolve())
         for page in PAGES
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose(page))
     }
     assert [(page.name, target.name) for page, target in linked if not target.exists()] == []
     assert set(PAGES[1:]) <= {target for page, target in linked if page == PAGES[0]}
+
+
+def test_every_link_to_a_heading_finds_it():
+    def anchors(page):
+        headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+        return {re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings}
+
+    broken = [
+        (page.name, target, anchor)
+        for page in PAGES
+        for target, anchor in re.findall(r"\]\(([\w./-]*)#(.*?)\)", prose(page))
+        if anchor not in anchors(page.parent / (target or page.name))
+    ]
+    assert broken == []
