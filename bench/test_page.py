@@ -75,59 +75,63 @@ def test_the_first_screen_from_a_cold_start(race, journals):
     compare(race, "the page's first screen of 100,000 runs, once a new server listens", cost, 5)
 
 
-class TestOnceIndexed:
-    @pytest.fixture(scope="class")
-    def servers(self, journals):
-        with contextlib.ExitStack() as stack:
-            servers = {}
-            for runs, (folder, _) in journals.items():
-                servers[runs] = server = stack.enter_context(contextlib.closing(Server(folder)))
-                while server.get("api/status")["indexing"]:
-                    time.sleep(1)
-                assert server.get("api/stats")["runs"] == server.get("api/runs")["total"] == runs
-            yield servers
+@pytest.fixture(scope="module")
+def servers(journals):
+    """One of each size, which has indexed all of its journal."""
+    with contextlib.ExitStack() as stack:
+        servers = {}
+        for runs, (folder, _) in journals.items():
+            servers[runs] = server = stack.enter_context(contextlib.closing(Server(folder)))
+            while server.get("api/status")["indexing"]:
+                time.sleep(1)
+            assert server.get("api/stats")["runs"] == server.get("api/runs")["total"] == runs
+        yield servers
 
-    def test_the_first_screen(self, race, journals, servers):
-        def cost(runs):
-            return took_ms(servers[runs].first_screen, journals[runs][1])
 
-        compare(race, "the page's first screen of 100,000 indexed runs", cost)
+def test_the_first_screen_once_indexed(race, journals, servers):
+    def cost(runs):
+        return took_ms(servers[runs].first_screen, journals[runs][1])
 
-    def test_opening_a_run(self, race, servers):
-        keys = {runs: [one["key"] for one in _middle(server)] for runs, server in servers.items()}
+    compare(race, "the page's first screen of 100,000 indexed runs", cost)
 
-        def cost(runs):
-            return took_ms(servers[runs].open, keys[runs].pop())
 
-        compare(race, "opening one of 100,000 runs in the page", cost)
+def test_opening_a_run(race, servers):
+    keys = {runs: [one["key"] for one in _middle(server)] for runs, server in servers.items()}
 
-    def test_a_search_shows_its_first_results_early(self, race, journals, servers):
-        server, wanted = servers[LARGE], journals[LARGE][1]
+    def cost(runs):
+        return took_ms(servers[runs].open, keys[runs].pop())
 
-        def search(is_whole):
-            page = server.get(f"api/runs?search={wanted}")
-            assert [run["id"] for run in page["items"]] == [wanted]
-            while is_whole and page["more"]:
-                page = server.get(page["more"])
+    compare(race, "opening one of 100,000 runs in the page", cost)
 
-        race(
-            "the first result of a search through 100,000 runs",
-            lambda: took_ms(search, False),
-            {"the whole search": lambda: took_ms(search, True)},
-            unit="ms",
-            rounds=5,
-        )
 
-    def test_the_memory(self, race, servers):
-        limit = f"a limit of {LIMIT_MB} MB"
-        race(
-            "peak memory of `serve` on 100,000 runs",
-            servers[LARGE].peak_mb,
-            {limit: lambda: LIMIT_MB},
-            unit="MB",
-            targets={limit: 1},
-            rounds=1,
-        )
+def test_a_search_shows_its_first_results_early(race, journals, servers):
+    server, wanted = servers[LARGE], journals[LARGE][1]
+
+    def search(is_whole):
+        page = server.get(f"api/runs?search={wanted}")
+        assert [run["id"] for run in page["items"]] == [wanted]
+        while is_whole and page["more"]:
+            page = server.get(page["more"])
+
+    race(
+        "the first result of a search through 100,000 runs",
+        lambda: took_ms(search, False),
+        {"the whole search": lambda: took_ms(search, True)},
+        unit="ms",
+        rounds=5,
+    )
+
+
+def test_the_memory(race, servers):
+    limit = f"a limit of {LIMIT_MB} MB"
+    race(
+        "peak memory of `serve` on 100,000 runs",
+        servers[LARGE].peak_mb,
+        {limit: lambda: LIMIT_MB},
+        unit="MB",
+        targets={limit: 1},
+        rounds=1,
+    )
 
 
 def _middle(server):
