@@ -13,6 +13,7 @@ import pytest
 
 from bench.tokens import looping, tokens
 from bench.transports import (
+    BATCH,
     FORK,
     Hub,
     Iceoryx,
@@ -20,6 +21,7 @@ from bench.transports import (
     Queue,
     Redis,
     Zmq,
+    ZmqBatches,
     link,
     redis_server,
 )
@@ -27,6 +29,7 @@ from pyobserver import HubClosed, attach
 
 HOLD_S = 10
 STEP = 1000
+JOURNALED = "sleeps, with a journal"
 
 
 def stream(sender, seconds, rate=None, stop=lambda: False):
@@ -43,10 +46,10 @@ def stream(sender, seconds, rate=None, stop=lambda: False):
             pass
 
 
-def lossless_cost_ns(transport):
+def lossless_cost_ns(transport, seconds=HOLD_S):
     """A peer makes the producer wait, or queues without bound. The time to drain counts."""
     with link(transport) as (sender, outcomes):
-        began = stream(sender, HOLD_S)
+        began = stream(sender, seconds)
     [(received, _)] = outcomes
     return (time.perf_counter() - began) * 1e9 / received
 
@@ -89,11 +92,11 @@ def held_cost_ns(as_columns):
         rate *= 0.87 if tries < 14 else 0.5
 
 
-def journaled_cost_ns(as_columns, folder):
+def journaled_cost_ns(as_columns, folder, seconds=HOLD_S):
     """The producer runs flat out, and the time counts until the reader has the last event."""
     importlib.import_module("numpy")
     with link(Hub(journal=folder), functools.partial(consume, as_columns)) as (turn, outcomes):
-        began = stream(turn, HOLD_S)
+        began = stream(turn, seconds)
     [(received, missed, ended)] = outcomes
     assert missed == 0
     shutil.rmtree(folder)
@@ -134,6 +137,19 @@ def test_the_highest_rate_held_without_loss(race, peer_costs, tmp_path, how, has
         targets={min(peer_costs, key=peer_costs.get): target},
         rounds=1,
         warm_up=False,
+    )
+
+
+@pytest.mark.parametrize(("how", "place"), [("as objects", 3), ("as columns", 4)])
+def test_a_journal_beside_batches(race, tmp_path, how, place):
+    as_columns, peer = how == "as columns", f"pyzmq and msgspec, {BATCH} to a message"
+    race(
+        f"a token to another process {how}, with a journal and none lost",
+        lambda: journaled_cost_ns(as_columns, tmp_path / "journal", seconds=2),
+        {peer: lambda: lossless_cost_ns(ZmqBatches(as_columns), seconds=2)},
+        rounds=5,
+        warm_up=False,
+        headline=(place, peer),
     )
 
 
@@ -192,13 +208,16 @@ def paced_rounds():
         ("sleeps", "p99 latency", None),
         ("sleeps", "producer's CPU", 1 / 3),
         ("sleeps", "producer's CPU, its sleep included", None),
+        (JOURNALED, "p50 latency", None),
+        (JOURNALED, "producer's CPU, its sleep included", None),
         ("polls every 10 ms", "p50 latency", None),
         ("polls every 10 ms", "producer's CPU", None),
     ],
 )
-def test_a_thousand_tokens_a_second(race, paced_rounds, reader, figure, target):
+def test_a_thousand_tokens_a_second(race, paced_rounds, tmp_path, reader, figure, target):
     while len(paced_rounds) < 7:
         transports = {"sleeps": Hub(), "polls every 10 ms": Hub(0.01), "pyzmq": Zmq()}
+        transports[JOURNALED] = Hub(journal=tmp_path / str(len(paced_rounds)))
         paced_rounds.append({name: paced(transport) for name, transport in transports.items()})
 
     def replay(name):
@@ -211,6 +230,7 @@ def test_a_thousand_tokens_a_second(race, paced_rounds, reader, figure, target):
         unit="µs",
         targets={"pyzmq": target} if target else {},
         rounds=len(paced_rounds),
+        headline=(5 if figure == "p50 latency" else 8, "pyzmq") if reader == JOURNALED else None,
         warm_up=False,
     )
 

@@ -119,6 +119,7 @@ def test_a_bare_token_beside_langchain(race):
         {peer: looping("on_llm_new_token", langchain_manager(4), items)},
         per=len(items),
         targets={peer: 1 / 20},
+        headline=(9, peer),
     )
 
 

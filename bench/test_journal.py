@@ -6,18 +6,17 @@ import json
 import shutil
 import sqlite3
 import time
-from time import time_ns
 
 import psutil
 import pytest
 
 import pyobserver as po
 from bench.tokens import EMPTY, Empty, looping, tokens
-from bench.transports import RUN_ID, redis_server
+from bench.transports import BATCH, RUN_ID, Batched, redis_server
 from tests.support import run_python
 
 HOLD_S = 10
-BATCH = 256
+SQLITE = f"SQLite in WAL mode, {BATCH} to a transaction"
 
 
 @contextlib.contextmanager
@@ -68,20 +67,15 @@ def test_a_token_into_a_journal(race, tmp_path):
         return (time.perf_counter_ns() - began) / count
 
     work = f"`turn.text(token)` into a hub with a journal, held for {HOLD_S} s without loss"
-    race(work, ours, {EMPTY: empty}, targets={EMPTY: 1.25}, rounds=3, warm_up=False)
-
-
-class Batched:
-    """A peer that stores each token with its run, turn and time, 256 at once."""
-
-    def __init__(self, row, store):
-        self.row, self.store, self.rows = row, store, []
-
-    def text(self, token):
-        self.rows.append((*self.row, token, time_ns()))
-        if len(self.rows) == BATCH:
-            self.store(self.rows)
-            self.rows = []
+    race(
+        work,
+        ours,
+        {EMPTY: empty},
+        targets={EMPTY: 1.25},
+        rounds=3,
+        warm_up=False,
+        headline=(1, EMPTY),
+    )
 
 
 def cpu_ns(loop, count, others=lambda: 0):
@@ -151,11 +145,13 @@ def test_cpu_beside_other_stores(race, tmp_path):
 
     with redis_server("--appendonly", "yes", "--appendfsync", "no") as socket_path:
         peers = {
-            "SQLite in WAL mode": lambda: sqlite_cpu_ns(tmp_path / "peer.db", few),
+            SQLITE: lambda: sqlite_cpu_ns(tmp_path / "peer.db", few),
             "Redis Streams with AOF, and its server": lambda: redis_cpu_ns(socket_path, few),
         }
         work = "a token into a hub with a journal, CPU of the whole process"
-        race(work, ours, peers, targets=dict.fromkeys(peers, 1 / 20), rounds=5)
+        race(
+            work, ours, peers, targets=dict.fromkeys(peers, 1 / 20), rounds=5, headline=(2, SQLITE)
+        )
 
 
 @pytest.mark.parametrize(

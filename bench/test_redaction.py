@@ -59,4 +59,4 @@ def test_a_token_into_a_hub_while_another_host_redacts(race):
             one.register(hub)
         work = "`turn.text(token)` into a hub, on a host without a `Redactor`"
         ours = looping("text", turn, items)
-        race(work, ours, empty_method(items), per=COUNT, targets={EMPTY: 1.25}, rounds=21)
+        race(work, ours, empty_method(items), per=COUNT, targets={EMPTY: 1.0}, rounds=21)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import multiprocessing
 import os
 import shutil
@@ -17,6 +18,7 @@ import time
 from collections.abc import Callable, Iterator
 from time import time_ns
 
+import msgspec
 import orjson
 import zmq
 
@@ -24,6 +26,7 @@ from pyobserver import EventHub, ObserverHost, attach
 from tests.support import unavailable, wait_until
 
 RUN_ID = "0123456789abcdef01234567"
+BATCH = 256
 FORK = multiprocessing.get_context("fork")
 
 
@@ -107,6 +110,59 @@ class Zmq(Transport):
             # The backend's own method, which skips a wrapper written in Python.
             yield JsonSender(zmq.backend.Socket.send.__get__(socket))
             socket.send(b"")
+
+
+class Batched:
+    """Gathers tokens, each with its run, turn and time, and hands on `BATCH` of them at once."""
+
+    def __init__(self, row, store):
+        self.row, self.store, self.rows = row, store, []
+
+    def text(self, token):
+        self.rows.append((*self.row, token, time_ns()))
+        if len(self.rows) == BATCH:
+            self.store(self.rows)
+            self.rows = []
+
+
+class BatchedColumns:
+    """The same as one list for each field, with the run and the turn named once."""
+
+    def __init__(self, row, store):
+        self.row, self.store, self.deltas, self.times = row, store, [], []
+
+    def text(self, token):
+        self.deltas.append(token)
+        self.times.append(time_ns())
+        if len(self.deltas) == BATCH:
+            self.store((*self.row, self.deltas, self.times))
+            self.deltas, self.times = [], []
+
+
+class ZmqBatches(Zmq):
+    """One msgspec message for each batch. The last, incomplete batch is not sent or counted."""
+
+    def __init__(self, as_columns: bool) -> None:
+        super().__init__()
+        self.as_columns = as_columns
+
+    def received(self, socket) -> Iterator:
+        row = tuple[str, int, str, int]
+        decode = msgspec.msgpack.Decoder(tuple if self.as_columns else list[row]).decode
+        batches = map(decode, iter(socket.recv, b""))
+        return batches if self.as_columns else itertools.chain.from_iterable(batches)
+
+    def count(self, events) -> tuple[int, int]:
+        if self.as_columns:
+            return sum(len(deltas) for _, _, deltas, _ in events), 0
+        return super().count(events)
+
+    @contextlib.contextmanager
+    def sending(self, readers: int):
+        encode = msgspec.msgpack.Encoder().encode
+        with super().sending(readers) as unbatched:
+            gather = BatchedColumns if self.as_columns else Batched
+            yield gather((RUN_ID, 0), lambda batch: unbatched.send(encode(batch)))
 
 
 class Pipe(Transport):
