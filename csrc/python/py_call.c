@@ -69,7 +69,7 @@ static PyObject *describe_unfinished(struct outcome outcome, PyObject **to_raise
 }
 
 /* Ends a call that is still open when its turn ends. It gets an error, since nobody saw it
- * succeed. */
+ * succeed, unless the turn only paused. */
 static void end_with_turn(Span *span, struct outcome outcome, PyObject **to_raise) {
     Call *self = (Call *)span;
     PyObject *text = describe_unfinished(outcome, to_raise);
@@ -96,8 +96,11 @@ static PyObject *why_failed(Call *self, PyObject *error) {
 
 static PyObject *emit_call_end(Span *span, struct outcome outcome) {
     Call *self = (Call *)span;
-    if (outcome.error != Py_None)
-        return emit_result(self, outcome.error, Py_True, why_failed(self, outcome.error));
+    if (outcome.error != Py_None) {
+        PyObject *why = why_failed(self, outcome.error);
+        return emit_result(self, outcome.error, why == reason_interrupted ? Py_False : Py_True,
+                           why);
+    }
     if (is_reason(outcome.stop_reason, reason_cancelled))
         return emit_result(self, cancelled_output, Py_True, reason_unfinished);
     return emit_result(self, Py_None, Py_False, Py_None);

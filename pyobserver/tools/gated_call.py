@@ -237,7 +237,7 @@ class GatedCall(Span):
         return ToolPostContext(
             *self._subject,
             output=output,
-            is_error=is_error,
+            is_error=is_error and why != INTERRUPTED,
             duration_ms=self._elapsed_ms(),
             stop_reason=why,
             run_id=self._run_id,

@@ -216,6 +216,7 @@ def test_a_made_up_result_says_why(ending, expected, host, log):
     turn.run.end(**ending)
     reasons = [result.stop_reason for result in log.of(ToolPostContext)]
     assert reasons == [None, None, "unfinished", expected]
+    assert log.of(ToolPostContext)[-1].is_error is (expected != "interrupted")
 
 
 def test_every_argument_may_be_given_by_name(host, log):

@@ -201,7 +201,8 @@ def test_a_call_whose_run_pauses_is_interrupted(run, host):
     def pause(ctx):
         turn.run.end(stop_reason="interrupted")
 
-    assert run(OPEN, pause, CALL, ToolContext("s"), turn=turn).stop_reason == "interrupted"
+    result = run(OPEN, pause, CALL, ToolContext("s"), turn=turn)
+    assert (result.stop_reason, result.is_error) == ("interrupted", False)
 
 
 def test_a_subclass_may_decide_when_it_is_cancelled():
