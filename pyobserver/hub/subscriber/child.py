@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
 from pyobserver._log import Throttle, logger
+from pyobserver._signals import suppress_own
 from pyobserver.events.deadline import Deadline
 from pyobserver.events.errors import HubClosed
 from pyobserver.events.observed import ObservedEvent
@@ -66,7 +67,7 @@ class _Committing:
         with contextlib.suppress(HubClosed):
             while True:
                 deadline = Deadline(_COMMIT_INTERVAL_S)
-                with contextlib.suppress(TimeoutError):
+                with suppress_own(TimeoutError):
                     while seconds := deadline.at_most(_COMMIT_INTERVAL_S):
                         yield self._sub.recv(seconds)
                 self._commit()
