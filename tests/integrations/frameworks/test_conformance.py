@@ -93,7 +93,7 @@ def test_one_conversation_gives_one_ledger(driver, wire, stream, model, host, lo
             data["stop_reason"] = None
         if kind == "usage" and not supplies(driver, "a token count of 0"):
             data |= {name: None for name, count in data.items() if count == 0}
-        is_named = supplies(driver, "the model that answered") or stream
+        is_named = supplies(driver, "the model that answered")
         if "model" in data and not is_named:
             data["model"] = "test-model"
 
