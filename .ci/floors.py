@@ -6,6 +6,7 @@ The floors cannot all be installed together, since a framework asks for a newer 
 So each trial has an environment of its own, in which only its extras are held at their floors.
 """
 
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -29,22 +30,26 @@ class Trial(NamedTuple):
     pytest_arguments: str
 
 
+WEB, FRAMEWORKS = "tests/integrations/web", "tests/integrations/frameworks"
 TRIALS = [
     Trial(
-        f"{REQUIRED} cost top serve otel nats",
-        "fastapi httpx httpx2 openai playwright trustme",
-        "tests/events tests/runs tests/cli/test_top.py tests/integrations/web "
-        "tests/integrations/bridges",
+        f"{REQUIRED} bedrock cost top serve otel nats",
+        "fastapi httpx httpx2 openai trustme",
+        "tests/events tests/runs tests/cli/test_top.py tests/streams/test_bedrock.py "
+        f"tests/integrations/bridges {WEB} --ignore={WEB}/page "
+        # This test reads the conventions from the SDK, and an old SDK has old ones.
+        "-k 'not test_our_names_are_those_of_the_conventions'",
     ),
     Trial(
-        "openai anthropic google-genai litellm bedrock",
-        "aiohttp genai-prices httpx httpx2 requests trustme",
-        "tests/streams tests/integrations/frameworks/test_client.py",
+        "openai anthropic google-genai litellm langchain",
+        "aiohttp genai-prices langchain langchain-anthropic langchain-openai mcp requests trustme",
+        f"tests/streams {FRAMEWORKS}/test_client.py {FRAMEWORKS}/test_langchain.py",
     ),
     Trial(
-        "langchain langgraph openai-agents pydantic-ai mcp",
-        "langchain langchain-anthropic langchain-openai opentelemetry-sdk trustme",
-        "tests/integrations/frameworks",
+        "langgraph openai-agents pydantic-ai mcp",
+        "anthropic boto3 google-genai langchain langchain-anthropic langchain-openai litellm "
+        "opentelemetry-sdk trustme",
+        f"{FRAMEWORKS} --ignore={FRAMEWORKS}/test_client.py",
     ),
 ]
 
@@ -72,7 +77,7 @@ def attempt(trial: Trial, venv: str) -> None:
     uv = [sys.executable, "-m", "uv", "--quiet"]
     run(*uv, "venv", "--python", sys.executable, venv)
     run(*uv, "pip", "install", "--python", venv, "--exclude-newer", AS_OF, *packages, *floors)
-    run(f"{venv}/bin/python", "-m", "pytest", *trial.pytest_arguments.split(), *sys.argv[1:])
+    run(f"{venv}/bin/python", "-m", "pytest", *shlex.split(trial.pytest_arguments), *sys.argv[1:])
 
 
 if __name__ == "__main__":

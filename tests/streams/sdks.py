@@ -24,10 +24,16 @@ class Sdk:
         return self.create(stream=True)
 
 
+def http_library(sdk):
+    """httpx or httpx2: the one whose clients this version of the SDK takes."""
+    base = require(sdk).DefaultHttpxClient.__mro__[-3]
+    return require(base.__module__.partition(".")[0])
+
+
 def _client(module, name, url, is_async, http_client):
     kind = getattr(require(module), f"Async{name}" if is_async else name)
     if http_client is None:
-        http = require("httpx2")
+        http = http_library(module)
         # Loading the certificates for each client would take longer than its test.
         options = {"verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), "trust_env": False}
         http_client = (http.AsyncClient if is_async else http.Client)(**options)

@@ -9,7 +9,7 @@ from pyobserver.streams import provider_id, read_reply, read_sse, tap
 from pyobserver.streams.billing import _ALIASES, _DOMAINS
 from tests.model_server import sse
 from tests.streams.recorded import recordings
-from tests.streams.sdks import Chat, LiteLLM
+from tests.streams.sdks import Chat, LiteLLM, http_library
 from tests.streams.wire import chat, read, text_body
 from tests.support import require
 
@@ -76,7 +76,7 @@ def test_recorded_costs(folder, provider, field, unit, turn, log):
 
 @pytest.mark.parametrize(("given", "expected"), [(None, "deepseek"), ("azure", "azure")])
 def test_a_streams_address_shows_the_provider_unless_one_is_given(given, expected, turn, log):
-    http = require("httpx2")
+    http = http_library("openai")
     body = text_body("openai-chat", ["a"])
     # This transport answers from memory, so the address is never contacted.
     client = http.Client(transport=http.MockTransport(lambda _: http.Response(200, content=body)))

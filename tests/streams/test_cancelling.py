@@ -14,7 +14,7 @@ import pytest
 from pyobserver import Cancelled, ResponseContext, StreamFailureContext, TextDeltaContext
 from pyobserver.streams import CancelGuard, aread_sse, read_sse, tap
 from tests.model_server import sse
-from tests.streams.sdks import SDKS, Anthropic, Chat
+from tests.streams.sdks import SDKS, Anthropic, Chat, http_library
 from tests.support import require, wait_until
 
 pytestmark = pytest.mark.timeout(60)
@@ -120,7 +120,7 @@ def test_a_read_under_tls_wakes(server, turn, log):
     authority.issue_cert("127.0.0.1").configure_cert(theirs)
     authority.configure_trust(ours)
     server._http.socket = theirs.wrap_socket(server._http.socket, server_side=True)
-    reply, http = stall(server), require("httpx2").Client(verify=ours, trust_env=False)
+    reply, http = stall(server), http_library("openai").Client(verify=ours, trust_env=False)
     stream = Chat(server.url.replace("http", "https"), http_client=http).stream()
     with cancelled_in_the_silence(turn, log, reply):
         list(tap(stream, turn))

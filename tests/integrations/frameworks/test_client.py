@@ -19,7 +19,7 @@ from tests.integrations.frameworks.checks import assert_well_formed, outcomes, t
 from tests.integrations.frameworks.drivers import resource, sdk_client
 from tests.integrations.frameworks.scripted import Refuse, Say, chat
 from tests.model_server import sse
-from tests.support import require, run_python, shared
+from tests.support import require, run_python, shared, wait_until
 
 each_wire = pytest.mark.parametrize("wire", ["chat", "responses", "anthropic"])
 HELLO = Say(("Hel", "lo"))
@@ -124,7 +124,8 @@ def test_a_stream_that_is_dropped_unread_ends_its_run(api, log):
     calls, arguments = api("chat", HELLO)
     calls.create(**arguments, stream=True)
     gc.collect()
-    assert outcomes(log) == ["cancelled"]
+    # Where the SDK's stream is in a cycle, the collector frees it, and its events come soon after.
+    assert wait_until(lambda: outcomes(log)) == ["cancelled"]
 
 
 def test_a_stream_left_open_ends_with_the_callers_run(api, host, log):
