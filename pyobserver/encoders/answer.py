@@ -13,13 +13,13 @@ from pyobserver.encoders.replies import (
     REPLY_BROKE_OFF,
     Incomplete,
     Replies,
-    is_broken_off,
     truncated,
 )
 from pyobserver.encoders.sub_agents import SubAgents
 from pyobserver.encoders.writer import Finish, Writer, as_text, known
 from pyobserver.events import contexts, values
 from pyobserver.events.observed import ObservedEvent
+from pyobserver.events.stop_reasons import is_failure
 from pyobserver.host.handles import INTERRUPTED
 from pyobserver.runs import CallState, TurnState
 
@@ -101,7 +101,7 @@ class AnswerBuilder:
                 self.calls.reset(event.turn)
                 self._limit = event.turn, None
             case contexts.TurnEndContext():
-                if event.success and is_broken_off(event.stop_reason):
+                if event.success and is_failure(event.stop_reason):
                     self._replies.break_off(event.turn, REPLY_BROKE_OFF)
                 elif event.success:
                     self._replies.round_off(event.turn)
@@ -155,7 +155,7 @@ class AnswerBuilder:
         if error := self._replies.error:
             self._replies.send_broken()
             raise Incomplete("failure", error)
-        if is_broken_off(self.run.stop_reason):
+        if is_failure(self.run.stop_reason):
             raise Incomplete("failure", REPLY_BROKE_OFF)
         is_paused, requested = self.run.stop_reason == INTERRUPTED, self.calls.requested()
         limit = _limit_of(self.run.stop_reason) or self._limit[1]

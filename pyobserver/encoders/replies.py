@@ -9,12 +9,10 @@ from dataclasses import dataclass, field
 
 from pyobserver.encoders.writer import Part, Writer, as_text
 from pyobserver.events.contexts import ResponseContext, TextDeltaContext
-from pyobserver.host.handles import CANCELLED
+from pyobserver.events.stop_reasons import is_failure
 from pyobserver.redaction.cleaning import REDACTED
-from pyobserver.runs.turns import GAVE_UP
 
 REPLY_BROKE_OFF = "StreamError: the reply broke off"
-_BROKEN_OFF = GAVE_UP | {CANCELLED}
 
 
 class Incomplete(Exception):
@@ -26,10 +24,6 @@ class Incomplete(Exception):
 
 def truncated(what: str) -> Incomplete:
     return Incomplete("truncated", f"Truncated: {what} was too large for the hub, and was cut")
-
-
-def is_broken_off(stop_reason: object) -> bool:
-    return str(stop_reason) in _BROKEN_OFF
 
 
 def _squeezed(text: str) -> str:
@@ -156,7 +150,7 @@ class Replies:
         is_remnant = (
             is_broken and text == sent and not (response.stop_reason or response.tool_calls)
         )
-        if is_remnant or is_broken_off(response.stop_reason):
+        if is_remnant or is_failure(response.stop_reason):
             self.break_off(turn, REPLY_BROKE_OFF).response = response
             return False
         if reply is None or (is_broken and not text.startswith(sent)):

@@ -18,8 +18,6 @@ Show: TypeAlias = Callable[[ObservedEvent, str], Any]
 """Gives what a record holds of a streamed text, from its first delta and the whole."""
 Deltas: TypeAlias = tuple[ObservedEvent, list[str]]
 """The first of a reply's deltas of one kind, and the texts of all."""
-GAVE_UP = frozenset({"error", "abort", "network_error", "insufficient_system_resource"})
-"""The finish reasons by which a server says that it gave up. vLLM and SGLang send `abort`."""
 
 
 @dataclass(slots=True)

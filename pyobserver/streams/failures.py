@@ -5,28 +5,10 @@ from __future__ import annotations
 import traceback
 
 from pyobserver.events.values import forgive_value
-from pyobserver.runs.turns import GAVE_UP
-from pyobserver.streams.shapes import Fields, error_message, fields, string
+from pyobserver.streams.shapes import Fields, error_message, fields
 
 # The statuses of a background job, in Responses and Interactions, that has no reply yet.
 PENDING = ("queued", "in_progress")
-_FAILED = GAVE_UP | {
-    *("failed", "cancelled", "aborted", "timeout"),
-    "schema_enforcement_failed",  # Anthropic
-    *("malformed_model_output", "malformed_tool_use"),  # Bedrock
-    *("malformed_function_call", "malformed_response", "missing_thought_signature"),  # Gemini
-    *("unexpected_tool_call", "too_many_tool_calls", "no_image"),  # Gemini
-}
-
-
-def is_failure(finish_reason: object) -> bool:
-    """Whether a provider's finish reason, stop reason or final status says that the reply failed.
-
-    A stop at a limit, a refusal and a content filter are no failures.
-    """
-    # Gemini's Chat Completions endpoint writes "function_call_filter: MALFORMED_FUNCTION_CALL".
-    reason = string(finish_reason).rpartition(" ")[2].lower()
-    return reason in _FAILED or reason.endswith("_error")
 
 
 def stopped_with(finish_reason: str) -> str:

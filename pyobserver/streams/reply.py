@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pyobserver.events import contexts
 from pyobserver.events.contexts import LoopEvent, ResponseContext, UsageContext
+from pyobserver.events.stop_reasons import is_failure
 from pyobserver.events.values import ToolCall, describe_error
 from pyobserver.host.cancellation import ToolCancelled
 from pyobserver.host.handles import CANCELLED, Turn, is_cancellation
@@ -18,7 +19,7 @@ from pyobserver.streams.anthropic import AnthropicFold
 from pyobserver.streams.bedrock.converse import ConverseFold
 from pyobserver.streams.billing import provider_of_usage, reported_cost
 from pyobserver.streams.blame import forgive, passing_errors
-from pyobserver.streams.failures import error_in, event_behind, is_failure, stopped_with
+from pyobserver.streams.failures import error_in, event_behind, stopped_with
 from pyobserver.streams.fold import NO_USAGE, Emit, Fold, Usage, ignore
 from pyobserver.streams.google.generate_content import GeminiFold
 from pyobserver.streams.google.interactions import InteractionsFold

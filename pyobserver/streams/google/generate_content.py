@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from pyobserver.events.stop_reasons import is_failure
 from pyobserver.streams import tokens
 from pyobserver.streams.calls import PendingCall
-from pyobserver.streams.failures import is_failure
 from pyobserver.streams.fold import Emit, Fold, Usage
 from pyobserver.streams.shapes import Fields, count, fields, items, string, total
 

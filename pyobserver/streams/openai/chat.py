@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from pyobserver.events.stop_reasons import is_failure
 from pyobserver.streams import tokens
 from pyobserver.streams.calls import PendingCall
-from pyobserver.streams.failures import is_failure, stopped_with
+from pyobserver.streams.failures import stopped_with
 from pyobserver.streams.fold import NO_USAGE, ODD_SHAPE, Emit, Fold, Usage, openai_usage
 from pyobserver.streams.openai.chat_calls import CallRouter
 from pyobserver.streams.shapes import Fields, error_message, fields, items, string
