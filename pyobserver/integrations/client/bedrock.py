@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +20,7 @@ from pyobserver.integrations.client.steps import Function
 from pyobserver.integrations.client.turns import Reporting
 
 _OPERATIONS = ("Converse", "ConverseStream")
+_hooked: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def is_client(client: object) -> bool:
@@ -45,12 +48,20 @@ def api_call(
 ) -> Any:
     if operation_name not in _OPERATIONS or not listeners:
         return send(operation_name, api_params)
-    for event, handler in (("response-received", _note_attempt), ("request-created", _note_retry)):
-        # botocore ignores a second handler with the same id.
-        name = f"{event}.bedrock-runtime.{operation_name}"
-        client.meta.events.register(name, handler, unique_id=f"pyobserver.{name}")
+    if client not in _hooked:
+        _hook(client)
     asked = Asked(_arguments(api_params), "aws", can_be_cut=True)
     return observed_call(listeners, asked, functools.partial(send, operation_name, api_params))
+
+
+def _hook(client: Any) -> None:
+    """botocore inspects each handler that it is given, which is too slow for every call."""
+    handlers = (("response-received", _note_attempt), ("request-created", _note_retry))
+    for (event, handler), operation in itertools.product(handlers, _OPERATIONS):
+        # botocore ignores a second handler with the same id, so two threads may both get here.
+        name = f"{event}.bedrock-runtime.{operation}"
+        client.meta.events.register(name, handler, unique_id=f"pyobserver.{name}")
+    _hooked.add(client)
 
 
 def _arguments(params: dict[str, Any]) -> dict[str, Any]:

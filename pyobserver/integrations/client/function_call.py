@@ -19,7 +19,7 @@ from pyobserver.integrations._claims import claiming, is_claimed, setting
 from pyobserver.integrations._common import field, harmless, query_in, query_of
 from pyobserver.integrations._model_call import ModelCall
 from pyobserver.integrations.client import background
-from pyobserver.integrations.client.steps import Function, stepped
+from pyobserver.integrations.client.steps import Function, Scope, stepped
 from pyobserver.integrations.client.turns import CallTurn
 from pyobserver.streams import CancelGuard, tap
 
@@ -114,9 +114,10 @@ class FunctionCall:
     def answered(self, result: Any) -> object:
         """Returns what the caller gets: the reply itself, or a stand-in for the stream."""
         if hasattr(result, "__next__") or hasattr(result, "__anext__"):
-            return self._tapped(result)
+            # A lazy stream makes its request, perhaps through another client, as it is read.
+            return self._tapped(result, lambda: claiming([self.call.host]))
         if isinstance(result, dict) and "stream" in result:  # boto3
-            result["stream"] = self._tapped(result["stream"])
+            result["stream"] = self._tapped(result["stream"], contextlib.nullcontext)
         else:
             self._read(result)
         return result
@@ -148,13 +149,13 @@ class FunctionCall:
 
         result.parse = awaiting if inspect.iscoroutinefunction(parse) else calling
 
-    def _tapped(self, source: object) -> object:
+    def _tapped(self, source: object, scope: Scope) -> object:
         call = self.call
         tapped = tap(
             source, call.turn, provider=call.provider, model=call.model, sent_at=self._sent_at
         )
         see = self._job.see if self._job else None
-        stream = stepped(tapped, lambda: claiming([call.host]), self._end, see)
+        stream = stepped(tapped, scope, self._end, see)
         weakref.finalize(stream, holding_events, self._end, None)
         return stream
 

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from pyobserver import Cancelled, describe_error
+from pyobserver import describe_error
 from pyobserver._later import holding_events
 from pyobserver.integrations._common import harmless
 from pyobserver.integrations.client import background
 from pyobserver.integrations.client.reads import (
-    Feed,
+    ReadGuard,
     See,
     closing_helper,
     is_inside_read,
@@ -21,7 +20,7 @@ from pyobserver.integrations.client.reads import (
     watched,
 )
 from pyobserver.integrations.client.turns import CallTurn
-from pyobserver.streams import CancelGuard, tap
+from pyobserver.streams import ReplyFeed
 
 
 class ClientModelCall:
@@ -30,11 +29,10 @@ class ClientModelCall:
         self._turn = call.turn
         self._job = job
         # It may cut a request, since `reported_retry` keeps the SDK from sending that again.
-        self.guard = CancelGuard(call.turn.run.cancel_token, cuts_requests=True)
+        self.guard = ReadGuard(call.turn.run.cancel_token, cuts_requests=True)
         self._close: Any = None
         self._streamed = streamed
-        self._feed = Feed()
-        self._tap: Any = self._new_tap() if streamed else None
+        self._feed: Any = self._new_feed() if streamed else None
         self._unparsed: object = None
         self._is_read_as_items = False
         self._items: object = None  # It is the SDK's own iterator, without our listening.
@@ -42,8 +40,8 @@ class ClientModelCall:
         self._finalizer: Any = None
         self._open = [True]  # Popping is atomic, so of two threads that end it only one does.
 
-    def _new_tap(self) -> Any:
-        return tap(self._feed, self._turn, provider=self._call.provider, model=self._call.model)
+    def _new_feed(self) -> ReplyFeed:
+        return ReplyFeed(self._turn, provider=self._call.provider, model=self._call.model)
 
     @harmless
     def report_request(self, options: Any) -> None:
@@ -102,7 +100,7 @@ class ClientModelCall:
                 return closing_async()
             try:
                 if self._items is not None:
-                    self._tap._tap_watch.read_closing_events(closing_helper(), self._items)
+                    self._feed.read_rest(closing_helper(), self._items)
             finally:
                 self._end(None, GeneratorExit())
             return close()
@@ -110,7 +108,7 @@ class ClientModelCall:
         async def closing_async() -> None:
             try:
                 if self._items is not None:
-                    await self._tap._tap_watch.aread_closing_events(closing_helper(), self._items)
+                    await self._feed.aread_rest(closing_helper(), self._items)
             finally:
                 self._end(None, GeneratorExit())
             await close()
@@ -124,9 +122,10 @@ class ClientModelCall:
     def _watch_items(self, stream: Any) -> None:
         if hasattr(stream, "_iterator") and not self._is_read_as_items:
             self._is_read_as_items = True
-            self._tap._tap_watch.listen_for_done(stream)
+            self._feed.listen_to(stream)
             self._items = stream._iterator
-            stream._iterator = self._watched(stream._iterator, self._see)
+            see = self._feed.push if self._job is None else self._see_with_job
+            stream._iterator = self._watched(stream._iterator, see)
 
     def _watch_bytes(self, response: Any, is_async: bool) -> None:
         name = "aiter_bytes" if is_async else "iter_bytes"
@@ -140,15 +139,10 @@ class ClientModelCall:
 
         setattr(response, name, iter_bytes)
 
-    @harmless
-    def _see(self, item: object) -> None:
-        if self._open:
-            if self._job is not None:
-                self._job.see(item)
-            self._feed.item = item
-            # The caller's next read raises `Cancelled`, so it need not be raised here.
-            with contextlib.suppress(Cancelled):
-                next(self._tap)
+    def _see_with_job(self, item: object) -> None:
+        if self._open and self._job is not None:
+            self._job.see(item)
+            self._feed.push(item)
 
     @harmless
     def _see_bytes(self, chunk: bytes) -> None:
@@ -156,7 +150,7 @@ class ClientModelCall:
         if not self._streamed:
             self._bytes += chunk
         elif self._open:
-            self._tap._tap_watch.see_bytes(chunk)
+            self._feed.push_bytes(chunk)
 
     def _source_ended(self, error: BaseException | None) -> None:
         if self._streamed and not self._is_read_as_items:
@@ -179,8 +173,8 @@ class ClientModelCall:
         outcome: tuple[Any, Any] = error, None
         try:
             if self._streamed or not self._turn.ended:
-                self._feed.stop(self._tap or self._new_tap(), error)
-                outcome = self._turn.outcome  # The tap has set it to how the reply ended.
+                (self._feed or self._new_feed()).end(error)
+                outcome = self._turn.outcome  # The feed has set it to how the reply ended.
         finally:
             self._call.end(*outcome)
             if self._job is not None:

@@ -7,9 +7,11 @@ import inspect
 import itertools
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from pyobserver import Cancelled
+from pyobserver.integrations._common import harmless
 from pyobserver.streams import CancelGuard
 
 See = Callable[[Any], object]
@@ -17,34 +19,12 @@ End = Callable[[BaseException | None], object]
 Close = Callable[[], Any]
 
 
-class Feed:
-    """An iterator that hands `tap` whichever item we give it, since we push and `tap` pulls."""
+class ReadGuard(CancelGuard):
+    """While it is held, it also wakes the reads of `watched`, which then need no `with` each."""
 
-    item: object = None
-
-    def __iter__(self) -> Feed:
-        return self
-
-    def __next__(self) -> object:
-        item, self.item = self.item, None
-        if isinstance(item, BaseException):
-            raise item
-        return item
-
-    def stop(self, tapped: Any, error: BaseException | None) -> None:
-        """Tell the tap how the source ended, and leave no trace of that in the error."""
-        if isinstance(error, GeneratorExit):
-            tapped.close()
-            return
-        self.item = error or StopIteration()
-        frames = None if error is None else error.__traceback__
-        try:
-            next(tapped, None)
-        except BaseException as raised:
-            if raised is error:
-                raised.__traceback__ = frames
-            elif not isinstance(raised, Cancelled):
-                raise
+    def _is_reader(self, frame: FrameType) -> bool:
+        is_read = frame.f_code is _SyncItems.__next__.__code__
+        return frame.f_locals.get("guard") is self if is_read else super()._is_reader(frame)
 
 
 def then(method: Callable[..., Any], follow_up: See) -> Callable[..., Any]:
@@ -65,8 +45,11 @@ def then(method: Callable[..., Any], follow_up: See) -> Callable[..., Any]:
     return called
 
 
-def watched(items: object, see: See, end: End, guard: CancelGuard, close: Close) -> Any:
-    """Stands in for a generator inside the SDK, where helpers such as `text_stream` read too."""
+def watched(items: object, see: See, end: End, guard: ReadGuard, close: Close) -> Any:
+    """Stands in for a generator inside the SDK, where helpers such as `text_stream` read too.
+
+    An `Exception` of `see` is logged, and does not reach the reader.
+    """
     return (_AsyncItems if hasattr(items, "__anext__") else _SyncItems)(
         items, see, end, guard, close
     )
@@ -74,8 +57,10 @@ def watched(items: object, see: See, end: End, guard: CancelGuard, close: Close)
 
 def is_inside_read() -> bool:
     """Whether this very thread or task is reading. A flag would not tell it from another."""
-    reads = (_SyncItems.__next__.__code__, _AsyncItems.__anext__.__code__)
-    return any(frame.f_code in reads for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code not in _READS:
+        frame = frame.f_back
+    return frame is not None
 
 
 def closing_helper() -> object:
@@ -86,8 +71,14 @@ def closing_helper() -> object:
     return None
 
 
+@harmless
+def _seeing_an_item(error: Exception) -> None:
+    """Log the error as `harmless` does, without the cost of its wrapper for every item."""
+    raise error
+
+
 class _Items:
-    def __init__(self, items: Any, see: See, end: End, guard: CancelGuard, close: Close) -> None:
+    def __init__(self, items: Any, see: See, end: End, guard: ReadGuard, close: Close) -> None:
         self._items = items
         self._see = see
         self._end = end
@@ -108,15 +99,23 @@ class _SyncItems(_Items):
         return self
 
     def __next__(self) -> Any:
+        guard = self._guard
         try:
-            with self._guard:
-                item = next(self._items)
+            if guard.token.cancelled:
+                guard.token.raise_if_cancelled()
+            item = next(self._items)
         except BaseException as error:
-            self._end(None if isinstance(error, StopIteration) else error)
-            if isinstance(error, Cancelled):
+            cause = guard.cause_of(error)
+            self._end(None if isinstance(cause, StopIteration) else cause)
+            if isinstance(cause, Cancelled):
                 self._close()
-            raise
-        self._see(item)
+            if cause is error:
+                raise
+            raise cause from error
+        try:
+            self._see(item)
+        except Exception as error:
+            _seeing_an_item(error)
         return item
 
 
@@ -125,13 +124,26 @@ class _AsyncItems(_Items):
         return self
 
     async def __anext__(self) -> Any:
+        guard = self._guard
         try:
-            with self._guard:
-                item = await self._items.__anext__()
+            if guard.token.cancelled:
+                guard.token.raise_if_cancelled()
+            guard._reader = step = self._items.__anext__()
+            item = await step
+            guard._reader = None
         except BaseException as error:
-            self._end(None if isinstance(error, StopAsyncIteration) else error)
-            if isinstance(error, Cancelled):
+            cause = guard.cause_of(error)
+            self._end(None if isinstance(cause, StopAsyncIteration) else cause)
+            if isinstance(cause, Cancelled):
                 await self._close()
-            raise
-        self._see(item)
+            if cause is error:
+                raise
+            raise cause from error
+        try:
+            self._see(item)
+        except Exception as error:
+            _seeing_an_item(error)
         return item
+
+
+_READS = (_SyncItems.__next__.__code__, _AsyncItems.__anext__.__code__)
