@@ -494,3 +494,16 @@ def parse_rows(
     parse_time: Callable[[str], int],
     /,
 ) -> tuple[list[Any], int]: ...
+
+class Skim:
+    def __new__(
+        cls,
+        shape: dict[str, Any],
+        lists: tuple[list[str], ...],
+        emit: Callable[[str], object] | None = None,
+        /,
+        *,
+        barred: str = ...,
+    ) -> Self:
+        """An item whose piece begins with the character `barred` is left alone."""
+    def __call__(self, item: object, /) -> bool: ...

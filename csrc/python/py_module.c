@@ -97,6 +97,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         add_row_parser, add_saver,     add_journal,   add_guard,      add_row_count,
         add_payload,    add_outbox,    add_steps,     add_held,       add_lock,
         add_tape,       add_sorter,    add_matcher,   add_open_texts, add_redaction,
+        add_skim,
     };
     PyObject *module = (empty_text = PyUnicode_New(0, 0)) ? init_cffi_module() : NULL;
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)

@@ -53,6 +53,7 @@ int add_row_parser(PyObject *module);
 int add_matcher(PyObject *module);
 int add_open_texts(PyObject *module);
 int add_redaction(PyObject *module);
+int add_skim(PyObject *module);
 
 /* Make a type and put it in the module, which keeps it alive. */
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec);

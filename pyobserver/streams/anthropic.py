@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
+from pyobserver.events.skim import Skim
 from pyobserver.streams.calls import PendingCall, qualified
-from pyobserver.streams.fold import NO_USAGE, ODD_SHAPE, Emit, Fold, Usage
+from pyobserver.streams.fold import NO_USAGE, Emit, Fold, Shape, Usage
 from pyobserver.streams.shapes import Fields, count, fields, items, string, total
 
 _TYPES = frozenset(
@@ -21,6 +21,14 @@ _DELTA_FIELDS = {
 _INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 # A model that declines before any output is billed only in these categories of refusal.
 _BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
+
+
+def _shape_of(kind: str) -> Shape:
+    delta = {"type": kind, _DELTA_FIELDS[kind]: str}
+    return {"type": "content_block_delta", "delta": delta, "replayed": None}
+
+
+_TEXT, _THINKING, _ARGUMENTS = map(_shape_of, ("text_delta", "thinking_delta", "input_json_delta"))
 
 
 class AnthropicFold(Fold):
@@ -43,35 +51,13 @@ class AnthropicFold(Fold):
         kind = string(event.get("type"))
         return kind in _TYPES and (kind != "message" or isinstance(event.get("content"), list))
 
-    def skim(self, item: Any) -> bool:
-        try:
-            event = item if type(item) is dict else item.__dict__
-            if event["type"] != "content_block_delta":
-                if event["type"] == "content_block_stop":
-                    return not fields(item).get("incomplete")
-                return bool(event["type"] == "ping")
-            if event.get("replayed"):
-                return False
-            delta = event["delta"]
-            delta = delta if type(delta) is dict else delta.__dict__
-            kind = delta["type"]
-            piece, index = delta[_DELTA_FIELDS[kind]], event["index"]
-        except ODD_SHAPE:
-            return False
-        if kind == "text_delta" and piece and type(piece) is str and self.text:
-            self.text.append(piece)
-            self._emit_text(piece)
-        elif kind == "thinking_delta":
-            self.add_thinking(piece)
-        else:
-            self._take_delta(kind, piece, index)
-        return True
-
     def _take_delta(self, kind: str, piece: object, index: object) -> None:
         if kind == "text_delta":
             self.add_text(piece)
+            self.skim_text(_TEXT)
         elif kind == "thinking_delta":
             self.add_thinking(piece)
+            self.skim_thinking(_THINKING)
         else:
             self._take_arguments(index if type(index) is int else None, piece)
 
@@ -143,6 +129,8 @@ class AnthropicFold(Fold):
             self._blocks[index] = self.calls[-1] if self.calls else self.add_call("", "")
         if call := self._blocks[index]:
             call.add(piece)
+        if index is not None:
+            self.skim = Skim({**_ARGUMENTS, "index": index}, (call.pieces,) if call else ())
 
     def _take_usage(self, sent: Fields) -> bool:
         """Counts are running totals. Returns whether the output's was among them."""

@@ -63,6 +63,9 @@ def provider_id(url_or_name: object) -> str | None:
 
     An unknown host gives None. An unknown name, such as `ollama`, is returned as it is.
     """
+    # Spelling out a whole URL of httpx takes longer than folding several events.
+    if type(host := getattr(url_or_name, "raw_host", None)) is bytes:
+        url_or_name = f"https://{host.decode()}"
     return _provider_id(str(url_or_name).lower()) if url_or_name else None
 
 

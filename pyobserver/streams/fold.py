@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+from pyobserver.events.skim import Skim
 from pyobserver.streams.calls import PendingCall
 from pyobserver.streams.shapes import Fields, count, fields, string
 from pyobserver.streams.tokens import Tokens
 
 Emit = Callable[..., object]  # It takes a delta, and the one for tokens also takes those.
-# What reaching into an item raises if it has another shape than most.
-ODD_SHAPE = (AttributeError, LookupError, TypeError, ValueError)
+Shape = dict[str, Any]  # `events/skim.py` says what one may hold.
+NO_SKIM = Skim({}, ())
 
 
 class Usage(NamedTuple):
@@ -31,7 +32,11 @@ def ignore(delta: str, tokens: Tokens | None = None) -> None:
 
 
 class Fold:
-    """Takes the events of one reply, passes its deltas on at once, and keeps the rest."""
+    """Takes the events of one reply, passes its deltas on at once, and keeps the rest.
+
+    Most events only carry on the delta before them. So a `take` that finds a delta sets `skim` to
+    take more of the same, which costs a tenth as much. It lasts until an event does not fit it.
+    """
 
     format: ClassVar[str]
     # Whether an error event is followed by a last event, which may hold the usage.
@@ -54,6 +59,7 @@ class Fold:
         self.error = ""
         self.saw_last_event = False
         self.first_token_at: float | None = None
+        self.skim = NO_SKIM
 
     @staticmethod
     def recognizes(event: Fields) -> bool:
@@ -62,17 +68,19 @@ class Fold:
 
     def mute(self) -> None:
         self._emit_text = self._emit_thinking = self._emit_tokens = ignore
+        self.skim = NO_SKIM
 
     def take(self, event: Fields) -> None:
         """Take one event. Keep its usage before its finish reason, as Ctrl-C may come between."""
         raise NotImplementedError
 
-    def skim(self, item: Any) -> bool:
-        """Take an item that holds a delta and nothing else, or return False and leave it be.
+    def skim_text(self, shape: Shape, *other_lists: list[str]) -> None:
+        if self.text:  # The first piece is left to `take`, which notes its time.
+            self.skim = Skim(shape, (self.text, *other_lists), self._emit_text)
 
-        Most items do, and taking them in one call costs a third of the way through `take`.
-        """
-        return False
+    def skim_thinking(self, shape: Shape, *other_lists: list[str]) -> None:
+        if self.thinking:
+            self.skim = Skim(shape, (self.thinking, *other_lists), self._emit_thinking)
 
     def take_whole(self, reply: Fields) -> None:
         """Take a reply that was not streamed."""

@@ -21,6 +21,7 @@ from pyobserver.streams.closing import close_quietly
 # every thread's stack, so the looks at a reader that cannot be woken become rare.
 _LOOK_AGAIN_S = 0.02
 _GIVE_UP_S = 30.0
+_GENERATORS = (GeneratorType, AsyncGeneratorType)
 
 
 class CancelGuard:
@@ -43,9 +44,11 @@ class CancelGuard:
         self._has_woken = False
 
     def __enter__(self) -> None:
-        self.token.raise_if_cancelled()
+        if self.token.cancelled:
+            self.token.raise_if_cancelled()
         self._reader = sys._getframe(1)
-        self._listen()
+        if self._unlisten is None:
+            self._listen()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._reader = None
@@ -62,7 +65,7 @@ class CancelGuard:
         """
         self._reader, self._is_held, self._is_async = reader, True, is_async
         # Closing a generator runs its code, which belongs on the thread and task of its reader.
-        self._source = None if isinstance(source, GeneratorType | AsyncGeneratorType) else source
+        self._source = None if isinstance(source, _GENERATORS) else source
         if is_async and (asyncio := sys.modules.get("asyncio")):
             self._loop = asyncio._get_running_loop()
         self._listen()

@@ -20,7 +20,7 @@ from pyobserver.streams.bedrock.converse import ConverseFold
 from pyobserver.streams.billing import provider_of_usage, reported_cost
 from pyobserver.streams.blame import forgive, passing_errors
 from pyobserver.streams.failures import error_in, event_behind, stopped_with
-from pyobserver.streams.fold import NO_USAGE, Emit, Fold, Usage, ignore
+from pyobserver.streams.fold import NO_SKIM, NO_USAGE, Emit, Fold, Usage, ignore
 from pyobserver.streams.google.generate_content import GeminiFold
 from pyobserver.streams.google.interactions import InteractionsFold
 from pyobserver.streams.openai.chat import ChatFold
@@ -114,6 +114,7 @@ class Reply:
             return False
 
     def _take(self, item: object) -> bool:
+        self.fold.skim = NO_SKIM
         event = item if type(item) is dict else fields(item)
         if self.is_detected or self._detect(event, item):
             if self._streamed:

@@ -6,8 +6,11 @@ import re
 import sys
 import time
 import weakref
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
+from itertools import filterfalse
+from types import MethodType
 from typing import Any
 
 from pyobserver import _later
@@ -19,14 +22,15 @@ from pyobserver.streams.guard import CancelGuard
 CLOSING_EVENTS_WAIT_S = 2.0
 _HIDE_DONE = ("openai", "groq", "cerebras", "together")
 _DONE = re.compile(rb"[\r\n]data: ?\[DONE\]")
-_OVERLAP_BYTES = len(b"\ndata: [DONE]\r\n\r\n")
+# So many chunks hold the last event even if each is one byte.
+_KEPT_CHUNKS = len(b"\r\ndata: [DONE]\r\n\r\n")
 
 
 class DoneListener:
     """Tells a stream that ended with `[DONE]` from one that broke off. The SDK ends both alike."""
 
     def __init__(self) -> None:
-        self._tail = b""
+        self._tail: deque[bytes] = deque(maxlen=_KEPT_CHUNKS)
 
     def listen_to(self, stream: Any) -> None:
         """Keep the latest bytes that the stream's decoder is given, if it has not begun."""
@@ -37,7 +41,8 @@ class DoneListener:
         is_async = hasattr(stream, "__aiter__")
         name = "aiter_bytes" if is_async else "iter_bytes"
         noting: Callable[[Any], object] = self._noting_async if is_async else self._noting
-        if (earlier := vars(decoder).get(name)) is not None:  # Another tap listens already.
+        # Asking for `vars(decoder)` would slow down the SDK's every use of its attributes.
+        if not isinstance(earlier := getattr(decoder, name), MethodType):  # Another tap listens.
             setattr(decoder, name, lambda chunks: earlier(noting(chunks)))
         else:
             # The reference is weak so that the decoder does not wait for the cycle collector.
@@ -46,19 +51,17 @@ class DoneListener:
 
     @property
     def has_heard_it(self) -> bool:
-        return _DONE.search(self._tail) is not None
-
-    def _note(self, chunk: bytes) -> bytes:
-        self._tail = self._tail[-_OVERLAP_BYTES:] + chunk
-        return chunk
+        return _DONE.search(b"".join(self._tail)) is not None
 
     def _noting(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
         # A generator would put our frame under a blocked read, and `hang_up` leaves those alone.
-        return map(self._note, chunks)
+        # Every chunk passes the filter, since `append` returns None.
+        return filterfalse(self._tail.append, chunks)
 
     async def _noting_async(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         async for chunk in chunks:
-            yield self._note(chunk)
+            self._tail.append(chunk)
+            yield chunk
 
 
 def items_left_by(helper: Any) -> Any:

@@ -116,7 +116,6 @@ class Watch:
             self.skim = self._reply.fold.skim
 
     def see_bytes(self, chunk: bytes) -> None:
-        """For an observed client whose caller reads the body's bytes in place of items."""
         if self.is_over and not self._outlives_turn:
             return
         self._body = self._body or BodyParser(self._reply)
@@ -129,6 +128,8 @@ class Watch:
 
     def stop(self, error: BaseException | None) -> None:
         """The source has ended, or has raised."""
+        if self.is_over and not self._outlives_turn:
+            return
         if error is None and not self._reply.is_complete and self._done.has_heard_it:
             self._reply.take_done()
         self._end(self._reply.end if error is None else partial(self._reply.interrupt, error))
@@ -156,7 +157,7 @@ class Watch:
         """The source needs no closing, so the finalisers have no work."""
         self.is_open = False
         # Python drops an exception that arrives in a finaliser, but none arrives in a builtin.
-        vars(self).update(abandon=int, leave_loop=int)
+        self.abandon = self.leave_loop = int  # type: ignore[method-assign,assignment]
         self.guard.release()
 
     def leave_loop(self, finaliser: FrameType | None = None) -> None:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from pyobserver.events.skim import Skim
 from pyobserver.streams.calls import PendingCall
-from pyobserver.streams.fold import ODD_SHAPE, Emit, Fold, Usage
+from pyobserver.streams.fold import Emit, Fold, Usage
 from pyobserver.streams.shapes import Fields, count, error_message, fields, items, string, total
 
 _EVENTS = frozenset(
@@ -13,6 +12,8 @@ _EVENTS = frozenset(
     | {"internalServerException", "modelStreamErrorException", "validationException"}
     | {"throttlingException", "serviceUnavailableException"}
 )
+_TEXT = {"contentBlockDelta": {"delta": {"text": str}}}
+_THINKING = {"contentBlockDelta": {"delta": {"reasoningContent": {"text": str}}}}
 
 
 class ConverseFold(Fold):
@@ -28,14 +29,6 @@ class ConverseFold(Fold):
     @staticmethod
     def recognizes(event: Fields) -> bool:
         return not _EVENTS.isdisjoint(event) or ("stopReason" in event and "output" in event)
-
-    def skim(self, item: Any) -> bool:
-        try:
-            text = item["contentBlockDelta"]["delta"]["text"]
-        except ODD_SHAPE:
-            return False
-        self.add_text(text)
-        return True
 
     def take(self, event: Fields) -> None:
         for kind, sent in event.items():
@@ -62,9 +55,12 @@ class ConverseFold(Fold):
 
     def _take_content(self, index: int | None, content: Fields) -> None:
         """Take a whole block, its start or a delta, which all use the same names."""
-        self.add_text(content.get("text"))
+        if text := content.get("text"):
+            self.add_text(text)
+            self.skim_text(_TEXT)
         if reasoning := fields(content.get("reasoningContent")):
             self.add_thinking(fields(reasoning.get("reasoningText") or reasoning).get("text"))
+            self.skim_thinking(_THINKING)
         # A whole reply moves the text that cites a source in here.
         for cited in items(fields(content.get("citationsContent")).get("content")):
             self.add_text(fields(cited).get("text"))
@@ -74,6 +70,9 @@ class ConverseFold(Fold):
                 call.is_for_client = use.get("type") != "server_tool_use"
                 self._blocks[index] = call
             self._blocks[index].add(use.get("input"))
+            if index is not None:
+                more = {"contentBlockIndex": index, "delta": {"toolUse": {"input": str}}}
+                self.skim = Skim({"contentBlockDelta": more}, (self._blocks[index].pieces,))
         if result := fields(content.get("toolResult")):
             self.answered.add(string(result.get("toolUseId")))
 

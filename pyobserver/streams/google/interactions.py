@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pyobserver.streams.calls import PendingCall
 from pyobserver.streams.failures import PENDING, still_pending
-from pyobserver.streams.fold import NO_USAGE, ODD_SHAPE, Emit, Fold, Usage
+from pyobserver.streams.fold import NO_USAGE, Emit, Fold, Usage
 from pyobserver.streams.shapes import Fields, count, error_message, fields, items, string, total
+
+_TEXT = {"event_type": "step.delta", "delta": {"type": "text", "text": str}, "metadata": None}
 
 
 class InteractionsFold(Fold):
@@ -26,21 +26,6 @@ class InteractionsFold(Fold):
             or event.get("object") == "interaction"
             or ("steps" in event and "status" in event)
         )
-
-    def skim(self, item: Any) -> bool:
-        try:
-            event = item if type(item) is dict else item.__dict__
-            delta = event["delta"]
-            delta = delta if type(delta) is dict else delta.__dict__
-            if delta["type"] != "text" or event.get("metadata"):
-                return False
-            if self._steps[event["index"]][0] != "model_output":
-                return False
-            text = delta["text"]
-        except ODD_SHAPE:
-            return False
-        self.add_text(text)
-        return True
 
     def take(self, event: Fields) -> None:
         if event.get("is_unknown"):  # The SDK wraps an event that it has no class for.
@@ -114,6 +99,8 @@ class InteractionsFold(Fold):
             self.add_thinking(delta.get("text"))
         elif kind == "text" and step == "model_output":
             self.add_text(delta.get("text"))
+            if index is not None:
+                self.skim_text({**_TEXT, "index": index})
         elif kind == "arguments_delta" and call:
             call.add(delta.get("arguments"))
 

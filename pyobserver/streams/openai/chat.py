@@ -2,18 +2,36 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from pyobserver.events.skim import Skim
 from pyobserver.events.stop_reasons import is_failure
 from pyobserver.streams import tokens
 from pyobserver.streams.calls import PendingCall
 from pyobserver.streams.failures import stopped_with
-from pyobserver.streams.fold import NO_USAGE, ODD_SHAPE, Emit, Fold, Usage, openai_usage
+from pyobserver.streams.fold import NO_SKIM, NO_USAGE, Emit, Fold, Shape, Usage, openai_usage
 from pyobserver.streams.openai.chat_calls import CallRouter
-from pyobserver.streams.shapes import Fields, error_message, fields, items, string
+from pyobserver.streams.shapes import Fields, count, error_message, fields, items, string
 
 _COUNTS = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens")
-_NOT_SKIMMED = frozenset({"error", "usage", "x_groq", "sglext"})
+# Some send the same reasoning under two or three of these names, and the first one counts.
+_REASONING_NAMES = ("reasoning_content", "reasoning", "reasoning_text")
+# These are the fields that keep a chunk from being skimmed, unless they are empty.
+_OF_CHUNK = dict.fromkeys(("usage", "error", "x_groq", "sglext"))
+_OF_CHOICE = dict.fromkeys(
+    ("index", "finish_reason", "native_finish_reason", "logprobs", "token_ids", "usage", "error")
+)
+_OUTPUT = dict.fromkeys(("content", "audio", "refusal", "tool_calls", "function_call"))
+_OF_DELTA = _OUTPUT | dict.fromkeys((*_REASONING_NAMES, "reasoning_details"))
+
+
+def _chunk_with(delta: Shape) -> Shape:
+    return {"choices": [{"delta": delta, **_OF_CHOICE}], **_OF_CHUNK}
+
+
+_TEXT = _chunk_with({**_OF_DELTA, "content": str})
+_THINKING = {
+    name: _chunk_with({name: str, **dict.fromkeys(_REASONING_NAMES[:rank]), **_OUTPUT})
+    for rank, name in enumerate(_REASONING_NAMES)
+}
 
 
 class ChatFold(Fold):
@@ -33,51 +51,6 @@ class ChatFold(Fold):
             "chat.completion"
         )
 
-    def skim(self, item: Any) -> bool:
-        try:
-            if type(item) is dict:
-                (choice,) = item["choices"]
-                delta = choice["delta"]
-                if "error" in item or "x_groq" in item or "error" in choice or "usage" in choice:
-                    return False
-                if choice.get("token_ids"):
-                    return False
-                has_one_field = len(delta) == 1
-            else:
-                if (extra := item.__pydantic_extra__) and not _NOT_SKIMMED.isdisjoint(extra):
-                    return False
-                item = item.__dict__
-                (model,) = item["choices"]
-                if (extra := model.__pydantic_extra__) and (
-                    not _NOT_SKIMMED.isdisjoint(extra)
-                    or extra.get("token_ids")
-                    or extra.get("native_finish_reason")
-                ):
-                    return False
-                choice = model.__dict__ or extra
-                model = choice["delta"]
-                delta = model.__dict__
-                if extra := model.__pydantic_extra__:
-                    delta = delta | extra
-                has_one_field = not extra and len(model.__pydantic_fields_set__) == 1
-            if choice["index"] or choice.get("finish_reason") or item.get("usage"):
-                return False
-            if choice.get("logprobs"):
-                return False
-            content = delta.get("content")
-        except ODD_SHAPE:
-            return False
-        if not delta or (not self.model and item.get("model")):
-            return False
-        if has_one_field and content and type(content) is str and self.text:
-            self.text.append(content)
-            self._emit_text(content)
-        elif not (has_one_field and self._router.skim(delta.get("tool_calls"))):
-            if choice.get("native_finish_reason"):
-                return False
-            self._take_delta(delta)
-        return True
-
     def take(self, event: Fields) -> None:
         if "chunk" in event:  # The SDK's helper wraps each chunk so.
             event = fields(event["chunk"])
@@ -96,6 +69,8 @@ class ChatFold(Fold):
             choice = fields(choice)
             if not choice.get("index"):
                 self._take_choice(choice)
+        if not self.model:  # A later chunk may name it.
+            self.skim = NO_SKIM
         if "sglext" in event and not self._has_ids:
             # SGLang sends all the ids of a chat at its end, with a list for each choice.
             for ids in items(fields(event["sglext"]).get("output_ids"))[:1]:
@@ -133,13 +108,14 @@ class ChatFold(Fold):
         self._take_delta({**message, "tool_calls": [{**fields(c), "index": i} for i, c in calls]})
 
     def _take_delta(self, delta: Fields) -> None:
-        # Some send the same reasoning under two or three of these names.
-        if reasoning := (
-            delta.get("reasoning_content") or delta.get("reasoning") or delta.get("reasoning_text")
-        ):
-            self._has_plain_reasoning = True
-            self.add_thinking(reasoning)
-        elif "reasoning_details" in delta and not self._has_plain_reasoning:
+        self.skim = NO_SKIM
+        for name in _REASONING_NAMES:
+            if reasoning := delta.get(name):
+                self._has_plain_reasoning = True
+                self.add_thinking(reasoning)
+                self.skim_thinking(_THINKING[name])
+                break
+        if not self._has_plain_reasoning and "reasoning_details" in delta:
             for detail in map(fields, items(delta["reasoning_details"])):
                 self.add_thinking(detail.get("text") or detail.get("summary"))
         if content := delta.get("content"):
@@ -147,6 +123,7 @@ class ChatFold(Fold):
                 self._take_parts(content)
             else:
                 self.add_text(content)
+                self.skim_text(_TEXT)
         elif "audio" in delta:
             self._take_audio(fields(delta["audio"]))
         if refusal := delta.get("refusal"):
@@ -154,12 +131,19 @@ class ChatFold(Fold):
         if calls := delta.get("tool_calls"):
             if self.first_token_at is None:
                 self.note_token()
-            for call in items(calls) or (calls,):
-                if not self._router.skim((call,)):
-                    self._router.take(fields(call))
+            for piece in map(fields, items(calls) or (calls,)):
+                self._router.take(piece)
+                self._skim_arguments(count(piece.get("index")))
         elif function := delta.get("function_call"):
             self.note_token()
             self._router.take({"function": function})
+
+    def _skim_arguments(self, index: int | None) -> None:
+        self.skim = NO_SKIM
+        if index is not None and (call := self._router.call_at(index)):
+            piece = {"index": index, "id": None, "function": {"name": None, "arguments": str}}
+            shape = _chunk_with({**_OF_DELTA, "tool_calls": [piece]})
+            self.skim = Skim(shape, (call.pieces,), barred="{")
 
     def _take_audio(self, audio: Fields) -> None:
         self.add_text(audio.get("transcript"))

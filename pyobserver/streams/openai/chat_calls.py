@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pyobserver.streams.calls import PendingCall
-from pyobserver.streams.fold import ODD_SHAPE
 from pyobserver.streams.shapes import Fields, count, fields, string
 
 
@@ -20,27 +17,9 @@ class CallRouter:
         self._maybe_open: list[PendingCall] = []
         self._announced_again: PendingCall | None = None
 
-    def skim(self, sent: Any) -> bool:
-        """Take a list of one piece that only carries on the arguments of a known index."""
-        if not sent:
-            return False
-        try:
-            (piece,) = sent
-            if type(piece) is dict:
-                function = piece["function"]
-            else:
-                piece = piece.__dict__
-                function = piece["function"].__dict__
-            arguments = function["arguments"]
-            if piece.get("id") or function.get("name") or arguments.startswith("{"):
-                return False
-            pieces = self._by_index[piece["index"]].pieces
-        except ODD_SHAPE:
-            return False
-        if not arguments:  # The piece may be a custom tool's, with an empty function beside it.
-            return False
-        pieces.append(arguments)
-        return True
+    def call_at(self, index: int) -> PendingCall | None:
+        """The call that a piece carries on if it has only this index and starts no new object."""
+        return self._by_index.get(index)
 
     def take(self, piece: Fields) -> None:
         kind, function = piece.get("type"), fields(piece.get("function"))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from typing import Any
 
+from pyobserver.events.skim import Skim
 from pyobserver.streams import tokens
 from pyobserver.streams.calls import PendingCall, qualified
 from pyobserver.streams.failures import PENDING, still_pending
-from pyobserver.streams.fold import ODD_SHAPE, Emit, Fold, Usage, openai_usage
+from pyobserver.streams.fold import Emit, Fold, Shape, Usage, openai_usage
 from pyobserver.streams.shapes import Fields, count, error_message, fields, items, string
 
 _TEXT, _REASONING, _SUMMARY = "text", "reasoning", "summary"
@@ -23,10 +23,6 @@ _STRANDS = {
 _DELTAS = {f"{prefix}.delta": strand for prefix, strand in _STRANDS.items()}
 _WHOLE_PARTS = {f"{prefix}.done": strand for prefix, strand in _STRANDS.items()}
 _CALL_EVENTS = ("response.function_call_arguments.", "response.custom_tool_call_input.")
-_SAYS_NOTHING_NEW = frozenset(
-    {"response.in_progress", "response.content_part.added", "response.content_part.done"}
-    | {"response.reasoning_summary_part.added", "response.reasoning_summary_part.done"}
-)
 _LAST_EVENTS = ("completed", "incomplete", "failed", "cancelled", "done")
 # The items that the client must run, and where each keeps its input.
 _INPUT_FIELDS = {
@@ -64,44 +60,10 @@ class ResponsesFold(Fold):
             event.get("object") == "response"
         )
 
-    def skim(self, item: Any) -> bool:
-        try:
-            event = item if type(item) is dict else item.__dict__
-            kind = event["type"]
-            if "delta" not in event:
-                return kind in _SAYS_NOTHING_NEW
-            delta = event["delta"]
-            if kind == "response.function_call_arguments.delta":
-                self._calls[event["item_id"], event["output_index"]].add(delta)
-                return True
-            strand = _DELTAS[kind]
-            index = event["summary_index" if strand is _SUMMARY else "content_index"]
-            pieces = self._parts[strand, event["output_index"], index]
-        except ODD_SHAPE:
-            return False
-        if type(delta) is not str or event.get("logprobs"):
-            return False
-        if strand is _TEXT and delta and self.text:
-            pieces.append(delta)
-            self.text.append(delta)
-            self._emit_text(delta)
-        elif strand is not _TEXT and delta and self.thinking:
-            pieces.append(delta)
-            self.thinking.append(delta)
-            self._emit_thinking(delta)
-        else:
-            self._add(strand, pieces, delta)
-        return True
-
     def take(self, event: Fields) -> None:
         kind = string(event.get("type"))
         if strand := _DELTAS.get(kind):
-            pieces = self._parts.setdefault(_part_of(event, strand), [])
-            self._last_streamed[strand is _TEXT] = pieces
-            if logprobs := event.get("logprobs"):
-                self._tokens = tokens.of_entries(logprobs)
-            self._add(strand, pieces, string(event.get("delta")))
-            self.pass_tokens()
+            self._take_delta(event, kind, strand)
         elif strand := _WHOLE_PARTS.get(kind):
             self._settle(_part_of(event, strand), _text_of(event))
         elif kind.startswith(_CALL_EVENTS):
@@ -118,6 +80,19 @@ class ResponsesFold(Fold):
             self.saw_last_event = True
         elif "response" in event:
             self._take_head(fields(event["response"]))
+
+    def _take_delta(self, event: Fields, kind: str, strand: str) -> None:
+        _, item, place = part = _part_of(event, strand)
+        pieces = self._last_streamed[strand is _TEXT] = self._parts.setdefault(part, [])
+        if logprobs := event.get("logprobs"):
+            self._tokens = tokens.of_entries(logprobs)
+        self._add(strand, pieces, string(event.get("delta")))
+        if logprobs:
+            self.pass_tokens()
+            return
+        shape: Shape = {"type": kind, "delta": str, "logprobs": None}
+        shape |= {"output_index": item or None, _index_in_item(strand): place or None}
+        (self.skim_text if strand is _TEXT else self.skim_thinking)(shape, pieces)
 
     def take_whole(self, reply: Fields) -> None:
         self._take_last(reply, string(reply.get("status")))
@@ -221,6 +196,9 @@ class ResponsesFold(Fold):
                 self._calls[index] = call
         call.add(event.get("delta"))
         call.replace(event.get("arguments") or event.get("input"))
+        if index is not None and (kind := string(event["type"])).endswith(".delta"):
+            shape = {"type": kind, "item_id": item_id or None, "output_index": index, "delta": str}
+            self.skim = Skim(shape, (call.pieces,))
 
     def usage(self) -> Usage:
         return openai_usage(self.sent_usage, self.model)
@@ -254,9 +232,13 @@ def _is_for_client(item: Fields) -> bool:
     )
 
 
+def _index_in_item(strand: str) -> str:
+    return "summary_index" if strand is _SUMMARY else "content_index"
+
+
 def _part_of(event: Fields, strand: str) -> _Part:
     item = event.get("output_index")
-    part = event.get("summary_index" if strand is _SUMMARY else "content_index")
+    part = event.get(_index_in_item(strand))
     return strand, item if type(item) is int else 0, part if type(part) is int else 0
 
 

@@ -1,0 +1,128 @@
+"""Skimming is only a short cut: no event may depend on whether an item took it."""
+
+import copy
+import json
+
+import pytest
+
+from pyobserver import ResponseContext
+from pyobserver.events.skim import Skim
+from pyobserver.streams import ReplyFeed, tap
+from pyobserver.streams.fold import NO_SKIM
+from pyobserver.streams.reply import Reply
+from tests.host.test_interrupts import witnessed
+from tests.streams.recorded import recordings
+from tests.streams.wire import FORMATS, chat, counts, outcome, text_reply
+from tests.support import require
+
+SHAPE = {"kind": "delta", "parts": [{"text": str, "index": 1}], "error": None}
+ITEM = {"kind": "delta", "parts": [{"text": "a", "index": 1}], "other": 5}
+
+
+def skimmed(item, **options):
+    pieces, emitted = [], []
+    is_taken = Skim(SHAPE, (pieces,), emitted.append, **options)(item)
+    assert pieces == emitted == (["a"] if is_taken else [])
+    return is_taken
+
+
+@pytest.mark.parametrize("empty", [None, False, 0, "", [], {}])
+def test_an_item_of_the_shape_is_taken(empty):
+    assert skimmed(ITEM | {"error": empty})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"kind": "other"},
+        {"kind": None},
+        {"error": "x"},
+        {"error": object()},
+        {"parts": []},
+        {"parts": ITEM["parts"] * 2},
+        {"parts": [None]},
+        {"parts": ["a"]},
+        {"parts": [{"text": "", "index": 1}]},
+        {"parts": [{"text": b"a", "index": 1}]},
+        {"parts": [{"text": "a", "index": True}]},
+        {"parts": [{"text": "a"}]},
+    ],
+)
+def test_any_other_item_is_left_alone(change):
+    assert not skimmed(ITEM | change)
+
+
+def test_a_piece_may_not_begin_with_the_barred_character():
+    assert not skimmed(ITEM, barred="a")
+    assert skimmed(ITEM, barred="{")
+
+
+def test_the_extra_fields_of_a_model_count():
+    class Model(require("pydantic").BaseModel, extra="allow"):
+        kind: str
+
+    assert skimmed(Model(**ITEM))
+    assert not skimmed(Model(**ITEM, error="x"))
+
+
+def fold(items, *, skims):
+    """What a reader learns of the items, and how many were skimmed."""
+    (host, told), taken = witnessed(), 0
+    with host.run() as run, run.turn() as turn:
+        reply = Reply(turn)
+        for item in items:
+            if (reply.fold.skim if skims else NO_SKIM)(item):
+                taken += 1
+            elif reply.take(item):
+                break
+        reply.end()
+    (response,) = [ctx for ctx in told if type(ctx) is ResponseContext]
+    calls = [(call.name, call.input) for call in response.tool_calls]
+    events = [(ctx.kind, getattr(ctx, "delta", None)) for ctx in told]
+    ending = response.text, response.thinking, response.model, response.stop_reason
+    return (events, calls, ending, reply.fold.usage()), taken
+
+
+@pytest.mark.parametrize("format", [name for name in FORMATS if name != "gemini"])
+def test_every_piece_of_text_but_the_first_is_skimmed(format):
+    before, after = text_reply(format, "abcd")
+    assert fold([*before, *after], skims=True)[1] == 3
+
+
+def test_every_recorded_stream_reads_the_same_without_skimming():
+    total = 0
+    for row in (*recordings(), *recordings("more-streams")):
+        lines = [line[5:].strip() for line in row.body.splitlines() if line.startswith(b"data:")]
+        items = [json.loads(line) for line in lines if line.startswith(b"{")]
+        slowly, _ = fold(copy.deepcopy(items), skims=False)
+        quickly, taken = fold(items, skims=True)
+        assert quickly == slowly, row.file
+        total += taken
+    assert total > 1000
+
+
+def test_a_model_that_is_named_late_is_not_skimmed_past(turn, log):
+    unnamed = [chat(content="a") | {"model": ""}] * 2
+    list(tap([*unnamed, chat(content="b"), chat("stop") | {"model": ""}], turn))
+    assert log.of(ResponseContext)[0].model == "m"
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"), [(None, "error"), (OSError(), "error"), (GeneratorExit(), "cancelled")]
+)
+def test_a_feed_that_ends_early_keeps_what_came(turn, log, error, reason):
+    feed = ReplyFeed(turn)
+    for piece in "ab":
+        feed.push(chat(content=piece))
+    feed.end(error)
+    assert outcome(log) == ("ab", reason)
+
+
+def test_a_feed_tells_a_whole_reply_once(turn, log):
+    feed = ReplyFeed(turn)
+    before, after = text_reply("anthropic", "abc")
+    for item in (*before, *after):
+        feed.push(item)
+    feed.end()
+    assert outcome(log) == ("abc", "end_turn")
+    assert counts(log)[:2] == (5, 7)
