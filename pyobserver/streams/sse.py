@@ -48,6 +48,11 @@ class SseParser:
             chunk = chunk.removeprefix(b"\n") if self._after_cr else chunk
             self._after_cr = chunk.endswith(b"\r")
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if chunk[:5] == b"data:" and not self._unended and self._reply.is_detected:
+            # Most chunks are one event of one line, and `split` is slow over a long line.
+            data, _, after = chunk[5:].partition(b"\n")
+            if after == b"\n":
+                return self._take_data(data) or self._end_event()
         lines = chunk.split(b"\n")
         rest = lines.pop()
         if lines and self._unended:
@@ -78,12 +83,8 @@ class SseParser:
         reply = self._reply
         for line in lines:
             if not line:
-                if self._data:
-                    if self._take_gathered_data():
-                        return True
-                elif self._name and self._unnamed and self._take_late_name():
+                if self._end_event():
                     return True
-                self._name = self._unnamed = b""
             elif not reply.is_detected and self._is_past_preamble(line):
                 return True
             elif (field := line[:6]) == b"event:":
@@ -95,6 +96,15 @@ class SseParser:
                 return self._take_error(line[6:])
             elif not field.startswith((b":", b"id:", b"retry:")):
                 self._keep_stray(line)
+        return False
+
+    def _end_event(self) -> bool:
+        if self._data:
+            if self._take_gathered_data():
+                return True
+        elif self._name and self._unnamed and self._take_late_name():
+            return True
+        self._name = self._unnamed = b""
         return False
 
     def _take_data(self, data: bytes) -> bool:
