@@ -76,7 +76,7 @@ def take_picture(url, path):
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1200, "height": 480}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": 1200, "height": 440}, device_scale_factor=1.5)
         page.goto(url)
         page.get_by_role("link", name=QUESTION).click()
         page.get_by_role("treeitem").last.click()
