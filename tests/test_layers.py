@@ -19,8 +19,11 @@ LAYERS = [
 LOADED_ON_DEMAND = {"sources": "integrations.nats", "runs": "sources"}
 MAY_USE_CORE = {"_later", "events", "redaction", "host", "journal", "hub", "ledger"}
 PUBLIC_ONLY = {"integrations", "cli"}
-# The adapters' side of the gate, whose protocol is not promised to users.
-FOR_ADAPTERS = ("integrations", "pyobserver.tools.framework_call", "FrameworkCall")
+# The adapters' side of the gate and of reading a reply, which is not promised to users.
+FOR_ADAPTERS = {
+    ("integrations", "pyobserver.tools.framework_call", "FrameworkCall"),
+    ("integrations", "pyobserver.streams.pushing", "ReplyFeed"),
+}
 SOURCES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
 
 
@@ -72,7 +75,7 @@ def faults(layer, source):
         elif (
             layer in PUBLIC_ONLY
             and used not in ("_later", "_signals")
-            and (layer, module, name) != FOR_ADAPTERS
+            and (layer, module, name) not in FOR_ADAPTERS
             and not is_public(module, name)
         ):
             yield f"{module}.{name} is not public"

@@ -107,4 +107,4 @@ def test_without_the_extra_the_cost_is_unknown(tmp_path):
         cwd=tmp_path,
     )
     assert "unknown (1 model call could not be priced)" in done.stdout
-    assert "pyobserver-hub[cost]" in done.stdout
+    assert ".[cost]" in done.stdout

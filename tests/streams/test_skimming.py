@@ -7,8 +7,9 @@ import pytest
 
 from pyobserver import ResponseContext
 from pyobserver.events.skim import Skim
-from pyobserver.streams import ReplyFeed, tap
+from pyobserver.streams import tap
 from pyobserver.streams.fold import NO_SKIM
+from pyobserver.streams.pushing import ReplyFeed
 from pyobserver.streams.reply import Reply
 from tests.host.test_interrupts import witnessed
 from tests.streams.recorded import recordings

@@ -20,7 +20,7 @@ from pyobserver.integrations.client.reads import (
     watched,
 )
 from pyobserver.integrations.client.turns import CallTurn
-from pyobserver.streams import ReplyFeed
+from pyobserver.streams.pushing import ReplyFeed
 
 
 class ClientModelCall:
@@ -35,7 +35,9 @@ class ClientModelCall:
         self._feed: Any = self._new_feed() if streamed else None
         self._unparsed: object = None
         self._is_read_as_items = False
-        self._items: object = None  # It is the SDK's own iterator, without our listening.
+        # This gives the SDK's own iterator, without our listening. It is held weakly, since in
+        # older SDKs the iterator holds its stream, and a dropped stream would never be freed.
+        self._items: Callable[[], object] = lambda: None
         self._bytes = bytearray()  # It gathers a whole body that the caller reads in pieces.
         self._finalizer: Any = None
         self._open = [True]  # Popping is atomic, so of two threads that end it only one does.
@@ -99,16 +101,16 @@ class ClientModelCall:
             if is_async:
                 return closing_async()
             try:
-                if self._items is not None:
-                    self._feed.read_rest(closing_helper(), self._items)
+                if (items := self._items()) is not None:
+                    self._feed.read_rest(closing_helper(), items)
             finally:
                 self._end(None, GeneratorExit())
             return close()
 
         async def closing_async() -> None:
             try:
-                if self._items is not None:
-                    await self._feed.aread_rest(closing_helper(), self._items)
+                if (items := self._items()) is not None:
+                    await self._feed.aread_rest(closing_helper(), items)
             finally:
                 self._end(None, GeneratorExit())
             await close()
@@ -123,7 +125,7 @@ class ClientModelCall:
         if hasattr(stream, "_iterator") and not self._is_read_as_items:
             self._is_read_as_items = True
             self._feed.listen_to(stream)
-            self._items = stream._iterator
+            self._items = weakref.ref(stream._iterator)
             see = self._feed.push if self._job is None else self._see_with_job
             stream._iterator = self._watched(stream._iterator, see)
 
@@ -166,7 +168,7 @@ class ClientModelCall:
         if self._finalizer is not None:
             self._finalizer.detach()
         self.guard.release()
-        self._bytes, self._items = bytearray(), None
+        self._bytes, self._items = bytearray(), lambda: None
         if whole_reply is not None:
             background.end_or_keep(self._call, whole_reply, error)
             return

@@ -285,4 +285,4 @@ def test_a_missing_framework_names_its_extra(module, package):
         except ModuleNotFoundError as error:
             print(error)
     """
-    assert f"pyobserver-hub[{module.replace('_', '-')}]" in run_python(code).stdout
+    assert f".[{module.replace('_', '-')}]" in run_python(code).stdout
