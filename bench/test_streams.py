@@ -169,6 +169,9 @@ def test_tap(race, run, format, length):
         timed(open_all, lambda stream: drain(tap(stream, turn)), events),
         {"the SDK's stream alone": timed(open_all, drain, events)},
         targets={"the SDK's stream alone": 1.1},
+        headline=(10, "the SDK's stream alone")
+        if (format, length) == ("openai-chat", "short")
+        else None,
         rounds=ROUNDS,
     )
 
