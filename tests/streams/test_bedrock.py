@@ -84,7 +84,7 @@ def test_bad_frames_are_refused_with_the_cause(body, says, turn):
 
 def test_without_botocore_the_error_names_the_extra(turn, monkeypatch):
     monkeypatch.setitem(sys.modules, "botocore", None)
-    with pytest.raises(StreamError, match=r"pyobserver-hub\[bedrock\]"):
+    with pytest.raises(StreamError, match=r"pip install '\.\[bedrock\]"):
         read_sse(BODY, turn)
 
 

@@ -37,7 +37,7 @@ class FrameParser:
         except ModuleNotFoundError:
             return self._refuse(
                 "reading an AWS event stream needs botocore: "
-                "install it with `pip install 'pyobserver-hub[bedrock]'`"
+                "in pyobserver's clone, pip install '.[bedrock]'"
             )
         unread = self._unread
         unread += chunk
