@@ -49,4 +49,4 @@ def write(results: list[Result]) -> None:
     charts.draw(results, RESULTS.with_name("benchmarks.svg"))
     _fill(RESULTS.with_name("benchmarks.md"), f"{report.table(headlines)}\n{_machine()}\n")
     short = ("work", "cost", "peer", "ratio")
-    _fill(ROOT / "README.md", report.table(headlines[:ROWS_IN_README], short))
+    _fill(ROOT / "README.md", f"{report.table(headlines[:ROWS_IN_README], short)}\n{_machine()}\n")

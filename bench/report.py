@@ -45,7 +45,7 @@ def _cost(value: float, unit: str) -> str:
 
 def _times(ours_over_theirs: float) -> str:
     # A cost that is the difference of two noisy times can come out below zero.
-    return f"{figure(1 / ours_over_theirs)}×" if ours_over_theirs > 0 else "∞"
+    return f"{figure(1 / ours_over_theirs)}×" if ours_over_theirs > 0 else "too small to tell"
 
 
 def _spread(values: list[float]) -> tuple[float, float]:
@@ -66,7 +66,7 @@ def _beside(result: Result, peer: str, alone: Row) -> Row:
         peer_cost=_cost(result.median(peer), result.unit),
         ratio=_times(ratio),
         spread=f"{_times(worst)} to {_times(best)}" if len(ratios) > 1 else "",
-        target=f"{_times(target)}: {verdict}" if target else "",
+        target=f"{_times(target)}: {verdict}" if target and ratio > 0 else "",
         place=place if peer == headline_peer else 0,
     )
 

@@ -33,13 +33,13 @@ JOURNALED = "sleeps, with a journal"
 
 
 def stream(sender, seconds, rate=None, stop=lambda: False):
-    """Send in steps, at `rate` events a second or as fast as it goes."""
+    """Send at `rate` events a second, or flat out. Return when it began and how many it sent."""
     step, began = looping("text", sender, tokens(STEP)), time.perf_counter()
     due = began
-    while True:
+    for steps in itertools.count(1):
         step()
         if (now := time.perf_counter()) - began >= seconds or stop():
-            return began
+            return began, steps * STEP
         # Time that was lost is not made up for in a burst: the rate that came out is reported.
         due = max(due, now - 0.0005) + STEP / rate if rate else now
         while time.perf_counter() < due:
@@ -48,10 +48,15 @@ def stream(sender, seconds, rate=None, stop=lambda: False):
 
 def lossless_cost_ns(transport, seconds=HOLD_S):
     """A peer makes the producer wait, or queues without bound. The time to drain counts."""
-    with link(transport) as (sender, outcomes):
-        began = stream(sender, seconds)
-    [(received, _)] = outcomes
-    return (time.perf_counter() - began) * 1e9 / received
+
+    def read(events):
+        return transport.count(events)[0], time.perf_counter()
+
+    with link(transport, read) as (sender, outcomes):
+        began, sent = stream(sender, seconds)
+    [(received, ended)] = outcomes
+    assert 0 <= sent - received < BATCH
+    return (ended - began) * 1e9 / received
 
 
 def consume(as_columns, sub, on_loss=lambda: None):
@@ -76,7 +81,7 @@ def attempt(as_columns, rate, seconds):
         lost[0] = bool(rate)
 
     with link(Hub(), lambda sub: consume(as_columns, sub, note_loss)) as (turn, outcomes):
-        began = stream(turn, seconds, rate, stop=lambda: lost[0])
+        began, _ = stream(turn, seconds, rate, stop=lambda: lost[0])
     [(received, missed, ended)] = outcomes
     return (received + missed) / (ended - began), missed > 0
 
@@ -96,9 +101,9 @@ def journaled_cost_ns(as_columns, folder, seconds=HOLD_S):
     """The producer runs flat out, and the time counts until the reader has the last event."""
     importlib.import_module("numpy")
     with link(Hub(journal=folder), functools.partial(consume, as_columns)) as (turn, outcomes):
-        began = stream(turn, seconds)
+        began, sent = stream(turn, seconds)
     [(received, missed, ended)] = outcomes
-    assert missed == 0
+    assert (received, missed) == (sent, 0)
     shutil.rmtree(folder)
     return (ended - began) * 1e9 / received
 
