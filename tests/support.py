@@ -100,4 +100,6 @@ def _build_release():
     environment = os.environ | {"PYTHONPATH": str(folder), "CFLAGS": "-O0 -g0"}
     build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
     subprocess.run(build, cwd=folder, env=environment, check=True)
+    is_old = "import pyobserver; assert not hasattr(pyobserver, 'Journal'), 'not the release'"
+    run_python(is_old, cwd=folder, env=environment)
     return folder

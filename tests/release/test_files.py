@@ -18,7 +18,6 @@ EVERY_KIND = """
         import pyobserver as po
         from tests.ledger.helpers import one_of_each_kind
 
-        assert not hasattr(po, "Journal"), "this is today's code, not the release"
         events = one_of_each_kind()
         assert {seen.kind for seen in events} == set(po.EventKind)
         print(*(seen.to_json() for seen in events), sep="\\n")
@@ -59,6 +58,28 @@ def test_a_rotated_ledger_and_its_trajectory(tmp_path):
     old, new = rows(tmp_path, "trajectory.jsonl")
     assert holds(new, old)
     assert [run.outcome for run in read_runs(tmp_path)] == [old["outcome"]]
+
+
+def test_a_ledger_with_losses_and_cuts_is_read_and_continued(tmp_path):
+    code = """
+        import sys
+        import pyobserver as po
+        first, second = (po.TextDeltaContext(0, text, run_id="r") for text in "ab")
+        with po.EventLedgerObserver(sys.argv[1]) as ledger:
+            events = [po.ObservedEvent(first, "p", 4, 1000, missed=3)]
+            events += [po.ObservedEvent(second, "p", 5, 2000, truncated=True)]
+            po.deliver(events, ledger)
+            ledger.on_missed(7)
+    """
+    run_python(code, tmp_path, **released())
+    assert sum(row.get("missed", 0) for row in rows(tmp_path)) == 10
+    with po.EventLedgerObserver(tmp_path) as ledger:
+        po.deliver([po.ObservedEvent(po.TextDeltaContext(0, "c"), "q", 1, 3000)], ledger)
+    reader = po.read_ledger(tmp_path, strict=True)
+    deltas = [seen for seen in reader if seen.kind == "text.delta"]
+    marks = [(seen.event.delta, seen.missed, seen.truncated) for seen in deltas]
+    assert marks == [("a", 3, False), ("b", 0, True), ("c", 0, False)]
+    assert reader.missed == 10
 
 
 def test_a_nats_stream(server):  # noqa: F811
