@@ -24,6 +24,8 @@ FOR_ADAPTERS = {
     ("integrations", "pyobserver.tools.framework_call", "FrameworkCall"),
     ("integrations", "pyobserver.streams.pushing", "ReplyFeed"),
 }
+# What the commands and the web app share with the fold is not promised either.
+FOR_VIEWS = "pyobserver.runs.internal"
 SOURCES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
 
 
@@ -47,6 +49,8 @@ def is_public(module, name):
     if module == "pyobserver":
         return name is None or name in dir(pyobserver) or name in pyobserver._SUBMODULES
     layer, *rest = module.split(".")[1:]
+    if module == FOR_VIEWS:
+        return name in importlib.import_module(module).__all__
     if layer == "integrations":
         return len(rest) <= 1 and not any(part[0] == "_" for part in (*rest, name) if part)
     if rest or layer not in pyobserver._SUBMODULES:

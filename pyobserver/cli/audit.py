@@ -17,6 +17,13 @@ from pyobserver.cli.describe import OUTCOME_STYLES
 from pyobserver.cli.formats import counted, duration, short_id
 from pyobserver.cli.progress import progress
 from pyobserver.runs import Audit, CallState
+from pyobserver.runs.internal import (
+    AUDIT_FIELDS,
+    AUDITED_KINDS,
+    AUDITED_OUTCOMES,
+    has_traits,
+    traits_of,
+)
 
 _FILTERS = ("run", "session", "since", "until", "tool", "verdict", "actor", "outcome")
 _VALUE_CHARS = 500
@@ -35,9 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_list(parser, "--tool", "NAME", "only these tools; * and ? are wildcards")
     options.add_list(parser, "--verdict", "VERDICT", "only calls with such a step, as in denied")
     options.add_list(parser, "--actor", "NAME", "only calls that these asked for")
-    outcomes = [outcome for outcome in OUTCOME_STYLES if outcome != "requested"]
     parser.add_argument(
-        "--outcome", choices=outcomes, action="append", help="only calls that ended so"
+        "--outcome", choices=AUDITED_OUTCOMES, action="append", help="only calls that ended so"
     )
     parser.add_argument("--full", action="store_true", help="do not cut long values short")
     formats = parser.add_mutually_exclusive_group()
@@ -63,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
                 write(output.line(audit.record(call)))
 
     with (
-        reporting.reading(args, Audit.KINDS, args.run) as reading,
+        reporting.reading(args, AUDITED_KINDS, args.run) as reading,
         progress(reading.events.reader) as write,
     ):
         for batch in reading.batches(audit.tracker):
@@ -100,7 +106,7 @@ def _is_wanted(call: CallState, args: argparse.Namespace) -> bool:
         and (args.until is None or began_ns // 1000 <= args.until // 1000)
         and (
             not (session or any(wanted.values()))
-            or Audit.matches(Audit.traits(call), session=session, **wanted)
+            or has_traits(traits_of(call), session=session, **wanted)
         )
     )
 
@@ -153,7 +159,7 @@ class _Csv:
     """The header waits for the first call, so that a source that is refused prints nothing."""
 
     def __init__(self) -> None:
-        self._header = ",".join(Audit.FIELDS) + "\r\n"
+        self._header = ",".join(AUDIT_FIELDS) + "\r\n"
 
     def line(self, call: Record) -> str:
         record = call | {"verdicts": " ".join(call["verdicts"])}

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from pyobserver.cli.terminal import harmless
 from pyobserver.runs import as_amount
-from pyobserver.runs import preview as preview
+from pyobserver.runs.internal import preview as preview
 
 _NUMBER = re.compile(r"\$?[-\d,.]+( ?(%|[µm]?s|MB)|\+)?")
 

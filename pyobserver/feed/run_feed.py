@@ -93,8 +93,8 @@ class RunFeed:
         else:
             self._intake = IterableIntake(subscription, history)
         self.on_batch = on_batch
-        self.on_producer_end: Callable[[str], object] | None = None
-        """It gets each producer that is known to be gone, after `on_batch` has had its events."""
+        # It gets each producer that is known to be gone, after `on_batch` has had its events.
+        self._on_producer_end: Callable[[str], object] | None = None
         self._made_ns = time.time_ns()
         # The producer of each run that was lately found in the journal.
         self._producers: collections.OrderedDict[str, str] = collections.OrderedDict()
@@ -338,8 +338,8 @@ class RunFeed:
         if self._on_batch is not None:
             batch, self._history.passed = self._history.passed or [], []
             self._tell("on_batch", batch)
-        for producer in gone if self.on_producer_end else ():
-            self._tell("on_producer_end", producer)
+        for producer in gone if self._on_producer_end else ():
+            self._tell("_on_producer_end", producer)
 
     def _tell(self, callback: str, news: object) -> None:
         try:

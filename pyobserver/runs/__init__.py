@@ -7,7 +7,6 @@ from pyobserver.runs.calls import CallState
 from pyobserver.runs.prices import Prices
 from pyobserver.runs.reading import RunFilter, read_runs
 from pyobserver.runs.state import OUTCOMES, RunState
-from pyobserver.runs.texts import preview, role_and_content
 from pyobserver.runs.tracker import MAX_OPEN_RUNS, RunTracker
 from pyobserver.runs.turns import TurnState
 from pyobserver.runs.usage import Usage, as_amount, sum_costs
@@ -28,9 +27,7 @@ __all__ = [
     "TurnState",
     "Usage",
     "as_amount",
-    "preview",
     "read_runs",
-    "role_and_content",
     "sum_costs",
 ]
 

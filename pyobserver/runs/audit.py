@@ -14,23 +14,23 @@ from pyobserver.runs.calls import CallState
 from pyobserver.runs.texts import preview
 from pyobserver.runs.tracker import MAX_OPEN_RUNS, RunTracker
 
+AUDITED_KINDS = (
+    *("run.start", "run.end", "producer.lost"),
+    *("tool.received", "tool.call", "gate.decision", "tool.result"),
+)
+AUDIT_FIELDS = (
+    *("ts", "run_id", "turn", "call_id", "tool", "actor", "surface", "session_id"),
+    *("verdict", "verdicts", "reason", "rule", "outcome", "duration_ms"),
+    *("input", "output", "args_digest", "decided_by"),
+)
+
 
 class Audit:
     """Follows each call that was run or judged, also outside any run.
 
-    Give `add` the events of `KINDS`, and let `tracker` consult their reader. Each of the user's
-    values is cut to `limit` characters.
+    Give `add` each event, and let `tracker` consult their reader. Each of the user's values
+    is cut to `limit` characters.
     """
-
-    KINDS = (
-        *("run.start", "run.end", "producer.lost"),
-        *("tool.received", "tool.call", "gate.decision", "tool.result"),
-    )
-    FIELDS = (
-        *("ts", "run_id", "turn", "call_id", "tool", "actor", "surface", "session_id"),
-        *("verdict", "verdicts", "reason", "rule", "outcome", "duration_ms"),
-        *("input", "output", "args_digest", "decided_by"),
-    )
 
     def __init__(self, limit: int | None = None) -> None:
         self._limit = limit
@@ -58,7 +58,7 @@ class Audit:
         return call
 
     def record(self, call: CallState) -> dict[str, Any]:
-        """The `FIELDS` of a call, as `audit --json` prints them."""
+        """A call as `audit --json` prints them."""
         run_id, session_id = call._run or ("", "")
         limit, verdict, reason, rule = self._limit, "", "", ""
         for ruling in (rulings := call.rulings):
@@ -76,32 +76,32 @@ class Audit:
             *(self._text(call.output) or preview(ending or "", limit), _first(call, "args_digest")),
             preview(_first(call, "decided_by"), limit),
         )
-        return dict(zip(self.FIELDS, values, strict=True))
+        return dict(zip(AUDIT_FIELDS, values, strict=True))
 
-    @staticmethod
-    def traits(call: CallState) -> dict[str, list[str]]:
-        """The values under which `matches` finds a call, for each of its filters."""
-        return {
-            "tool": [call.tool],
-            "verdict": [str(one.verdict) for one in call.decisions],
-            "actor": [_first(call, "actor")],
-            # A call that is still open has not finished either.
-            "outcome": [call.outcome] if call.is_over else [call.outcome, "unfinished"],
-            "session": [_first(call, "session_id"), *filter(None, (call._run or ())[1:])],
-        }
 
-    @staticmethod
-    def matches(traits: Mapping[str, list[str]], **wanted: Collection[str] | None) -> bool:
-        """Whether a call has one of the values of each filter. A `tool` may hold `*` and `?`."""
-        return all(
-            any(
-                own == value or (name == "tool" and fnmatch.fnmatchcase(own, value))
-                for value in values
-                for own in traits[name]
-            )
-            for name, values in wanted.items()
-            if values
+def traits_of(call: CallState) -> dict[str, list[str]]:
+    """The values under which `has_traits` finds a call, for each of its filters."""
+    return {
+        "tool": [call.tool],
+        "verdict": [str(one.verdict) for one in call.decisions],
+        "actor": [_first(call, "actor")],
+        # A call that is still open has not finished either.
+        "outcome": [call.outcome] if call.is_over else [call.outcome, "unfinished"],
+        "session": [_first(call, "session_id"), *filter(None, (call._run or ())[1:])],
+    }
+
+
+def has_traits(traits: Mapping[str, list[str]], **wanted: Collection[str] | None) -> bool:
+    """Whether a call has one of the values of each filter. A `tool` may hold `*` and `?`."""
+    return all(
+        any(
+            own == value or (name == "tool" and fnmatch.fnmatchcase(own, value))
+            for value in values
+            for own in traits[name]
         )
+        for name, values in wanted.items()
+        if values
+    )
 
 
 def _first(call: CallState, name: str) -> str:

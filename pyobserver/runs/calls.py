@@ -15,6 +15,9 @@ ASKED, RECEIVED, STARTED, RULED, ANSWERED, CONCLUDED, FINISHED = (1 << bit for b
 REQUESTED = ASKED | RECEIVED
 _OVER = CONCLUDED | FINISHED
 
+AUDITED_OUTCOMES = ("ok", "error", "refused", "stopped", "waiting", "running", "unfinished")
+"""Each `outcome` of a call, except that of one which was only requested."""
+
 _LAST_WORDS = dict.fromkeys(("denied", "rejected", "policy_failed"), "refused")
 _LAST_WORDS |= {"executed": "ok", "failed": "error", "stopped": "stopped"}
 _ENDINGS = ("executed", "failed", "stopped")

@@ -46,7 +46,7 @@ def full_record(run: RunState) -> Record:
     for turn, entry in zip(run.turns, record["turns"], strict=True):
         entry |= _fields(turn, "text", "thinking", "model", "failed_attempts", "first_token_ms")
         entry |= _fields(turn, "cost", "unpriced_calls") | {"request": None}
-        if request := turn.request_since(earlier):
+        if request := turn._request_since(earlier):
             earlier = turn
             parts = _fields(request, "model", "system", "messages", "tools", "params", "kept")
             entry["request"] = parts | {"incomplete": turn.request_is_incomplete}

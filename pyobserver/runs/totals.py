@@ -14,13 +14,14 @@ from pyobserver.events import contexts
 from pyobserver.events.observed import ObservedEvent
 from pyobserver.events.timestamps import format_time
 from pyobserver.runs.calls import CallState
+from pyobserver.runs.first_tokens import FirstTokens
 from pyobserver.runs.measures import Distribution
 from pyobserver.runs.prices import Prices
 from pyobserver.runs.state import OUTCOMES, RunState
 from pyobserver.runs.texts import preview
 from pyobserver.runs.tracker import MAX_OPEN_RUNS, RunTracker
 from pyobserver.runs.turns import TurnState
-from pyobserver.runs.usage import Usage, as_amount
+from pyobserver.runs.usage import Usage
 
 _TOKEN_FIELDS = tuple(Usage().to_record())
 _MAX_NAMES = 1000
@@ -104,13 +105,10 @@ class Totals:
         self._first_token_ms, self._gap_ms = Distribution(1 << 18), Distribution(1 << 18)
         # The time of the latest delta of each streaming reply. A list can be updated in place.
         self._streaming: dict[tuple[str, int | None], list[int]] = {}
-        # Times to a first token that stand unless the reply is retried or reports its own.
-        self._first_tokens: dict[TurnState, float] = collections.OrderedDict()
+        self._first_tokens = FirstTokens(self._first_token_ms.add)
+        self._run_ms = Distribution(1 << 18)
         self._steps: dict[type, Callable[[Any, Any, int], None]] = {
-            contexts.TurnStartContext: self._end_reply,
-            contexts.TurnEndContext: self._end_reply,
-            contexts.StreamContext: self._end_reply,
-            contexts.AttemptResetContext: self._retry,
+            **dict.fromkeys(FirstTokens.ENDINGS, self._end_reply),
             contexts.UsageContext: self._add_usage,
             contexts.GateDecisionContext: self._add_decision,
             contexts.ToolPostContext: self._add_result,
@@ -176,26 +174,13 @@ class Totals:
         elif kind in _DELTAS:
             streaming[key] = [last_ns]
             if before is None:
-                self._note_first_token(part)
+                self._first_tokens.begin_reply(part)
             elif time_ns >= before[0]:
                 self._gap_ms.add((time_ns - before[0]) / 1e6)
         return True
 
-    def _note_first_token(self, turn: TurnState) -> None:
-        if (waited_ms := turn.take_first_token_ms()) is not None:
-            self._first_tokens[turn] = waited_ms
-            if len(self._first_tokens) > MAX_OPEN_RUNS:
-                self._end_reply(None, next(iter(self._first_tokens)), 0)
-
     def _end_reply(self, event: Any, turn: TurnState, _: int) -> None:
-        waited_ms = self._first_tokens.pop(turn, None)
-        if type(event) is contexts.StreamContext and as_amount(event.first_token_ms) is not None:
-            waited_ms = turn.take_first_token_ms()
-        if waited_ms is not None:
-            self._first_token_ms.add(waited_ms)
-
-    def _retry(self, event: contexts.AttemptResetContext, turn: TurnState, _: int) -> None:
-        self._first_tokens.pop(turn, None)
+        self._first_tokens.end_reply(event, turn)
 
     def _count_missing_usage(self, turn: TurnState) -> None:
         counted, turn.note = turn.note or 0, turn.calls_without_usage
@@ -237,6 +222,8 @@ class Totals:
         self._count_turns(run)
         self._outcomes["running" if run.was_given_up else run.outcome] += 1
         self._failed_runs += run.ended_ns is not None and run.outcome != "success"
+        if run.duration_ms is not None:
+            self._run_ms.add(run.duration_ms)
         if self._goes_on(run):
             self._given_up.remove(hash(run.id))
             self._outcomes["running"] -= 1
@@ -257,8 +244,8 @@ class Totals:
         """Whether it is the rest of a run that was given up, and so is counted already."""
         return run.started_ns is None and hash(run.id) in self._given_up
 
-    def report(self, orphaned: int = 0, damaged_lines: int = 0) -> dict[str, Any]:
-        """What `stats --json` prints, of the events so far. The arguments are the reader's."""
+    def report(self) -> dict[str, Any]:
+        """What `stats --json` prints, of the events so far."""
         self._count_ended()
         kinds, outcomes, total = +self._kinds, dict(self._outcomes), _Model()
         for run in self.tracker.open.values():
@@ -285,11 +272,12 @@ class Totals:
             "unpriced_calls": total.unpriced_calls + self._calls_without_usage,
             "tool_calls": sum(tool.calls for _, tool in tools),
             "tool_errors": sum(tool.errors for _, tool in tools),
-            "missed": self._missed + orphaned,
+            "missed": self._missed,
             "truncated": self._truncated,
             "lost_producers": kinds["producer.lost"],
-            "damaged_lines": damaged_lines,
-            "first_token_ms": self._first_token_ms.summary(self._first_tokens.values()),
+            "damaged_lines": 0,
+            "run_duration_ms": self._run_ms.summary(),
+            "first_token_ms": self._first_token_ms.summary(self._first_tokens.pending.values()),
             "token_gap_ms": self._gap_ms.summary(),
             "models": {name: model.report() for name, model in models},
             "tools": {

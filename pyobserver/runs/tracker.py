@@ -290,10 +290,6 @@ class RunTracker(EventObserver):
             run.error, run.stop_reason = error, "lost"
             self._end(run, "lost")
 
-    def shed(self, run: RunState) -> None:
-        """Let go of a run's texts, and of most turns and calls that are over. Its sums stay."""
-        self._folding.shed(run)
-
     def forget(self, run: RunState) -> None:
         """Let go of an open run without ending it. A further event of its id opens another."""
         if self.open.get(run.id) is run:

@@ -81,11 +81,6 @@ class TurnState:
         return self._latest("thinking") or ""
 
     @property
-    def has_partial_reply(self) -> bool:
-        """Whether the last of `replies` is made of deltas that no `response` has followed."""
-        return bool(self._streamed)
-
-    @property
     def stop_reason(self) -> str | None:
         """That of the turn's end, else that of its latest reply."""
         return self._end_reason or self._latest("stop_reason")
@@ -107,7 +102,7 @@ class TurnState:
         """What the model was last asked, whole unless a request that it builds on was missed."""
         return self._requests[-1].whole() if self._requests else None
 
-    def request_since(self, earlier: TurnState | None) -> contexts.RequestContext | None:
+    def _request_since(self, earlier: TurnState | None) -> contexts.RequestContext | None:
         """As `request`, but without what the request of the turn `earlier` has said already."""
         before = earlier._requests[-1] if earlier and earlier._requests else None
         return self._requests[-1].since(before) if self._requests else None

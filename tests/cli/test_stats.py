@@ -134,7 +134,7 @@ def test_runs_that_never_end_cost_a_few_bytes_each(monkeypatch):
     finally:
         tracemalloc.stop()
     assert held < 200_000 + 100 * runs
-    assert sums.report(0, 0)["runs"] == runs
+    assert sums.report()["runs"] == runs
 
 
 def test_a_loopctl_ledger_is_summed(cli):

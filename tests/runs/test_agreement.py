@@ -137,7 +137,7 @@ def test_top_and_stats_by_columns(story):
             board.add_columns(columns)
             by_columns.add_columns(columns)
     by_events.add_all(story.events)
-    assert by_columns.report(0, 0) == by_events.report(0, 0)
+    assert by_columns.report() == by_events.report()
     assert (board.run_count, board.call_count) == (len(story.runs), len(calls(story)))
     assert board.tool_errors == failures(story)
     shown = {run_id: row.state.outcome for run_id, row in board.runs.items()}

@@ -9,7 +9,8 @@ from pyobserver import RequestContext
 from pyobserver.cli.describe import OUTCOME_STYLES, RUN_STYLES, verdict_style
 from pyobserver.cli.formats import counted, duration, preview, tokens, total_cost, utc_time
 from pyobserver.cli.show.family import Member
-from pyobserver.runs import CallState, RunState, TurnState, role_and_content, sum_costs
+from pyobserver.runs import CallState, RunState, TurnState, sum_costs
+from pyobserver.runs.internal import role_and_content
 
 # Sub-agents that are deeper than this are not indented further.
 _MAX_DEPTH = 30

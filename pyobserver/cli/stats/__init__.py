@@ -11,6 +11,7 @@ from pyobserver.cli.formats import amount, counted, dollars, duration, table, to
 from pyobserver.cli.progress import progress
 from pyobserver.cli.selection import Selection
 from pyobserver.cli.stats.tally import TOKEN_FIELDS, Tally
+from pyobserver.runs.internal import with_losses
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
         else:
             for batch in reading.batches(tally.tracker):
                 tally.add_all(batch)
-    report = tally.report(events.orphaned, events.damaged)
+    report = with_losses(tally.report(), events.orphaned, events.damaged)
     if args.run is None and args.since is None:
         reading.tell_of_earlier_events()
     # A producer's death passes the filter by run.
@@ -80,6 +81,7 @@ def _spread(summary: dict[str, Any]) -> list[str]:
 
 def _latency(report: dict[str, Any]) -> str:
     measures = {"first token": report["first_token_ms"], "between tokens": report["token_gap_ms"]}
+    measures["whole run"] = report["run_duration_ms"]
     rows = [[name, amount(m["count"]), *_spread(m)] for name, m in measures.items() if m["count"]]
     return table(["LATENCY", "COUNT", "P50", "P99", "MAX"], rows) if rows else ""
 

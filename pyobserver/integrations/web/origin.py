@@ -38,16 +38,22 @@ class Origin:
         hubs = list_hubs(unsaved=True)
         return [hub for hub in hubs if hub.journal and os.path.realpath(hub.journal) == folder]
 
-    def has_journal(self) -> bool:
+    def journal(self) -> str | None:
+        """The folder of its journal, if it has one."""
         self.hubs()
-        return self._journal is not None
+        return self._journal
+
+    def absent_hub(self) -> str | None:
+        """Its name, if it is a hub that is not open."""
+        where = self.where
+        return where.name if where and where.kind == "hub" and not self.hubs() else None
 
     def is_stored(self) -> bool:
         """Whether its events are kept on a disk, unlike those of a ring or a pipe."""
         if (where := self.where) is None:
             return False
         if where.kind == "hub":
-            return self.has_journal()
+            return self.journal() is not None
         return where.kind == "nats" or os.path.isfile(where.name) or os.path.isdir(where.name)
 
     def lag(self) -> tuple[Lags, Lags, int]:

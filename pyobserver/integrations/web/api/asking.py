@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Collection
 from urllib.parse import urlencode
 
@@ -14,6 +15,9 @@ from pyobserver.integrations.web.index.run_table import runs_where
 from pyobserver.runs import OUTCOMES
 
 PAGE_ITEMS, _MAX_ITEMS = 50, 1000
+# SQLite refuses a condition that is nested 1,000 deep.
+_MAX_REPEATS = 100
+RUN_FILTERS = ("outcome", "model", "tool", "session", "id", "since", "until")
 _MAX_MS = 9 * 10**12
 
 
@@ -30,16 +34,21 @@ def answer(body: object, status: int = 200, headers: dict[str, str] | None = Non
 
 
 class Query:
-    """The parameters of a request. A bad one raises a `Refusal` that names it."""
+    """The parameters of a request. A bad or unknown one raises a `Refusal` that names it."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, *names: str) -> None:
         self._given = request.query_params
+        for name in self._given:
+            if name not in (*names, "token"):
+                raise Refusal(400, f"this route takes {', '.join(names)}, and not {name!r:.40}")
 
     def text(self, name: str) -> str | None:
         return self._given.get(name) or None
 
     def texts(self, name: str, allowed: Collection[str] | None = None) -> list[str]:
         values = list(filter(None, self._given.getlist(name)))
+        if len(values) > _MAX_REPEATS:
+            raise Refusal(400, f"{name} may be given at most {_MAX_REPEATS} times")
         for value in values:
             if allowed is not None and value not in allowed:
                 raise Refusal(400, f"{name} must be one of {', '.join(allowed)}, not {value!r:.40}")
@@ -58,6 +67,12 @@ class Query:
     @property
     def offset(self) -> int:
         return self.number("offset", 0, 0, 10**15)
+
+    @property
+    def before(self) -> str | None:
+        if (key := self.text("before")) and not re.fullmatch(r"\d{16}-[0-9a-f-]+", key):
+            raise Refusal(400, f"before must be as a `more` gave it, not {key!r:.40}")
+        return key
 
     def time_us(self, name: str) -> int | None:
         if (text := self.text(name)) is None:

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import json
+import math
+import time
 from collections.abc import Awaitable, Callable
 
 from starlette.requests import Request
 
-from pyobserver import HubError
+from pyobserver import HubError, attach
 from pyobserver.control import Control
 from pyobserver.integrations.web.api import cutting
 from pyobserver.integrations.web.api.asking import Refusal
 from pyobserver.integrations.web.index.documents import Data, at
 from pyobserver.integrations.web.index.indexed_stream import IndexedStream
 from pyobserver.integrations.web.origin import Origin
+from pyobserver.runs import RunState
 
 _MAX_BODY_BYTES = 64 << 10
 _ANYONE = "the page"
+_AMBIGUOUS = "another process of that hub has an open run of the same id, which might be stopped"
 
 
 class ControlRoutes:
@@ -35,19 +39,24 @@ class ControlRoutes:
 
     async def pending(self, request: Request) -> Data:
         self._check_is_on()
-        questions = []
+        questions, problems, is_whole = [], [], True
         for control in self._open_hubs():
+            began = time.monotonic()
             try:
                 questions += await control.apending()
-            except HubError:
-                continue  # Nothing can wait in a hub without control.
+            except HubError as error:
+                problems.append(str(error))
+            # Control waits out its timeout only for a silent producer, and leaves that one out.
+            if time.monotonic() - began >= (control.timeout or math.inf):
+                is_whole = False
+                problems.append(f"an agent of the hub {control.name!r} does not answer")
         items = [
             {name: getattr(one, name) for name in ("id", "run_id", "call_id", "tool", "reason")}
             | {"run_key": self._stream.index.key_of_open(one.run_id)}
             | {"input": cutting.text(one.input), "deadline_at": at(one.deadline_ns)}
             for one in questions
         ]
-        return {"items": items}
+        return {"items": items, "is_whole": is_whole, "problems": problems}
 
     async def cancel(self, request: Request) -> Data:
         key, words = await self._order(request, "key")
@@ -55,7 +64,21 @@ class ControlRoutes:
         # Control knows only ids, and a later run may have the id of one that has ended.
         if (run := self._stream.index.open_run(key)) is None:
             raise Refusal(409, too_late)
-        return await self._carry_out(lambda control: control.acancel(run.id, **words), too_late)
+        hubs = self._hubs_of(run)
+        return await self._carry_out(hubs, lambda hub: hub.acancel(run.id, **words), too_late)
+
+    def _hubs_of(self, run: RunState) -> list[Control]:
+        """The hub of the run's producer, if that is alive. An order reaches the whole hub."""
+        for hub in self._origin.hubs():
+            live = {one.producer for one in hub.producers if one.state == "live"}
+            if run.producer not in live:
+                continue
+            if others := live - {run.producer}:
+                with attach(hub.name, follow=True) as reader:
+                    if any(run.id in (reader.open_runs(other) or ()) for other in others):
+                        raise Refusal(409, _AMBIGUOUS)
+            return [control for control in self._open_hubs() if control.name == hub.name]
+        return []
 
     async def approve(self, request: Request) -> Data:
         return await self._answer(request, Control.aapprove)
@@ -66,7 +89,9 @@ class ControlRoutes:
     async def _answer(self, request: Request, method: Callable[..., Awaitable[bool]]) -> Data:
         question, words = await self._order(request, "id")
         too_late = "that call no longer waits: it is over, or has been answered already"
-        return await self._carry_out(lambda control: method(control, question, **words), too_late)
+        # Several hubs may write to one journal. No two questions have the same id.
+        hubs = self._open_hubs()
+        return await self._carry_out(hubs, lambda hub: method(hub, question, **words), too_late)
 
     async def _order(self, request: Request, subject: str) -> tuple[str, dict[str, str]]:
         """A browser sends neither header to another site unless that site allows it."""
@@ -89,10 +114,12 @@ class ControlRoutes:
                 raise Refusal(400, f"{name} must be a string")
         return order[subject], {"by": order["by"] or _ANYONE, "reason": order["reason"]}
 
-    async def _carry_out(self, act: Callable[[Control], Awaitable[bool]], too_late: str) -> Data:
-        """Several hubs may write to one journal, and the run is in any one of them."""
+    @staticmethod
+    async def _carry_out(
+        hubs: list[Control], act: Callable[[Control], Awaitable[bool]], too_late: str
+    ) -> Data:
         refusal = Refusal(409, too_late)
-        for control in self._open_hubs():
+        for control in hubs:
             try:
                 if await act(control):
                     return {"done": True}

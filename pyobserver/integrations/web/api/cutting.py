@@ -6,16 +6,17 @@ from typing import Any
 
 from pyobserver.integrations.web.api.asking import PAGE_ITEMS, Query, Refusal
 from pyobserver.integrations.web.index.documents import Data, whole_messages
-from pyobserver.runs import preview
+from pyobserver.runs.internal import preview
 
 _TEXT_CHARS = 2000
 # The keys under which a document holds a user's value. Each item of `attempts` is one too.
 _VALUES = frozenset(
     {"error", "metadata", "query", "system", "tools", "params", "content"}
-    | {"text", "thinking", "input", "output", "reason", "data"}
+    | {"text", "thinking", "input", "output", "progress", "reason", "data"}
 )
 _LISTS = frozenset(
-    {"turns", "calls", "gaps", "notes", "attempts", "replies", "messages", "decisions", "whole"}
+    {"turns", "calls", "gaps", "notes", "late"}
+    | {"attempts", "replies", "messages", "decisions", "whole"}
 )
 
 

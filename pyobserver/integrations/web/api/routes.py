@@ -13,7 +13,7 @@ from starlette.routing import Route
 
 from pyobserver import HubClosed
 from pyobserver.integrations.web.api import cutting, live, sums
-from pyobserver.integrations.web.api.asking import PAGE_ITEMS, Query, Refusal, answer
+from pyobserver.integrations.web.api.asking import PAGE_ITEMS, RUN_FILTERS, Query, Refusal, answer
 from pyobserver.integrations.web.api.control import ControlRoutes
 from pyobserver.integrations.web.api.search import search
 from pyobserver.integrations.web.index.call_table import calls_where
@@ -24,15 +24,19 @@ from pyobserver.integrations.web.index.run_index import RunIndex
 from pyobserver.integrations.web.index.run_table import runs_where
 from pyobserver.integrations.web.origin import Origin
 from pyobserver.integrations.web.wire import EventResponse
+from pyobserver.runs import OUTCOMES
+from pyobserver.runs.internal import AUDITED_OUTCOMES
 
 Handler = Callable[[Request], Awaitable[Data | Response]]
 
-_CALL_OUTCOMES = ("waiting", "running", "ok", "error", "refused", "stopped", "unfinished")
+_PLACE, _PART = ("before", "limit"), ("offset", "limit")
+_CALL_FILTERS = ("verdict", "tool", "actor", "session", "run_id")
 _RELATIVES = ("children", "namesakes")
 
 
 def api_routes(stream: IndexedStream, origin: Origin, title: str, has_control: bool) -> list[Route]:
-    api = _Api(stream, origin, {"title": title, "control": has_control})
+    outcomes = {"run_outcomes": OUTCOMES, "call_outcomes": AUDITED_OUTCOMES}
+    api = _Api(stream, origin, {"title": title, "control": has_control, **outcomes})
     control = ControlRoutes(stream, origin, has_control)
     reading: dict[str, Handler] = {
         "status": api.status,
@@ -52,7 +56,18 @@ def api_routes(stream: IndexedStream, origin: Origin, title: str, has_control: b
     return [
         *(_route(path, handler, "GET") for path, handler in reading.items()),
         *(_route(path, handler, "POST") for path, handler in acting.items()),
+        # A GET of a route that takes only POST must still get its 405.
+        *(_route(path, _only_post, "GET") for path in acting),
+        _route("{path:path}", _no_route, "GET"),
     ]
+
+
+async def _only_post(_: Request) -> Response:
+    return answer({"error": "this route takes only POST"}, 405, {"allow": "POST"})
+
+
+async def _no_route(request: Request) -> Data:
+    raise Refusal(404, f"the API has no route {request.path_params['path']!r:.80}")
 
 
 def _route(path: str, handler: Handler, method: str) -> Route:
@@ -71,7 +86,6 @@ def _route(path: str, handler: Handler, method: str) -> Route:
 class _Api:
     def __init__(self, stream: IndexedStream, origin: Origin, settings: Data) -> None:
         self._stream, self._origin, self._settings = stream, origin, settings
-        self._series: tuple[object, Data] = None, {}
 
     def _index(self) -> RunIndex:
         (index := self._stream.index).sync()
@@ -79,11 +93,13 @@ class _Api:
 
     async def status(self, _: Request) -> Data:
         index, stream = self._index(), self._stream
+        runs = index.database.count("runs", Where())
         return self._settings | {
             "version": f"{index.version}{'-ended' * stream.has_ended}",
             "now": at(time.time_ns()),
             "indexing": index.is_indexing,
-            "runs": index.database.count("runs", Where()),
+            "runs": runs,
+            "absent_hub": None if runs else self._origin.absent_hub(),
             "running": index.database.count("runs", runs_where(outcomes=["running"])),
             "let_go": index.runs_let_go,
             "calls_let_go": index.calls_let_go,
@@ -97,8 +113,8 @@ class _Api:
         return self._stream.index.report()
 
     async def runs(self, request: Request) -> Data:
-        index, query = self._index(), Query(request)
-        where, before, limit = query.runs(), query.text("before"), query.limit
+        index, query = self._index(), Query(request, *RUN_FILTERS, "search", *_PLACE)
+        where, before, limit = query.runs(), query.before, query.limit
         if wanted := query.text("search"):
             runs, searched, before = await search(index, wanted, where, before, limit)
             more = query.more("runs", before)
@@ -108,19 +124,16 @@ class _Api:
         return {"items": runs[:limit], "total": index.database.count("runs", where), "more": more}
 
     async def sessions(self, request: Request) -> Data:
-        query = Query(request)
-        asked = query.runs(), query.text("before"), query.limit
+        query = Query(request, *RUN_FILTERS, *_PLACE)
+        asked = query.runs(), query.before, query.limit
         items, total, before = await sums.sessions(self._index().runs, *asked)
         return {"items": items, "total": total, "more": query.more("sessions", before)}
 
     async def series(self, request: Request) -> Data:
-        """The latest answer is kept until the index changes, since every first screen asks."""
-        index, query = self._index(), Query(request)
-        if self._series[0] != (question := (index.version, request.url.query)):
-            times = query.time_us("since"), query.time_us("until")
-            points = query.number("points", 60, 1, 1000)
-            self._series = question, await sums.series(index.runs, query.runs(), *times, points)
-        return self._series[1]
+        query = Query(request, *RUN_FILTERS, "points")
+        times = query.time_us("since"), query.time_us("until")
+        points = query.number("points", 60, 1, 1000)
+        return await sums.series(self._index().runs, query.runs(), *times, points)
 
     def _find(self, request: Request) -> tuple[RunIndex, Data]:
         index, key = self._index(), request.path_params["key"]
@@ -144,13 +157,14 @@ class _Api:
         index, run = self._find(request)
         return {
             "run": run,
+            "family": sums.with_sub_agents(index.runs, run),
             "parent": index.runs.parent_of(run),
             **cutting.cut(self._document(index, run["key"]), f"api/runs/{run['key']}"),
             **{name: _relatives(index, run, name, 0, PAGE_ITEMS) for name in _RELATIVES},
         }
 
     async def part_of_run(self, request: Request) -> Data:
-        (index, run), query = self._find(request), Query(request)
+        (index, run), query = self._find(request), Query(request, *_PART)
         if (path := request.path_params["path"]) in _RELATIVES:
             return _relatives(index, run, path, query.offset, query.limit)
         return cutting.part(
@@ -169,11 +183,12 @@ class _Api:
         return EventResponse(messages())
 
     async def calls(self, request: Request) -> Data:
-        index, query = self._index(), Query(request)
-        wanted = {name: query.texts(name) for name in ("verdict", "tool", "actor", "session")}
-        wanted["outcome"] = query.texts("outcome", _CALL_OUTCOMES)
+        index = self._index()
+        query = Query(request, "outcome", *_CALL_FILTERS, "since", "until", *_PLACE)
+        wanted = {name: query.texts(name) for name in _CALL_FILTERS}
+        wanted["outcome"] = query.texts("outcome", AUDITED_OUTCOMES)
         where = calls_where(query.time_us("since"), query.time_us("until"), **wanted)
-        keys = index.calls.keys(where.before(query.text("before")), (limit := query.limit) + 1)
+        keys = index.calls.keys(where.before(query.before), (limit := query.limit) + 1)
         return {
             "items": [
                 cutting.cut(index.calls.record(key) or {}, f"api/calls/{key}")
@@ -186,7 +201,7 @@ class _Api:
     async def part_of_call(self, request: Request) -> Data:
         key, path = request.path_params["key"], request.path_params["path"]
         record = self._index().calls.record(key) or {}
-        return cutting.part(record, path, f"api/calls/{key}", Query(request))
+        return cutting.part(record, path, f"api/calls/{key}", Query(request, *_PART))
 
     async def lag(self, _: Request) -> Data:
         *groups, unsaved = self._origin.lag()

@@ -11,6 +11,7 @@ from pyobserver.integrations.web.index.database import Where, decode
 from pyobserver.integrations.web.index.documents import Data
 from pyobserver.integrations.web.index.run_index import RunIndex
 from pyobserver.integrations.web.index.run_table import text_of
+from pyobserver.runs.internal import texts_in
 
 # An answer comes sooner if it has something to show. The event loop turns after each slice.
 _SLICE_S, _WITH_RESULTS_S, _LONGEST_S = 0.005, 0.03, 0.1
@@ -31,9 +32,8 @@ async def search(
                 run = None if stored else index.open_run(before)
                 text, searched = text_of(run) if run else decode(stored or b""), searched + 1
                 if wanted in text.casefold():
-                    found.append(
-                        index.runs.body(before, "summary") | {"match": _match(text, wanted)}
-                    )
+                    match = _match(text, wanted) | {"turn": _turn_with(index, before, wanted)}
+                    found.append(index.runs.body(before, "summary") | {"match": match})
                 if len(found) == limit or time.monotonic() > slice_end:
                     break
             else:
@@ -41,6 +41,19 @@ async def search(
         if len(found) == limit or slice_end - began > (_WITH_RESULTS_S if found else _LONGEST_S):
             return found, searched, before
         await asyncio.sleep(0)
+
+
+def _turn_with(index: RunIndex, key: str, wanted: str) -> int | None:
+    """The index of the first turn that shows it."""
+    for turn in (index.document(key) or {}).get("turns", ()):
+        request = turn["request"] or {}
+        values = [turn["query"], turn["error"], turn["attempts"], request.get("system")]
+        values += [one["content"] for one in request.get("messages", ())]
+        values += [one[name] for one in turn["replies"] for name in ("text", "thinking")]
+        values += [one[name] for one in turn["calls"] for name in ("tool", "input", "output")]
+        if any(wanted in text.casefold() for text in texts_in(values)):
+            return int(turn["index"])
+    return None
 
 
 def _match(texts: str, wanted: str) -> Data:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection
 
 from pyobserver import ObservedEvent
 from pyobserver.integrations.web.index.database import (
     Database,
     Where,
+    encode,
+    marks,
     pack,
     unpack,
 )
 from pyobserver.integrations.web.index.documents import Data, at, time_key
 from pyobserver.runs import Audit, CallState
+from pyobserver.runs.internal import traits_of
 
+_LET_GO = object()
 _PUT_BODY = """
 INSERT INTO call_bodies VALUES (?, ?, ?, ?) ON CONFLICT (key) DO UPDATE SET
 record = excluded.record,
@@ -23,11 +26,13 @@ input = coalesce(excluded.input, input), output = coalesce(excluded.output, outp
 
 
 def calls_where(since_us: int | None, until_us: int | None, **wanted: Collection[str]) -> Where:
-    """`wanted` are the filters of `Audit.matches`."""
+    """`wanted` are the filters of `has_traits`, and `run_id`."""
     where = Where()
-    if any(wanted.values()):
-        test = functools.lru_cache(4096)(lambda traits: Audit.matches(unpack(traits), **wanted))
-        where = Where(("passes(traits)",), test=test)
+    for name, values in wanted.items():
+        if name == "tool" and any(sign in value for value in values for sign in "*?["):
+            where = where.any_of("fits(tool, ?)", {encode(value) for value in values})
+        else:
+            where = where.marked(name, values)
     for clause, value in (("began_us >= ?", since_us), ("began_us <= ?", until_us)):
         if value is not None:
             where = where.also(clause, value)
@@ -48,7 +53,15 @@ class CallTable:
         if call := self.audit.add(seen):
             if call.note is None:
                 call.note = f"{time_key(call.began_ns or 0)}-{self.audit.count:012d}", run_key
-            self._changed[call] = None
+            if call.note is not _LET_GO:
+                self._changed[call] = None
+
+    def forget_until(self, last: str) -> None:
+        """Call it when the rows up to that key have gone, so that none comes back in part."""
+        for call in [call for call in self._open if call.note[0] <= last]:
+            self._open.remove(call)
+            self._changed.pop(call, None)
+            call.note = _LET_GO
 
     def write(self, *, sweep: bool = False) -> None:
         """`sweep` also finds the calls that the end of their run or producer has cut short."""
@@ -69,7 +82,9 @@ class CallTable:
             self._open.add(call)
         record = self.audit.record(call) | {"began_at": at(call.began_ns), "run_key": run_key}
         del record["ts"]
-        row = key, (call.began_ns or 0) // 1000, call.is_over, pack(Audit.traits(call))
+        traits = traits_of(call) | {"run_id": [str(record["run_id"])]}
+        marked = b"".join(marks(name, own) for name, own in traits.items())
+        row = key, (call.began_ns or 0) // 1000, encode(call.tool), marked
         self._database.execute(_PUT_BODY, (key, pack(record), *values))
         self._database.execute("REPLACE INTO calls VALUES (?, ?, ?, ?)", row)
 

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import fnmatch
+import functools
 import pickle
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 # Several readings may write the row of one run, and the highest of these ranks stands. A preview
 # is ahead of the main reading, but only the latter has seen all that came before.
 OPEN, OPEN_IN_PREVIEW, ENDED_IN_PREVIEW, ENDED = range(4)
+_ENDED_RUNS = f"runs WHERE rank = {ENDED}"
 
 _SCHEMA = f"""
 PRAGMA journal_mode = MEMORY;
 PRAGMA synchronous = OFF;
+PRAGMA cache_spill = OFF;
 CREATE TABLE runs (
     key TEXT PRIMARY KEY, rank INT, id BLOB, session BLOB, parent BLOB, outcome TEXT,
-    began_us INT, has_start INT, names BLOB, figures BLOB
+    began_us INT, has_start INT, marks BLOB, figures BLOB, waits BLOB
 ) WITHOUT ROWID;
 CREATE INDEX runs_by_id ON runs (id);
 CREATE INDEX runs_by_outcome ON runs (outcome);
@@ -25,7 +28,9 @@ CREATE INDEX runs_by_session ON runs (session) WHERE session IS NOT NULL;
 CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL;
 CREATE INDEX runs_unsettled ON runs (key) WHERE rank < {ENDED};
 CREATE TABLE bodies (key TEXT PRIMARY KEY, summary BLOB, text BLOB, document BLOB);
-CREATE TABLE calls (key TEXT PRIMARY KEY, began_us INT, is_over INT, traits BLOB) WITHOUT ROWID;
+CREATE TABLE late_notes (key TEXT, note BLOB);
+CREATE INDEX late_notes_by_key ON late_notes (key);
+CREATE TABLE calls (key TEXT PRIMARY KEY, began_us INT, tool BLOB, marks BLOB) WITHOUT ROWID;
 CREATE TABLE call_bodies (key TEXT PRIMARY KEY, record BLOB, input BLOB, output BLOB);
 """
 
@@ -43,39 +48,52 @@ def decode(stored: bytes) -> str:
 pack, unpack = pickle.dumps, pickle.loads
 
 
+def marks(name: str, values: Iterable[str]) -> bytes:
+    """A row's values under one name, for `Where.marked`. UTF-8 never has the bytes around them."""
+    return b"".join(b"\xfe%s=%s\xff" % (name.encode(), encode(value)) for value in values)
+
+
+@functools.lru_cache(maxsize=4096)
+def _fits(name: bytes, pattern: bytes) -> bool:
+    return name == pattern or fnmatch.fnmatchcase(decode(name), decode(pattern))
+
+
 @dataclass
 class Where:
-    """The conditions of a query. `test` is what `passes(column)` calls in them."""
+    """The conditions of a query."""
 
     clauses: tuple[str, ...] = ()
     values: tuple[object, ...] = ()
-    test: Callable[[bytes], bool] | None = None
 
     def also(self, clause: str, *values: object) -> Where:
-        return Where((*self.clauses, clause), self.values + values, self.test)
+        return Where((*self.clauses, clause), self.values + values)
+
+    def any_of(self, clause: str, values: Collection[object]) -> Where:
+        """The clause must hold for one of the values, if there are any."""
+        return self.also(f"({' OR '.join([clause] * len(values))})", *values) if values else self
+
+    def marked(self, name: str, values: Iterable[str]) -> Where:
+        return self.any_of("instr(marks, ?)", {marks(name, [value]) for value in values})
 
     def before(self, key: str | None) -> Where:
         return self if key is None else self.also("key < ?", key)
 
 
 class Database:
-    """SQLite makes its file only once the cache is full, and unlinks that file at once."""
+    """It stays in memory until `allow_file`. SQLite unlinks that file as soon as it is made."""
 
-    def __init__(self, cache_bytes: int) -> None:
+    def __init__(self) -> None:
         # A test client may run the app in another thread than the one that closes it.
         self.connection = sqlite3.connect("", check_same_thread=False)
         self.execute = self.connection.execute
-        self.set_cache(cache_bytes)
         self.connection.executescript(_SCHEMA)
-        self._test: Any = None
-        self.connection.create_function("passes", 1, lambda value: self._test(value))
+        self.connection.create_function("fits", 2, _fits)
 
-    def set_cache(self, size: int) -> None:
-        self.execute(f"PRAGMA cache_size = {-(size >> 10)}")
+    def allow_file(self, cache_bytes: int) -> None:
+        self.execute(f"PRAGMA cache_size = {-(cache_bytes >> 10)}")
+        self.execute("PRAGMA cache_spill = ON")
 
     def select(self, head: str, where: Where, tail: str = "") -> sqlite3.Cursor:
-        """Read its rows before the next query begins."""
-        self._test = where.test
         conditions = f"WHERE {' AND '.join(where.clauses)}" if where.clauses else ""
         return self.execute(f"SELECT {head} {conditions} {tail}", where.values)
 
@@ -90,15 +108,18 @@ class Database:
         )
         return int((used - free) * page)
 
-    def drop_oldest(self) -> tuple[int, int]:
-        """Delete the oldest tenth of what is over. Returns the counts of runs and of calls."""
-        runs, calls = f"runs WHERE rank = {ENDED}", "calls WHERE is_over"
+    def end_of_oldest_tenth(self) -> str | None:
+        """The key up to which `drop_until` deletes a tenth of the rows, if it can delete any."""
         total = self.count("runs", Where()) + self.count("calls", Where())
-        keys = f"SELECT key FROM {runs} UNION ALL SELECT key FROM {calls} ORDER BY key LIMIT ?"
-        last = self.execute(f"SELECT max(key) FROM ({keys})", [total // 10 + 1]).fetchone()
-        counts = []
-        for rows, bodies in ((runs, "bodies"), (calls, "call_bodies")):
-            oldest = f"FROM {rows} AND key <= ?"
-            self.execute(f"DELETE FROM {bodies} WHERE key IN (SELECT key {oldest})", last)
-            counts.append(self.execute(f"DELETE {oldest}", last).rowcount)
-        return counts[0], counts[1]
+        keys = f"SELECT key FROM {_ENDED_RUNS} UNION ALL SELECT key FROM calls ORDER BY key LIMIT ?"
+        (last,) = self.execute(f"SELECT max(key) FROM ({keys})", [total // 10 + 1]).fetchone()
+        return None if last is None else str(last)
+
+    def drop_until(self, last: str) -> tuple[int, int]:
+        """Delete the ended runs and all calls up to that key. Returns the count of each."""
+        runs = f"FROM {_ENDED_RUNS} AND key <= ?"
+        for table in ("bodies", "late_notes"):
+            self.execute(f"DELETE FROM {table} WHERE key IN (SELECT key {runs})", [last])
+        self.execute("DELETE FROM call_bodies WHERE key <= ?", [last])
+        calls = self.execute("DELETE FROM calls WHERE key <= ?", [last]).rowcount
+        return self.execute(f"DELETE {runs}", [last]).rowcount, calls

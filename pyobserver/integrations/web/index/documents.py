@@ -8,7 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pyobserver import ObservedEvent
-from pyobserver.runs import CallState, RunState, TurnState, preview, role_and_content
+from pyobserver.runs import CallState, RunState, TurnState
+from pyobserver.runs.internal import (
+    FirstTokens,
+    billed_models,
+    has_partial_reply,
+    preview,
+    request_since,
+    role_and_content,
+)
 
 Data = dict[str, Any]
 
@@ -47,6 +55,7 @@ class TurnNote:
     """What the index knows of a turn beside the fold."""
 
     began_ns: int
+    last_ns: int
     ended_ns: int | None = None
     is_streaming: bool = False
 
@@ -56,6 +65,8 @@ class RunNote:
     """What the index knows of a run beside the fold."""
 
     key: str
+    last_ns: int
+    """The time of its latest event, except for deltas that follow another."""
     changes: int = 0
     """It rises with each event, except a delta that follows another."""
     deltas: int = 0
@@ -67,6 +78,18 @@ class RunNote:
     notes: list[tuple[int | None, Data]] = field(default_factory=list)
     shed: Data | None = None
     """If its text was let go: what the summary would have of the parts that went."""
+    progress: dict[CallState, object] = field(default_factory=dict)
+    """The latest that each call has told of."""
+    waits: list[float] = field(default_factory=list)
+    first_tokens: FirstTokens = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.first_tokens = FirstTokens(self.waits.append)
+
+
+def waits_of(run: RunState) -> list[float]:
+    """The time to the first token of each reply that `stats` counts."""
+    return [*run.note.waits, *run.note.first_tokens.pending.values()]
 
 
 def note_of(seen: ObservedEvent, *, with_data: bool) -> Data:
@@ -80,6 +103,7 @@ def contents_of(run: RunState) -> Data:
     waits = (turn.first_token_ms for turn in turns if turn.first_token_ms is not None)
     models = [turn.model for turn in turns]
     models += [reply["model"] for turn in turns for reply in turn.replies]
+    models += [model for turn in turns for model in billed_models(turn)]
     contents: Data = {
         "query": short(run.query),
         "first_token_ms": next(waits, None),
@@ -113,18 +137,22 @@ def summary_of(run: RunState) -> Data:
         "began_at": at(run.first_ns if run.started_ns is None else run.started_ns),
         "has_start": run.started_ns is not None,
         "ended_at": at(run.ended_ns),
+        "last_at": at(
+            max([run.note.last_ns, *(one.note.last_ns for one in run.turns if one.note)])
+        ),
         "duration_ms": run.duration_ms,
         **contents_of(run),
         "usage": run.usage.to_record(),
         "cost": run.cost,
         "unpriced_calls": run.unpriced_calls,
         "missed": run.missed,
+        "late_events": 0,
         "text_let_go": run.note.shed is not None,
     }
 
 
 def is_streaming(run: RunState, turn: TurnState) -> bool:
-    return run.outcome == "running" and turn.success is None and turn.has_partial_reply
+    return run.outcome == "running" and turn.success is None and has_partial_reply(turn)
 
 
 def document_of(run: RunState) -> Data:
@@ -140,9 +168,10 @@ def document_of(run: RunState) -> Data:
             _turn(run, turn) | {"request": request, "notes": notes[turn.index]}
             for turn, request in zip(turns, _requests(turns), strict=True)
         ],
-        "calls": [_call(call) for call in run.calls if call.turn is None],
+        "calls": [_call(run, call) for call in run.calls if call.turn is None],
         "gaps": run.note.gaps,
         "notes": notes[None],
+        "late": [],
     }
 
 
@@ -159,16 +188,18 @@ def _turn(run: RunState, turn: TurnState) -> Data:
         "index": turn.index,
         "began_at": at(times[0]),
         "ended_at": at(times[1]),
+        "last_at": at(turn.note and turn.note.last_ns),
         "duration_ms": turn.duration_ms,
         "first_token_ms": turn.first_token_ms,
-        "model": short(turn.model or ""),
+        # After a fallback, the model that was paid is not the one that was asked first.
+        "model": short([turn.model, *billed_models(turn)][-1] or ""),
         "success": None if turn.success is None else bool(turn.success),
         "stop_reason": short(turn.stop_reason),
         "error": turn.error,
         "query": turn.query,
         "attempts": turn.failed_attempts,
         "replies": replies,
-        "calls": [_call(call) for call in turn.calls],
+        "calls": [_call(run, call) for call in turn.calls],
         "usage": turn.usage.to_record(),
         "cost": turn.cost,
         "unpriced_calls": turn.unpriced_calls,
@@ -180,7 +211,7 @@ def _requests(turns: list[TurnState]) -> list[Data | None]:
     requests: list[Data | None] = []
     earlier, standing = None, {"system": None, "tools": None}
     for turn in turns:
-        if (request := turn.request_since(earlier)) is None:
+        if (request := request_since(turn, earlier)) is None:
             requests.append(None)
             continue
         is_incomplete, earlier = turn.request_is_incomplete, turn
@@ -213,7 +244,7 @@ def whole_messages(turns: list[Data], place: int) -> list[Data]:
     return messages
 
 
-def _call(call: CallState) -> Data:
+def _call(run: RunState, call: CallState) -> Data:
     return {
         "call_id": call.call_id,
         "tool": call.tool,
@@ -223,6 +254,7 @@ def _call(call: CallState) -> Data:
         "duration_ms": call.duration_ms,
         "input": call.input,
         "output": call.output,
+        "progress": run.note.progress.get(call),
         "decisions": [
             {"verdict": str(one.verdict), "reason": preview(one.reason or "", None)}
             | {name: _name(getattr(one, name)) or "" for name in ("rule", "actor", "decided_by")}

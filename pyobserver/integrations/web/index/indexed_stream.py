@@ -55,7 +55,7 @@ class IndexedStream(EventStream):
     def _make_feed(self) -> RunFeed:
         feed = super()._make_feed()
         self._index = RunIndex(self._source, self._origin, self._prices, self._half_bytes)
-        feed.on_producer_end = self._end_producer
+        feed._on_producer_end = self._end_producer
         return feed
 
     def _start(self) -> None:
@@ -68,8 +68,8 @@ class IndexedStream(EventStream):
         if self._journal or self._has_had_events or not (self._index and self._origin.where):
             return
         with contextlib.suppress(HubError):  # The feed reports a journal that cannot be read.
-            if self._origin.has_journal():
-                self._journal = JournalIndexer(self._index, self._origin.where)
+            if folder := self._origin.journal():
+                self._journal = JournalIndexer(self._index, self._origin.where, folder)
 
     def _take_batch(self, batch: list[ObservedEvent]) -> None:
         self._pass_on(batch)
@@ -92,6 +92,8 @@ class IndexedStream(EventStream):
         if self._journal:
             self._journal.gives_way = False
         elif self._index:
+            if not self._closed:
+                self._index.end_source()
             self._index.finish_indexing()
 
     async def aclose(self) -> None:

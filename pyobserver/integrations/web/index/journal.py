@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 from pyobserver import EventReader, HubClosed, HubError
@@ -23,6 +24,7 @@ _BATCH = 256
 # How long a preview may hold the event loop: at each step, and before the first request.
 _STEP_S, _FIRST_STEP_S = 0.01, 0.5
 _GIVING_WAY_S, _TICK_S = 0.05, 0.25
+_RETENTION_S = 5.0
 
 
 class _Preview(NamedTuple):
@@ -34,10 +36,11 @@ class _Preview(NamedTuple):
 
 
 class JournalIndexer:
-    """`where` is the journal, or a hub that writes to one."""
+    """`where` is the journal in `folder`, or a hub that writes to it."""
 
-    def __init__(self, index: RunIndex, where: Location) -> None:
-        self._index, self._where = index, where
+    def __init__(self, index: RunIndex, where: Location, folder: str) -> None:
+        self._index, self._where, self._folder = index, where, Path(folder)
+        self._next_retention_at = 0.0
         # With `since`, a hub's name leads back into its journal.
         index.source = self._reader = read_events(where, since=0, follow=True)
         index.is_indexing = True
@@ -45,6 +48,7 @@ class JournalIndexer:
         """Set it while the streams are behind."""
         self._previews: list[_Preview] = []
         self._task = asyncio.create_task(self._read(), name="pyobserver-index")
+        self._task.add_done_callback(self._tell_of_failure)
         with contextlib.suppress(HubError, OSError):  # The main reading reports these.
             if (since_s := self._time_of_newest_runs()) is not None:
                 self._preview(since_s, None, _FIRST_STEP_S)
@@ -63,7 +67,23 @@ class JournalIndexer:
             self._index.add(batch)
             for producer in self._reader.take_ended():
                 self._index.end_producer(producer)
+            if time.monotonic() > self._next_retention_at:
+                self._follow_retention()
             await asyncio.sleep(_GIVING_WAY_S if self.gives_way and not is_previewing else 0)
+
+    def _tell_of_failure(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and isinstance(error := task.exception(), Exception):
+            self._index.fail(error)
+
+    def _follow_retention(self) -> None:
+        """What the journal's owner has set to be deleted must not live on in the index."""
+        self._next_retention_at = time.monotonic() + _RETENTION_S
+        with (
+            contextlib.suppress(HubError, OSError, ValueError),  # The main reading reports these.
+            read_events(self._folder, follow=True) as reader,
+        ):
+            if times := [seen.time_ns for seen in reader.recv_batch(_BATCH, 0) if seen.seq]:
+                self._index.drop_before(min(times))
 
     def _starts(self, since_s: float) -> list[float]:
         """The times of the first runs from then on, in Unix seconds."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +14,28 @@ from pyobserver.integrations.web.index.database import (
     OPEN,
     OPEN_IN_PREVIEW,
 )
-from pyobserver.integrations.web.index.documents import RunNote, TurnNote
+from pyobserver.integrations.web.index.documents import Data, RunNote, TurnNote
 from pyobserver.integrations.web.index.run_table import RunTable
 from pyobserver.runs import MAX_OPEN_RUNS, Prices, RunState, RunTracker, TurnState
+from pyobserver.runs.internal import FirstTokens, preview, shed
 
 # What the fold's objects take beside their text.
 _DELTA_BYTES = 64
 _EVENT_BYTES = 500
+# Progress is looked for among this many of a run's newest calls, and is else a note.
+_CALLS_WITH_PROGRESS = 256
 _BOUNDARIES = (po.RunStartContext, po.RunEndContext)
+
+
+def _take_progress(seen: po.ObservedEvent, run: RunState) -> bool:
+    """Whether it is the progress of one of the run's calls, of which only the latest is kept."""
+    event = seen.event
+    if type(event) is po.UserEventContext and isinstance(event.event, po.Progress):
+        for call in itertools.islice(reversed(run.calls), _CALLS_WITH_PROGRESS):
+            if call.call_id == event.call_id:
+                run.note.progress[call] = preview(event.event.text, None)
+                return True
+    return False
 
 
 class Reading:
@@ -33,6 +48,7 @@ class Reading:
         self,
         table: RunTable,
         prices: Prices | None,
+        max_bytes: int,
         *,
         is_preview: bool = False,
         on_other: Callable[[po.ObservedEvent, str | None], object] | None = None,
@@ -43,9 +59,11 @@ class Reading:
         self.open: dict[str, RunState] = {}
         """By key."""
         self._changed: set[RunState] = set()
-        self.max_bytes: int | None = None
-        """If set, the sizes of open runs are counted, and `write` keeps their sum below it."""
-        self._bytes = 0
+        self._late: dict[str, list[Data]] = {}
+        """The notes of events that came after the end of their run, by its key."""
+        self._max_bytes, self._bytes = max_bytes, 0
+        self.changes = 0
+        """It rises with each event, except a delta that follows another."""
 
     def add(self, batch: list[po.ObservedEvent]) -> None:
         """`on_other` gets each event but a plain delta, with the key of its run."""
@@ -59,14 +77,25 @@ class Reading:
             # Nearly all events are deltas that follow another, and those are only counted.
             turn = part.note if is_delta and part else None
             if run and turn and turn.is_streaming and not (seen.missed or seen.truncated):
+                turn.last_ns = seen.time_ns
                 run.note.deltas += 1
                 run.note.size += (size := _DELTA_BYTES + len(event.delta))
                 self._bytes += size
                 continue
+            self.changes += 1
             if run is not None:
                 self._note(seen, run, part, is_delta)
             if self._on_other:
-                self._on_other(seen, run.note.key if run else None)
+                self._on_other(seen, run.note.key if run else self._note_late(seen))
+
+    def _note_late(self, seen: po.ObservedEvent) -> str | None:
+        """A tool or a bill may outlast its run. Returns the key of that run, if it is held."""
+        if not seen.run_id:
+            return None
+        unwritten = (run.note.key for run in reversed(self._ended) if run.id == seen.run_id)
+        if key := next(unwritten, None) or self._table.latest_ended(seen.run_id):
+            self._late.setdefault(key, []).append(documents.note_of(seen, with_data=True))
+        return key
 
     def _mark_gap(self, seen: po.ObservedEvent) -> None:
         """Nobody knows whose events were lost, so each open run of the producer gets a mark."""
@@ -80,19 +109,24 @@ class Reading:
 
     def _note(self, seen: po.ObservedEvent, run: RunState, part: object, is_delta: bool) -> None:
         if (note := run.note) is None:
-            note = run.note = RunNote(self._new_key(seen))
+            note = run.note = RunNote(self._new_key(seen), seen.time_ns)
             self.open[note.key] = run
             if seen.missed and run.missed:
                 self._add_gap(run, seen)
+        note.last_ns, kind = max(note.last_ns, seen.time_ns), type(seen.event)
         if type(part) is TurnState:
-            turn = part.note = part.note or TurnNote(seen.time_ns)
-            turn.is_streaming, note.turn = is_delta, part.index
-            if type(seen.event) is po.TurnEndContext:
+            turn = part.note = part.note or TurnNote(seen.time_ns, seen.time_ns)
+            turn.is_streaming, turn.last_ns, note.turn = is_delta, seen.time_ns, part.index
+            if kind is po.TurnEndContext:
                 turn.ended_ns = seen.time_ns
-        is_unfolded = part is None and type(seen.event) not in _BOUNDARIES
+            if is_delta:
+                note.first_tokens.begin_reply(part)
+            elif kind in FirstTokens.ENDINGS:
+                note.first_tokens.end_reply(seen.event, part)
+        is_unfolded = part is None and kind not in _BOUNDARIES and not _take_progress(seen, run)
         if is_unfolded or seen.truncated:
             note.notes.append((seen.turn, documents.note_of(seen, with_data=is_unfolded)))
-        self._count_change(run, (self.max_bytes and _EVENT_BYTES + 2 * len(seen.to_json())) or 0)
+        self._count_change(run, _EVENT_BYTES + 2 * len(seen.to_json()))
 
     def _count_change(self, run: RunState, size: int) -> None:
         run.note.changes += 1
@@ -110,25 +144,36 @@ class Reading:
 
     @property
     def is_too_large(self) -> bool:
-        return self.max_bytes is not None and self._bytes > self.max_bytes
+        return self._bytes > self._max_bytes
 
-    def write(self) -> None:
-        """Write the runs that have ended. If memory is short, the largest lose their text first."""
-        if self.is_too_large:
-            for run in sorted(self.open.values(), key=lambda run: -run.note.size):
-                if 2 * self._bytes > (self.max_bytes or 0):
-                    self._shed(run)
+    def write(self, *, has_room: bool) -> None:
+        """Write the runs that have ended. If memory is short, the largest lose their text.
+
+        If the database `has_room`, that never happens to a run which is about to be written.
+        """
+        if not has_room:
+            self._make_room()
         ended, self._ended[:] = list(self._ended), []
+        late, self._late = self._late, {}
         for run in ended:
             self.open.pop(run.note.key)
             self._changed.discard(run)
             self._bytes -= run.note.size
+        self._make_room()
         self._put(ended, ENDED_IN_PREVIEW if self._is_preview else ENDED)
+        for key, notes in late.items():
+            self._table.add_late_notes(key, notes)
+
+    def _make_room(self) -> None:
+        if self.is_too_large:
+            for run in sorted(self.open.values(), key=lambda run: -run.note.size):
+                if 2 * self._bytes > self._max_bytes:
+                    self._shed(run)
 
     def _shed(self, run: RunState) -> None:
         note, whole = run.note, documents.contents_of(run)
-        self.tracker.shed(run)
-        note.shed, note.notes, note.gaps = None, [], []
+        shed(self.tracker, run)
+        note.shed, note.notes, note.gaps, note.progress = None, [], [], {}
         left = documents.contents_of(run)
         note.shed = whole | {n: whole[n] - left[n] for n in ("turns", "calls", "failed_calls")}
         self._count_change(run, -note.size)

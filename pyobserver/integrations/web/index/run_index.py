@@ -16,18 +16,19 @@ from pyobserver.integrations.web.index.database import (
     Database,
     Where,
 )
-from pyobserver.integrations.web.index.documents import Data, document_of
+from pyobserver.integrations.web.index.documents import Data, document_of, time_key
 from pyobserver.integrations.web.index.reading import Reading
 from pyobserver.integrations.web.index.run_table import RunTable
 from pyobserver.integrations.web.origin import Origin
-from pyobserver.runs import Audit, Prices, RunState, Totals
+from pyobserver.runs import Prices, RunState, Totals
+from pyobserver.runs.internal import AUDITED_KINDS, SOURCE_ENDED, with_losses
 
 _logger = logging.getLogger("pyobserver")
 
 _LEAST_BYTES = 1 << 20
 _MAX_FILE_BYTES = 4 << 30
 _FILE_CACHE_BYTES = 16 << 20
-_AUDITED = frozenset(Audit.KINDS)
+_AUDITED = frozenset(AUDITED_KINDS)
 
 
 class RunIndex:
@@ -41,17 +42,15 @@ class RunIndex:
     ) -> None:
         self.source, self._origin, self._prices = source, origin, prices
         self._max_bytes = max(max_bytes, _LEAST_BYTES)
-        # One batch may go past the limit, and must still fit the cache.
-        self.database = Database(4 * self._max_bytes)
+        self._open_bytes, self._has_file = self._max_bytes // 2, False
+        self.database = Database()
         self.runs, self.calls = RunTable(self.database), CallTable(self.database)
         self._totals = Totals(prices)
-        self._main = Reading(self.runs, prices, on_other=self._audit)
-        self._main.max_bytes = self._max_bytes // 2
+        self._main = Reading(self.runs, prices, self._open_bytes, on_other=self._audit)
         self._trackers = self._totals.tracker, self._main.tracker, self.calls.audit.tracker
         self._previews: list[Reading] = []
         self._made_ns = time.time_ns()
         self._name, self._changes = secrets.token_hex(4), 0
-        self._report: tuple[object, Data] = None, {}
         self.is_indexing = True
         self._missed = self.runs_let_go = self.calls_let_go = 0
         self.error: str | None = None
@@ -59,9 +58,9 @@ class RunIndex:
 
     def _grow_if_stored(self) -> None:
         """Whether a hub has a journal is known only once it opens."""
-        if self._main.max_bytes is not None and self._origin.is_stored():
-            self._main.max_bytes, self._max_bytes = None, max(self._max_bytes, _MAX_FILE_BYTES)
-            self.database.set_cache(_FILE_CACHE_BYTES)
+        if not self._has_file and self._origin.is_stored():
+            self._has_file, self._max_bytes = True, max(self._max_bytes, _MAX_FILE_BYTES)
+            self.database.allow_file(_FILE_CACHE_BYTES)
 
     @property
     def losses(self) -> tuple[int, int]:
@@ -74,7 +73,8 @@ class RunIndex:
 
     @property
     def version(self) -> str:
-        return f"{self._name}-{self._changes + sum(self.losses)}"
+        """A delta that follows another changes no list, so it leaves this as it is."""
+        return f"{self._name}-{self._changes + self._main.changes + sum(self.losses)}"
 
     def add(self, batch: list[po.ObservedEvent]) -> None:
         """An empty batch says that the source has nothing more for now."""
@@ -89,7 +89,8 @@ class RunIndex:
             if isinstance(self.source, po.EventReader):
                 for tracker in self._trackers:
                     tracker.find_missed_ends(self.source)
-        if batch or len(self._main.tracker.open) != open_runs:
+        self._changes += (have_runs_ended := len(self._main.tracker.open) != open_runs)
+        if batch or have_runs_ended:
             self._write()
         if has_caught_up:
             self.finish_indexing()
@@ -101,6 +102,15 @@ class RunIndex:
     def end_producer(self, producer: str) -> None:
         for tracker in self._trackers:
             tracker.on_producer_end(producer)
+        self._changes += 1
+        self._write()
+
+    def end_source(self) -> None:
+        """No more events will come, so the open runs are lost, as they are in the streams."""
+        for tracker in self._trackers:
+            for run in list(tracker.open.values()):
+                tracker.lose(run, SOURCE_ENDED)
+        self._changes += 1
         self._write()
 
     @contextlib.contextmanager
@@ -120,18 +130,32 @@ class RunIndex:
         self._changes += 1
 
     def _write(self) -> None:
-        self._changes += 1
         with self._writing():
             if self._main.is_too_large:
                 self._grow_if_stored()
-            self._main.write()
+            self._main.write(has_room=self._has_file)
             self.calls.write()
             if self.database.size > self._max_bytes:
                 self._grow_if_stored()
-            while self.database.size > self._max_bytes and any(gone := self.database.drop_oldest()):
-                self.runs.forget_figures()
-                self.runs_let_go += gone[0]
-                self.calls_let_go += gone[1]
+            while self.database.size > self._max_bytes:
+                if (last := self.database.end_of_oldest_tenth()) is None:
+                    break
+                self._drop_until(last)
+
+    def drop_before(self, time_ns: int) -> None:
+        """Let go of the ended runs and the calls that began earlier."""
+        with self._writing():
+            self._drop_until(time_key(time_ns))
+
+    def _drop_until(self, last: str) -> None:
+        runs, calls = self.database.drop_until(last)
+        if runs:
+            self.runs.forget_figures()
+        if calls:
+            self.calls.forget_until(last)
+        self.runs_let_go += runs
+        self.calls_let_go += calls
+        self._changes += runs + calls
 
     def sync(self) -> None:
         """Bring the rows of open runs and calls up to date. Call it before a query."""
@@ -145,9 +169,7 @@ class RunIndex:
         return [*self._previews, self._main]
 
     def report(self) -> Data:
-        if self._report[0] != (version := self.version):
-            self._report = version, self._totals.report(*self.losses)
-        return self._report[1]
+        return with_losses(self._totals.report(), *self.losses)
 
     def open_run(self, key: str) -> RunState | None:
         if (self.runs.rank(key) or 0) >= ENDED_IN_PREVIEW:
@@ -159,11 +181,12 @@ class RunIndex:
         return next((str(run.note.key) for run in runs if run and run.started_ns), None)
 
     def document(self, key: str) -> Data | None:
-        return document_of(run) if (run := self.open_run(key)) else self.runs.body(key, "document")
+        return document_of(run) if (run := self.open_run(key)) else self.runs.document(key)
 
     def begin_preview(self) -> Reading:
         """A reading from the middle of the source. Its rows stand until the main one's come."""
-        self._previews.append(reading := Reading(self.runs, self._prices, is_preview=True))
+        reading = Reading(self.runs, self._prices, self._open_bytes, is_preview=True)
+        self._previews.append(reading)
         return reading
 
     def add_to_preview(
@@ -173,7 +196,7 @@ class RunIndex:
             open_runs = len(preview.open)
             preview.add(batch)
             preview.tracker.consult(reader)
-            preview.write()
+            preview.write(has_room=True)
             self._changes += bool(batch) or len(preview.open) != open_runs
 
     def end_preview(self, preview: Reading) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import struct
+from array import array
 from collections.abc import Collection
 from typing import Any
 
@@ -14,20 +14,21 @@ from pyobserver.integrations.web.index.database import (
     Database,
     Where,
     encode,
+    marks,
     pack,
     unpack,
 )
-from pyobserver.integrations.web.index.documents import Data, document_of, summary_of
+from pyobserver.integrations.web.index.documents import Data, document_of, summary_of, waits_of
 from pyobserver.runs import OUTCOMES, RunState
 
 FIGURES = (
     *("began_at", "outcome", "calls", "failed_calls", "input_tokens", "output_tokens"),
-    *("cost", "unpriced_calls", "duration_ms", "first_token_ms"),
+    *("cost", "unpriced_calls", "duration_ms"),
 )
 """The doubles in a row's `figures`. An outcome is its place in `OUTCOMES`, and unknown is NaN."""
 _pack_figures = struct.Struct(f"{len(FIGURES)}d").pack
 
-_PUT = "REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_PUT = "REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 
 def text_of(run: RunState) -> str:
@@ -44,15 +45,7 @@ def runs_where(
     since_us: int | None = None,
     until_us: int | None = None,
 ) -> Where:
-    where = Where()
-    if models or tools:
-
-        @functools.lru_cache(maxsize=4096)
-        def has_names(names: bytes) -> bool:
-            pairs = zip((models, tools), unpack(names), strict=True)
-            return all(not wanted or not set(own).isdisjoint(wanted) for wanted, own in pairs)
-
-        where = Where(("passes(names)",), test=has_names)
+    where = Where().marked("model", models).marked("tool", tools)
     if outcomes:
         where = where.also(f"outcome IN ({', '.join('?' * len({*outcomes}))})", *{*outcomes})
     for clause, value in (
@@ -70,21 +63,23 @@ def runs_where(
 class RunTable:
     def __init__(self, database: Database) -> None:
         self.database = database
-        # Every first screen sums up all runs, so the figures of ended ones are in memory as well.
-        self._ended_figures: bytearray | None = bytearray()
+        # The plots sum up all runs, so the figures and waits of ended ones are in memory as well.
+        self._ended: dict[str, bytearray] = {"figures": bytearray(), "waits": bytearray()}
 
-    def all_figures(self) -> bytes:
+    def all_of(self, column: str) -> bytes:
+        """The `figures` or the `waits` of all runs. Each wait follows its run's `began_at`."""
+
         def read(condition: str) -> bytes:
-            rows = self.database.execute(f"SELECT figures FROM runs WHERE {condition}")
-            return b"".join([figures for (figures,) in rows])
+            rows = self.database.execute(f"SELECT {column} FROM runs WHERE {condition}")
+            return b"".join([packed for (packed,) in rows])
 
-        if self._ended_figures is None:
-            self._ended_figures = bytearray(read(f"rank = {ENDED}"))
-        return b"".join([self._ended_figures, read(f"rank < {ENDED}")])
+        if column not in self._ended:
+            self._ended[column] = bytearray(read(f"rank = {ENDED}"))
+        return b"".join([self._ended[column], read(f"rank < {ENDED}")])
 
     def forget_figures(self) -> None:
         """Call it when rows of ended runs have gone."""
-        self._ended_figures = None
+        self._ended.clear()
 
     def rank(self, key: str) -> int | None:
         row = self.database.execute("SELECT rank FROM runs WHERE key = ?", [key]).fetchone()
@@ -98,15 +93,41 @@ class RunTable:
         values = summary | summary["usage"] | {"outcome": OUTCOMES.index(summary["outcome"])}
         figures = _pack_figures(*(math.nan if values[n] is None else values[n] for n in FIGURES))
         ids = (encode(summary[name]) for name in ("id", "session_id", "parent_run_id"))
-        names = pack((summary["models"], summary["tools"]))
+        names = marks("model", summary["models"]) + marks("tool", summary["tools"])
+        pairs = [number for wait in waits_of(run) for number in (summary["began_at"], wait)]
+        sums = {"figures": figures, "waits": array("d", pairs).tobytes()}
         facts = summary["outcome"], round(summary["began_at"] * 1000), summary["has_start"]
         body: Any = None, None
         if rank >= ENDED_IN_PREVIEW:
             body = encode(text_of(run)), pack(document_of(run))
         self.database.execute("REPLACE INTO bodies VALUES (?,?,?,?)", (key, pack(summary), *body))
-        self.database.execute(_PUT, (key, rank, *ids, *facts, names, figures))
-        if rank == ENDED and self._ended_figures is not None:
-            self._ended_figures += figures
+        self.database.execute(_PUT, (key, rank, *ids, *facts, names, *sums.values()))
+        if rank == ENDED:
+            for column, held in self._ended.items():
+                held += sums[column]
+
+    def latest_ended(self, run_id: str) -> str | None:
+        where = runs_where(run_id=run_id).also(f"rank = {ENDED}")
+        key: str | None = self.database.select("max(key) FROM runs", where).fetchone()[0]
+        return key
+
+    def add_late_notes(self, key: str, notes: list[Data]) -> None:
+        """They are of events that came after the end, when the run's document was written."""
+        if summary := self.body(key, "summary"):
+            summary["late_events"] += len(notes)
+            rows = [(key, pack(note)) for note in notes]
+            self.database.connection.executemany("INSERT INTO late_notes VALUES (?, ?)", rows)
+            self.database.execute(
+                "UPDATE bodies SET summary = ? WHERE key = ?", (pack(summary), key)
+            )
+
+    def document(self, key: str) -> Data | None:
+        if (document := self.body(key, "document")) is None:
+            return None
+        late = self.database.execute(
+            "SELECT note FROM late_notes WHERE key = ? ORDER BY rowid", [key]
+        )
+        return {**document, "late": [unpack(note) for (note,) in late]}
 
     def delete(self, where: Where) -> None:
         keys = self.database.select("key FROM runs", where).fetchall()

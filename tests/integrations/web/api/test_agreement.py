@@ -2,14 +2,16 @@
 
 import collections
 import json
+from datetime import datetime, timezone
 
 import pytest
 
 import pyobserver as po
-from pyobserver.runs import Totals
+from pyobserver.runs import Totals, read_runs
 from tests.cli.helpers import write_ledger
 from tests.runs.conftest import cli  # noqa: F401
 from tests.runs.story import Story
+from tests.support import wait_until
 
 SEEDS = range(6)
 
@@ -18,6 +20,10 @@ SEEDS = range(6)
 def test_runs_and_sums_are_the_truth_of_a_story(app, seed):
     story = Story(seed)
     api = app(story.reader()).after(len(story.events))
+    wait_until(lambda: api.get("api/status")["ended"])
+    # The source ends, and with it whatever was still open.
+    for run in [run for run in story.runs if run.outcome == "running"]:
+        story._close(run, "lost")
     runs = api.all("api/runs", limit=3)[::-1]
     assert [(run["id"], run["outcome"], run["cost"], run["missed"]) for run in runs] == [
         (run.id, run.outcome, run.cost or None, run.missed) for run in story.runs
@@ -36,6 +42,7 @@ def test_runs_and_sums_are_the_truth_of_a_story(app, seed):
     stats, series = api.get("api/stats"), api.get("api/series", points=5)
     for name in ("runs", "outcomes", "cost", "unpriced_calls", "input_tokens"):
         assert series["total"][name] == stats[name]
+    assert series["total"]["duration_ms"].items() <= stats["run_duration_ms"].items()
     assert len(series["points"]) <= 5
     assert sum(point["runs"] for point in series["points"]) == len(story.runs)
     audited = api.all("api/calls", limit=2)
@@ -64,12 +71,23 @@ def test_stats_audit_and_show_agree(app, cli, tmp_path, seed):  # noqa: F811
             for call, text, record in zip(calls, texts, listed, strict=True)
         ] == listed
 
+    runs = api.all("api/runs")
+    middle_ms = runs[len(runs) // 2]["began_at"]
+    middle = datetime.fromtimestamp(middle_ms / 1000, timezone.utc)
+    for asked, wanted in (
+        ({"since": middle_ms}, {"since": middle}),
+        ({"until": middle_ms}, {"until": middle}),
+        ({"search": "RUN-1"}, {"search": "RUN-1"}),
+    ):
+        assert sorted(api.ids(**asked)) == sorted(run.id for run in read_runs(path, **wanted))
+
     def descendants(key):
         children = api.all(f"api/runs/{key}/children")
         return [one for child in children for one in (child["id"], *descendants(child["key"]))]
 
     for run_id in {run.id for run in story.runs}:
         shown = cli("show", path, run_id, "--json").json["sub_agents"]
+        assert api.run(run_id)["family"]["sub_agents"] == len(shown)
         assert sorted(descendants(api.run(run_id)["run"]["key"])) == sorted(
             one["run_id"] for one in shown
         )

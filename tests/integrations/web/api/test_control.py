@@ -12,6 +12,15 @@ from tests.integrations.web.test_serve import refused
 from tests.support import require, wait_until
 
 BEARER = {"authorization": "Bearer dummy"}
+NAMESAKE = """
+    import sys
+    import pyobserver as po
+    host = po.ObserverHost()
+    host.register(po.EventHub(name="chat", control=True, journal=sys.argv[1]))
+    run = host.run(run_id="job")
+    print(flush=True)
+    input()
+"""
 
 
 @pytest.fixture
@@ -57,6 +66,41 @@ def test_a_run_is_stopped_by_its_key_and_never_its_namesake(served, host, tmp_pa
     assert not run.cancel_token.cancelled
     assert api.client.post("api/cancel", json={"key": new["key"]}).json() == {"done": True}
     assert run.cancel_token.cancelled
+
+
+def test_of_two_hubs_with_one_run_id_only_the_chosen_is_stopped(app, host, tmp_path):
+    older, other = host.run(run_id="job"), po.ObserverHost()
+    with po.EventHub(name="other", control=True, journal=tmp_path) as hub:
+        other.register(hub)
+        newer = other.run(run_id="job")
+        api = app(
+            po.read_events(tmp_path, follow=True), origin=tmp_path, token="dummy", control=True
+        )
+        api.client.headers.update(BEARER)
+        (running,) = api.after(2).all("api/runs", outcome="running")
+        assert api.client.post("api/cancel", json={"key": running["key"]}).status_code == 200
+        assert (older.cancel_token.cancelled, newer.cancel_token.cancelled) == (False, True)
+
+
+def test_an_id_that_two_processes_of_a_hub_have_open_stops_neither(
+    api, host, start_process, tmp_path
+):
+    start_process(NAMESAKE, tmp_path).stdout.readline()
+    ours = host.run(run_id="job")
+    (running,) = api.after(2).all("api/runs", outcome="running")
+    reply = api.client.post("api/cancel", json={"key": running["key"]})
+    assert (reply.status_code, "same id" in reply.json()["error"]) == (409, True)
+    assert not ours.cancel_token.cancelled
+    alone = host.run(run_id="alone")
+    assert api.client.post("api/cancel", json={"key": api.run("alone")["run"]["key"]}).is_success
+    assert alone.cancel_token.cancelled
+
+
+def test_a_hub_that_cannot_be_asked_for_its_waiting_calls_is_named(app):
+    with po.EventHub(name="plain"):
+        api = app("plain", token="dummy", control=True)
+        (problem,) = api.get("api/pending", token="dummy")["problems"]
+    assert "control=True" in problem
 
 
 def test_no_request_that_another_site_can_make_has_an_effect(api, host):

@@ -194,3 +194,63 @@ def test_a_server_that_stops_does_not_end_a_live_run(served, host):
         api.server.terminate()
         assert {row["type"] for row in reply.rows()} <= {"changed"}
     assert api.server.communicate(timeout=30) == ("", "")
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_events_after_the_end_of_a_run_are_shown_with_it(app, host, is_written):
+    turn = host.run(run_id="r").turn()
+    turn.run.end()
+    api = app("chat").after(published()) if is_written else None
+    host.emit(po.UsageContext(0, 500, 1, cost=9, run_id="r"))
+    host.emit(po.ToolPostContext(0, "c", "slow", run_id="r"))
+    api = (api or app("chat")).after(published())
+    tree = api.run("r")
+    assert [note["kind"] for note in tree["late"]["items"]] == ["usage", "tool.result"]
+    assert (tree["run"]["late_events"], api.get("api/stats")["cost"]) == (2, 9)
+    assert [call["run_key"] for call in api.all("api/calls")] == [tree["run"]["key"]]
+
+
+def test_the_first_token_of_every_reply_counts_as_in_stats(app, host):
+    with host.run(session_id="s") as run:
+        with run.turn() as turn:
+            turn.text("taken back")
+            turn.emit(po.AttemptResetContext(0))
+            for waited_ms in (100, 2000):
+                turn.emit(po.StreamContext(0, first_token_ms=waited_ms))
+        with run.turn() as turn:
+            turn.emit(po.StreamContext(1, first_token_ms=3000))
+    api = app("chat").after(published())
+    stats = api.get("api/stats")["first_token_ms"]
+    assert (stats["count"], stats["p50"]) == (3, 2000)
+    for series in (api.get("api/series"), api.get("api/series", session="s")):
+        for sums in (series["total"], *series["points"]):
+            assert sums["first_token_ms"].items() <= stats.items()
+
+
+def test_a_run_is_found_by_each_model_that_it_paid_for(app, host):
+    with host.run(run_id="r") as run, run.turn() as turn:
+        turn.request(model="primary", messages=[])
+        turn.usage(1, 1, model="backup", cost=1)
+    api = app("chat").after(published())
+    assert api.ids(model="backup") == api.ids(model="primary") == ["r"]
+    assert api.ids(model="back") == []
+    assert api.run("r")["turns"]["items"][0]["model"] == "backup"
+
+
+def test_more_text_of_a_reply_leaves_the_version_as_it_is(app, host):
+    (turn := host.run().turn()).text("one")
+    api = app("chat").after(published())
+    version = api.get("api/status")["version"]
+    turn.text("two")
+    assert api.after(published()).get("api/status")["version"] == version
+    turn.end()
+    assert api.after(published()).get("api/status")["version"] != version
+
+
+def test_what_a_route_would_ignore_is_refused(app, host):
+    api = app("chat")
+    for url in ("series?search=a", "sessions?search=a", "calls?outcom=ok", "runs?before=x"):
+        reply = api.client.get(f"api/{url}")
+        name = url.partition("?")[2].partition("=")[0]
+        assert (reply.status_code, name in reply.json()["error"]) == (400, True)
+    assert "no route 'nope'" in api.client.get("api/nope").json()["error"]

@@ -1,6 +1,7 @@
 """Each kind of source, restarts, and the bounds on memory."""
 
 import asyncio
+import os
 import tracemalloc
 
 import pytest
@@ -75,7 +76,7 @@ def test_standard_input_with_prices(served, tmp_path):
     api.server.stdin.write("\n".join([*rows, "torn", ""]))
     api.server.stdin.close()
     wait_until(lambda: api.get("api/status")["ended"])
-    assert [(run["outcome"], run["cost"]) for run in api.all("api/runs")] == [("running", 2)]
+    assert [(run["outcome"], run["cost"]) for run in api.all("api/runs")] == [("lost", 2)]
     assert (api.get("api/stats")["cost"], api.get("api/status")["damaged"]) == (2, 1)
 
 
@@ -150,7 +151,8 @@ def test_the_oldest_runs_of_an_unstored_source_are_let_go_and_counted(app):
     assert api.get("api/series")["total"]["runs"] == len(ids)
 
 
-def test_an_endless_run_loses_its_text_and_keeps_its_sums():
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_an_endless_run_loses_its_text_and_keeps_its_sums(tmp_path, is_stored):
     web = require("pyobserver.integrations.web")
 
     def events():
@@ -165,15 +167,17 @@ def test_an_endless_run_loses_its_text_and_keeps_its_sums():
         for seq, event in enumerate(events(), 1):
             yield po.ObservedEvent(event, "p", seq, START_NS + 1000 * seq)
             await asyncio.sleep(0)
+        await asyncio.Event().wait()
 
     async def serve():
         async with app.state.events as stream:
-            await stream.feed.wait_ended()
+            while stream.index.report()["events"] < 1601:
+                await asyncio.sleep(0.1)
             stream.index.sync()
             key = stream.index.key_of_open("r")
             return stream.index.runs.body(key, "summary"), tracemalloc.get_traced_memory()[0]
 
-    app = web.create_app(slowly(), max_bytes=2 << 20)
+    app = web.create_app(slowly(), max_bytes=2 << 20, origin=tmp_path if is_stored else None)
     tracemalloc.start()
     try:
         run, held = asyncio.run(serve())
@@ -182,6 +186,47 @@ def test_an_endless_run_loses_its_text_and_keeps_its_sums():
     assert held < 6 << 20
     assert (run["turns"], run["calls"], run["cost"], run["query"]) == (400, 400, 100, "q0")
     assert (run["usage"]["input_tokens"], run["text_let_go"]) == (1200, True)
+
+
+def test_calls_without_an_end_give_way_too_and_stay_off_the_disk(app):
+    calls = [po.ToolPreContext(0, str(n), "read", input={"text": f"{n:4000}"}) for n in range(2000)]
+    ends = [po.ToolPostContext(0, "0", "read"), po.RunStartContext(run_id="r")]
+    files = set(os.listdir("/proc/self/fd"))
+    api = app(stamped(*calls, *ends, po.RunEndContext(True, run_id="r")), max_bytes=2 << 20)
+    status = api.after(2003).get("api/status")
+    assert (api.ids(), status["let_go"]) == (["r"], 0)
+    assert status["calls_let_go"] + api.get("api/calls")["total"] == 2000
+    assert api.client.app.state.events._index.database.size <= 1 << 20
+    opened = [
+        os.path.realpath(f"/proc/self/fd/{n}") for n in {*os.listdir("/proc/self/fd")} - files
+    ]
+    assert not [path for path in opened if "etilqs" in path]
+
+
+def test_what_retention_has_deleted_is_let_go(app, tmp_path, monkeypatch):
+    monkeypatch.setattr("pyobserver.integrations.web.index.journal._RETENTION_S", 0.1)
+    host = po.ObserverHost()
+    with po.EventHub(name="chat", journal=po.Journal(tmp_path, max_bytes=4 << 20)) as hub:
+        host.register(hub)
+        with host.run() as run:
+            run.turn("a secret").tool("first", {}).result("")
+        api = app("chat").after(published())
+        assert api.ids(search="secret") == [run.id]
+        for _ in range(100):
+            host.emit(po.CustomContext("filler", os.urandom(50_000).hex()))
+            hub.flush()
+        wait_until(lambda: not api.ids(search="secret"))
+        status = api.get("api/status")
+        assert (status["let_go"], status["calls_let_go"], api.all("api/calls")) == (1, 1, [])
+
+
+def test_a_fault_in_reading_a_journal_is_told(app, tmp_path, monkeypatch):
+    fill_journal(tmp_path, 1)
+    monkeypatch.setattr(
+        "pyobserver.integrations.web.index.run_index.RunIndex.add", lambda *_: 1 / 0
+    )
+    api = app(po.read_events(tmp_path, follow=True), origin=tmp_path)
+    assert "division by zero" in wait_until(lambda: api.get("api/status")["error"])
 
 
 def test_a_full_disk_is_told_and_the_totals_go_on(app, host):
