@@ -5,15 +5,16 @@ import { forgetOpened } from "./lib/opened.js";
 import { dropUnused } from "./lib/resources.js";
 import { drawNow, mount } from "./lib/screen.js";
 import { server, watchServer } from "./lib/server.js";
-import { shell, viewName } from "./views/shell.js";
+import { shell, viewName, waitingCalls } from "./views/shell.js";
 
 const placeOf = () => `${address.view} ${address.get("run")}`;
 let place = placeOf();
 
 mount(document.getElementById("app"), () => {
   const page = shell();
+  const waiting = waitingCalls() ? `(${waitingCalls()}) ` : "";
   dropUnused();
-  document.title = [viewName(), server.status?.title, "pyobserver"].filter(Boolean).join(" · ");
+  document.title = waiting + [viewName(), server.status?.title, "pyobserver"].filter(Boolean).join(" · ");
   return page;
 });
 

@@ -1,8 +1,23 @@
 """Stopping a run and answering a waiting call."""
 
+import re
+import signal
+
 from pyobserver.control import Control
 from tests.integrations.web.page.steps import CONTROL, expect, open_run, show_view
 from tests.support import wait_until
+
+ASKING = """
+    import pyobserver as po
+    from pyobserver.control import RemoteConfirm
+    from pyobserver.tools import PatternPolicy, ToolContext, ToolGate
+    host = po.ObserverHost()
+    host.register(hub := po.EventHub(name="chat", control=True))
+    gate = ToolGate(PatternPolicy(ask="deploy"), confirm=RemoteConfirm(hub, timeout=100))
+    call, turn = po.ToolCall("c", "deploy", {}), host.run().turn()
+    print(gate.run(lambda _: "done", call, ToolContext("s"), turn=turn).output, flush=True)
+    input()
+"""
 
 
 def test_a_run_is_stopped_in_the_name_of_who_asked(page, serve, agent):
@@ -34,6 +49,8 @@ def test_waiting_calls_are_approved_and_rejected_with_their_whole_input(page, se
     cards.get_by_label("Your name").press("Enter")
     second = agent.ask(turn, {"script": "rm -r build"}, "c2")
     expect(cards.locator(".badge")).to_have_text(["waiting", "waiting"])
+    expect(cards.last.get_by_label("Your name")).to_have_value("ada")
+    expect(page).to_have_title(re.compile(r"^\(2\) "))
 
     cards.first.get_by_role("button", name="Approve").click()
     assert first.result(20).output == "done"
@@ -59,6 +76,19 @@ def test_a_call_answered_elsewhere_makes_no_room_for_another_under_the_pointer(p
     expect(page.locator("article .badge")).to_have_text(["no longer waiting", "waiting"])
     expect(page.get_by_role("button", name="Approve")).to_have_count(1)
     assert approve.bounding_box() == place
+
+
+def test_a_call_of_a_silent_agent_is_not_taken_to_be_over(page, serve, start_process):
+    agent = start_process(ASKING)
+    page.goto(f"{serve('chat', *CONTROL).url}#/approvals")
+    expect(standing := page.locator("article .badge")).to_have_text("waiting")
+    agent.send_signal(signal.SIGSTOP)
+    try:
+        expect(standing).to_have_text("its agent does not answer")
+    finally:
+        agent.send_signal(signal.SIGCONT)
+    page.get_by_role("button", name="Approve").click()
+    assert agent.stdout.readline() == "done\n"
 
 
 def test_without_control_nothing_offers_it(page, serve, agent):

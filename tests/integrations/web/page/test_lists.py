@@ -32,18 +32,25 @@ def three_runs(tmp_path):
 
 def test_each_of_2000_runs_can_be_reached_and_the_totals_are_those_of_stats(page, serve, tmp_path):
     runs = (short_run(n, f"r{n}", success=n % 7 > 0, tokens=(n, 3)) for n in range(2000))
-    path = write_script(tmp_path / "events.jsonl", [step for run in runs for step in run])
+    script = [step for run in runs for step in run]
+    script[-1] = 2000, po.RunEndContext(False, stop_reason="cancelled", run_id="r1999")
+    script += [(2001, po.UsageContext(0, 500, 5, cost=9)), (2001, po.ToolPostContext(0, "c", "t"))]
+    script += [(2002, po.StreamContext(n, first_token_ms=100 * n)) for n in range(3)]
+    path = write_script(tmp_path / "events.jsonl", script)
     page.goto(serve(path).url)
     stats = stats_of(path)
     keys = {
         "Runs": "runs",
-        "Failed": "failed_runs",
+        "Failed": "failure",
+        "Tool calls": "tool_calls",
         "Tokens in": "input_tokens",
         "Tokens out": "output_tokens",
     }
     for name, key in keys.items():
-        expect(fact(page, name)).to_have_text(f"{stats[key]:,}")
-    expect(fact(page, "Cost")).to_have_text(f"${stats['cost']:,.2f}")
+        expect(fact(page, name)).to_have_text(f"{(stats | stats['outcomes'])[key]:,}")
+    expect(fact(page, "Cost")).to_have_text(f"≥ ${stats['cost']:,.2f}")
+    expect(fact(page, "First token p50")).to_have_text("100 ms")
+    expect(fact(page, "Duration p50")).to_have_text("1.0 s")
     expect(page.locator(".summary")).to_have_text("50 of 2,000 runs")
 
     older = page.locator(".pager").get_by_role("link", name="Older")
@@ -57,6 +64,25 @@ def test_each_of_2000_runs_can_be_reached_and_the_totals_are_those_of_stats(page
     page.reload()
     open_run(page, "question r0")
     expect(titles(page)).to_have_count(50)
+
+
+def test_a_search_leads_to_the_turn_of_its_match(page, serve, host):
+    with host.run() as run:
+        for index in range(60):
+            run.turn(f"query {index}").end()
+    page.goto(f"{serve('chat').url}#/runs?search=query+55+")
+    open_run(page, "query 0")
+    expect(page.locator(".details h3")).to_have_text("Turn 55")
+
+
+def test_an_absent_hub_and_odd_addresses_are_explained(page, serve):
+    url = serve("typo").url
+    page.goto(f"{url}#/runs?run=.")
+    expect(page.get_by_text("No hub named typo is open")).to_be_visible()
+    expect(page.get_by_text("there is no such run")).to_be_visible()
+    with page.expect_request(re.compile(r"api/runs\?since=")):
+        page.goto(f"{url}#/runs?last=2h")
+    expect(page.get_by_role("combobox", name="Time")).to_have_value("2h")
 
 
 def test_a_word_late_in_a_long_prompt_is_found(page, serve, host):

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 import pyobserver as po
 from tests.integrations.web.page.steps import (
     expect,
@@ -75,13 +77,15 @@ def test_sub_agents_are_a_tree(page, serve, host):
         child = host.run(parent=run)
         with child, child.turn("research"), host.run(parent=child) as inner:
             inner.turn("look it up").text("found it")
+            inner.turn().usage(1, 1, cost=2)
     page.goto(serve("chat").url)
     open_run(page, "plan")
     labels = ["Run", "Turn 0", "delegate", "Sub-agent research", "Turn 0", "Sub-agent look it up"]
-    expect(tree_rows(page)).to_contain_text([*labels, "Turn 0"])
+    expect(tree_rows(page)).to_contain_text([*labels, "Turn 0", "Turn 1"])
     levels = page.get_by_role("treeitem").evaluate_all("rows => rows.map(row => +row.ariaLevel)")
-    assert levels == [1, 2, 3, 3, 4, 5, 6]
-    page.get_by_role("treeitem").last.click()
+    assert levels == [1, 2, 3, 3, 4, 5, 6, 6]
+    expect(fact(page, "Cost with sub-agents")).to_contain_text("$2.00")
+    page.get_by_role("treeitem").nth(-2).click()
     page.reload()
     expect(page.locator(".reply")).to_have_text("found it")
     open_run(page, "research")
@@ -108,6 +112,7 @@ def test_a_stop_at_the_token_limit_and_a_gap_are_marked_on_the_time_axis(page, s
     )
     assert places == ["0%100%", "0%100%", "50%50%", "100%0%"]
     expect(page.locator(".reply")).to_have_text("the old rep")
+    expect(page.locator(".exchange h4 .badge")).to_have_text(["max_tokens", "7 events missed"])
     expect(fact(page.locator(".run"), "Began")).to_have_text("2023-11-15 12:00:00 UTC")
     expect(page.locator(".losses")).to_have_text("7 events missed")
 
@@ -176,16 +181,52 @@ def test_live_text_leaves_focus_selection_and_scroll_alone(page, serve, host):
     assert details.evaluate("pane => [pane.scrollTop, `${getSelection()}`]") == [300, "line 1"]
 
 
-def test_a_reader_at_the_end_of_live_text_stays_at_its_end(page, serve, host):
-    turn = host.run().turn("Count")
-    turn.text("line\n" * 100)
+@pytest.mark.parametrize("earlier_turns", [0, 60])
+def test_a_running_run_opens_at_its_end_and_stays_there(page, serve, host, earlier_turns):
+    run = host.run()
+    for _ in range(earlier_turns):
+        run.turn("Count").end()
+    (turn := run.turn("Count")).text("the first\n")
     page.goto(serve("chat").url)
     open_run(page, "Count")
-    details = page.locator(".details")
-    details.evaluate("pane => pane.scrollTop = pane.scrollHeight")
+    expect(details := page.locator(".details")).to_contain_text("the first")
     turn.text("line\n" * 100 + "the last")
     expect(details).to_contain_text("the last")
     assert details.evaluate("pane => pane.scrollHeight - pane.scrollTop - pane.clientHeight") < 2
+    expect(fact(page.locator(".run > header"), "Duration")).to_have_text(re.compile(r"\d"))
+
+
+def test_a_lost_run_is_drawn_up_to_its_last_event(page, serve, tmp_path):
+    script = [
+        (0, po.RunStartContext(run_id="a")),
+        (0, po.TurnStartContext(0, query="first", run_id="a")),
+        *((second, po.TextDeltaContext(0, "word ", run_id="a")) for second in (1, 2, 15)),
+        (99, po.ProducerLostContext(7)),
+    ]
+    page.goto(serve(write_script(tmp_path / "events.jsonl", script)).url)
+    open_run(page, "first")
+    expect(tree_rows(page)).to_contain_text(["Run", "cut off"])
+    expect(page.locator(".axis .track")).to_contain_text("15.0 s")
+    widths = page.locator(".span").evaluate_all("all => all.map(({style}) => style.width)")
+    assert widths == ["100%", "100%"]
+
+
+def test_a_call_shows_its_latest_progress_and_a_run_what_came_after_its_end(page, serve, host):
+    turn = host.run().turn("Build")
+    turn.tool("make", {}, call_id="c")
+    for step in range(120):
+        turn.emit(po.UserEventContext(po.Progress(f"step {step}"), turn=0, call_id="c"))
+    page.goto(serve("chat").url)
+    open_run(page, "Build")
+    expect(page.locator("a.call")).to_contain_text("step 119")
+    expect(page.locator(".details .note")).to_have_count(0)
+    turn.run.end()
+    host.emit(po.UsageContext(0, 500, 1, run_id=turn.run.id))
+    expect(page.get_by_text("1 event came after its end")).to_be_visible()
+    expect(page.locator(".details .note")).to_contain_text("usage")
+    page.get_by_role("link", name="1 call").click()
+    expect(page.get_by_role("searchbox", name="Run")).to_have_value(turn.run.id)
+    expect(page.locator(".summary")).to_have_text("1 call")
 
 
 def test_the_thinking_of_an_attempt_that_was_taken_back_is_gone(page, serve, host):

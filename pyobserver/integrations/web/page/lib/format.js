@@ -34,4 +34,4 @@ export const words = (name) => name.replaceAll("_", " ");
 export const shortId = (id) => (id.length > 14 ? `…${id.slice(-8)}` : id);
 
 // A sum that leaves out unpriced model calls is only a lower bound.
-export const totalCost = (sums) => (sums.cost != null && sums.unpriced_calls ? "≥ " : "") + cost(sums.cost);
+export const totalCost = (sums) => (sums.cost != null && sums.unpriced_calls ? "≥\u00a0" : "") + cost(sums.cost);

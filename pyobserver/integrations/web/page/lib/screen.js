@@ -18,9 +18,11 @@ export function drawNow() {
   timer = null;
   const focused = document.activeElement;
   const around = [focused.closest("[tabindex='-1']"), focused.closest("main")];
-  const followed = [...root.querySelectorAll(".follows")].filter(isAtEnd);
+  const growing = [...root.querySelectorAll(".follows")];
+  const followed = growing.filter(isAtEnd);
   patch(root, [describe()]);
-  for (const pane of followed) pane.scrollTop = pane.scrollHeight;
+  const opened = [...root.querySelectorAll(".follows.from-end")].filter((pane) => !growing.includes(pane));
+  for (const pane of [...followed, ...opened]) pane.scrollTop = pane.scrollHeight;
   if (focused !== document.activeElement) {
     [focused, ...around].find((node) => node?.isConnected)?.focus({ preventScroll: true });
   }
@@ -37,8 +39,9 @@ export function focusNext(selector) {
   redraw();
 }
 
-// Only a reader who has scrolled to the end of a growing text is taken along with it.
+// A reader at the end of a growing text is taken along with it. Unless the pane is `from-end`,
+// they must have scrolled there.
 function isAtEnd(pane) {
   const below = pane.scrollHeight - pane.scrollTop - pane.clientHeight;
-  return pane.scrollTop > 0 && below < 4 && !holdsSelection(pane);
+  return (pane.scrollTop > 0 || pane.matches(".from-end")) && below < 4 && !holdsSelection(pane);
 }

@@ -3,18 +3,23 @@
 import { post } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { whileShown } from "../lib/resources.js";
-import { redraw } from "../lib/screen.js";
+import { drawNow, redraw } from "../lib/screen.js";
 import { failure } from "./notices.js";
 
 const NAME = "pyobserver name";
 
 // The state of one form: whether it `isBusy`, its `error`, and what it has `done`.
-export const commandState = (id) => whileShown(`command ${id}`, () => ({ by: localStorage.getItem(NAME) ?? "" }));
+export const commandState = (id) => whileShown(`command ${id}`, () => ({}));
+
+// All forms share one name.
+function keepName({ target }) {
+  localStorage.setItem(NAME, target.value);
+  drawNow();
+}
 
 async function send(state, form, target, { path, done }) {
   if (state.isBusy) return;
   const { by, reason } = Object.fromEntries(new FormData(form));
-  localStorage.setItem(NAME, by);
   Object.assign(state, { isBusy: true, error: null });
   try {
     await post(path, { ...target, ...(by && { by }), reason });
@@ -33,8 +38,8 @@ export function commandForm(state, target, actions) {
   }, action.label);
   return h("form.command", { onsubmit: () => false },
     h("label.field", h("span", "Your name"),
-      h("input", { name: "by", value: state.by, dir: "auto", autocomplete: "name" })),
+      h("input", { name: "by", value: localStorage.getItem(NAME), oninput: keepName, dir: "auto", autocomplete: "name" })),
     h("label.field.reason", h("span", "Reason"), h("input", { name: "reason", dir: "auto", autocomplete: "off" })),
-    actions.map(button),
+    h("span.buttons", actions.map(button)),
     failure(state.error));
 }

@@ -5,20 +5,24 @@ import { h } from "../lib/dom.js";
 import { isoTime, words, ZONE } from "../lib/format.js";
 import { isOpen, setOpen } from "../lib/opened.js";
 import { resource } from "../lib/resources.js";
-import { serverNow } from "../lib/server.js";
+import { server, serverNow } from "../lib/server.js";
 
 const TYPING_MS = 200;
 const SPANS = new Map([
-  ["15m", ["Last 15 minutes", 900e3]], ["1h", ["Last hour", 3600e3]], ["24h", ["Last 24 hours", 86400e3]],
-  ["7d", ["Last 7 days", 604800e3]], ["30d", ["Last 30 days", 2592000e3]],
+  ["15m", "Last 15 minutes"], ["1h", "Last hour"], ["24h", "Last 24 hours"], ["7d", "Last 7 days"], ["30d", "Last 30 days"],
 ]);
 
 export const TIME_FILTERS = ["last", "since", "until"];
 export const RUN_FILTERS = ["outcome", "model", "tool", "session", ...TIME_FILTERS];
 
-// The address's filters as the API takes them. A span such as the last hour is counted from now.
-export function asParams({ last, ...params }) {
-  return SPANS.has(last) ? { ...params, since: serverNow() - SPANS.get(last)[1] } : params;
+const SPAN = /^(\d+)([mhd])$/;
+const UNITS_MS = { m: 60e3, h: 3600e3, d: 86400e3 };
+
+// The address's filters as the API takes them. A span such as "2h" is counted back from now.
+export function asParams({ last, search, ...params }) {
+  const [, number, unit] = SPAN.exec(last) ?? [];
+  const span = unit && { since: Math.max(serverNow() - number * UNITS_MS[unit], 0) };
+  return { ...params, search: search?.trim(), ...span };
 }
 
 const change = (values, options) => go(linkWith({ ...values, before: "" }), options);
@@ -69,15 +73,18 @@ export function timeRange() {
     change({ last: value === "custom" ? "" : value, since: "", until: "" });
     setOpen("custom time", value === "custom");
   };
+  const last = SPAN.test(address.get("last")) ? address.get("last") : "";
+  const spans = [...new Set([...SPANS.keys(), last])].filter(Boolean);
   return [
-    field("Time", h("select", { value: isCustom ? "custom" : address.get("last"), onchange },
-      option("", "All time"), [...SPANS].map(([name, [label]]) => option(name, label)), option("custom", "From, to…"))),
+    field("Time", h("select", { value: isCustom ? "custom" : last, onchange },
+      option("", "All time"), spans.map((name) => option(name, SPANS.get(name) ?? `Last ${name}`)),
+      option("custom", "From, to…"))),
     isCustom && [moment("since", "From", 0), moment("until", "To", 999.999)],
   ];
 }
 
 export const runFilters = () => [
-  choice("outcome", "Outcome", ["running", "success", "failure", "cancelled", "lost"], words),
+  choice("outcome", "Outcome", server.status?.run_outcomes ?? [], words),
   seenChoice("model", "Model"), seenChoice("tool", "Tool"), typed("session", "Session", "Whole id"), timeRange(),
 ];
 

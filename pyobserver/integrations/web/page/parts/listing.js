@@ -35,7 +35,7 @@ async function search(url, listed) {
 async function load(path, filters, timeOf, listed) {
   const read = (changes) => {
     const url = path + toQuery({ ...asParams(filters), ...changes });
-    return filters.search ? search(url, listed) : get(url, listed.signal);
+    return filters.search?.trim() ? search(url, listed) : get(url, listed.signal);
   };
   const top = listed.data?.items[0];
   const fresh = await read();

@@ -2,14 +2,15 @@
 
 import { linkTo, linkWith } from "../lib/address.js";
 import { h } from "../lib/dom.js";
-import { count, counted, duration, totalCost, zonedTime } from "../lib/format.js";
+import { count, counted, duration, time, totalCost, zonedTime } from "../lib/format.js";
 import { server } from "../lib/server.js";
-import { each } from "../parts/more.js";
+import { each, itemsOf } from "../parts/more.js";
 import { badge, dotted, facts, notice, waitingFor } from "../parts/notices.js";
 import { gist, inline, text } from "../parts/text.js";
 import { liveText } from "./live.js";
 import { request } from "./request.js";
 import { pathTo } from "./rows.js";
+import { unusualStop } from "./tree.js";
 
 const part = (title, content) => content && h("section.stack", { key: title }, h("h4.label", title), content);
 const listed = (title, page, show) => page?.total > 0 && part(title, each(page, title.toLowerCase(), show));
@@ -23,14 +24,25 @@ const spending = ({ usage, ...turn }) => [
   turn.cost != null && ` · ${totalCost(turn)}`,
 ];
 
-const note = ({ kind, data, cut }) =>
+const WARNINGS = /^(budget|loop|fallback)\./;
+
+const note = ({ at, kind, data, cut }) =>
   h("details.note",
-    h("summary.clip", h("b", inline(kind)), " ", cut && badge("cut by the hub", "warn"), " ", gist(data)),
+    h("summary.clip", time(at).slice(11), " ", h("b", { class: WARNINGS.test(kind) && "warn" }, inline(kind)), " ",
+      cut && badge("cut by the hub", "warn"), " ", gist(data)),
     text(data, "code"));
+
+// What a reader of the turn's text must know: that it was cut short, or may have holes.
+function flaws(turn, gaps) {
+  const missed = gaps.filter((gap) => gap.turn === turn.index).reduce((sum, gap) => sum + gap.missed, 0);
+  return [unusualStop(turn), missed > 0 && badge(`${counted(missed, "event")} missed`, "warn")]
+    .map((mark) => mark && [" ", mark]);
+}
 
 const callLink = (path) => (call, position) =>
   h("a.call", { href: linkToRow(path, `c${position}`) },
-    h("code.tool", inline(call.tool)), h("code.clip.muted", gist(call.input)), badge(call.outcome));
+    h("code.tool", inline(call.tool)), h("code.clip.muted", gist(call.input)),
+    call.outcome === "running" && h("span.clip", gist(call.progress)), badge(call.outcome));
 
 const runLink = (run) =>
   h("a.call", { href: linkWith({ run: run.key, at: "" }) },
@@ -48,8 +60,10 @@ function ofRun({ id, parent, whole, answer }) {
   if (!whole) return waitingFor(answer);
   const { run } = whole;
   const live = liveText(run);
+  const gaps = itemsOf(whole.gaps).items;
   const exchange = (turn) => h("article.exchange.stack", { key: turn.index },
-    h("h4.label", h("a", { href: linkToRow(id, `t${turn.index}`) }, `Turn ${turn.index}`), spending(turn)),
+    h("h4.label", h("a", { href: linkToRow(id, `t${turn.index}`) }, `Turn ${turn.index}`), spending(turn),
+      flaws(turn, gaps)),
     query(turn), replies(turn, live), each(turn.calls, "calls", callLink(pathTo(id, `t${turn.index}`))),
     each(turn.notes, "events", note), error(turn.error));
   return [
@@ -63,6 +77,7 @@ function ofRun({ id, parent, whole, answer }) {
     each(whole.turns, "turns", exchange),
     listed("Calls outside a turn", whole.calls, callLink(id)),
     listed("Other events", whole.notes, note),
+    listed("Events after its end", whole.late, note),
     part("Metadata", text(whole.metadata, "code")),
     listed("Other runs with this id", whole.namesakes, runLink),
   ];
@@ -105,6 +120,7 @@ function ofCall({ item: call }) {
     facts({ Began: zonedTime(call.began_at), Duration: duration(call.duration_ms), "Call id": inline(call.call_id) }),
     canAnswer && notice("warn", "It waits for an answer. ", h("a", { href: linkTo("approvals") }, "Go to the approvals")),
     part("Input", text(call.input, "code") ?? h("p.muted", "None was seen.")),
+    part("Latest progress", text(call.progress)),
     listed("Decisions", call.decisions, decision),
     part("Output", text(call.output, "code") ?? h("p.muted", "None was seen.")),
   ];
@@ -119,5 +135,6 @@ const KINDS = { run: ofRun, turn: ofTurn, call: ofCall, gap: ofGap, more: () => 
 
 export const details = (row) =>
   h("section.details.stack", {
-    key: row.id, tabindex: 0, "aria-label": "Details", class: row.whole?.run.outcome === "running" && "follows",
+    key: row.id, tabindex: 0, "aria-label": "Details",
+    class: row.whole?.run.outcome === "running" && (row.kind === "run" ? "follows from-end" : "follows"),
   }, KINDS[row.kind](row));

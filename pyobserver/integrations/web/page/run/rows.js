@@ -12,7 +12,8 @@ const OPEN_SUB_AGENTS = 8;
 // Only the sub-agents and namesakes of an ended run can change, so it is renewed less often.
 const restMs = (whole) => (whole?.run.ended_at ? 5000 : 0);
 
-export const runResource = (key) => resource(`api/runs/${encodeURIComponent(key)}`, { restMs });
+// A browser would take "." and ".." for steps of the path, and no key has a dot.
+export const runResource = (key) => resource(`api/runs/${encodeURIComponent(key.replaceAll(".", "_"))}`, { restMs });
 
 export const pathTo = (path, step) => (path ? `${path}/${step}` : step);
 export const startOf = (item) => item.began_at ?? item.at;
@@ -35,6 +36,8 @@ function nodesOf(page, kind, letter, path, { whole, chosenId }) {
 
 function childrenOfRun(path, context) {
   const { whole } = context;
+  // The newest turns are those that matter in a run that goes on or has gone wrong.
+  if (whole.turns.more && whole.run.outcome !== "success") keepOpen(whole.turns.more);
   const [turns, calls, agents, gaps] = [
     nodesOf(whole.turns, "turn", "t", path, context), nodesOf(whole.calls, "call", "c", path, context),
     nodesOf(whole.children, "run", "s", path, context), nodesOf(whole.gaps, "gap", "g", path, context),

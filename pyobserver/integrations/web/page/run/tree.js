@@ -8,7 +8,8 @@ import { focusNext } from "../lib/screen.js";
 import { serverNow } from "../lib/server.js";
 import { showAllLabel } from "../parts/more.js";
 import { badge, toneOf } from "../parts/notices.js";
-import { inline } from "../parts/text.js";
+import { gist, inline } from "../parts/text.js";
+import { took } from "../parts/took.js";
 import { startOf } from "./rows.js";
 
 // A run of an old ledger may never end, and its axis should not stretch to today.
@@ -17,7 +18,14 @@ const DEEPEST_INDENT = 8;
 const PLURALS = { turn: "turns", call: "calls", run: "sub-agents", gap: "gaps" };
 const USUAL_STOPS = new Set(["end_turn", "stop", "tool_use", "tool_calls", "completed"]);
 
-const endOf = (item) => item.ended_at ?? (item.duration_ms == null ? null : startOf(item) + item.duration_ms);
+const isCutOff = ({ kind, item, whole }) => kind === "turn" && item.success == null && whole.run.outcome === "lost";
+
+// What has no end lasted at least until its last event, and a call until that of its run.
+function endOf({ item, whole }) {
+  if (item.ended_at != null) return item.ended_at;
+  if (item.duration_ms != null) return startOf(item) + item.duration_ms;
+  return Math.max(startOf(item), item.last_at ?? (item.outcome === "unfinished" ? whole.run.last_at : 0));
+}
 
 function isGoing({ kind, item, whole }) {
   if (kind === "turn") return whole.run.outcome === "running" && item.success == null;
@@ -25,15 +33,14 @@ function isGoing({ kind, item, whole }) {
 }
 
 function axisOf(rows) {
-  const times = rows.map(({ item }) => item).filter((item) => startOf(item) != null)
-    .flatMap((item) => [startOf(item), endOf(item) ?? startOf(item)]);
+  const times = rows.filter(({ item }) => startOf(item) != null).flatMap((row) => [startOf(row.item), endOf(row)]);
   const [start, latest] = [times.reduce((a, b) => Math.min(a, b)), times.reduce((a, b) => Math.max(a, b))];
   const isLive = rows.some(isGoing) && serverNow() - latest < LONGEST_SILENCE_MS;
   const end = isLive ? Math.max(serverNow(), latest) : latest;
   return { start, end, percent: (ms) => `${(100 * ms) / (end - start || 1)}%` };
 }
 
-const unusualStop = ({ stop_reason, outcome }) =>
+export const unusualStop = ({ stop_reason, outcome }) =>
   stop_reason !== outcome && !USUAL_STOPS.has(stop_reason?.toLowerCase()) && badge(stop_reason, "warn");
 
 const LABELS = {
@@ -41,18 +48,24 @@ const LABELS = {
     h("span.clip", h("b", parent ? "Sub-agent " : "Run"), parent && inline(item.query || item.id)),
     parent && item.outcome !== "success" && badge(item.outcome), unusualStop(item),
   ],
-  turn: ({ item }) => [
+  turn: ({ kind, item, whole }) => [
     h("span.clip", h("b", `Turn ${item.index} `), h("span.muted", inline(item.model))),
     item.attempts.total > 0 && badge(counted(item.attempts.total, "failed attempt"), "bad"),
-    item.error && badge("error"), unusualStop(item),
+    item.error && item.stop_reason !== "cancelled" && badge("error"), unusualStop(item),
+    isCutOff({ kind, item, whole }) && badge("cut off", "warn"),
   ],
-  call: ({ item }) => [h("code.clip", inline(item.tool) || "(no name)"), item.outcome !== "ok" && badge(item.outcome)],
+  call: ({ item }) => [
+    h("span.clip", h("code", inline(item.tool) || "(no name)"),
+      item.outcome === "running" && item.progress && h("span.muted", " ", gist(item.progress))),
+    item.outcome !== "ok" && badge(item.outcome),
+  ],
   gap: ({ item }) => h("span.clip.warn", `${counted(item.missed, "event")} missed`),
   more: ({ item, of }) => h("span.clip.live", showAllLabel(item, PLURALS[of])),
 };
 
-function toneOfRow({ kind, item }) {
-  if (kind === "gap") return "warn";
+function toneOfRow(row) {
+  const { kind, item } = row;
+  if (kind === "gap" || isCutOff(row)) return "warn";
   if (kind === "turn") return item.error ? "bad" : "live";
   const tone = toneOf(item.outcome);
   return tone === "bad" || tone === "warn" ? tone : { run: "plain", call: "tool" }[kind];
@@ -62,7 +75,7 @@ function toneOfRow({ kind, item }) {
 function bar(row, { start, end, percent }) {
   const from = startOf(row.item);
   if (from == null) return null;
-  const length = Math.max((endOf(row.item) ?? (isGoing(row) ? end : from)) - from, 0);
+  const length = Math.max((isGoing(row) ? end : endOf(row)) - from, 0);
   const wait = row.kind === "turn" && length ? Math.min((row.item.first_token_ms ?? 0) / length, 1) : 0;
   const style = `left: ${percent(from - start)}; width: ${percent(length)}; --wait: ${100 * wait}%`;
   return h("i.span", { class: `${toneOfRow(row)} ${isGoing(row) ? "is-going" : ""}`, style });
@@ -104,7 +117,7 @@ export function tree(rows, chosen) {
   },
   h("span.row-label", { style: `--depth: ${Math.min(row.depth, DEEPEST_INDENT)}` }, h("i.twisty"), LABELS[row.kind](row)),
   h("span.track", bar(row, axis)),
-  h("span.length", row.kind !== "more" && row.kind !== "gap" && duration(row.item.duration_ms)));
+  h("span.length", row.kind !== "more" && row.kind !== "gap" && took(row.item, isGoing(row))));
   return h("div.tree",
     h("div.tree-row.axis", { "aria-hidden": true },
       h("span", "Step"),

@@ -4,14 +4,14 @@ import { linkTo } from "../lib/address.js";
 import { h } from "../lib/dom.js";
 import { duration, shortId, time, words, ZONE, zonedTime } from "../lib/format.js";
 import { isOpen, setOpen } from "../lib/opened.js";
+import { server } from "../lib/server.js";
 import { choice, filterBar, seenChoice, TIME_FILTERS, timeRange, typed } from "../parts/filters.js";
 import { listing } from "../parts/listing.js";
 import { badge, dotted, empty, facts } from "../parts/notices.js";
 import { table } from "../parts/table.js";
 import { gist, inline, text } from "../parts/text.js";
 
-const NAMES = ["outcome", "verdict", "tool", "actor", "session", ...TIME_FILTERS];
-const OUTCOMES = ["ok", "error", "refused", "stopped", "waiting", "running", "unfinished"];
+const NAMES = ["outcome", "verdict", "tool", "actor", "session", "run_id", ...TIME_FILTERS];
 
 const keyOf = (call) => JSON.stringify([call.began_at, call.run_id, call.turn, call.call_id, call.tool]);
 const deciders = (call) => [inline(call.decided_by), call.rule && ["rule ", inline(call.rule)]];
@@ -56,9 +56,9 @@ const details = (call) => isOpen(keyOf(call)) && h("div.stack",
 export const audit = () =>
   h("div.column",
     filterBar(NAMES, null, [
-      choice("outcome", "Outcome", OUTCOMES), seenChoice("verdict", "Verdict", words),
+      choice("outcome", "Outcome", server.status?.call_outcomes ?? []), seenChoice("verdict", "Verdict", words),
       typed("tool", "Tool", "Such as delete_*"), typed("actor", "Asked by", "Whole name"),
-      typed("session", "Session", "Whole id"), timeRange(),
+      typed("session", "Session", "Whole id"), typed("run_id", "Run", "Whole id"), timeRange(),
     ]),
     listing({
       path: "api/calls", names: NAMES, noun: "call", timeOf: (call) => call.began_at,

@@ -24,7 +24,7 @@ const CHARTS = [
   ], COUNTS],
   ["Errors", [
     line("failed runs", "bad", (sums) => sums.outcomes.failure),
-    line("failed calls", "tool", (sums) => sums.failed_calls),
+    line("failed or refused calls", "tool", (sums) => sums.failed_calls),
   ], COUNTS],
   ["Tokens", [
     line("in", "live", (sums) => sums.input_tokens), line("out", "tool", (sums) => sums.output_tokens),
@@ -63,7 +63,7 @@ export function plots() {
     : empty("No runs to plot", "Change the filters, or wait for an agent to start one."));
   return h("div.column.flowing",
     filterBar(RUN_FILTERS, null, runFilters()),
-    totals(sums.data?.total),
+    totals(),
     sums.data ? charts() : waitingFor(sums),
     h("div.grid.breakdowns", breakdown("Models", MODELS, stats?.models), breakdown("Tools", TOOLS, stats?.tools)));
 }

@@ -4,12 +4,14 @@ import { address, linkWith } from "../lib/address.js";
 import { h } from "../lib/dom.js";
 import { count, counted, duration, shortId, time, totalCost, ZONE } from "../lib/format.js";
 import { focusNext } from "../lib/screen.js";
+import { server } from "../lib/server.js";
 import { filterBar, RUN_FILTERS, runFilters, typed } from "../parts/filters.js";
 import { listing } from "../parts/listing.js";
 import { badge, dotted, empty } from "../parts/notices.js";
 import { table } from "../parts/table.js";
 import { inline } from "../parts/text.js";
-import { series, totals } from "../parts/totals.js";
+import { took } from "../parts/took.js";
+import { totals } from "../parts/totals.js";
 import { runPane } from "../run/pane.js";
 
 const NAMES = ["search", "id", ...RUN_FILTERS];
@@ -18,8 +20,9 @@ const isChosen = (run) => run.key === address.get("run");
 
 function describe(run) {
   const { match } = run;
+  const at = match?.turn == null ? "" : `t${match.turn}`;
   const link = {
-    href: linkWith({ run: run.key, at: "" }), dir: "auto", "data-run": run.key, "aria-current": isChosen(run),
+    href: linkWith({ run: run.key, at }), dir: "auto", "data-run": run.key, "aria-current": isChosen(run),
     onclick: () => focusNext(".run"),
   };
   return [
@@ -43,8 +46,13 @@ const COLUMNS = [
   ["Tokens in", "number when-wide", (run) => count(run.usage.input_tokens)],
   ["Tokens out", "number when-wide", (run) => count(run.usage.output_tokens)],
   ["Cost", "number when-wide", totalCost],
-  ["Duration", "number when-wide", (run) => duration(run.duration_ms)],
+  ["Duration", "number when-wide", (run) => took(run, run.outcome === "running")],
 ];
+
+const noRuns = (absentHub) => empty("No runs yet", absentHub
+  ? ["No hub named ", h("code", inline(absentHub)), " is open. If you meant a folder, serve it as ",
+    h("code", "./", inline(absentHub)), "."]
+  : "They appear here as soon as an agent starts one.");
 
 export function runs() {
   const key = address.get("run");
@@ -52,11 +60,11 @@ export function runs() {
     h("div.column", { class: key && "beside-run" },
       filterBar(NAMES, typed("search", "Search", "Prompts, replies, calls, ids"), runFilters()),
       // The server does not sum up a search.
-      !key && !address.get("search") && !address.get("id") && totals(series().data?.total),
+      !key && !address.get("search") && !address.get("id") && totals(),
       listing({
         path: "api/runs", names: NAMES, noun: "run", timeOf: (run) => run.began_at,
         show: (items) => table("Runs", COLUMNS, items, { keyOf: (run) => run.key, isChosen }),
-        whenNone: empty("No runs yet", "They appear here as soon as an agent starts one."),
+        whenNone: noRuns(server.status?.absent_hub),
       })),
     key && runPane(key),
   ];

@@ -31,6 +31,7 @@ const COLUMNS = [
 export const sessions = () =>
   h("div.column",
     filterBar(RUN_FILTERS, null, runFilters()),
+    h("p.muted", "A session's sums include a sub-agent only if that was given the session's id too."),
     listing({
       path: "api/sessions", names: RUN_FILTERS, noun: "session", timeOf: (session) => session.latest_at,
       show: (items) => table("Sessions", COLUMNS, items, { keyOf: (session) => session.id }),

@@ -31,10 +31,12 @@ const NO_VIEW = { name: "Not found", show: () => empty("There is no such view", 
 const current = () => VIEWS.get(address.view) ?? NO_VIEW;
 export const viewName = () => current().name;
 
+export const waitingCalls = () => (server.status?.control && !token.isRefused && pending().data?.items.length) || 0;
+
 function tab([id, view]) {
   if (view.needsControl && !server.status?.control) return null;
   const filters = view.sharesFilters && current().sharesFilters ? address.pick(RUN_FILTERS) : {};
-  const waiting = view.needsControl && pending().data?.items.length;
+  const waiting = view.needsControl && waitingCalls();
   return h("a", { href: linkTo(id, filters), "aria-current": view === current() ? "page" : null },
     view.name, waiting > 0 && [" ", h("span.count", waiting)]);
 }
