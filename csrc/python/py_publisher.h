@@ -28,7 +28,7 @@ typedef struct {
     PyObject *channel_mapping;
     PyObject *runs_mapping; /* of a struct open_runs, or NULL */
     PyObject *dumps;        /* orjson.dumps, for data that it writes exactly */
-    uint64_t counted_in;    /* the fork generation that the next three belong to */
+    uint64_t counted_in;    /* The next three counters start again when this fork count changes. */
     long long dropped;
     long long missed_upstream; /* losses from `on_missed`, which the next envelope repeats */
     long long unannounced;     /* losses that readers have yet to be told of */

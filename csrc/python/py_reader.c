@@ -185,8 +185,8 @@ int reader_find_item(Reader *self, struct item *item) {
         restore_exception(error);
         return -1;
     }
-    /* Tending runs Python, which lets other threads use the reader. So each pass of the loop checks
-     * everything again. */
+    /* Tending is Python's check for new and dead producers. It lets other threads use the reader,
+     * so each pass of the loop checks everything again. */
     bool has_tended = false;
     for (int batches = 0, status; self->sources;) {
         if (!item && (reader_has_batch(self) || PyList_GET_SIZE(self->notices))) {

@@ -44,7 +44,7 @@ typedef struct {
     bool skips_naps;
     bool wants_relatives; /* `run_id` may be the start or end of an id, and any run.start passes */
     bool merges;          /* sources are merged by time, and do not take turns */
-    bool is_at_horizon;   /* for Python to clear, once it has added sources */
+    bool is_at_horizon;   /* Reading has reached `horizon_ns`. Python adds sources and clears it. */
     long long horizon_ns; /* no source that is yet to be added has an event before this */
     uint64_t round;       /* a source that had nothing is not asked again in the same round */
     Py_ssize_t next_source;

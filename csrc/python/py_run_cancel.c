@@ -88,7 +88,8 @@ bool tells_of_cancellation(PyObject *error) {
 
 PyObject *describe_cancelled(PyObject *cause, PyObject *error) {
     PyObject *wording = PyTuple_GET_ITEM(cause, CAUSE_WORDING);
-    /* Another error is kept, since it may be a fault in the code that cleans up. */
+    /* An error that is not the cancellation itself is kept in the text, since it may be a fault in
+     * the code that cleans up. */
     bool is_another =
         PyUnicode_Check(error) && PyUnicode_GET_LENGTH(error) && !tells_of_cancellation(error);
     if (is_another)

@@ -1,7 +1,8 @@
 /* Runs a sink's steps in order under its lock, and repeats one that an exception cuts short. */
 #include "py_steps.h"
 
-/* A step that fails this often, as at the limit of recursion, is left for the next caller. */
+/* After this many failures, as at the limit of recursion, a step stays queued. Whoever next runs
+ * the sink's steps tries it again. */
 #define MAX_TRIES 3
 
 PyTypeObject *steps_type;

@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _show(source: Source, output: Rows | Transcript, args: argparse.Namespace) -> bool:
-    """False if it gave up waiting for a hub, because a folder of that name appeared."""
+    """Print the events. Return False if a folder appeared under the awaited hub's name."""
     may_switch = args.follow and args.start == "oldest" and source.is_awaited()
     selection, has_shown = Selection(args), False
     # Only `run.start` names a run's session, so `--session` needs that kind too.

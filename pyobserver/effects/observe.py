@@ -114,8 +114,8 @@ class WorldObserver(Observe):
         self._remask: Callable[[Any], Any] = lambda request: request
         self._draft: Draft | None = None
         self._lock = threading.RLock()
-        # The step that tells the witness of the end. Appending is atomic, and only the first step
-        # counts.
+        # Each step reports this effect's end to the witness. Threads may race to append one, and
+        # only the first is run.
         self._end_reports: list[Step] = []
         self._discarded_by: str | None = None
         if effect is not None:

@@ -157,7 +157,7 @@ def _existing_journal(path: str | os.PathLike[str]) -> JournalFolder:
 
 
 def list_consumers(path: str | os.PathLike[str]) -> list[ConsumerInfo]:
-    """The consumers of the journal in a folder, by name, at less cost than all its facts."""
+    """List a journal's consumers, sorted by name. It is cheaper than `inspect_journal`."""
     folder = _existing_journal(path)
     listing = folder.list()
     return list(map(_Survey(folder, listing).consumer, sorted(listing.consumers)))

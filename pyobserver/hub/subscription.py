@@ -218,7 +218,7 @@ class Subscription(_core.Reader, EventReader):
                 self.close()
 
     def _update_whole(self, change: Callable[[AnyRoster], None]) -> None:
-        """Apply a change. If an exception cuts it short, the next call attaches anew."""
+        """Change the list of producers. If that is interrupted, the next call attaches anew."""
         if self._roster is None or self._guard.is_nested:
             return
         self._tend_now = True

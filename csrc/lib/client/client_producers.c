@@ -39,7 +39,8 @@ void client_look_for_end(struct producer *producer, bool asks_kernel) {
         return;
     const struct ring *ring = &producer->reader.ring;
     if (asks_kernel && flock(producer->file.fd, LOCK_SH | LOCK_NB) == 0) {
-        flock(producer->file.fd, LOCK_UN); /* Whoever saves a dead ring needs the lock. */
+        /* Unlock at once, since the process that copies a dead ring to the journal needs it. */
+        flock(producer->file.fd, LOCK_UN);
         producer->has_died = !ring_closed(ring);
     }
     if ((producer->has_ended = producer->has_died || ring_closed(ring))) {
