@@ -2,6 +2,8 @@
 #ifndef PYOBSERVER_TOKENS_H
 #define PYOBSERVER_TOKENS_H
 
+#include <math.h>
+
 #include "record.h"
 
 /* The lower half of a word is the id and this bit, and the upper half is the log probability. */
@@ -26,6 +28,13 @@ static inline float token_logprob(struct tokens tokens, size_t index) {
     float logprob;
     memcpy(&logprob, &bits, sizeof logprob);
     return logprob;
+}
+
+static inline bool tokens_have_logprobs(struct tokens tokens) {
+    for (size_t i = 0; i < tokens.count; i++)
+        if (!isnan(token_logprob(tokens, i)))
+            return true;
+    return false;
 }
 
 static inline uint64_t token_with_logprob(uint64_t word, float logprob) {

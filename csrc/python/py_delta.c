@@ -122,7 +122,11 @@ struct step_tokens {
 
 static inline struct tokens next_tokens(const struct step_tokens *step) {
     size_t count = !step->words ? 0 : step->counts ? *step->counts : 1;
-    return (struct tokens){step->words, count, step->has_ids};
+    struct tokens tokens = {step->words, count, step->has_ids};
+    /* A context drops tokens of which nothing is known, so a record must drop them too. */
+    if (!tokens.has_ids && !tokens_have_logprobs(tokens))
+        tokens.count = 0;
+    return tokens;
 }
 
 static inline void pass_tokens(struct step_tokens *step) {

@@ -201,8 +201,5 @@ PyObject *token_ids_tuple(struct tokens tokens) {
 }
 
 PyObject *logprobs_tuple(struct tokens tokens) {
-    size_t unknown = 0;
-    while (unknown < tokens.count && isnan(token_logprob(tokens, unknown)))
-        unknown++;
-    return tuple_of(tokens, unknown < tokens.count ? tokens.count : 0, logprob_object);
+    return tuple_of(tokens, tokens_have_logprobs(tokens) ? tokens.count : 0, logprob_object);
 }

@@ -12,7 +12,7 @@ import tempfile
 import jsonschema
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import pyobserver as po
@@ -53,6 +53,7 @@ def test_a_context_has_tuples_and_shows_them_only_if_it_has_tokens():
 
 
 @given(st.lists(deltas, min_size=1, max_size=6), st.booleans(), st.booleans(), st.booleans())
+@example([("", [(0, None)])], False, True, True)
 def test_every_view_of_a_step_agrees(step, has_ids, has_logprobs, is_hub_alone):
     tokens = [token for _, its in step for token in its]
     expected = [
