@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from pyobserver import ObserverHost
 from pyobserver.testing import EventLog
@@ -23,6 +24,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of whatever modules are loaded. Those depend on the tests that
+# ran before, so a seeded test would try other inputs in each order.
+providers._get_local_constants = lambda: providers._local_constants
 # A shell's background job ignores SIGINT, and so would each process that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
