@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 from nats import errors
 
 from pyobserver import HubError
-from pyobserver.integrations.nats.connection import Connection, Dialer
+from pyobserver.integrations.nats.connection import Connection
+from pyobserver.integrations.nats.dialer import Dialer
 from pyobserver.integrations.nats.failures import FAILURES, Outlook, explain, outlook_of
 
 Result = TypeVar("Result")
@@ -25,6 +26,10 @@ Work = Callable[[Connection], Awaitable[Result]]
 _ELECTION_S = 30.0
 _MOMENT_S = 2.0
 _logger = logging.getLogger("pyobserver")
+
+
+def _lacks_jetstream(error: Exception) -> bool:
+    return isinstance(error, errors.NoRespondersError)
 
 
 class Link:
@@ -73,10 +78,14 @@ class Link:
                 if is_last and outlook is Outlook.OUTAGE and not self._dialer.is_connected:
                     outlook = Outlook.DOUBTFUL
                 failing_since = failing_since or now
-                doubting_since = (doubting_since or now) if outlook is Outlook.DOUBTFUL else None
+                # The rest of its cluster may take over from such a server, but only by an election.
+                is_lost = _lacks_jetstream(error) and self._dialer.has_lost_jetstream
+                is_doubtful = is_lost or outlook is Outlook.DOUBTFUL
+                doubting_since = (doubting_since or now) if is_doubtful else None
+                doubt_s = _ELECTION_S if is_lost else _MOMENT_S
                 if (
                     outlook is Outlook.REFUSAL
-                    or (doubting_since is not None and now - doubting_since >= _MOMENT_S)
+                    or (doubting_since is not None and now - doubting_since >= doubt_s)
                     or (patience_s is not None and now - failing_since >= patience_s)
                 ):
                     raise HubError(problem) from None
@@ -94,8 +103,7 @@ class Link:
 
     def _outlook_of(self, error: Exception) -> Outlook:
         # If no server or no JetStream is there at the start, the URL is most likely wrong.
-        lacks_jetstream = isinstance(error, errors.NoRespondersError) and not self._has_worked
-        if lacks_jetstream or not self._dialer.has_connected:
+        if (_lacks_jetstream(error) and not self._has_worked) or not self._dialer.has_connected:
             return Outlook.REFUSAL
         return outlook_of(error)
 

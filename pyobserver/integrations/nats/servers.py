@@ -13,6 +13,7 @@ _SEPARATOR = re.compile(r"\s*,\s*(?=\w+://|[^@]*$)")
 # The login ends at the last "@", so a "/", "#", "?" or "@" in it needs no encoding.
 _URL = re.compile(r"(?:(\w+)://)?(?:(.*)@)?(.*)", re.DOTALL)
 _DEFAULT_PORT = 4222
+_ENCRYPTED = ("tls://", "wss://")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class Server:
     address: str
     login: str = field(default="", repr=False)
     tls_hostname: str | None = None
+
+    @property
+    def is_encrypted(self) -> bool:
+        return self.address.startswith(_ENCRYPTED)
 
     def logins(self) -> list[dict[str, str]]:
         """The login as options of `nats.connect`, in each spelling that is worth a try.
@@ -43,16 +48,19 @@ class Server:
 def servers_of(url: str) -> list[Server]:
     """The servers of a comma-separated list. One without a login gets the first that is given.
 
+    A login that is given for an encrypted connection never goes to a plain one.
     An error never quotes the URL, as it may hold a password.
     """
     if not isinstance(url, str):
         raise TypeError(f"url must be a str like 'nats://host:4222', not {type(url).__name__}")
     found = [_URL.findall(one)[0] for one in _SEPARATOR.split(url.strip())]
-    first_login = next((login for _, login, _ in found if login), "")
-    return [
-        Server(_address(scheme.lower() or "nats", rest), login or first_login)
-        for scheme, login, rest in found
-    ]
+    given = [Server(_address(scheme.lower() or "nats", at), login) for scheme, login, at in found]
+    return [Server(one.address, one.login or _lent_login(one, given)) for one in given]
+
+
+def _lent_login(server: Server, others: list[Server]) -> str:
+    lenders = (one for one in others if server.is_encrypted or not one.is_encrypted)
+    return next((one.login for one in lenders if one.login), "")
 
 
 def _address(scheme: str, rest: str) -> str:

@@ -45,6 +45,11 @@ class NatsServer:
         self.process.send_signal(signal.SIGHUP)
         wait_until(lambda: log.read_text().count("Reloaded server configuration") > reloads)
 
+    def restart_without_jetstream(self):
+        self.kill()
+        self._jetstream = ""
+        self.start()
+
     def start(self):
         config = self._write_config()
         command = [self._program, "-c", config, "--ports_file_dir", self._folder]

@@ -12,7 +12,7 @@ from tests.support import require
 
 require("nats")
 
-from pyobserver.integrations.nats import Forwarder, subscribe
+from pyobserver.integrations.nats import Forwarder, link, subscribe
 
 
 def crosses(url, **options):
@@ -171,6 +171,29 @@ def test_a_tls_url_never_logs_in_without_tls(start_server):
 def test_a_server_without_jetstream_is_named_as_the_cause(start_server):
     with pytest.raises(HubError, match="started with -js"):
         Forwarder(start_server(jetstream=False).url, "chat")
+
+
+def test_so_is_a_server_that_comes_back_without_it(start_server, monkeypatch):
+    monkeypatch.setattr(link, "_ELECTION_S", 0.3)
+    server = start_server()
+    with Forwarder(server.url, "chat"):
+        pass
+    with subscribe(server.url, "chat") as reader:
+        server.restart_without_jetstream()
+        with pytest.raises(HubError, match="started with -js"):
+            reader.recv(30)
+
+
+@pytest.mark.parametrize("scheme", ["nats", "tls"])
+def test_a_login_for_tls_is_not_lent_to_a_plain_server(scheme, start_server):
+    down, up = start_server(), start_server("authorization { user: ann, password: secret }")
+    down.kill()
+    url = f"{down.url_for('ann:secret').replace('nats', scheme)},{up.url}"
+    if scheme == "nats":
+        assert crosses(url)
+    else:
+        with pytest.raises(HubError, match="login is not valid"):
+            crosses(url)
 
 
 def test_a_server_that_is_down_fails_at_once_unless_another_is_listed(start_server):
