@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
@@ -21,6 +20,7 @@ with needs_extra("langchain"):
     from langchain_core.outputs import LLMResult
 
     from pyobserver.integrations.langchain import messages as messages_
+    from pyobserver.integrations.langchain import model_call
     from pyobserver.integrations.langchain.request import arguments_of, provider_of
     from pyobserver.integrations.langchain.tree import Node, Tree, is_control_flow, is_interrupt
 
@@ -28,8 +28,6 @@ if not TYPE_CHECKING:
     # LangGraph tells of `interrupt_before` and `interrupt_after` only to its own class.
     with contextlib.suppress(ImportError):
         from langgraph.callbacks import GraphCallbackHandler as BaseCallbackHandler
-
-_MODELS_PACKAGE = "langchain_core.language_models."
 
 
 class ObserverCallbackHandler(BaseCallbackHandler):
@@ -98,7 +96,7 @@ class ObserverCallbackHandler(BaseCallbackHandler):
 
     def on_interrupt(self, event: Any) -> None:
         if node := self._tree.get(event.run_id):
-            node.nearest_agent().is_interrupted = True
+            node.pause()
 
     def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **info: Any
@@ -114,6 +112,7 @@ class ObserverCallbackHandler(BaseCallbackHandler):
         node.asked = agent.ask(
             messages_.query_of(history), _model_name(info), retry_key, past_calls
         )
+        model_call.begin(node, info)
         self._guard(node)
         self._describe(node.asked, history, serialized, info)
 
@@ -128,7 +127,7 @@ class ObserverCallbackHandler(BaseCallbackHandler):
         self._describe(node.asked, prompts[0], serialized, info)
 
     def _guard(self, node: Node) -> None:
-        token, frame = node.nearest_agent().run.cancel_token, _frame_of_model()
+        token, frame = node.nearest_agent().run.cancel_token, model_call.frame_of_model()
         node.guard, node.batch = CancelGuard(token), frame and id(frame)
         node.guard.hold(reader=frame)
         self._stop_if_cancelled(node)
@@ -183,7 +182,8 @@ class ObserverCallbackHandler(BaseCallbackHandler):
     def on_retry(self, retry_state: Any, *, run_id: UUID, **info: Any) -> None:
         if (node := self._tree.get(run_id)) and node.asked:
             error = retry_state.outcome.exception() if retry_state.outcome else None
-            partial, node.chunks = messages_.reply_of(None, node.chunks), None
+            partial = model_call.reply_of(node, None)
+            node.chunks = node.body = None
             why = error or "RetryError: the reply was refused"
             node.nearest_agent().failed(node.asked, why, partial)
             node.asked.turn.run.cancel_token.raise_if_cancelled()
@@ -193,7 +193,7 @@ class ObserverCallbackHandler(BaseCallbackHandler):
         node = self._tree.get(run_id)
         try:
             if node and node.asked:
-                reply = messages_.reply_of(response, node.chunks)
+                reply = model_call.reply_of(node, response)
                 is_output = node.wants_structured_output
                 node.nearest_agent().answered(node.asked, reply, is_output=is_output)
         finally:
@@ -212,7 +212,7 @@ class ObserverCallbackHandler(BaseCallbackHandler):
     def _fail(self, run_id: UUID, error: BaseException, response: LLMResult | None) -> None:
         try:
             if (node := self._tree.get(run_id)) and node.asked:
-                agent, partial = node.nearest_agent(), messages_.reply_of(response, node.chunks)
+                agent, partial = node.nearest_agent(), model_call.reply_of(node, response)
                 if (sent := reply_behind(error)) is None:
                     agent.failed(node.asked, error, partial)
                 else:
@@ -260,14 +260,6 @@ class ObserverCallbackHandler(BaseCallbackHandler):
         if node := self._tree.get(run_id):
             caller = node.parent if node.call and node.parent else node
             caller.nearest_agent().custom(name, data, node.call)
-
-
-def _frame_of_model() -> FrameType | None:
-    """The method of the model, such as `stream` or `agenerate`, that is starting a call."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not str(frame.f_globals.get("__name__")).startswith(_MODELS_PACKAGE):
-        frame = frame.f_back
-    return frame
 
 
 def _waiting_calls(agent: AgentRun, known_id: str | None) -> list[OpenCall]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
@@ -12,6 +13,8 @@ from langchain_core.runnables.config import var_child_runnable_config
 
 from pyobserver import ObserverHost, current_run
 from pyobserver.integrations._agent_run import AgentModelCall, AgentRun, OpenCall
+from pyobserver.integrations._model_call import is_cancellation
+from pyobserver.integrations._overheard import Body
 from pyobserver.integrations.langchain.messages import Chunks
 from pyobserver.streams import CancelGuard
 
@@ -30,6 +33,9 @@ class Node:
     agent: AgentRun | None = None
     asked: AgentModelCall | None = None
     chunks: Chunks | None = None
+    is_overheard: bool = False
+    body: Body | None = None
+    owes_stop_reason: bool = False
     guard: CancelGuard | None = None
     # The `id()` of the frame that makes its model call. All the prompts of a batch have the same.
     batch: int | None = None
@@ -39,6 +45,19 @@ class Node:
     has_events: bool = False
     call: OpenCall | None = None
     failed_calls: list[OpenCall] = field(default_factory=list)
+    # An interrupt at it or below it is on its way up to the caller.
+    is_pausing: bool = False
+
+    def lineage(self) -> Iterator[Node]:
+        node: Node | None = self
+        while node is not None:
+            yield node
+            node = node.parent
+
+    def pause(self) -> None:
+        self.nearest_agent().is_interrupted = True
+        for node in self.lineage():
+            node.is_pausing = True
 
     def nearest_agent(self) -> AgentRun:
         node = self
@@ -52,6 +71,11 @@ class Node:
 _open_nodes: weakref.WeakKeyDictionary[ObserverHost, tuple[dict[UUID, Node], threading.RLock]] = (
     weakref.WeakKeyDictionary()
 )
+
+
+def nodes_of(run_id: UUID) -> list[Node]:
+    """One for each host that is watching that step."""
+    return [node for nodes, _ in list(_open_nodes.values()) if (node := nodes.get(run_id))]
 
 
 class Tree:
@@ -114,10 +138,15 @@ class Tree:
         if node.guard is not None:
             node.guard.release()
         agent = node.nearest_agent()
-        if is_interrupt(error):
-            agent.is_interrupted = True
-        if is_control_flow(error):
+        # A reader that leaves the stream at its `__interrupt__` has only taken the pause.
+        if is_interrupt(error) or (node.is_pausing and is_cancellation(error)):
+            node.pause()
             error = None
+        elif is_control_flow(error):
+            error = None
+        elif node.is_pausing:
+            for above in node.lineage():
+                above.is_pausing = False
         for call in node.failed_calls:
             agent.end_tool(call, None, may_fail=error is not None)
         if node.agent is not None:

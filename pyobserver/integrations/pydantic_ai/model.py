@@ -12,6 +12,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 
 from pyobserver import CancellationToken
 from pyobserver.integrations._common import harmless
+from pyobserver.integrations.pydantic_ai.model_call import overhearing
 from pyobserver.integrations.pydantic_ai.report import Report
 from pyobserver.streams import CancelGuard
 
@@ -30,7 +31,7 @@ class ObservedModel(WrapperModel):
         self._report.token.raise_if_cancelled()
         call = self._report.ask(self.wrapped, *given)
         try:
-            with CancelGuard(self._report.token):
+            with CancelGuard(self._report.token), overhearing(call):
                 response = await super().request(*given)
         except BaseException as error:
             if call:
@@ -55,7 +56,7 @@ class ObservedModel(WrapperModel):
         call, stream = self._report.ask(self.wrapped, *given), None
         try:
             async with contextlib.AsyncExitStack() as stack:
-                with CancelGuard(token):
+                with CancelGuard(token), overhearing(call):
                     opening = super().request_stream(*given, *args, **kwargs)
                     stream = await stack.enter_async_context(opening)
                 _guard_events(stream, token)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import weakref
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
@@ -12,14 +14,20 @@ from pydantic_ai.models import StreamedResponse
 
 from pyobserver.integrations._agent_run import AgentModelCall, AgentRun
 from pyobserver.integrations._chunk_usage import ChunkUsage
+from pyobserver.integrations._claims import setting
 from pyobserver.integrations._common import harmless, text_of
 from pyobserver.integrations._model_call import Reply, Tokens
+from pyobserver.integrations._overheard import BROKE_OFF, Body, overhear
 from pyobserver.integrations._provider_reply import ProviderReply, reply_behind
 from pyobserver.integrations.pydantic_ai.gating import announced
 from pyobserver.streams import provider_id
 
-_BROKE_OFF = "StreamError: the reply broke off before its finish reason"
 _REJECTED = "Rejected: the reply was refused"
+
+# A request has one call for each host that is watching it.
+_asking: contextvars.ContextVar[tuple[PydanticModelCall, ...]] = contextvars.ContextVar(
+    "pyobserver_pydantic_ai_calls", default=()
+)
 
 
 class PydanticModelCall:
@@ -35,10 +43,11 @@ class PydanticModelCall:
         self._advisor = advisor
         self._attempts_told = 0
         self._usage = ChunkUsage()
+        self.body: Body | None = None
 
     def poll(self) -> None:
         """The framework asks again for the reply that was queued."""
-        self.is_queued, self._attempts_told = False, 0
+        self.is_queued, self._attempts_told, self.body = False, 0, None
 
     @harmless
     def opened(self, stream: StreamedResponse) -> None:
@@ -51,11 +60,11 @@ class PydanticModelCall:
     @harmless
     def closed(self, stream: StreamedResponse) -> None:
         response = stream.get()
-        if response.state in ("incomplete", "interrupted"):
+        if response.state in ("incomplete", "interrupted") or _lacks_bedrocks_end(stream):
+            reply = self._reply_of(response)
             # If it was read to its end, the provider left it unfinished and not the reader.
-            is_broken = response.state == "incomplete" and stream._finished
-            why = _BROKE_OFF if is_broken else GeneratorExit()
-            self._agent.failed(self.asked, why, self._reply_of(response))
+            why = (reply.failure or BROKE_OFF) if stream._finished else GeneratorExit()
+            self._agent.failed(self.asked, why, reply)
         else:
             self.answered(response)
 
@@ -127,7 +136,27 @@ class PydanticModelCall:
         if (advice := _advisors_tokens(response.usage.details)) != Tokens():
             reply.other_bills = [Reply(model=self._advisor, tokens=advice)]
         reply.judge([details.get("finish_reason"), response.finish_reason])
+        # The last reply that was heard may be that of a model which a `FallbackModel` gave up.
+        if self.body and response.provider_url and self.body.url.startswith(response.provider_url):
+            self.body.correct(reply)
         return reply
+
+
+def overhearing(call: PydanticModelCall | None) -> contextlib.AbstractContextManager[object]:
+    """The replies that an SDK gets within it belong to `call`."""
+    overhear(_listen)
+    return setting(_asking, (*_asking.get(), call) if call else ())
+
+
+def _listen(body: Body) -> None:
+    for call in _asking.get():
+        call.body = body.listen()
+
+
+def _lacks_bedrocks_end(stream: StreamedResponse) -> bool:
+    """The framework calls a stream of Bedrock complete even if no `messageStop` came."""
+    is_bedrock = type(stream).__name__ == "BedrockStreamedResponse"
+    return is_bedrock and "finish_reason" not in (stream.provider_details or {})
 
 
 def _count_chunks(stream: Any, usage: ChunkUsage) -> None:

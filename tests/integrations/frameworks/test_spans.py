@@ -93,8 +93,21 @@ def test_so_it_does_for_the_model_that_a_fallback_turns_to(slow_model, host, log
     assert first_chunk_s(spans()[1]) >= WAIT_S
 
 
-@pytest.mark.parametrize("by", ["interrupt", "middleware", "sub-agent"])
-def test_a_pause_of_langgraph_is_no_error(by, model, host, log, spans):
+def leave_at_the_interrupt(agent, input, config):
+    stream = agent.stream(input, config, subgraphs=True)
+    next(update for _, update in stream if "__interrupt__" in update)
+    stream.close()
+
+
+async def aleave_at_the_interrupt(agent, input, config):
+    stream = agent.astream(input, config, subgraphs=True)
+    await anext(update async for _, update in stream if "__interrupt__" in update)
+    await stream.aclose()
+
+
+@pytest.mark.parametrize("reader", ["stays", "leaves", "leaves async"])
+@pytest.mark.parametrize("by", ["interrupt", "middleware", "sub-agent", "breakpoint"])
+def test_a_pause_of_langgraph_is_no_error(by, reader, model, host, log, spans):
     agents, driver = require("langchain.agents"), LangChain(host, "chat")
 
     def act() -> str:
@@ -111,13 +124,39 @@ def test_a_pause_of_langgraph_is_no_error(by, model, host, log, spans):
         driver.model(),
         [act, delegate],
         middleware=[asking] if by == "middleware" else [],
+        interrupt_before=["tools"] if by == "breakpoint" else None,
         checkpointer=require("langgraph.checkpoint.memory").InMemorySaver(),
     )
     first = Say(calls=[("call_0", "delegate", {})]) if by == "sub-agent" else ACT
     config = driver.config | {"configurable": {"thread_id": "t1"}}
-    agent.invoke({"messages": [model.script("Go", first)]}, config)
+    input = {"messages": [model.script("Go", first)]}
+    if reader == "stays":
+        agent.invoke(input, config)
+    elif reader == "leaves":
+        leave_at_the_interrupt(agent, input, config)
+    else:
+        driver.finish(aleave_at_the_interrupt(agent, input, config))
     assert (set(tool_outcomes(spans)), set(outcomes(log))) == ({"waiting"}, {"interrupted"})
     assert_no_error(spans, log)
+
+
+def test_a_reader_that_leaves_after_a_pause_was_answered_has_cancelled(host, log):
+    graphs, types = require("langgraph.graph"), require("langgraph.types")
+    graph = graphs.StateGraph(graphs.MessagesState)
+    graph.add_node("ask", lambda state: {"messages": [types.interrupt("May I?")]})
+    graph.add_edge(graphs.START, "ask")
+    asking = graph.compile(require("langgraph.checkpoint.memory").InMemorySaver())
+
+    def converse(_):
+        asking.invoke({"messages": []})
+        yield asking.invoke(types.Command(resume="Yes"))
+        raise asyncio.CancelledError
+
+    handler = require("pyobserver.integrations.langchain").ObserverCallbackHandler(host)
+    config = {"callbacks": [handler], "configurable": {"thread_id": "t1"}}
+    with pytest.raises(asyncio.CancelledError):
+        require("langchain_core.runnables").RunnableLambda(converse).invoke("", config)
+    assert outcomes(log) == ["cancelled"]
 
 
 @pytest.mark.parametrize("how", ["returned", "raised"])
