@@ -113,7 +113,7 @@ class ObserverCapability(AbstractCapability[Any]):
                 with setting(_active, report):
                     result = await handler()
             except BaseException as error:
-                report.agent.end(_as_cancellation(error))
+                report.abort(_as_cancellation(error))
                 raise
             finally:
                 self._report = None

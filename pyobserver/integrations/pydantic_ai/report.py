@@ -13,6 +13,7 @@ from pydantic_ai.output import PendingModelResponse
 from pyobserver import Cancelled, CompactedContext, PreCompactionContext
 from pyobserver.integrations._agent_run import AgentModelCall, AgentRun
 from pyobserver.integrations._common import harmless, query_in
+from pyobserver.integrations._model_call import is_cancellation
 from pyobserver.integrations._provider_reply import ProviderReply
 from pyobserver.integrations.pydantic_ai.model_call import PydanticModelCall
 from pyobserver.integrations.pydantic_ai.request import arguments_of
@@ -32,6 +33,7 @@ class Report:
         self._requests = requests
         self._call: PydanticModelCall | None = None
         self._output_call_id = ""
+        self._is_pausing = False
 
     @harmless
     def ask(
@@ -64,6 +66,8 @@ class Report:
     @harmless
     def see(self, event: Any) -> None:
         agent = self.agent
+        # Any later event shows that the calls are being handled within the run.
+        self._is_pausing = isinstance(event, messages.DeferredToolRequestsEvent)
         if isinstance(event, messages.PartDeltaEvent):
             self._see_piece(event.delta, getattr(event.delta, "content_delta", ""))
         elif isinstance(event, messages.PartStartEvent):
@@ -101,6 +105,11 @@ class Report:
             if isinstance(part, messages.ToolReturnPart):
                 call = self.agent.find(part.tool_call_id)
                 self.agent.end_tool(call, part.content, part.outcome != "success")
+
+    def abort(self, error: BaseException) -> None:
+        """A reader that leaves the stream at the deferred calls has only taken the pause."""
+        self.agent.is_interrupted = self._is_pausing and is_cancellation(error)
+        self.agent.end(None if self.agent.is_interrupted else error)
 
     def finish(self, result: Any) -> None:
         self._read_result(result)

@@ -198,8 +198,9 @@ def test_a_pause_or_handoff_of_the_agents_sdk_is_no_error(by, stream, model, hos
     assert_no_error(spans, log)
 
 
+@pytest.mark.parametrize("reader", ["stays", "leaves"])
 @pytest.mark.parametrize("by", ["ApprovalRequired", "CallDeferred"])
-def test_a_deferred_call_of_pydantic_ai_is_no_error(by, model, host, log, spans):
+def test_a_deferred_call_of_pydantic_ai_is_no_error(by, reader, model, host, log, spans):
     ai = require("pydantic_ai")
 
     async def act() -> str:
@@ -208,7 +209,16 @@ def test_a_deferred_call_of_pydantic_ai_is_no_error(by, model, host, log, spans)
 
     driver = PydanticAI(host, tools=[act])
     kinds = [str, ai.DeferredToolRequests]
-    driver.finish(driver.agent.run(model.script("Go", ACT), output_type=kinds))
+
+    async def read():
+        async with driver.agent.run_stream_events("Go", output_type=kinds) as events:
+            async for event in events:
+                if reader == "leaves" and event.event_kind == "deferred_tool_requests":
+                    break
+
+    model.script("Go", ACT)
+    driver.finish(read())
+    assert outcomes(log) == ["interrupted"]
     assert tool_outcomes(spans) == ["waiting"]
     assert_no_error(spans, log)
 
