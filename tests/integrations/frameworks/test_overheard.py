@@ -216,7 +216,7 @@ def test_the_failure_of_a_model_that_was_given_up_is_not_its_successors(model, h
 @pytest.mark.parametrize("end", ["success", "failure"])
 def test_a_stream_of_bedrock_needs_its_message_stop(end, model, host, log):
     driver = PydanticAI(host)
-    client = pytest.importorskip("boto3").client(
+    client = require("boto3").client(
         "bedrock-runtime",
         "us-east-1",
         endpoint_url=model.url,
