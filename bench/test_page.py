@@ -14,6 +14,7 @@ from bench.test_runs import write_journal
 SMALL, LARGE, DELTAS = 10_000, 100_000, 20
 SMALLER = "itself on 10,000 runs"
 LIMIT_MB = 300
+LIMIT = f"a limit of {LIMIT_MB} MB"
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -169,8 +170,20 @@ def test_a_search_for_an_old_run(race, servers, middles):
     race(work, lambda: cost(LARGE), {SMALLER: lambda: cost(SMALL)}, unit="ms", rounds=3)
 
 
-def test_the_memory(race, servers, hosts):
-    server, limit = servers[LARGE], f"a limit of {LIMIT_MB} MB"
+def test_the_memory(race, servers):
+    race(
+        "peak memory of `serve` on 100,000 runs",
+        servers[LARGE].peak_mb,
+        {LIMIT: lambda: LIMIT_MB},
+        unit="MB",
+        targets={LIMIT: 1},
+        rounds=1,
+    )
+
+
+def test_the_memory_with_a_large_open_run(race, servers, hosts):
+    """It comes last, since it raises the peak."""
+    server = servers[LARGE]
     with hosts[LARGE].run() as run:
         for calls in range(100, 4001, 100):
             with run.turn() as turn:
@@ -182,9 +195,9 @@ def test_the_memory(race, servers, hosts):
     race(
         "peak memory of `serve` on 100,000 runs and an open one with 200 MB of outputs",
         server.peak_mb,
-        {limit: lambda: LIMIT_MB},
+        {LIMIT: lambda: LIMIT_MB},
         unit="MB",
-        targets={limit: 1},
+        targets={LIMIT: 1},
         rounds=1,
     )
 
