@@ -1,11 +1,14 @@
 """The README and the core's pages. Other pages are tested beside what they describe."""
 
+import json
 import re
 import shlex
 import subprocess
+import sys
 
 import pytest
 
+from pyobserver.cli import EXTRAS
 from tests.readme_picture import ANSWER, watched_and_served
 from tests.support import ROOT, cli_command, doc_examples, require, run_python, wait_until
 
@@ -96,3 +99,23 @@ def test_every_link_to_a_heading_finds_it():
         if anchor not in anchors(page.parent / (target or page.name))
     ]
     assert broken == []
+
+
+def test_every_install_line_names_the_clone_and_extras_that_pip_finds_there():
+    """The distribution is on no index, so a line that names it would fail or fetch a stranger's."""
+    require("setuptools")
+    command = [sys.executable, "-m", "pip", "install", ".", "--dry-run", "--report=-", "--quiet"]
+    command += ["--no-index", "--no-deps", "--no-build-isolation"]
+    [found] = json.loads(subprocess.check_output(command, cwd=ROOT))["install"]
+    extras = set(found["metadata"]["provides_extra"])
+
+    named = set(EXTRAS.values())
+    for path in [*PAGES, *ROOT.glob("pyobserver/**/*.py"), *ROOT.glob("examples/**/*.py")]:
+        text = path.read_text(encoding="utf-8")
+        for line in re.findall(r"pip install ([^`#\n]*)", text):
+            assert "pyobserver" not in line, f"{path.name}: pip install {line}"
+            named.update(*(one.split(",") for one in re.findall(r"\.\[([\w,-]+)\]", line)))
+        named.update(re.findall(r'needs_extra\("(.*?)"\)', text))
+    assert {"serve", "cost", "langchain"} <= named <= extras
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [extra for extra in extras if f"`{extra}`" not in readme] == []
