@@ -81,8 +81,7 @@ class AnthropicFold(Fold):
             self._take_start(fields(event.get("message")))
         elif kind == "message_delta":
             self._output_is_final |= self._take_usage(fields(event.get("usage")))
-            reason = fields(event.get("delta")).get("stop_reason")
-            self.stop_reason = string(reason) or self.stop_reason
+            self.stop(string(fields(event.get("delta")).get("stop_reason")))
         elif kind == "message_stop":
             self.saw_last_event = True
 
@@ -100,7 +99,7 @@ class AnthropicFold(Fold):
         self._is_resumable = reply.get("incomplete_content") is not None
         self.model = string(reply.get("model"))
         self._take_usage(fields(reply.get("usage")))
-        self.stop_reason = string(reply.get("stop_reason"))
+        self.stop(string(reply.get("stop_reason")))
         for index, block in enumerate(items(reply.get("content"))):
             self._take_block(index, fields(block))
 

@@ -22,7 +22,7 @@ def excerpt(data: bytes) -> str:
     return repr(data[:160].decode(errors="replace").strip()) + ("..." if len(data) > 160 else "")
 
 
-def _json(data: bytes) -> Any:
+def json_or_none(data: bytes) -> Any:
     try:
         return loads(data)
     except ValueError:
@@ -31,7 +31,7 @@ def _json(data: bytes) -> Any:
 
 def reported_error(data: bytes) -> str:
     """The message, if this is the JSON that an API sends for a failed request."""
-    body = _json(data)
+    body = json_or_none(data)
     body = fields(body[-1] if isinstance(body, list) and body else body)
     if error := body.get("error") or body.get("detail"):
         return error_message(error)
@@ -63,8 +63,8 @@ def looks_like(data: bytes) -> str:
 def _kind_of_json(data: bytes) -> str:
     if error := reported_error(data):
         return f"a JSON error body: {error}"
-    body = _json(data)
-    if body is None and _json(data.partition(b"\n")[0]) is not None:
+    body = json_or_none(data)
+    if body is None and json_or_none(data.partition(b"\n")[0]) is not None:
         return f"JSON lines, not server-sent events: {excerpt(data)}"
     if isinstance(body, list) and body and FOLDS["gemini"].recognizes(fields(body[0])):
         return "Gemini's JSON array; add alt=sse to the request's URL"

@@ -15,10 +15,6 @@ def stopped_with(finish_reason: str) -> str:
     return f"the provider stopped with the finish reason {finish_reason!r}"
 
 
-def still_pending(status: str) -> str:
-    return f"the reply is not there yet: its status is {status!r}"
-
-
 def error_in(event: Fields) -> str:
     """The message, if this event or whole reply reports an error at its top level."""
     if error := event.get("error"):
@@ -28,6 +24,8 @@ def error_in(event: Fields) -> str:
     if "base_resp" in event and (status := fields(event["base_resp"])).get("status_code"):
         # MiniMax answers a failed request with HTTP 200 and this.
         return error_message({"message": status.get("status_msg"), "code": status["status_code"]})
+    if "error_code" in event and event["error_code"] and event.get("message"):  # Databricks
+        return error_message({"message": event["message"], "code": event["error_code"]})
     return ""
 
 
@@ -48,7 +46,10 @@ def event_behind(error: BaseException) -> Fields | None:
         if type(error).__module__.startswith("litellm."):
             # LiteLLM raises its own exceptions while it handles those of the SDK under it.
             return None if error.__context__ is None else event_behind(error.__context__)
-        is_botocore = "operation_name" in attributes
+        # botocore raises for an exception frame, and its decoder for a damaged one.
+        is_botocore = (
+            "operation_name" in attributes or type(error).__module__ == "botocore.eventstream"
+        )
         is_unfinished_interaction = "partial_interaction" in attributes
         return {} if is_botocore or is_unfinished_interaction else None
     except BaseException as failure:  # The exception is the user's object, and may be anything.

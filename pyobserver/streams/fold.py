@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 from pyobserver.events.skim import Skim
+from pyobserver.events.stop_reasons import is_failure
 from pyobserver.streams.calls import PendingCall
 from pyobserver.streams.shapes import Fields, count, fields, string
 from pyobserver.streams.tokens import Tokens
@@ -40,7 +41,12 @@ class Fold:
 
     format: ClassVar[str]
     # Whether an error event is followed by a last event, which may hold the usage.
-    goes_on_after_error: ClassVar[bool] = False
+    goes_on_after_error = False
+    # Whether the usage always comes, and only after the finish reason.
+    ends_with_usage: ClassVar[bool] = False
+    job_id = ""
+    failing_reason = ""  # No later finish reason undoes it.
+    is_pending = False  # It is set for a whole reply that is not there yet.
 
     def __init__(self, emit_text: Emit, emit_thinking: Emit, emit_tokens: Emit) -> None:
         self._emit_text = emit_text
@@ -97,8 +103,22 @@ class Fold:
         """The first error stands, since it is the cause of any that follow."""
         self.error = self.error or message
 
+    def stop(self, reason: str) -> None:
+        if reason:
+            self.judge(reason)
+            self.stop_reason = reason
+
+    def judge(self, reason: object) -> None:
+        """Take a finish reason that may fail the reply, without making it the `stop_reason`."""
+        if not self.failing_reason and is_failure(reason):
+            self.failing_reason = string(reason)
+
     def tool_calls(self) -> list[PendingCall]:
         return self.calls
+
+    def count_pieces(self) -> int:
+        of_calls = sum(1 + len(call.pieces) for call in self.calls)
+        return len(self.text) + len(self.thinking) + of_calls
 
     def add_text(self, delta: object) -> None:
         if delta and (type(delta) is str or (delta := string(delta))):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pyobserver.host.cancellation import ToolCancelled
 from pyobserver.host.handles import Turn
 from pyobserver.streams.blame import forgive
+from pyobserver.streams.jobs import BackgroundJob
 from pyobserver.streams.reply import Reply
 from pyobserver.streams.watch import Watch
 
@@ -16,8 +17,15 @@ class ReplyFeed:
     yours to close, and to wake with a `CancelGuard`.
     """
 
-    def __init__(self, turn: Turn, *, provider: str | None = None, model: str = "") -> None:
-        self._watch = Watch(Reply(turn, None, provider, model=model), requests=False)
+    def __init__(
+        self,
+        turn: Turn,
+        *,
+        provider: str | None = None,
+        model: str = "",
+        job: BackgroundJob | None = None,
+    ) -> None:
+        self._watch = Watch(Reply(turn, None, provider, model=model, job=job), requests=False)
         self._token = turn.run.cancel_token
 
     def push(self, item: object) -> None:
@@ -54,8 +62,8 @@ class ReplyFeed:
         self._watch.stop(error)
 
     def listen_to(self, stream: object) -> None:
-        """Call this before reading an `openai` stream, which hides the `[DONE]` that ends it."""
-        self._watch.listen_for_done(stream)
+        """Call this before reading an `openai` stream, which hides its `[DONE]` and some errors."""
+        self._watch.listen_to_bytes(stream)
 
     def read_rest(self, helper: object, items: object) -> None:
         """If an SDK's `.stream()` helper has raised on its own, read the usage left in `items`."""

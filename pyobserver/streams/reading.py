@@ -14,6 +14,7 @@ from pyobserver.streams.body import BodyParser
 from pyobserver.streams.closing import aclose_quietly, close_quietly
 from pyobserver.streams.diagnosis import looks_like
 from pyobserver.streams.guard import CancelGuard
+from pyobserver.streams.jobs import BackgroundJob
 from pyobserver.streams.reply import Reply
 from pyobserver.streams.sse import Chunk
 
@@ -105,14 +106,21 @@ def _layers(iterator: object, iterable: object) -> list[object]:
 
 
 def read_reply(
-    reply: object, turn: Turn, *, provider: str | None = None, model: str = ""
+    reply: object,
+    turn: Turn,
+    *,
+    provider: str | None = None,
+    model: str = "",
+    job: BackgroundJob | None = None,
 ) -> ResponseContext:
     """Emit the events of a reply that was not streamed: an SDK's object, a dict, or JSON text.
 
-    They are those of `read_sse` without deltas and times. A reply that reports an error, is still
-    queued, or is no model's raises `StreamError` after its events.
+    They are those of `read_sse` without deltas and times. A reply that reports an error, or is no
+    model's, raises `StreamError` after its events. One that is still queued is returned, with its
+    status as `stop_reason`. It gives a `stream.failure` and its `response`, or with `job` nothing.
     """
-    whole = Reply(turn, None, provider or provider_of_source(reply), model=model, streamed=False)
+    provider = provider or provider_of_source(reply)
+    whole = Reply(turn, None, provider, model=model, streamed=False, job=job)
     whole.sdk_cost = litellm_cost(reply)
     if isinstance(reply, bytes | str):
         data = reply.encode("utf-8", "surrogatepass") if isinstance(reply, str) else reply
@@ -122,6 +130,8 @@ def read_reply(
             whole.fail(f"not a model reply: {looks_like(data)}")
     try:
         whole.take(reply)
+        if whole.fold.is_pending and not whole.fold.error:
+            return whole.leave_pending()
         whole.fold.saw_last_event = whole.is_detected
         whole.end()
     except BaseException as error:

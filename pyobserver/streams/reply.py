@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
 import time
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from pyobserver._log import Throttle
 from pyobserver.events import contexts
 from pyobserver.events.contexts import LoopEvent, ResponseContext, UsageContext
-from pyobserver.events.stop_reasons import is_failure
 from pyobserver.events.values import ToolCall, describe_error
 from pyobserver.host.cancellation import ToolCancelled
 from pyobserver.host.handles import CANCELLED, Turn, is_cancellation
@@ -23,6 +21,7 @@ from pyobserver.streams.failures import error_in, event_behind, stopped_with
 from pyobserver.streams.fold import NO_SKIM, NO_USAGE, Emit, Fold, Usage, ignore
 from pyobserver.streams.google.generate_content import GeminiFold
 from pyobserver.streams.google.interactions import InteractionsFold
+from pyobserver.streams.jobs import BackgroundJob, beyond
 from pyobserver.streams.openai.chat import ChatFold
 from pyobserver.streams.openai.responses import ResponsesFold
 from pyobserver.streams.shapes import Fields, fields, joined
@@ -32,7 +31,9 @@ FOLDS = {
     fold.format: fold
     for fold in (ChatFold, ResponsesFold, AnthropicFold, GeminiFold, InteractionsFold, ConverseFold)
 }
+QUEUED = "queued"
 BROKE_OFF = "the reply broke off before its finish reason"
+_throttle = Throttle()
 
 
 class StreamError(Exception):
@@ -74,6 +75,7 @@ class Reply:
         model: str = "",
         sent_at: float | None = None,
         streamed: bool = True,
+        job: BackgroundJob | None = None,
     ) -> None:
         if not isinstance(turn, Turn):
             raise TypeError(f"turn must be a handle from run.turn(), not {type(turn).__name__}")
@@ -83,7 +85,11 @@ class Reply:
             raise TypeError(f"provider must be None or an id such as 'openai', not {provider!r}")
         if not isinstance(model, str):
             raise TypeError(f"model must be a string, not {type(model).__name__}")
+        if job is not None and not isinstance(job, BackgroundJob):
+            raise TypeError(f"job must be None or a BackgroundJob, not {type(job).__name__}")
         self.turn = turn
+        self.announces_calls = True
+        self._job = job
         self.asked_model = model  # It is used if the reply names none.
         self.provider = provider
         self.sdk_cost: float | None = None  # It is used if the provider reports none.
@@ -187,6 +193,21 @@ class Reply:
     def cancel(self, why: str = "Cancelled: the reader left before the reply ended") -> None:
         self._end(None if self.is_complete else why, CANCELLED)
 
+    def leave_pending(self) -> ResponseContext:
+        """End a whole reply that is still queued. Its usage will be in the finished one."""
+        status = self.fold.stop_reason
+        response = self._response(status)
+        set_default_outcome(self.turn, None, QUEUED)
+        if self._job is not None:
+            self._job._untold(self.fold, [])
+            return response
+        failure = f"the reply is not there yet: its status is {status!r}"
+        events = self._events_of(response, failure)
+        tell = together([once(self.turn.run.host.emit, event) for event in events])
+        self._endings.append(Ending(response, [], failure, False, tell))
+        tell()
+        return response
+
     def result(self) -> ResponseContext:
         """The response of a reply that has ended well."""
         response, _, failure, _, _ = self._endings[0]
@@ -197,8 +218,11 @@ class Reply:
     def tell_late_usage(self) -> None:
         """Report what was used beyond the `usage` of its end, if it was read on after that."""
         if not self._usage_tellers:
-            pairs = itertools.zip_longest(self._usages(), self._endings[0].usages)
-            late = filter(None, itertools.starmap(_beyond, pairs))
+            usages = self._usages()
+            if self._job is None:
+                late = beyond(usages, self._endings[0].usages)
+            else:
+                late = self._job._untold(self.fold, usages)
             emit = self.turn.run.host.emit
             self._usage_tellers.append(together([once(emit, usage) for usage in late]))
         self._usage_tellers[0]()
@@ -210,27 +234,36 @@ class Reply:
 
     def _prepare_ending(self, failure: str | None, reason_if_failed: str) -> Ending:
         fold, turn = self.fold, self.turn
-        if failure is None and is_failure(fold.stop_reason):
-            fold.fail(stopped_with(fold.stop_reason))
+        if failure is None and fold.failing_reason:
+            fold.fail(stopped_with(fold.failing_reason))
         if fold.error:
             failure = f"StreamError: {fold.error}"
             reason_if_failed = CANCELLED if fold.stop_reason == CANCELLED else "error"
-        response = ResponseContext(
-            turn.index,
-            joined(fold.text),
-            thinking=joined(fold.thinking),
-            tool_calls=self._tool_calls(),
-            stop_reason=reason_if_failed if failure else fold.stop_reason or None,
-            model=fold.model or self.asked_model,
-            run_id=turn.run.id,
-        )
+        response = self._response(reason_if_failed if failure else fold.stop_reason or None)
         usages = self._usages()
+        if fold.ends_with_usage and not (usages or failure) and self._streamed:
+            message = "a %s stream ended before its usage, so its tokens are not counted"
+            _throttle.warning("usage", message, fold.format)
+        if self._job is not None:
+            usages = self._job._untold(fold, usages)
         events = [*self._events_of(response, failure), *usages]
         # We emit to the host, since `Turn.emit` would copy each context to fill in its run.
         emit = turn.run.host.emit
         tell = together([once(emit, event) for event in events])
         was_cancelled = failure is not None and reason_if_failed == CANCELLED
         return Ending(response, usages, failure, was_cancelled, tell)
+
+    def _response(self, stop_reason: str | None) -> ResponseContext:
+        fold, turn = self.fold, self.turn
+        return ResponseContext(
+            turn.index,
+            joined(fold.text),
+            thinking=joined(fold.thinking),
+            tool_calls=self._tool_calls(),
+            stop_reason=stop_reason,
+            model=fold.model or self.asked_model,
+            run_id=turn.run.id,
+        )
 
     def _tool_calls(self) -> tuple[ToolCall, ...]:
         calls: list[ToolCall] = []
@@ -262,6 +295,7 @@ class Reply:
                 index, call.call_id, call.name, input=call.input, run_id=run_id
             )
             for call in response.tool_calls
+            if self.announces_calls
         ]
         return [success, response, *calls]
 
@@ -325,16 +359,6 @@ def _lose_tokens(delta: str, tokens: Tokens) -> None:
 def set_default_outcome(turn: Turn, error: str | None, stop_reason: str | None) -> None:
     """How the turn ends if whoever ends it gives neither an error nor a reason."""
     turn._set_default_outcome(error, stop_reason)
-
-
-def _beyond(whole: UsageContext | None, told: UsageContext | None) -> UsageContext | None:
-    if whole is None or told is None:
-        return whole
-    rest: dict[str, Any] = {}
-    for name in (*Usage._fields, "cost"):
-        amount = getattr(whole, name)
-        rest[name] = amount and max(amount - (getattr(told, name) or 0), 0)
-    return dataclasses.replace(whole, **rest) if any(rest.values()) else None
 
 
 def _describe(event: Fields, item: object) -> str:

@@ -1,16 +1,15 @@
-"""Get at the end of a reply where the `openai` and `anthropic` SDKs keep it from their reader."""
+"""Read the end of a reply at which a `.stream()` helper of `openai` or `anthropic` has raised."""
 
 from __future__ import annotations
 
-import re
+import contextvars
 import sys
+import threading
 import time
 import weakref
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import filterfalse
-from types import MethodType
+from queue import SimpleQueue
 from typing import Any
 
 from pyobserver import _later
@@ -20,48 +19,7 @@ from pyobserver.streams.guard import CancelGuard
 
 # The closing events follow at once, so this wait is spent only on a server that has stalled.
 CLOSING_EVENTS_WAIT_S = 2.0
-_HIDE_DONE = ("openai", "groq", "cerebras", "together")
-_DONE = re.compile(rb"[\r\n]data: ?\[DONE\]")
-# So many chunks hold the last event even if each is one byte.
-_KEPT_CHUNKS = len(b"\r\ndata: [DONE]\r\n\r\n")
-
-
-class DoneListener:
-    """Tells a stream that ended with `[DONE]` from one that broke off. The SDK ends both alike."""
-
-    def __init__(self) -> None:
-        self._tail: deque[bytes] = deque(maxlen=_KEPT_CHUNKS)
-
-    def listen_to(self, stream: Any) -> None:
-        """Keep the latest bytes that the stream's decoder is given, if it has not begun."""
-        if type(stream).__module__.partition(".")[0] not in _HIDE_DONE:
-            return
-        if (decoder := getattr(stream, "_decoder", None)) is None:
-            return
-        is_async = hasattr(stream, "__aiter__")
-        name = "aiter_bytes" if is_async else "iter_bytes"
-        noting: Callable[[Any], object] = self._noting_async if is_async else self._noting
-        # Asking for `vars(decoder)` would slow down the SDK's every use of its attributes.
-        if not isinstance(earlier := getattr(decoder, name), MethodType):  # Another tap listens.
-            setattr(decoder, name, lambda chunks: earlier(noting(chunks)))
-        else:
-            # The reference is weak so that the decoder does not wait for the cycle collector.
-            decode, owner = getattr(type(decoder), name), weakref.ref(decoder)
-            setattr(decoder, name, lambda chunks: decode(owner(), noting(chunks)))
-
-    @property
-    def has_heard_it(self) -> bool:
-        return _DONE.search(b"".join(self._tail)) is not None
-
-    def _noting(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        # A generator would put our frame under a blocked read, and `hang_up` leaves those alone.
-        # Every chunk passes the filter, since `append` returns None.
-        return filterfalse(self._tail.append, chunks)
-
-    async def _noting_async(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        async for chunk in chunks:
-            self._tail.append(chunk)
-            yield chunk
+_NO_ITEM = object()
 
 
 def items_left_by(helper: Any) -> Any:
@@ -78,21 +36,47 @@ def items_left_by(helper: Any) -> Any:
     return getattr(raw, "_iterator", None) if has_ended else None
 
 
-def read_briefly(items: Any, wants_more: Callable[[Any], bool], token: CancellationToken) -> None:
+def read_briefly(
+    helper: Any, items: Any, wants_more: Callable[[Any], bool], token: CancellationToken
+) -> None:
     """Show items to `wants_more` until it says no, they end or fail, or the time is up."""
-    with suppress_own(Exception), _time_limit(token):
-        for item in items:
-            if not wants_more(item):
+    with suppress_own(Exception), (limit := _time_limit(token)):
+        for item in items if _can_be_woken(helper) else _fetched_aside(items, limit.token):
+            if not wants_more(item) or limit.token.cancelled:
                 break
 
 
 async def aread_briefly(
     items: Any, wants_more: Callable[[Any], bool], token: CancellationToken
 ) -> None:
-    with suppress_own(Exception), _time_limit(token):
+    with suppress_own(Exception), (limit := _time_limit(token)):
         async for item in items:
-            if not wants_more(item):
+            if not wants_more(item) or limit.token.cancelled:
                 break
+
+
+def _can_be_woken(helper: Any) -> bool:
+    """A guard ends a blocked read by shutting its socket down, which HTTP/2 shares with others."""
+    response = helper._raw_stream.response
+    return bool(response.http_version == "HTTP/1.1" and response.extensions.get("network_stream"))
+
+
+def _fetched_aside(items: Iterator[Any], token: CancellationToken) -> Iterator[Any]:
+    """Fetch each item on another thread, so that the caller's need not wait for a stalled read."""
+    fetched: SimpleQueue[object] = SimpleQueue()
+
+    def fetch() -> None:
+        item = _NO_ITEM
+        with suppress_own(Exception):
+            item = next(items)
+        fetched.put(item)
+
+    token._listen(partial(fetched.put, _NO_ITEM))
+    while not token.cancelled:
+        threading.Thread(target=contextvars.copy_context().run, args=(fetch,), daemon=True).start()
+        if (item := fetched.get()) is _NO_ITEM:
+            return
+        yield item
 
 
 def _time_limit(token: CancellationToken) -> CancelGuard:

@@ -92,7 +92,7 @@ class SseParser:
             elif field == b"data: " or field[:5] == b"data:":
                 if self._take_data(line[5:]):
                     return True
-            elif field == b"error:" and reply.is_detected:  # llama.cpp
+            elif field == b"error:" and (reply.is_detected or b"{" in line[6:8]):  # llama.cpp
                 return self._take_error(line[6:])
             elif not field.startswith((b":", b"id:", b"retry:")):
                 self._keep_stray(line)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 from pyobserver.host.handles import Turn
 from pyobserver.streams.blame import forgive
+from pyobserver.streams.jobs import BackgroundJob
 from pyobserver.streams.reply import Reply
 from pyobserver.streams.watch import Watch
 
@@ -29,6 +30,7 @@ def tap(
     model: str = "",
     requests: bool = False,
     sent_at: float | None = None,
+    job: BackgroundJob | None = None,
 ) -> Stream:
     """Emit the events of an SDK's sync or async stream while its items pass on unchanged.
 
@@ -42,11 +44,12 @@ def tap(
     `provider` goes into the `usage`, in place of the one that the stream's address shows. `model`
     stands in if the reply names none. With `requests`, what the model was asked is reported too,
     if the stream knows it. Times count from `sent_at`, a `time.perf_counter()`, or else from now.
+    With a `job`, the `usage` leaves out what earlier reads of that job have reported.
     """
     if not (_is_manager(stream) or _is_iterable(stream)) or isinstance(stream, _NO_STREAMS):
         hint = "await it first" if inspect.isawaitable(stream) else _HINT
         raise TypeError(f"tap() needs a stream, not {type(stream).__name__}: {hint}")
-    reply = Reply(turn, format, provider, model=model, sent_at=sent_at)
+    reply = Reply(turn, format, provider, model=model, sent_at=sent_at, job=job)
     return cast(Stream, _wrap(stream, Watch(reply, requests)))
 
 
@@ -70,7 +73,7 @@ def _wrap(stream: Any, watch: Watch) -> _Proxy:
     if not _is_iterable(stream):
         return _Proxy(stream, watch, folds=False)
     is_helper = hasattr(stream, "_raw_stream") and hasattr(stream, "_iterator")
-    watch.listen_for_done(stream._raw_stream if is_helper else stream)
+    watch.listen_to_bytes(stream._raw_stream if is_helper else stream)
     if is_helper:
         # `text_stream`, `get_final_message` and the like read from within, past any proxy. The
         # helper's generator looks up the raw stream at its first step, and never again.

@@ -5,19 +5,25 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import partial
-from types import FrameType
+from types import AsyncGeneratorType, FrameType, GeneratorType
 from typing import Any
 
 from pyobserver import _later
+from pyobserver.events.values import describe_error
 from pyobserver.host.handles import CANCELLED
 from pyobserver.host.steps import Step, call_all
 from pyobserver.streams.billing import model_of_source, provider_of_source
 from pyobserver.streams.body import BodyParser
 from pyobserver.streams.closing import aclose_quietly, close_quietly
+from pyobserver.streams.failures import event_behind
+from pyobserver.streams.google.automatic_calls import frame_of_sdk, note_unanswered_request
 from pyobserver.streams.guard import CancelGuard
 from pyobserver.streams.reply import Reply, set_default_outcome
 from pyobserver.streams.request import report_request
-from pyobserver.streams.sdk_ends import DoneListener, aread_briefly, items_left_by, read_briefly
+from pyobserver.streams.sdk_ends import aread_briefly, items_left_by, read_briefly
+from pyobserver.streams.sdk_tail import SdkTail
+
+_GENERATORS = (GeneratorType, AsyncGeneratorType)
 
 
 class TapGuard(CancelGuard):
@@ -39,9 +45,12 @@ def _place_of_drop(finaliser: FrameType) -> tuple[int, int]:
 
 
 class Watch:
+    _tail: SdkTail | None = None
+    _sdk_frame: FrameType | None = None
+    _refusal: str | None = None  # It is what a helper raised at a reply that came well.
+
     def __init__(self, reply: Reply, requests: bool) -> None:
         self._reply, turn = reply, reply.turn
-        self._done = DoneListener()
         self._body: BodyParser | None = None
         self.guard = TapGuard(turn.run.cancel_token)
         self._owes_request = requests
@@ -65,9 +74,11 @@ class Watch:
         self._reply.provider = self._reply.provider or provider_of_source(source)
         self._reply.asked_model = self._reply.asked_model or model_of_source(source)
         self._report_request(source)
+        if type(source) in _GENERATORS:
+            self._sdk_frame = frame_of_sdk(source)
 
-    def listen_for_done(self, stream: object) -> None:
-        self._done.listen_to(stream)
+    def listen_to_bytes(self, stream: object) -> None:
+        self._tail = SdkTail.of(stream) or self._tail
 
     def read_closing_events(self, helper: object, items: object = None) -> None:
         """If a `.stream()` helper has raised on its own, read the end that it did not get to.
@@ -75,18 +86,25 @@ class Watch:
         `items` is where to read it, if not from the helper's raw stream.
         """
         if not (self.is_over or self.is_async) and (left := items_left_by(helper)):
-            read_briefly(items or left, self._see_closing_event, self.guard.token)
+            self._note_refusal()
+            read_briefly(helper, items or left, self._see_closing_event, self.guard.token)
 
     async def aread_closing_events(self, helper: object, items: object = None) -> None:
         if not self.is_over and (left := items_left_by(helper)):
+            self._note_refusal()
             await aread_briefly(items or left, self._see_closing_event, self.guard.token)
+
+    def _note_refusal(self) -> None:
+        """The caller gets an exception in place of the reply, and so runs none of its calls."""
+        error = sys.exc_info()[1]
+        self._refusal = describe_error(error) if error else "the SDK's helper refused the reply"
+        self._reply.announces_calls = False
 
     def _see_closing_event(self, item: object) -> bool:
         """Returns whether to read on. More output means that the end is not near, so we stop."""
-        fold = self._reply.fold
-        pieces = len(fold.text), len(fold.thinking)
+        pieces = self._reply.fold.count_pieces()
         self.see(item)
-        return not self.is_over and pieces == (len(fold.text), len(fold.thinking))
+        return not self.is_over and self._reply.fold.count_pieces() <= pieces
 
     def read_async(self) -> None:
         """A stream that can be read both ways shows only at its first read that it is async."""
@@ -128,11 +146,17 @@ class Watch:
 
     def stop(self, error: BaseException | None) -> None:
         """The source has ended, or has raised."""
+        reply = self._reply
         if self.is_over and not self._outlives_turn:
+            # The reply's events went out at its last event, so only its turn can still fail.
+            if error and event_behind(error) is not None and reply.turn.outcome == (None, None):
+                set_default_outcome(reply.turn, describe_error(error), None)
             return
-        if error is None and not self._reply.is_complete and self._done.has_heard_it:
-            self._reply.take_done()
-        self._end(self._reply.end if error is None else partial(self._reply.interrupt, error))
+        if self._tail is not None and not reply.fold.saw_last_event:
+            self._tail.show_to(reply, error)
+        if self._sdk_frame is not None:
+            note_unanswered_request(self._sdk_frame, reply.fold)
+        self._end(reply.end if error is None else partial(reply.interrupt, error))
 
     def cancel(self) -> None:
         """The caller wants no more."""
@@ -155,7 +179,7 @@ class Watch:
 
     def _let_go(self) -> None:
         """The source needs no closing, so the finalisers have no work."""
-        self.is_open = False
+        self.is_open, self._sdk_frame = False, None
         # Python drops an exception that arrives in a finaliser, but none arrives in a builtin.
         self.abandon = self.leave_loop = int  # type: ignore[method-assign,assignment]
         self.guard.release()
@@ -188,7 +212,9 @@ class Watch:
         if self.is_over:
             return
         ending, turn = self._reply.ending, self._reply.turn
-        if ending and ending.was_cancelled:
+        if self._refusal is not None:
+            set_default_outcome(turn, self._refusal, None)
+        elif ending and ending.was_cancelled:
             set_default_outcome(turn, None, CANCELLED)
         elif ending and ending.failure is not None:
             set_default_outcome(turn, ending.failure, None)

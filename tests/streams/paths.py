@@ -56,6 +56,7 @@ class Paths:
         assert (kinds[:2], kinds[-2:]) == (["run.start", "turn.start"], ["turn.end", "run.end"])
         events = [seen.event for seen in self._log.events]
         assert not (events[-2].success and "stream.failure" in kinds)
+        self._turn_end = events[-2].success, events[-2].stop_reason
         return events[2:-2]
 
     async def _read_async(self):
@@ -68,7 +69,8 @@ class Paths:
         if path == "read_sse":
             read_sse(body, turn, model=self._model)
         elif path == "tap":
-            list(tap(self._plain.stream(), turn, model=self._model))
+            with _suppress_reported_failure():
+                list(tap(self._plain.stream(), turn, model=self._model))
         else:
             reply = body if path == "read_reply" else self._plain.create()
             read_reply(reply, turn, model=self._model)
@@ -77,9 +79,14 @@ class Paths:
         """The contexts of the first path, after a check that the other paths give the same."""
         first, *others = paths or (WHOLE if body.startswith(b"{") else STREAMED)
         events = self.read(first, body)
+        turn_ends = set()
         for path in others:
             told, expected = comparable(self.read(path, body)), comparable(events)
             assert told == expected, (path, told, expected)
+            # After `read_sse` and `read_reply`, it is their caller who ends the turn.
+            if path == "tap" or path.startswith("observe_client"):
+                turn_ends.add(self._turn_end)
+        assert len(turn_ends) <= 1, turn_ends
         return events
 
 

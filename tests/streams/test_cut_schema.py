@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 
 import pytest
 
@@ -98,7 +99,8 @@ def test_a_cut_stream_is_a_stop_at_the_limit(format, way, is_async, is_tapped, s
     call(format, way, is_async, is_tapped, server, host)
     assert log.kinds[-5:] == ["stream.success", "response", "usage", "turn.end", "run.end"]
     assert (outcome(log), counts(log)[:2]) == ((CUT, REASONS[format]), (5, 7))
-    assert log.of(TurnEndContext)[0].stop_reason != "cancelled"
+    (end,) = log.of(TurnEndContext)
+    assert (end.success, end.stop_reason) == (False, None)
 
 
 @pytest.mark.parametrize("is_tapped", [True, False], ids=["tap", "observe_client"])
@@ -126,3 +128,66 @@ def test_a_cut_reply_that_parse_refuses_is_billed(format, is_async, server, host
     with raises_as_the_sdk_does():
         asyncio.run(parse(**arguments)) if is_async else parse(**arguments)
     assert (outcome(log), counts(log)[:2]) == ((CUT, REASONS[format]), (5, 7))
+    assert not log.of(TurnEndContext)[0].success
+
+
+def call_over(chunks, format, is_tapped, server, host):
+    """The reply's bytes come from an iterator, which has no socket that could be shut down."""
+    sdk = SDKS[format](server.url)
+
+    def replace_body(response):
+        class Body(type(response.stream).__mro__[-2]):
+            def __iter__(self):
+                return chunks
+
+        response.close()
+        response.stream, response.is_closed, response.extensions = Body(), False, {}
+
+    sdk.client._client.event_hooks["response"].append(replace_body)
+    server.queue(b"")
+    with host.run() as run, run.turn() if is_tapped else contextlib.nullcontext() as turn:
+        if not is_tapped:
+            observe_client(sdk.client, host)
+        manager = sdk.helper(**schema(format))
+        read(tap(manager, turn) if is_tapped else manager, "loop")
+
+
+@pytest.mark.parametrize("is_tapped", [True, False], ids=["tap", "observe_client"])
+@pytest.mark.parametrize("stalls", [False, True])
+def test_a_transport_that_cannot_be_woken_is_read_but_not_waited_for(
+    stalls, is_tapped, server, host, log, monkeypatch
+):
+    monkeypatch.setattr(sdk_ends, "CLOSING_EVENTS_WAIT_S", 0.05 if stalls else 20)
+    before, after = cut_stream("openai-chat")
+    has_returned = threading.Event()
+
+    def chunks():
+        yield sse(*before)
+        has_returned.wait(20 if stalls else 0)
+        yield sse(*after, done=True)
+
+    call_over(chunks(), "openai-chat", is_tapped, server, host)
+    has_returned.set()
+    assert (outcome(log), "usage" in log.kinds) == ((CUT, "length"), not stalls)
+
+
+@pytest.mark.parametrize("is_tapped", [True, False], ids=["tap", "observe_client"])
+def test_events_that_keep_coming_are_not_waited_for(is_tapped, server, host, log, monkeypatch):
+    monkeypatch.setattr(sdk_ends, "CLOSING_EVENTS_WAIT_S", 0.05)
+    before, after = cut_stream("openai-chat")
+    server.queue(sse(*before) + sse(chat()) * 100_000 + sse(*after))
+    call("openai-chat", "loop", False, is_tapped, server, host)
+    assert (outcome(log), "usage" in log.kinds) == ((CUT, "length"), False)
+
+
+@pytest.mark.parametrize("is_tapped", [True, False], ids=["tap", "observe_client"])
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_call_that_the_caller_never_got_is_not_announced(
+    is_streamed, is_tapped, server, host, log
+):
+    item = {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"}
+    added = [responses("output_item.added", output_index=1, item=item)] * is_streamed
+    end = responses("incomplete", response=RESPONSE | {"output": [item]})
+    server.queue(sse(*cut_stream("openai-responses")[0], *added, end))
+    call("openai-responses", "loop", False, is_tapped, server, host)
+    assert ("tool.received" in log.kinds, "usage" in log.kinds) == (False, not is_streamed)

@@ -160,6 +160,10 @@ def test_a_repeated_start_of_the_same_message_is_harmless(server):
 
 @pytest.mark.parametrize("kind", ["response", "interaction"])
 @pytest.mark.parametrize("status", ["queued", "in_progress"])
-def test_a_job_that_is_not_finished_is_no_reply(kind, status, turn):
-    with pytest.raises(StreamError, match=f"not there yet.*{status}"):
-        read_reply({"object": kind, "id": "r", "status": status}, turn)
+def test_a_job_that_is_not_finished_is_no_reply_yet_and_may_be_polled(kind, status, host, log):
+    job = {"object": kind, "id": "r", "usage": {"input_tokens": 5, "total_input_tokens": 5}}
+    with host.run() as run, run.turn() as turn:
+        assert read_reply(job | {"status": status}, turn).stop_reason == status
+        assert (log.kinds[2:], turn.outcome) == (["stream.failure", "response"], (None, "queued"))
+        read_reply(job | {"status": "completed"}, turn)
+    assert (log.kinds.count("usage"), turn.outcome) == (1, (None, None))

@@ -12,28 +12,35 @@ import contextlib
 import functools
 import json
 import os
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
 
 from pyobserver import ObserverHost
 from pyobserver.integrations._common import field, harmless
 from pyobserver.integrations.client.turns import CallTurn
+from pyobserver.streams import BackgroundJob, StreamError
 
 MAX_JOBS = 10_000
-_PENDING = ("queued", "in_progress")
 _jobs: dict[tuple[ObserverHost, str], CallTurn] = {}
 os.register_at_fork(after_in_child=_jobs.clear)
 
 
-def pending_id(reply: object) -> str | None:
-    """The id of the job, if this reply or body says that it is not finished."""
+def _is_pending(reply: object) -> bool:
+    pending = BackgroundJob.PENDING
     if isinstance(reply, bytes):
         with contextlib.suppress(ValueError, RecursionError):
-            reply = json.loads(reply) if any(s.encode() in reply for s in _PENDING) else None
-    return str(field(reply, "id")) if field(reply, "status") in _PENDING else None
+            reply = json.loads(reply) if any(s.encode() in reply for s in pending) else None
+    return field(reply, "status") in pending
 
 
-def keep(job_id: str, call: CallTurn) -> None:
+def keep_if_unfinished(call: CallTurn) -> None:
+    """A job goes on when its stream is dropped, so a later request may yet bring its reply."""
+    if (job := call.job) is None or job.is_finished or not job.id:
+        return
     _give_up_at_exit()
-    _jobs[call.host, job_id] = call
+    if _jobs.get((call.host, job.id), call) is not call:
+        _give_up([(call.host, job.id)])
+    _jobs[call.host, job.id] = call
     if len(_jobs) > MAX_JOBS:
         _give_up(list(_jobs)[:1])
 
@@ -45,43 +52,63 @@ def is_awaited(host: ObserverHost, job_id: str) -> bool:
 def take(host: ObserverHost, job_id: str) -> CallTurn | None:
     """The turn for the job's reply: the one that started it or, if that has ended, a new one."""
     call = _jobs.pop((host, job_id), None)
-    if call is not None and call.turn.ended:
-        return CallTurn(host, call.query, call.model, call.provider)
-    return call
+    if call is None or not call.turn.ended:
+        return call
+    again = CallTurn(host, call.query, call.model, call.provider)
+    # The ended call's stream may yet be closed or collected, which must not keep the job again.
+    again.job, call.job = call.job, None
+    return again
 
 
 def end_or_keep(call: CallTurn, reply: object, error: BaseException | None = None) -> None:
-    if (job_id := pending_id(reply)) is None:
+    if not _is_pending(reply):
         call.end_with_reply(reply, error)
+        return
+    call.job = job = BackgroundJob()
+    try:
+        call.read(reply)  # This emits nothing, and makes `queued` the outcome of the turn.
+    except StreamError as failure:
+        call.end(failure)
+        return
+    if job.id:
+        keep_if_unfinished(call)
     else:
-        keep(job_id, call)
+        call.end(None)
 
 
 @harmless
 def polled(host: ObserverHost, job_id: str, result: object) -> None:
     """Report the job's reply, if this answer to a request about it has one."""
     if (response := getattr(result, "http_response", None)) is not None:
+        if "event-stream" in response.headers.get("content-type", ""):
+            return
         if not response.is_closed:
+            _poll_when_read(host, job_id, response)
             return
         result = response.content
-    if pending_id(result) is None and (call := take(host, job_id)):
+    if not _is_pending(result) and (call := take(host, job_id)):
         call.end_with_reply(result)
 
 
-class StreamedJob:
-    """A job goes on when its stream is dropped, so a later request may yet bring its reply."""
+def _poll_when_read(host: ObserverHost, job_id: str, response: Any) -> None:
+    """`with_streaming_response` leaves the body to its caller. Every way to read it uses these."""
+    read, aread = response.iter_bytes, response.aiter_bytes
 
-    def __init__(self, job_id: str | None = None) -> None:
-        self._id = job_id
+    def iter_bytes(*args: Any, **kwargs: Any) -> Iterator[bytes]:
+        body = bytearray()
+        for chunk in read(*args, **kwargs):
+            body += chunk
+            yield chunk
+        polled(host, job_id, bytes(body))
 
-    def see(self, item: object) -> None:
-        if (job := field(item, "response") or field(item, "interaction")) is not None:
-            self._id = pending_id(job)
+    async def aiter_bytes(*args: Any, **kwargs: Any) -> AsyncIterator[bytes]:
+        body = bytearray()
+        async for chunk in aread(*args, **kwargs):
+            body += chunk
+            yield chunk
+        polled(host, job_id, bytes(body))
 
-    def keep_if_unfinished(self, call: CallTurn) -> None:
-        job_id, self._id = self._id, None
-        if job_id is not None:
-            keep(job_id, call)
+    response.iter_bytes, response.aiter_bytes = iter_bytes, aiter_bytes
 
 
 def _give_up(keys: list[tuple[ObserverHost, str]]) -> None:

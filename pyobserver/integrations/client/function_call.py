@@ -21,7 +21,7 @@ from pyobserver.integrations._model_call import ModelCall
 from pyobserver.integrations.client import background
 from pyobserver.integrations.client.steps import Function, Scope, stepped
 from pyobserver.integrations.client.turns import CallTurn
-from pyobserver.streams import CancelGuard, tap
+from pyobserver.streams import BackgroundJob, CancelGuard, tap
 
 
 class Listener(NamedTuple):
@@ -81,10 +81,9 @@ def observed_call(listeners: Sequence[Listener], asked: Asked, send: Function) -
 
 
 class FunctionCall:
-    def __init__(self, call: CallTurn, job: background.StreamedJob | None = None) -> None:
+    def __init__(self, call: CallTurn) -> None:
         self.call = call
         self.failed_attempt: str | None = None  # It is reported if another attempt follows.
-        self._job = job
         self._sent_at = time.perf_counter()
 
     @classmethod
@@ -94,7 +93,9 @@ class FunctionCall:
         call = CallTurn(listener.host, _query(arguments) or "", model, asked.provider)
         if listener.requests:
             _report_request(call, arguments)
-        return cls(call, background.StreamedJob() if arguments.get("background") is True else None)
+        if arguments.get("background") is True:
+            call.job = BackgroundJob()
+        return cls(call)
 
     def guard(self) -> CancelGuard:
         return CancelGuard(self.call.turn.run.cancel_token, cuts_requests=True)
@@ -152,17 +153,20 @@ class FunctionCall:
     def _tapped(self, source: object, scope: Scope) -> object:
         call = self.call
         tapped = tap(
-            source, call.turn, provider=call.provider, model=call.model, sent_at=self._sent_at
+            source,
+            call.turn,
+            provider=call.provider,
+            model=call.model,
+            sent_at=self._sent_at,
+            job=call.job,
         )
-        see = self._job.see if self._job else None
-        stream = stepped(tapped, scope, self._end, see)
+        stream = stepped(tapped, scope, self._end)
         weakref.finalize(stream, holding_events, self._end, None)
         return stream
 
     def _end(self, error: BaseException | None) -> None:
         self.call.end(error)
-        if self._job is not None:
-            self._job.keep_if_unfinished(self.call)
+        background.keep_if_unfinished(self.call)
 
 
 @harmless

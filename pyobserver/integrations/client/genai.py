@@ -80,7 +80,7 @@ def _job_request(
                 if background.is_awaited(host, job_id):
                     background.polled(host, job_id, result)
             elif call := background.take(host, job_id):
-                result = FunctionCall(call, background.StreamedJob(job_id)).answered(result)
+                result = FunctionCall(call).answered(result)
         return result
 
     async def awaiting() -> Any:

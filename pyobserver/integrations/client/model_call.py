@@ -24,10 +24,9 @@ from pyobserver.streams.pushing import ReplyFeed
 
 
 class ClientModelCall:
-    def __init__(self, call: CallTurn, streamed: bool, job: background.StreamedJob | None) -> None:
+    def __init__(self, call: CallTurn, streamed: bool) -> None:
         self._call = call
         self._turn = call.turn
-        self._job = job
         # It may cut a request, since `reported_retry` keeps the SDK from sending that again.
         self.guard = ReadGuard(call.turn.run.cancel_token, cuts_requests=True)
         self._close: Any = None
@@ -43,7 +42,8 @@ class ClientModelCall:
         self._open = [True]  # Popping is atomic, so of two threads that end it only one does.
 
     def _new_feed(self) -> ReplyFeed:
-        return ReplyFeed(self._turn, provider=self._call.provider, model=self._call.model)
+        call = self._call
+        return ReplyFeed(self._turn, provider=call.provider, model=call.model, job=call.job)
 
     @harmless
     def report_request(self, options: Any) -> None:
@@ -126,8 +126,7 @@ class ClientModelCall:
             self._is_read_as_items = True
             self._feed.listen_to(stream)
             self._items = weakref.ref(stream._iterator)
-            see = self._feed.push if self._job is None else self._see_with_job
-            stream._iterator = self._watched(stream._iterator, see)
+            stream._iterator = self._watched(stream._iterator, self._feed.push)
 
     def _watch_bytes(self, response: Any, is_async: bool) -> None:
         name = "aiter_bytes" if is_async else "iter_bytes"
@@ -140,11 +139,6 @@ class ClientModelCall:
             return self._watched(chunks, self._see_bytes)
 
         setattr(response, name, iter_bytes)
-
-    def _see_with_job(self, item: object) -> None:
-        if self._open and self._job is not None:
-            self._job.see(item)
-            self._feed.push(item)
 
     @harmless
     def _see_bytes(self, chunk: bytes) -> None:
@@ -179,5 +173,4 @@ class ClientModelCall:
                 outcome = self._turn.outcome  # The feed has set it to how the reply ended.
         finally:
             self._call.end(*outcome)
-            if self._job is not None:
-                self._job.keep_if_unfinished(self._call)
+            background.keep_if_unfinished(self._call)

@@ -18,9 +18,15 @@ from pyobserver.integrations.client import background
 from pyobserver.integrations.client.model_call import ClientModelCall
 from pyobserver.integrations.client.reads import then
 from pyobserver.integrations.client.turns import CallTurn, Reporting
-from pyobserver.streams import provider_id
+from pyobserver.streams import BackgroundJob, provider_id
 
-_MODEL_PATHS = ("/chat/completions", "/completions", "/responses", "/v1/messages")
+_MODEL_PATHS = (
+    "/chat/completions",
+    "/completions",
+    "/responses",
+    "/responses/compact",
+    "/v1/messages",
+)
 _JOB_PATH = re.compile(r"get /responses/([^/?]+)(?:\?.*)?|post /responses/([^/?]+)/cancel(?:\?.*)?")
 current_model_call: ContextVar[ClientModelCall | None] = ContextVar(
     "pyobserver_client_call", default=None
@@ -49,7 +55,7 @@ def sync_request(send: Callable[..., Any], reporting: Reporting) -> Callable[...
             if call:
                 call.answered(result, is_async=False)
             else:
-                _note_poll(reporting, options, result)
+                _note_poll(reporting, options, kwargs, result, is_async=False)
         return result
 
     return request
@@ -64,7 +70,7 @@ def async_request(send: Callable[..., Any], reporting: Reporting) -> Callable[..
             if call:
                 call.answered(result, is_async=True)
             else:
-                _note_poll(reporting, options, result)
+                _note_poll(reporting, options, kwargs, result, is_async=True)
         return result
 
     return request
@@ -79,8 +85,6 @@ def _calling(
         if (run := current_run()) is not None:
             run.cancel_token.raise_if_cancelled()
         call = _begin(reporting, options, bool(kwargs.get("stream")))
-    elif kwargs.get("stream"):
-        call = _resume(reporting, options)
     token = current_model_call.set(call)
     try:
         yield call
@@ -106,8 +110,10 @@ def _begin(reporting: Reporting, options: Any, streamed: bool) -> ClientModelCal
     model = field(body, "model")
     model = model if isinstance(model, str) else ""
     provider = provider_id(reporting.client.base_url)
-    job = background.StreamedJob() if streamed and field(body, "background") is True else None
-    call = ClientModelCall(CallTurn(reporting.host, query, model, provider), streamed, job)
+    turn = CallTurn(reporting.host, query, model, provider)
+    if streamed and field(body, "background") is True:
+        turn.job = BackgroundJob()
+    call = ClientModelCall(turn, streamed)
     if reporting.requests:
         call.report_request(options)
     if not streamed and callable(options.post_parser):
@@ -121,17 +127,17 @@ def _job_asked_about(options: Any) -> str | None:
 
 
 @harmless
-def _note_poll(reporting: Reporting, options: Any, result: object) -> None:
-    if (job_id := _job_asked_about(options)) and background.is_awaited(reporting.host, job_id):
-        background.polled(reporting.host, job_id, result)
-
-
-@harmless
-def _resume(reporting: Reporting, options: Any) -> ClientModelCall | None:
-    """The call for a request that streams the reply of a background job."""
-    if (job_id := _job_asked_about(options)) and (turn := background.take(reporting.host, job_id)):
-        return ClientModelCall(turn, True, background.StreamedJob(job_id))
-    return None
+def _note_poll(
+    reporting: Reporting, options: Any, kwargs: dict[str, Any], result: object, *, is_async: bool
+) -> None:
+    """A request about a job counts only once it is answered: its failure is not the job's."""
+    host, job_id = reporting.host, _job_asked_about(options)
+    if not (job_id and background.is_awaited(host, job_id)):
+        return
+    if not kwargs.get("stream"):
+        background.polled(host, job_id, result)
+    elif turn := background.take(host, job_id):
+        ClientModelCall(turn, True).answered(result, is_async=is_async)
 
 
 def _observed_copy(copy: Callable[..., Any], reporting: Reporting) -> Callable[..., Any]:

@@ -10,21 +10,15 @@ from pyobserver.integrations._claims import claiming
 
 Function = Callable[..., Any]
 Scope = Callable[[], contextlib.AbstractContextManager[object]]
-See = Callable[[Any], object]
 End = Callable[[BaseException | None], object]
 
 
-def stepped(
-    source: Any, scope: Scope, end: End = lambda error: None, see: See | None = None
-) -> Any:
-    """`end` is told when the stream runs dry, fails or is closed, maybe more than once.
-
-    `see` is shown each item.
-    """
+def stepped(source: Any, scope: Scope, end: End = lambda error: None) -> Any:
+    """`end` is told when the stream runs dry, fails or is closed, maybe more than once."""
     # Web frameworks choose how to read a stream by the methods that it has.
     if not hasattr(source, "__anext__"):
-        return _SyncSteps(source, scope, end, see)
-    return (_DualSteps if hasattr(source, "__next__") else _AsyncSteps)(source, scope, end, see)
+        return _SyncSteps(source, scope, end)
+    return (_DualSteps if hasattr(source, "__next__") else _AsyncSteps)(source, scope, end)
 
 
 def claimed_steps(hosts: Function, generate: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -37,10 +31,10 @@ class _Steps:
     """This is no generator, since a loop that shuts down would close it and its source at once."""
 
     __slots__ = ("__weakref__", "_steps")
-    _steps: tuple[Any, Scope, End, See | None]
+    _steps: tuple[Any, Scope, End]
 
-    def __init__(self, source: Any, scope: Scope, end: End, see: See | None) -> None:
-        object.__setattr__(self, "_steps", (source, scope, end, see))
+    def __init__(self, source: Any, scope: Scope, end: End) -> None:
+        object.__setattr__(self, "_steps", (source, scope, end))
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -60,19 +54,17 @@ class _SyncSteps(_Steps):
         return self
 
     def __next__(self) -> Any:
-        source, scope, end, see = self._steps
+        source, scope, end = self._steps
         try:
             with scope():
                 item = next(source)
         except BaseException as error:
             end(None if isinstance(error, StopIteration) else error)
             raise
-        if see is not None:
-            see(item)
         return item
 
     def close(self) -> Any:
-        source, _, end, _ = self._steps
+        source, _, end = self._steps
         try:
             return source.close()
         finally:
@@ -92,19 +84,17 @@ class _AsyncSteps(_Steps):
         return self
 
     async def __anext__(self) -> Any:
-        source, scope, end, see = self._steps
+        source, scope, end = self._steps
         try:
             with scope():
                 item = await source.__anext__()
         except BaseException as error:
             end(None if isinstance(error, StopAsyncIteration) else error)
             raise
-        if see is not None:
-            see(item)
         return item
 
     async def aclose(self) -> None:
-        source, _, end, _ = self._steps
+        source, _, end = self._steps
         try:
             await source.aclose()
         finally:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyobserver import AttemptResetContext, ObserverHost, StreamFailureContext, current_run
-from pyobserver.streams import StreamError, read_reply
+from pyobserver.integrations._model_call import CANCELLED
+from pyobserver.streams import BackgroundJob, StreamError, read_reply
 
 
 @dataclass
@@ -19,6 +20,8 @@ class Reporting:
 
 
 class CallTurn:
+    job: BackgroundJob | None = None
+
     def __init__(self, host: ObserverHost, query: str, model: str, provider: str | None) -> None:
         outer = current_run()
         run = outer if outer is not None and outer.host is host else host.run(parent=outer)
@@ -34,12 +37,17 @@ class CallTurn:
 
     def end_with_reply(self, reply: object, error: BaseException | None = None) -> None:
         """Report a whole reply, even if the turn has ended: it is paid for all the same."""
+        outcome: tuple[BaseException | None, str | None] = error, None
         try:
-            read_reply(reply, self.turn, provider=self.provider, model=self.model)
+            self.read(reply)
         except StreamError as failure:
-            error = failure
+            is_cancelled = failure.response.stop_reason == CANCELLED
+            outcome = (None, CANCELLED) if is_cancelled else (failure, None)
         finally:
-            self.end(error)
+            self.end(*outcome)
+
+    def read(self, reply: object) -> None:
+        read_reply(reply, self.turn, provider=self.provider, model=self.model, job=self.job)
 
     def end(self, error: BaseException | str | None, stop_reason: str | None = None) -> None:
         was_open = not self.turn.ended

@@ -20,6 +20,7 @@ class ConverseFold(Fold):
     """No event counts as the last, since the usage and even an exception follow `messageStop`."""
 
     format = "bedrock-converse"
+    ends_with_usage = True
 
     def __init__(self, emit_text: Emit, emit_thinking: Emit, emit_tokens: Emit) -> None:
         super().__init__(emit_text, emit_thinking, emit_tokens)
@@ -39,7 +40,7 @@ class ConverseFold(Fold):
             elif kind == "contentBlockStart":
                 self._take_content(index, fields(body.get("start")))
             elif kind == "messageStop":
-                self.stop_reason = string(body.get("stopReason"))
+                self.stop(string(body.get("stopReason")))
             elif kind == "metadata":
                 self._take_metadata(body)
             elif string(kind).endswith("Exception"):
@@ -51,7 +52,7 @@ class ConverseFold(Fold):
         message = fields(fields(reply.get("output")).get("message"))
         for index, block in enumerate(items(message.get("content"))):
             self._take_content(index, fields(block))
-        self.stop_reason = string(reply.get("stopReason"))
+        self.stop(string(reply.get("stopReason")))
 
     def _take_content(self, index: int | None, content: Fields) -> None:
         """Take a whole block, its start or a delta, which all use the same names."""

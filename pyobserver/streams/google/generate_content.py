@@ -17,6 +17,8 @@ _PATH_STEP = re.compile(r"""\.([^.\[]+)|\[(\d{1,9})\]|\['([^']*)'\]|\["([^"]*)"\
 
 class GeminiFold(Fold):
     format = "gemini"
+    stopped_at_calls = False  # Whether the latest finish reason came after new calls.
+    _calls_at_stop = 0
 
     def __init__(self, emit_text: Emit, emit_thinking: Emit, emit_tokens: Emit) -> None:
         super().__init__(emit_text, emit_thinking, emit_tokens)
@@ -46,10 +48,13 @@ class GeminiFold(Fold):
                 self._usage = sent
             else:
                 self._usage = {**self._usage, **{k: v for k, v in sent.items() if v is not None}}
+        is_taken = False
         for candidate in map(fields, items(get("candidates"))):
-            if not candidate.get("index"):
+            if is_taken or candidate.get("index"):
+                self.judge(candidate.get("finishReason") or candidate.get("finish_reason"))
+            else:
                 self._take_candidate(candidate)
-                break
+                is_taken = True
         if feedback := fields(get("promptFeedback") or get("prompt_feedback")):
             self._stop(feedback.get("blockReason") or feedback.get("block_reason"))
 
@@ -73,7 +78,9 @@ class GeminiFold(Fold):
 
     def _stop(self, reason: object) -> None:
         if (name := string(reason)) and not name.endswith("_UNSPECIFIED"):
-            self.stop_reason = name
+            self.stop(name)
+            self.stopped_at_calls = len(self.calls) > self._calls_at_stop
+            self._calls_at_stop = len(self.calls)
 
     def _take_call(self, sent: Fields) -> None:
         call, name = self._open_call, string(sent.get("name"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pyobserver.streams.calls import PendingCall
-from pyobserver.streams.failures import PENDING, still_pending
+from pyobserver.streams.failures import PENDING
 from pyobserver.streams.fold import NO_USAGE, Emit, Fold, Usage
 from pyobserver.streams.shapes import Fields, count, error_message, fields, items, string, total
 
@@ -40,21 +40,27 @@ class InteractionsFold(Fold):
             # The SDK carries a long reply on in further interactions, and each is billed.
             self._earlier_usage, self.sent_usage, self.stop_reason = self.usage(), {}, ""
             self._steps.clear()
-            self.model = string(fields(event.get("interaction")).get("model")) or self.model
+            created = fields(event.get("interaction"))
+            self.model = string(created.get("model")) or self.model
+            self.job_id = string(created.get("id"))
         elif kind == "interaction.status_update":
             self._take_status(string(event.get("status")))
         elif kind == "interaction.completed":
-            self._take_interaction(fields(event.get("interaction")))
-            self.saw_last_event = self.stop_reason != "requires_continuation"
+            interaction = fields(event.get("interaction"))
+            self._take_interaction(interaction)
+            is_pending = interaction.get("status") in PENDING
+            self.saw_last_event = not is_pending and self.stop_reason != "requires_continuation"
         elif kind == "interaction.cancelled":
-            self.stop_reason, self.saw_last_event = "cancelled", True
+            self.stop("cancelled")
+            self.saw_last_event = True
         elif kind == "error" and not event.get("error"):
             self.fail("the provider sent an error without a message")
 
     def take_whole(self, reply: Fields) -> None:
         self._take_interaction(reply)
+        self.job_id = string(reply.get("id"))
         if (status := string(reply.get("status"))) in PENDING:
-            self.fail(still_pending(status))
+            self.stop_reason, self.is_pending = status, True
 
     def _take_interaction(self, interaction: Fields) -> None:
         self.model = string(interaction.get("model") or interaction.get("agent")) or self.model
@@ -70,7 +76,10 @@ class InteractionsFold(Fold):
         self._take_status(string(interaction.get("status")))
 
     def _take_status(self, status: str) -> None:
-        self.stop_reason = "" if status in PENDING else status or self.stop_reason
+        if status in PENDING:
+            self.stop_reason = ""
+        else:
+            self.stop(status)
 
     def _take_step(self, index: int | None, step: Fields) -> None:
         kind, call = string(step.get("type")), None

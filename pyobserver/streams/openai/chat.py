@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from pyobserver.events.skim import Skim
-from pyobserver.events.stop_reasons import is_failure
 from pyobserver.streams import tokens
 from pyobserver.streams.calls import PendingCall
-from pyobserver.streams.failures import stopped_with
 from pyobserver.streams.fold import NO_SKIM, NO_USAGE, Emit, Fold, Shape, Usage, openai_usage
 from pyobserver.streams.openai.chat_calls import CallRouter
 from pyobserver.streams.shapes import Fields, count, error_message, fields, items, string
@@ -15,7 +13,7 @@ _COUNTS = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens"
 # Some send the same reasoning under two or three of these names, and the first one counts.
 _REASONING_NAMES = ("reasoning_content", "reasoning", "reasoning_text")
 # These are the fields that keep a chunk from being skimmed, unless they are empty.
-_OF_CHUNK = dict.fromkeys(("usage", "error", "x_groq", "sglext"))
+_OF_CHUNK = dict.fromkeys(("usage", "error", "x_groq", "sglext", "base_resp"))
 _OF_CHOICE = dict.fromkeys(
     ("index", "finish_reason", "native_finish_reason", "logprobs", "token_ids", "usage", "error")
 )
@@ -69,6 +67,8 @@ class ChatFold(Fold):
             choice = fields(choice)
             if not choice.get("index"):
                 self._take_choice(choice)
+            else:
+                self._judge_choice(choice)
         if not self.model:  # A later chunk may name it.
             self.skim = NO_SKIM
         if "sglext" in event and not self._has_ids:
@@ -92,16 +92,20 @@ class ChatFold(Fold):
         self.pass_tokens()
         if "usage" in choice:  # Moonshot
             self._take_usage(choice["usage"])
-        if error := choice.get("error"):
-            self.fail(error_message(error))
+        if choice.get("finish_reason") or choice.get("native_finish_reason") or choice.get("error"):
+            self._judge_choice(choice)
+            self.stop_reason = string(choice.get("finish_reason")) or self.stop_reason
+
+    def _judge_choice(self, choice: Fields) -> None:
         # OpenRouter and LiteLLM may call a failure a plain stop, and keep the real reason apart.
-        if choice.get("finish_reason") or choice.get("native_finish_reason"):
-            holder = fields(choice.get("provider_specific_fields"))
-            native = choice.get("native_finish_reason") or holder.get("native_finish_reason")
-            for reason in (native, choice.get("finish_reason")):
-                if reason and is_failure(reason):
-                    self.fail(stopped_with(string(reason)))
-        self.stop_reason = string(choice.get("finish_reason")) or self.stop_reason
+        apart = fields(choice.get("provider_specific_fields"))
+        if error := choice.get("error") or apart.get("error"):
+            self.fail(error_message(error))
+        if native := choice.get("native_finish_reason") or apart.get("native_finish_reason"):
+            self.judge(native)
+        self.judge(choice.get("finish_reason"))
+        # The usage follows a choice that has failed, even if its chunk reports the error too.
+        self.goes_on_after_error = bool(self.failing_reason or self.error) and not self.sent_usage
 
     def _take_message(self, message: Fields) -> None:
         calls = enumerate(items(message.get("tool_calls")))

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 from pyobserver.events.skim import Skim
 from pyobserver.streams import tokens
 from pyobserver.streams.calls import PendingCall, qualified
-from pyobserver.streams.failures import PENDING, still_pending
+from pyobserver.streams.failures import PENDING
 from pyobserver.streams.fold import Emit, Fold, Shape, Usage, openai_usage
 from pyobserver.streams.shapes import Fields, count, error_message, fields, items, string
 
@@ -37,6 +37,7 @@ _INPUT_FIELDS = {
 # The client runs these only if they say so. Their input is all their fields but the labels.
 _VIDEO_CALLS = ("video_metadata_call", "video_read_call")
 _LABELS = ("id", "call_id", "type", "status", "execution")
+_COMPACTION = "response.compaction"
 _CONTAINERS = ("container_reference", "container_auto")  # A shell in one runs on the server.
 
 _Part = tuple[str, int, int]  # strand, index of the item, index in the item
@@ -57,7 +58,7 @@ class ResponsesFold(Fold):
     @staticmethod
     def recognizes(event: Fields) -> bool:
         return string(event.get("type")).startswith("response.") or (
-            event.get("object") == "response"
+            event.get("object") in ("response", _COMPACTION)
         )
 
     def take(self, event: Fields) -> None:
@@ -95,12 +96,14 @@ class ResponsesFold(Fold):
         (self.skim_text if strand is _TEXT else self.skim_thinking)(shape, pieces)
 
     def take_whole(self, reply: Fields) -> None:
+        if reply.get("object") == _COMPACTION:
+            reply = {**reply, "output": ()}  # Its output is the history that it has kept.
         self._take_last(reply, string(reply.get("status")))
-        if self.stop_reason in PENDING:
-            self.fail(still_pending(self.stop_reason))
+        self.is_pending = self.stop_reason in PENDING
 
     def _take_head(self, reply: Fields) -> None:
         self.model = string(reply.get("model")) or self.model
+        self.job_id = string(reply.get("id"))
         self._tools = reply.get("tools") or self._tools
 
     def _take_last(self, reply: Fields, status: str) -> None:
@@ -109,7 +112,7 @@ class ResponsesFold(Fold):
         self.sent_usage = dict(fields(reply.get("usage")))
         if status not in ("failed", "cancelled") and reply.get("status") not in PENDING:
             status = string(reply.get("status")) or status
-        self.stop_reason = string(fields(reply.get("incomplete_details")).get("reason")) or status
+        self.stop(string(fields(reply.get("incomplete_details")).get("reason")) or status)
         if reply.get("error"):
             self.fail(error_message(reply["error"]))
         elif status in ("failed", "cancelled"):
@@ -171,6 +174,7 @@ class ResponsesFold(Fold):
         call = call or self.add_call(call_id, "")
         if is_done:
             self._done.add(call)
+            call.is_for_client &= item.get("status") != "incomplete"
         # The client answers the id of the finished response, so a later id wins.
         call.call_id = call_id or call.call_id
         name = qualified(item.get("namespace"), item.get("name"))
@@ -212,7 +216,7 @@ class ResponsesFold(Fold):
         has_search = any(tool.get("type") == "x_search" for tool in tools)
         for call in self.calls:
             if call.is_free_text and call.name.partition(".")[0] not in declared:
-                call.is_for_client = not (has_search or call.call_id.startswith("xs_call"))
+                call.is_for_client &= not (has_search or call.call_id.startswith("xs_call"))
         return self.calls
 
 
