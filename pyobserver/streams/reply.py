@@ -197,11 +197,12 @@ class Reply:
         """End a whole reply that is still queued. Its usage will be in the finished one."""
         status = self.fold.stop_reason
         response = self._response(status)
-        set_default_outcome(self.turn, None, QUEUED)
         if self._job is not None:
+            set_default_outcome(self.turn, None, QUEUED)
             self._job._untold(self.fold, [])
             return response
         failure = f"the reply is not there yet: its status is {status!r}"
+        set_default_outcome(self.turn, failure, QUEUED)
         events = self._events_of(response, failure)
         tell = together([once(self.turn.run.host.emit, event) for event in events])
         self._endings.append(Ending(response, [], failure, False, tell))

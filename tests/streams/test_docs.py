@@ -15,7 +15,7 @@ def test_the_example_of_tap_prints_the_reply(server, monkeypatch, capsys):
     assert capsys.readouterr().out == "Hi!"
 
 
-def test_the_example_of_read_sse_prints_what_the_page_shows(capsys):
-    _, example = doc_examples(PAGE)
-    exec(example, {})
-    assert [capsys.readouterr().out] == doc_examples(PAGE, "text")
+def test_the_other_examples_print_what_the_page_shows(capsys):
+    for example, shown in zip(doc_examples(PAGE)[1:], doc_examples(PAGE, "text"), strict=True):
+        exec(example, {})
+        assert capsys.readouterr().out == shown

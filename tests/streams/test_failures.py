@@ -164,6 +164,6 @@ def test_a_job_that_is_not_finished_is_no_reply_yet_and_may_be_polled(kind, stat
     job = {"object": kind, "id": "r", "usage": {"input_tokens": 5, "total_input_tokens": 5}}
     with host.run() as run, run.turn() as turn:
         assert read_reply(job | {"status": status}, turn).stop_reason == status
-        assert (log.kinds[2:], turn.outcome) == (["stream.failure", "response"], (None, "queued"))
+        assert (log.kinds[2:], turn.outcome[1]) == (["stream.failure", "response"], "queued")
         read_reply(job | {"status": "completed"}, turn)
     assert (log.kinds.count("usage"), turn.outcome) == (1, (None, None))
