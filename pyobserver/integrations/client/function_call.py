@@ -160,9 +160,14 @@ class FunctionCall:
             sent_at=self._sent_at,
             job=call.job,
         )
-        stream = stepped(tapped, scope, self._end)
+        stream = stepped(tapped, scope, self._stream_ended)
         weakref.finalize(stream, holding_events, self._end, None)
         return stream
+
+    def _stream_ended(self, error: BaseException | None) -> None:
+        """The tap has judged the reply, and a connection that drops after it fails nothing."""
+        is_harmless = isinstance(error, Exception) and self.call.turn.outcome == (None, None)
+        self._end(None if is_harmless else error)
 
     def _end(self, error: BaseException | None) -> None:
         self.call.end(error)
