@@ -11,9 +11,8 @@ from typing import Any
 from pyobserver import ObserverHost, ResponseContext, StreamFailureContext, ToolCall, UsageContext
 from pyobserver.integrations._common import field
 from pyobserver.integrations._model_call import Reply, Tokens
-from pyobserver.streams import StreamError, is_failure, read_reply, tap
+from pyobserver.streams import BackgroundJob, StreamError, is_failure, read_reply, tap
 
-_QUEUED = ("queued", "in_progress")
 _OPENAI_REPLIES = ("response", "chat.completion")
 
 
@@ -29,7 +28,7 @@ class ProviderReply(Reply):
     def judge(self, reasons: Iterable[object]) -> None:
         """Take the finish reasons and statuses that a framework passed on, in any format."""
         for reason in reasons:
-            if reason in _QUEUED:
+            if reason in BackgroundJob.PENDING:
                 self.is_queued = True
             elif is_failure(reason):
                 self.failure = f"StreamError: the provider stopped with the reason {reason!r}"
@@ -52,7 +51,7 @@ class ReplyReader:
     def read(self, whole: object) -> ProviderReply:
         with contextlib.suppress(StreamError):
             read_reply(whole, self._turn)
-        self._reply.is_queued = field(whole, "status") in _QUEUED
+        self._reply.is_queued = field(whole, "status") in BackgroundJob.PENDING
         return self.finish()
 
     def finish(self) -> ProviderReply:

@@ -6,6 +6,7 @@ import itertools
 
 from pyobserver.events.skim import Skim
 from pyobserver.streams.calls import PendingCall, qualified
+from pyobserver.streams.failures import WITHOUT_ERROR
 from pyobserver.streams.fold import NO_USAGE, Emit, Fold, Shape, Usage
 from pyobserver.streams.shapes import Fields, count, fields, items, string, total
 
@@ -25,7 +26,7 @@ _BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
 
 def _shape_of(kind: str) -> Shape:
     delta = {"type": kind, _DELTA_FIELDS[kind]: str}
-    return {"type": "content_block_delta", "delta": delta, "replayed": None}
+    return {"type": "content_block_delta", "delta": delta, "replayed": None, **WITHOUT_ERROR}
 
 
 _TEXT, _THINKING, _ARGUMENTS = map(_shape_of, ("text_delta", "thinking_delta", "input_json_delta"))

@@ -9,6 +9,8 @@ from pyobserver.streams.shapes import Fields, error_message, fields
 
 # The statuses of a background job, in Responses and Interactions, that has no reply yet.
 PENDING = ("queued", "in_progress")
+# `error_in` can find an error in these fields beside a delta, so every skim needs them empty.
+WITHOUT_ERROR = dict.fromkeys(("error", "base_resp", "error_code"))
 
 
 def stopped_with(finish_reason: str) -> str:

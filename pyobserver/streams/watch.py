@@ -130,7 +130,7 @@ class Watch:
             return
         if self._reply.take(item):
             self.stop(None)
-        else:
+        elif not self.is_over or self._outlives_turn:  # An observer may have closed the stream.
             self.skim = self._reply.fold.skim
 
     def see_bytes(self, chunk: bytes) -> None:

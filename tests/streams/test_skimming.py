@@ -102,6 +102,31 @@ def test_every_recorded_stream_reads_the_same_without_skimming():
     assert total > 1000
 
 
+@pytest.mark.parametrize("format", [name for name in FORMATS if name != "gemini"])
+@pytest.mark.parametrize(
+    "error",
+    [
+        {"error": {"message": "no"}},
+        {"base_resp": {"status_code": 1027}},
+        {"error_code": "LIMIT", "message": "no"},
+    ],
+)
+def test_an_error_beside_a_delta_is_not_skimmed_past(format, error, turn, log):
+    (*before, last), after = text_reply(format, "abcd")
+    list(tap([*before, last | error, *after], turn))
+    assert log.of(ResponseContext)[0].stop_reason == "error"
+
+
+def test_no_delta_follows_the_response_if_an_observer_closes_the_stream(host, turn, log):
+    class Closer:
+        def on_text_delta(self, ctx):
+            stream.close()
+
+    host.register(Closer())
+    list(stream := tap([chat(content=piece) for piece in "abc"], turn))
+    assert (log.text, log.kinds[-1]) == ("a", "response")
+
+
 def test_a_model_that_is_named_late_is_not_skimmed_past(turn, log):
     unnamed = [chat(content="a") | {"model": ""}] * 2
     list(tap([*unnamed, chat(content="b"), chat("stop") | {"model": ""}], turn))

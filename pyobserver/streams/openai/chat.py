@@ -5,6 +5,7 @@ from __future__ import annotations
 from pyobserver.events.skim import Skim
 from pyobserver.streams import tokens
 from pyobserver.streams.calls import PendingCall
+from pyobserver.streams.failures import WITHOUT_ERROR
 from pyobserver.streams.fold import NO_SKIM, NO_USAGE, Emit, Fold, Shape, Usage, openai_usage
 from pyobserver.streams.openai.chat_calls import CallRouter
 from pyobserver.streams.shapes import Fields, count, error_message, fields, items, string
@@ -13,7 +14,7 @@ _COUNTS = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens"
 # Some send the same reasoning under two or three of these names, and the first one counts.
 _REASONING_NAMES = ("reasoning_content", "reasoning", "reasoning_text")
 # These are the fields that keep a chunk from being skimmed, unless they are empty.
-_OF_CHUNK = dict.fromkeys(("usage", "error", "x_groq", "sglext", "base_resp"))
+_OF_CHUNK = dict.fromkeys(("usage", "x_groq", "sglext")) | WITHOUT_ERROR
 _OF_CHOICE = dict.fromkeys(
     ("index", "finish_reason", "native_finish_reason", "logprobs", "token_ids", "usage", "error")
 )

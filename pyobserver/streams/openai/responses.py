@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 from pyobserver.events.skim import Skim
 from pyobserver.streams import tokens
 from pyobserver.streams.calls import PendingCall, qualified
-from pyobserver.streams.failures import PENDING
+from pyobserver.streams.failures import PENDING, WITHOUT_ERROR
 from pyobserver.streams.fold import Emit, Fold, Shape, Usage, openai_usage
 from pyobserver.streams.shapes import Fields, count, error_message, fields, items, string
 
@@ -91,7 +91,7 @@ class ResponsesFold(Fold):
         if logprobs:
             self.pass_tokens()
             return
-        shape: Shape = {"type": kind, "delta": str, "logprobs": None}
+        shape: Shape = {"type": kind, "delta": str, "logprobs": None, **WITHOUT_ERROR}
         shape |= {"output_index": item or None, _index_in_item(strand): place or None}
         (self.skim_text if strand is _TEXT else self.skim_thinking)(shape, pieces)
 
@@ -202,7 +202,7 @@ class ResponsesFold(Fold):
         call.replace(event.get("arguments") or event.get("input"))
         if index is not None and (kind := string(event["type"])).endswith(".delta"):
             shape = {"type": kind, "item_id": item_id or None, "output_index": index, "delta": str}
-            self.skim = Skim(shape, (call.pieces,))
+            self.skim = Skim(shape | WITHOUT_ERROR, (call.pieces,))
 
     def usage(self) -> Usage:
         return openai_usage(self.sent_usage, self.model)
