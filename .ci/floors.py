@@ -30,13 +30,17 @@ class Trial(NamedTuple):
     pytest_arguments: str
 
 
-WEB, FRAMEWORKS = "tests/integrations/web", "tests/integrations/frameworks"
+BRIDGES = "tests/integrations/bridges"
+FRAMEWORKS = "tests/integrations/frameworks"
+WEB = "tests/integrations/web"
 TRIALS = [
     Trial(
         f"{REQUIRED} bedrock cost top serve otel nats",
         "fastapi httpx httpx2 openai trustme",
         "tests/events tests/runs tests/cli/test_top.py tests/streams/test_bedrock.py "
-        f"tests/integrations/bridges {WEB} --ignore={WEB}/page "
+        f"{BRIDGES}/test_otel_observer.py {BRIDGES}/test_otel_bridge.py "
+        f"{BRIDGES}/test_nats_access.py {BRIDGES}/test_nats_subscribe.py "
+        f"{WEB} --ignore={WEB}/page "
         # This test reads the conventions from the SDK, and an old SDK has old ones.
         "-k 'not test_our_names_are_those_of_the_conventions'",
     ),
