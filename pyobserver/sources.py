@@ -124,9 +124,9 @@ def read_events(
         return attach_reaching_back(where.name, start, selection, follow, consumer, reaches_back)
     is_undecided = where.kind == "ledger" and _is_undecided(where.name)
     wants_journal = consumer is not None or (isinstance(start, str) and start.startswith(PREFIX))
-    if where.kind == "journal" or (
-        is_undecided and (wants_journal or save_unjoined_rings(where.name))
-    ):
+    # A journal may have appeared since the path was located.
+    is_journal = where.kind == "journal" or (where.kind == "ledger" and holds_journal(where.name))
+    if is_journal or (is_undecided and (wants_journal or save_unjoined_rings(where.name))):
         return _read_journal(where.name, start, selection, follow, consumer)
     if consumer is not None:
         what = "a ledger" if where.kind == "ledger" else "on NATS"

@@ -116,6 +116,8 @@ class Source(Location):
             while _holds_nothing(self.name):
                 time.sleep(_AWAITING_NAP_S)
             return Source.at_path(self.name).open(follow=True, strict=True, **options)
+        if follow and (appeared := Source.at_path(self.name)).kind == "journal":
+            return appeared.open(follow=True, strict=strict, **options)
         is_stored = os.path.isfile(self.name) or os.path.isdir(self.name)
         if is_stored:
             require_a_row(self.name, follow)
@@ -157,7 +159,10 @@ class Source(Location):
 
 
 def _holds_nothing(path: str) -> bool:
-    return not os.listdir(path) if os.path.isdir(path) else not os.path.exists(path)
+    if not os.path.isdir(path):
+        return not os.path.exists(path)
+    # A journal's first file is a draft, which does not yet show what the folder will hold.
+    return all(name.endswith(".journal-draft") for name in os.listdir(path))
 
 
 @contextlib.contextmanager

@@ -75,6 +75,17 @@ def test_a_followed_path_may_turn_out_to_be_a_journal(start_cli, line):
     Output(tail.stdout.fileno()).until("at last")
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_journal_that_appears_after_its_path_was_located_is_read(strict):
+    source = Source.parse("./later")
+    with po.EventHub(journal="later") as hub:
+        say(hub, 1)
+    with po.read_events(source, follow=True) as reader:
+        assert reader.recv(20).kind == "text.delta"
+    with source.open(follow=True, strict=strict) as events:
+        assert events.reader.recv(20).kind == "text.delta"
+
+
 @pytest.mark.parametrize("narrow", [{"run_id": "r"}, {"since": 0}])
 def test_a_filter_reaches_back_from_a_hub_into_its_journal(narrow):
     with po.EventHub(64, name="chat", journal="runs") as hub:
