@@ -155,9 +155,10 @@ def test_threads_and_children_are_watched_by_one_reader(model, start_cli):  # no
             input()
             # This child comes and goes before its parent has imported any SDK.
             finish(multiprocessing.get_context("spawn").Process(target=ask, args=["spawn"]))
-            finish(threading.Thread(target=ask, args=["thread"]))
-            finish(multiprocessing.get_context("fork").Process(target=ask, args=["fork"]))
             ask("main")
+            finish(multiprocessing.get_context("fork").Process(target=ask, args=["fork"]))
+            # This comes after the fork, since a joined thread can still hold a lock of OpenSSL's.
+            finish(threading.Thread(target=ask, args=["thread"]))
     """
     write("app.py", ASK, program)
     prompts = script(model, "fork", "main", "spawn", "thread")
