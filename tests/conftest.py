@@ -93,3 +93,13 @@ def release():
     event = threading.Event()
     yield event
     event.set()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Tests log lone surrogates on purpose, and xdist cannot send a report that holds one."""
+    report = yield
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
+    return report
