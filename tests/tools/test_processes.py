@@ -107,6 +107,22 @@ def test_work_handed_to_a_thread_drains_at_exit_and_cannot_hold_it_up():
     assert run_python(PRELUDE + textwrap.dedent(code), timeout=30).stdout == "uploaded\n"
 
 
+def test_an_async_observer_is_called_though_its_loop_can_have_no_thread():
+    lines = lines_of("""
+        import threading
+        start = threading.Thread.start
+
+        def refuse_a_loop(thread):
+            if thread.name.endswith(" loop"):
+                raise RuntimeError("can't create new thread at interpreter shutdown")
+            start(thread)
+
+        threading.Thread.start = refuse_a_loop
+        watch(0.01); decide("a"); decide("b")
+    """)
+    assert lines == both("a", "b", "closed")
+
+
 def test_a_loss_that_no_event_follows_is_told_at_exit():
     code = """
     class Counting:

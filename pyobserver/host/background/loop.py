@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -63,8 +64,12 @@ class CallbackLoop:
     def __init__(self, loop: asyncio.AbstractEventLoop | None, name: str) -> None:
         self._is_own = loop is None
         self._loop = loop or _OwnLoop(name)
+        self._lacks_thread = False
         if self._is_own:
-            threading.Thread(target=self._run_own, name=name, daemon=True).start()
+            try:
+                threading.Thread(target=self._run_own, name=name, daemon=True).start()
+            except RuntimeError:  # Python 3.12 starts no thread at exit.
+                self._lacks_thread = True
 
     def _run_own(self) -> None:
         try:
@@ -81,6 +86,11 @@ class CallbackLoop:
 
     def run(self, work: Coroutine[Any, Any, None]) -> None:
         """Wait, on another thread, until `work` has ended or the loop has closed."""
+        if self._lacks_thread:
+            # The caller's thread runs the loop. The mailbox reports work that was cut short.
+            with contextlib.suppress(RuntimeError, asyncio.CancelledError):
+                self._loop.run_until_complete(work)
+            return
         ended = threading.Event()
         tasks = []  # a loop refers to its tasks only weakly
 
