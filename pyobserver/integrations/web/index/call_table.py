@@ -33,10 +33,7 @@ def calls_where(since_us: int | None, until_us: int | None, **wanted: Collection
             where = where.any_of("fits(tool, ?)", {encode(value) for value in values})
         else:
             where = where.marked(name, values)
-    for clause, value in (("began_us >= ?", since_us), ("began_us <= ?", until_us)):
-        if value is not None:
-            where = where.also(clause, value)
-    return where
+    return where.if_given("began_us >= ?", since_us).if_given("began_us <= ?", until_us)
 
 
 class CallTable:

@@ -68,6 +68,9 @@ class Where:
     def also(self, clause: str, *values: object) -> Where:
         return Where((*self.clauses, clause), self.values + values)
 
+    def if_given(self, clause: str, value: object) -> Where:
+        return self if value is None else self.also(clause, value)
+
     def any_of(self, clause: str, values: Collection[object]) -> Where:
         """The clause must hold for one of the values, if there are any."""
         return self.also(f"({' OR '.join([clause] * len(values))})", *values) if values else self

@@ -48,16 +48,10 @@ def runs_where(
     where = Where().marked("model", models).marked("tool", tools)
     if outcomes:
         where = where.also(f"outcome IN ({', '.join('?' * len({*outcomes}))})", *{*outcomes})
-    for clause, value in (
-        ("session = ?", encode(session)),
-        ("id = ?", encode(run_id)),
-        # As in `RunFilter`, a run whose start was not seen may have begun at any earlier time.
-        ("has_start AND began_us >= ?", since_us),
-        ("began_us <= ?", until_us),
-    ):
-        if value is not None:
-            where = where.also(clause, value)
-    return where
+    where = where.if_given("session = ?", encode(session)).if_given("id = ?", encode(run_id))
+    # As in `RunFilter`, a run whose start was not seen may have begun at any earlier time.
+    where = where.if_given("has_start AND began_us >= ?", since_us)
+    return where.if_given("began_us <= ?", until_us)
 
 
 class RunTable:
