@@ -79,7 +79,7 @@ class Where:
         return self.any_of("instr(marks, ?)", {marks(name, [value]) for value in values})
 
     def before(self, key: str | None) -> Where:
-        return self if key is None else self.also("key < ?", key)
+        return self.if_given("key < ?", key)
 
 
 class Database:
