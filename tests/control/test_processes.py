@@ -123,16 +123,17 @@ threading.Thread(target=ask, args=["parent"]).start()
 input()
 for name in "a", "b", "idle":
     if not os.fork():
+        os.write(1, b"forked\\n")
         if name != "idle":
             ask(name)
         os.read(0, 1)
         os._exit(0)
-print("forked", flush=True)
 os.wait()
 """)
     waiting(control)
     print(file=parent.stdin, flush=True)
-    assert parent.stdout.readline() == "forked\n"
+    # Each child has its parent's socket until it first runs.
+    assert [parent.stdout.readline() for _ in range(3)] == ["forked\n"] * 3
     asks = {ask.run_id: ask for ask in waiting(control, 3)}
     assert len(list(hub_folder.glob("*.sock"))) == 3
     parent.kill()

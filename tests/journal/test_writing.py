@@ -201,8 +201,11 @@ def test_a_dead_ring_is_saved_into_a_folder_that_was_renamed(start_process, fold
 
 
 def test_a_living_child_does_not_make_its_dead_parent_look_alive(start_process, folder):
-    script = "\nturn.text('0')\nif not os.fork(): sys.stdin.read()\nos._exit(0)"
-    start_process(PRODUCER + script, folder).wait()
+    script = "\nturn.text('0')\nif not os.fork(): print(flush=True); sys.stdin.read()\nos._exit(0)"
+    parent = start_process(PRODUCER + script, folder)
+    # The child has its parent's locks until it first runs, which may be after the parent's end.
+    assert parent.stdout.readline() == "\n"
+    parent.wait()
     assert [seen.kind for seen in read_all(folder)[0]] == ["text.delta", "producer.lost"]
 
 
