@@ -24,7 +24,7 @@ from pyobserver.journal.folder import holds_journal, names_journal_file
 from pyobserver.ledger.names import EVENTS_FILE
 from pyobserver.ledger.reading.reader import read_ledger
 
-__all__ = ["Location", "locate", "read_events", "read_related"]
+__all__ = ["Location", "is_undecided", "locate", "read_events", "read_related"]
 
 # The login runs to the last "@". Several servers may follow, each with a scheme of its own.
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(?:(.*)@)?((?:://|[^/])*)/?(.*?)/?", re.DOTALL)
@@ -93,8 +93,8 @@ def _looks_stored(word: str) -> bool:
     return os.path.exists(word) or word.endswith(_LEDGER_SUFFIXES)
 
 
-def _is_undecided(path: str) -> bool:
-    """Whether a journal or a ledger may yet appear there."""
+def is_undecided(path: str) -> bool:
+    """Whether the path holds neither a journal nor a ledger, and either may yet appear there."""
     if os.path.isdir(path):
         return not (_holds_ledger(path) or holds_journal(path))
     return not (os.path.lexists(path) or path.endswith(_LEDGER_SUFFIXES))
@@ -122,11 +122,11 @@ def read_events(
     if where.kind == "hub":
         reaches_back = since is not None or run_id is not None
         return attach_reaching_back(where.name, start, selection, follow, consumer, reaches_back)
-    is_undecided = where.kind == "ledger" and _is_undecided(where.name)
+    is_awaited = where.kind == "ledger" and is_undecided(where.name)
     wants_journal = consumer is not None or (isinstance(start, str) and start.startswith(PREFIX))
     # A journal may have appeared since the path was located.
     is_journal = where.kind == "journal" or (where.kind == "ledger" and holds_journal(where.name))
-    if is_journal or (is_undecided and (wants_journal or save_unjoined_rings(where.name))):
+    if is_journal or (is_awaited and (wants_journal or save_unjoined_rings(where.name))):
         return _read_journal(where.name, start, selection, follow, consumer)
     if consumer is not None:
         what = "a ledger" if where.kind == "ledger" else "on NATS"
@@ -136,9 +136,9 @@ def read_events(
         from pyobserver.integrations import nats
 
         return nats.subscribe(where.url, where.name, start, follow=follow, **options)
-    if is_undecided and follow and start in ("now", "oldest"):
+    if is_awaited and follow and start in ("now", "oldest"):
         return _AwaitedReader(os.path.abspath(where.name), options)
-    if is_undecided and not follow:
+    if is_awaited and not follow:
         raise FileNotFoundError(errno.ENOENT, "there is no ledger or journal", where.name)
     return read_ledger(where.name, start=start, follow=follow, **options)
 
@@ -175,7 +175,7 @@ class _AwaitedReader(EventReader):
         self._is_closed = False
 
     def _found(self) -> EventReader | None:
-        if not (self._reader or self._is_closed or _is_undecided(self._source_name)):
+        if not (self._reader or self._is_closed or is_undecided(self._source_name)):
             self._reader = read_events(self._source_name, follow=True, **self._options)
         return self._reader
 

@@ -20,7 +20,7 @@ from pyobserver import EventReader, HubClosed, HubNotFound, ObservedEvent
 from pyobserver.cli.errors import UserError
 from pyobserver.cli.ledger_check import STDIN, PipedLedger, require_a_row
 from pyobserver.cli.terminal import say
-from pyobserver.sources import Location, locate, read_events
+from pyobserver.sources import Location, is_undecided, locate, read_events
 
 BATCH = 4096
 _AWAITING_NAP_S = 0.05
@@ -73,7 +73,7 @@ class Source(Location):
 
     def has_become_a_folder(self) -> bool:
         """Whether a bare word that was taken for a hub to come now names a journal or a ledger."""
-        is_filled = os.path.isdir(self.name) and not _holds_nothing(self.name)
+        is_filled = os.path.isdir(self.name) and not is_undecided(self.name)
         return is_filled and Source.parse(self.name).is_path
 
     def open(
@@ -107,18 +107,17 @@ class Source(Location):
             return Events(reader, is_live=follow, refuses_damage=strict and self.kind == "journal")
 
     def _read_ledger(self, follow: bool, strict: bool, **options: Any) -> Events:
-        if follow and _holds_nothing(self.name):
-            if not os.path.exists(self.name):
-                say(f"waiting for the ledger or journal {self.name}")
+        is_to_come = follow and not os.path.exists(self.name)
+        if is_to_come:
+            say(f"waiting for the ledger or journal {self.name}")
+        while follow and is_undecided(self.name):
             if not strict:
                 return Events(read_events(self, follow=True, **options))
             # Only a ledger's own reader can be strict, so we have to know first what comes.
-            while _holds_nothing(self.name):
-                time.sleep(_AWAITING_NAP_S)
-            return Source.at_path(self.name).open(follow=True, strict=True, **options)
+            time.sleep(_AWAITING_NAP_S)
         if follow and (appeared := Source.at_path(self.name)).kind == "journal":
             return appeared.open(follow=True, strict=strict, **options)
-        is_stored = os.path.isfile(self.name) or os.path.isdir(self.name)
+        is_stored = is_to_come or os.path.isfile(self.name) or os.path.isdir(self.name)
         if is_stored:
             require_a_row(self.name, follow)
         elif strict:
@@ -156,13 +155,6 @@ class Source(Location):
                 return read_events(self, follow=follow, since=since, consumer=consumer, **options)
         except HubNotFound as error:
             raise UserError(f"{error}; nor is there a ledger at ./{self.name}") from None
-
-
-def _holds_nothing(path: str) -> bool:
-    if not os.path.isdir(path):
-        return not os.path.exists(path)
-    # A journal's first file is a draft, which does not yet show what the folder will hold.
-    return all(name.endswith(".journal-draft") for name in os.listdir(path))
 
 
 @contextlib.contextmanager
