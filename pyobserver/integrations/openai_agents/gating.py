@@ -6,6 +6,7 @@ wrong order, and not for every call. So the gate stands in the SDK's own step of
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -13,13 +14,14 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from agents import ModelResponse, ToolApprovalItem, UserError
+from agents import ToolApprovalItem, ToolCallOutputItem, UserError
 
 from pyobserver import ToolCall
 from pyobserver.integrations._agent_run import AgentRun, OpenCall
 from pyobserver.integrations._common import field, parsed_input
 from pyobserver.integrations._gating import question_ids, record_no, refusal_of
 from pyobserver.integrations._provider_reply import qualified
+from pyobserver.integrations.openai_agents import built_in
 from pyobserver.tools import Answer, Question, ToolGate
 
 _Step = Callable[..., Awaitable[Any]]
@@ -27,16 +29,8 @@ _SHAPES = {
     "_maybe_execute_tool_approval": {"func_tool", "raw_tool_call", "approval_evaluation"},
     "_select_function_tool_runs_for_resume": {"record_rejection", "pending_item_builder"},
     "_collect_runs_by_approval": {"call_id_extractor", "output_exists_checker", "agent"},
+    "_execute_tool_plan": {"plan", "bindings", "context_wrapper", "tool_output_committer"},
 }
-# The other items that the SDK carries out itself: the tool's class, and the field with the input.
-_BUILT_IN = {
-    "shell_call": ("ShellTool", "action"),
-    "apply_patch_call": ("ApplyPatchTool", "operation"),
-    "custom_tool_call": ("CustomTool", "input"),
-    "local_shell_call": ("LocalShellTool", "action"),
-    "computer_call": ("ComputerTool", "action"),
-}
-_CANNOT_BE_REJECTED = ("local_shell_call", "computer_call")
 _NOTE = "pyobserver_question"
 _lock = threading.Lock()
 
@@ -127,45 +121,73 @@ class Gating:
 
         return await original(runs, **step | {"record_rejection": record_rejection})
 
-    async def judge_built_in(self, context: Any, agent: Any, response: ModelResponse) -> None:
-        """The SDK approves each kind in its own way, so all are judged once the model has asked."""
-        items: list[Any] = response.output
-        answered = {field(item, "call_id") for item in items if item.type.endswith("_output")}
-        for item in items:
-            # The provider has already run a call whose output comes with it.
-            if item.type in _BUILT_IN and field(item, "call_id") not in answered:
-                await self._judge_item(context, agent, item)
+    async def execute(self, original: _Step, **step: Any) -> Any:
+        """The SDK approves each built-in tool in its own way, so all are judged before any runs."""
+        plan, agent = step["plan"], step["bindings"].public_agent
+        if not (runs := list(built_in.runs_in(plan))):
+            return await original(**step)
+        started: dict[str, OpenCall] = {}
+        refused: list[ToolCallOutputItem] = []
+        for run in runs:
+            call, refusal = await self._judge_built_in(step["context_wrapper"], agent, run)
+            started[call.call.call_id] = call
+            if refusal is not None and built_in.kind_of(run) == built_in.LOCAL_SHELL:
+                # The SDK has no approval for this tool, so the refusal is given as its output.
+                rest = [one for one in plan.local_shell_calls if one is not run]
+                plan = dataclasses.replace(plan, local_shell_calls=rest)
+                raw = {"type": "local_shell_call_output", "call_id": call.call.call_id}
+                refused.append(ToolCallOutputItem(agent, raw | {"output": refusal}, refusal))
+
+        def commit(item: Any) -> None:
+            if (theirs := step["tool_output_committer"]) is not None:
+                theirs(item)
+            raw, has_failed = item.raw_item, field(item.raw_item, "status") == "failed"
+            # The raw output of a shell is a list of streams, and an error needs a text.
+            output = item.output if has_failed else field(raw, "output")
+            self._agent.end_tool(started.get(field(raw, "call_id")), output, has_failed)
+
+        for item in refused:
+            commit(item)
+        try:
+            results = await original(**step | {"plan": plan, "tool_output_committer": commit})
+        except Exception as error:
+            if (run := built_in.raiser_of(error, runs)) is not None:
+                started[field(run.tool_call, "call_id")].note_error(error)
+            raise
+        *others, local_shell_outputs = results
+        return (*others, [*local_shell_outputs, *refused])
 
     async def resume_built_in(self, original: _Step, runs: Any, **step: Any) -> Any:
-        """The policy may have changed while a tool's own approval was awaited."""
+        """A call that was rejected during the pause never reaches `execute`."""
+        context, agent = step["context_wrapper"], step["agent"]
         for run in runs:
             has_output = step["output_exists_checker"](step["call_id_extractor"](run))
-            if field(run.tool_call, "type") in _BUILT_IN and not has_output:
-                await self._judge_item(step["context_wrapper"], step["agent"], run.tool_call)
+            if not has_output and _no_to(_approval_of(agent, run), context) is not None:
+                await self._judge_built_in(context, agent, run)
         return await original(runs, **step)
 
-    async def _judge_item(self, context: Any, agent: Any, item: Any) -> None:
-        call = _built_in_call(item, agent)
+    async def _judge_built_in(
+        self, context: Any, agent: Any, run: Any
+    ) -> tuple[OpenCall, str | None]:
+        """The call, and the text of its refusal if there is one."""
+        call, approval = built_in.call_of(run), _approval_of(agent, run)
         started = self._agent.start_tool(call.call_id, call.name, call.input, is_early=True)
-        approval = ToolApprovalItem(agent=agent, raw_item=item, tool_name=call.name)
-        if (answer := _answer_to(approval, context)) is not None and not answer.approved:
-            refusal = await self._record_no(started, call, context, answer)
+        if (no := _no_to(approval, context)) is not None:
+            refusal = await self._record_no(started, call, context, no)
+        else:
+            refusal = await refusal_of(started.gated, self.gates, call)
+        if refusal is not None:
             self._agent.end_tool(started, refusal, True)
-        elif (refusal := await refusal_of(started.gated, self.gates, call)) is not None:
-            self._agent.end_tool(started, refusal, True)
-            if field(item, "type") in _CANNOT_BE_REJECTED:
-                raise UserError(refusal)
-            context.reject_tool(approval, rejection_message=refusal)
+            if (kind := built_in.kind_of(run)) == built_in.COMPUTER:
+                raise UserError(refusal)  # Its only output is a screenshot.
+            if kind != built_in.LOCAL_SHELL and no is None:
+                context.reject_tool(approval, rejection_message=refusal)
+        return started, refusal
 
 
-def _built_in_call(item: Any, agent: Any) -> ToolCall:
-    if not isinstance(item, dict):
-        item = item.model_dump(mode="json", exclude_none=True, warnings=False)
-    kind, input_field = _BUILT_IN[item["type"]]
-    tools = (one for one in agent.tools if kind in (base.__name__ for base in type(one).__mro__))
-    name = item.get("name") or field(next(tools, None), "name") or item["type"]
-    input = item.get(input_field, item.get("actions"))
-    return ToolCall(item["call_id"], name, input if isinstance(input, dict) else {"input": input})
+def _approval_of(agent: Any, run: Any) -> ToolApprovalItem:
+    name = getattr(run, built_in.kind_of(run)).name
+    return ToolApprovalItem(agent=agent, raw_item=run.tool_call, tool_name=name)
 
 
 def _item_of(sdk: Any, executor: Any, tool: Any, raw: Any) -> ToolApprovalItem:
@@ -197,6 +219,11 @@ def _answer_to(item: Any, context: Any) -> Answer | None:
     return Answer(False, reason=reason or "")
 
 
+def _no_to(item: Any, context: Any) -> Answer | None:
+    answer = _answer_to(item, context)
+    return None if answer is None or answer.approved else answer
+
+
 def _note(context: Any, agent: Any, asked: str) -> None:
     """Store the question as an approval of a made-up tool, since a saved `RunState` keeps those."""
     raw = {"type": "custom_tool_call", "name": _NOTE, "call_id": asked, "input": ""}
@@ -215,6 +242,7 @@ def install(current: Callable[[], Gating | None]) -> None:
         resolution = _internal("turn_resolution")
         _wrap(resolution, "_select_function_tool_runs_for_resume", current, Gating.resume)
         _wrap(resolution, "_collect_runs_by_approval", current, Gating.resume_built_in)
+        _wrap(resolution, "_execute_tool_plan", current, Gating.execute)
 
 
 def _wrap(owner: object, name: str, current: Callable[[], Gating | None], ours: _Step) -> None:

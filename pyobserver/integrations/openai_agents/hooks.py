@@ -89,8 +89,6 @@ class ReportingHooks(RunHooks[Any]):
         if self._call is not None:
             self._call.answered(response)
         await self._theirs.on_llm_end(context, agent, response)
-        if self.gating:
-            await self.gating.judge_built_in(context, agent, response)
 
     @property
     def on_tool_start(self) -> Callable[..., Coroutine[Any, Any, None]]:

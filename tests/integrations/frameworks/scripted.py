@@ -19,6 +19,7 @@ class Say:
     stall: bool = False  # after the text, until the client leaves
     drop: bool = False  # the connection, after the text
     billing: dict = field(default_factory=dict)  # more fields of the usage, in OpenAI's formats
+    items: tuple = ()  # more output items, as the Responses format has them
 
 
 @dataclass
@@ -115,6 +116,8 @@ def responses(say):
         item = {"type": "function_call", "id": f"fc_{id}", "call_id": id, "name": name}
         text = json.dumps(input)
         add({**item, "arguments": text}, {"arguments": ""}, "function_call_arguments", [text])
+    for item in say.items:
+        add(item, {}, "", ())
     # LangGraph takes a reply with a known id for a new version of the earlier one.
     head = {
         "id": "_".join(["resp", *(call[0] for call in say.calls)]),
