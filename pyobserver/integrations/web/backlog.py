@@ -7,25 +7,16 @@ import bisect
 import os
 import re
 from collections.abc import AsyncGenerator, Callable
-from typing import NamedTuple
 
 from pyobserver import EventKind, ObservedEvent
 from pyobserver.integrations.web import wire
+from pyobserver.integrations.web.frame_block import Frame, FrameBlock, frame_of, plain_size
 
-_FRAME_BYTES = 250
-_FRAMES_AT_ONCE = 1024
+# Whole blocks are dropped, so each is a small part of the budget.
+_FEWEST_BLOCKS = 16
+_FRAME_OBJECT_BYTES = 250
 _NEVER_FILTERED = ("", EventKind.PRODUCER_LOST)
 _ID = re.compile(r"([0-9a-f]{8})-(\d{1,30})-(\d{1,20})-(\S*)", re.ASCII)
-
-
-class Frame(NamedTuple):
-    """One message. A notice of loss has no `kind`."""
-
-    text: bytes
-    kind: str
-    producer: str
-    seq: int
-    missed: int
 
 
 class Backlog:
@@ -33,52 +24,61 @@ class Backlog:
 
     def __init__(self, max_bytes: int, count_skipped: Callable[[int], None]) -> None:
         self._max_bytes, self._count_skipped = max_bytes, count_skipped
+        self._block_bytes = min(max_bytes // _FEWEST_BLOCKS, wire.CHUNK_BYTES // 2)
         # Places mean nothing to another worker, or after a restart.
         self._epoch = os.urandom(4).hex()
-        self._frames: list[Frame] = []
-        # The place before each frame, and after the last.
-        self._totals = [0]
-        self._last_published = "0-"
-        self._bytes = 0
+        self._blocks = [FrameBlock(0)]
+        self._total = self._bytes = 0
+        self._last_published = 0, ""
         self._waiters: set[asyncio.Future[None]] = set()
         self._ended = False
+
+    @property
+    def _oldest(self) -> int:
+        """The place before the oldest frame."""
+        return self._blocks[0].totals[0]
 
     def add(self, batch: list[ObservedEvent], orphaned: int) -> None:
         # Room is made first, so that a client that keeps up gets each batch whatever its size.
         self._trim()
         for seen in batch:
-            producer, seq = wire.word(seen.producer), seen.seq
-            if seq:  # An event that a reader made up has no seq to resume from.
-                self._last_published = f"{seq}-{producer}"
-            text = wire.frame(self._id(1 + seen.missed), seen.to_json().encode())
-            self._append(Frame(text, seen.kind, producer, seq, seen.missed), 1)
+            total = self._total + 1 + seen.missed
+            if seen.seq:  # An event that a reader made up has no seq to resume from.
+                self._last_published = seen.seq, seen.producer
+            if seen.seq and (size := plain_size(seen)):
+                self._append(seen, total, size)
+            else:
+                self._append_frame(frame_of(seen, self._id(total)), total)
         if orphaned:
-            text = wire.loss_notice(self._id(orphaned), orphaned)
-            self._append(Frame(text, "", "", 0, orphaned), 0)
+            text = wire.loss_notice(self._id(total := self._total + orphaned), orphaned)
+            self._append_frame(Frame(text, "", "", 0, orphaned), total)
         if batch or orphaned:
             self._wake()
 
     def skip(self, count: int) -> None:
         """Count events that were dropped before they got here, and drop all older ones too."""
         if count:
-            self._frames, self._totals, self._bytes = [], [self._totals[-1] + count], 0
+            self._total += count
+            self._blocks, self._bytes = [FrameBlock(self._total)], 0
 
-    def _id(self, events_ahead: int) -> str:
-        return f"{self._epoch}-{self._totals[-1] + events_ahead}-{self._last_published}"
+    def _id(self, total: int, published: ObservedEvent | None = None) -> str:
+        """It names a place, and the last published event before it: by default, the newest."""
+        seq, producer = (published.seq, published.producer) if published else self._last_published
+        return f"{self._epoch}-{total}-{seq}-{wire.word(producer)}"
 
-    def _append(self, frame: Frame, events: int) -> None:
-        self._frames.append(frame)
-        self._totals.append(self._totals[-1] + events + frame.missed)
-        self._bytes += _FRAME_BYTES + len(frame.text)
+    def _append_frame(self, frame: Frame, total: int) -> None:
+        self._append(frame, total, _FRAME_OBJECT_BYTES + len(frame.text))
+
+    def _append(self, item: ObservedEvent | Frame, total: int, size: int) -> None:
+        if self._blocks[-1].bytes > self._block_bytes:
+            self._blocks.append(FrameBlock(self._total))
+        self._blocks[-1].add(item, total, size)
+        self._total = total
+        self._bytes += size
 
     def _trim(self) -> None:
-        if self._bytes <= self._max_bytes:
-            return
-        count = 0
-        while self._bytes > self._max_bytes * 0.9 and count < len(self._frames) - 1:
-            self._bytes -= _FRAME_BYTES + len(self._frames[count].text)
-            count += 1
-        del self._frames[:count], self._totals[:count]
+        while self._bytes > self._max_bytes and len(self._blocks) > 1:
+            self._bytes -= self._blocks.pop(0).bytes
 
     def end(self) -> None:
         self._ended = True
@@ -94,13 +94,13 @@ class Backlog:
     ) -> AsyncGenerator[bytes, None]:
         """Chunks of frames, from a place that is fixed now. Raises ValueError for a bad id."""
         if last_id is None:
-            return self._chunks(self._totals[-1] if from_now else 0, kinds, None)
+            return self._chunks(self._total if from_now else 0, kinds, None)
         if not (match := _ID.fullmatch(last_id)):
             raise ValueError("Last-Event-ID is not an id that this stream sent")
         epoch, total, seq, producer = match.groups()
         if epoch != self._epoch:
-            return self._chunks(self._totals[0], kinds, (producer, int(seq)))
-        if int(total) > self._totals[-1]:
+            return self._chunks(self._oldest, kinds, (producer, int(seq)))
+        if int(total) > self._total:
             raise ValueError("Last-Event-ID is ahead of this stream")
         return self._chunks(int(total), kinds, None)
 
@@ -108,37 +108,49 @@ class Backlog:
         self, total: int, kinds: frozenset[str] | None, resume: tuple[str, int] | None
     ) -> AsyncGenerator[bytes, None]:
         owed = 0
-        while total < self._totals[-1] or not self._ended:
-            if total == self._totals[-1]:
+        while total < self._total or not self._ended:
+            if total == self._total:
                 await self._wait()
                 continue
-            if total < self._totals[0]:
-                self._count_skipped(self._totals[0] - total)
-                owed += self._totals[0] - total
-            start = bisect.bisect_left(self._totals, total)
-            frames = _within_chunk(self._frames[start : start + _FRAMES_AT_ONCE])
-            total = self._totals[start + len(frames)]
+            if total < self._oldest:
+                self._count_skipped(self._oldest - total)
+                owed += self._oldest - total
+            parts = self._next_parts(total)
+            total = parts[-1][0].totals[-1]
             if kinds is None and resume is None and not owed:
-                yield b"".join([frame.text for frame in frames])
-                continue
-            texts = []
-            for frame in frames:
-                if resume and frame.producer == resume[0] and frame.seq:
-                    ahead = frame.seq - resume[1]
-                    if ahead >= 0:
-                        resume = None
-                    if ahead <= 0:
-                        continue
-                    # The client's event is not held, so only the numbers tell what it lacks.
-                    owed += ahead - 1 - frame.missed
-                if kinds is None or frame.kind in kinds or frame.kind in _NEVER_FILTERED:
-                    texts.append(wire.add_missed(frame.text, owed))
-                    owed = 0
-                else:
-                    owed += frame.missed
-            yield b"".join(texts)
+                chunk = b"".join([block.text_from(start) for block, start in parts])
+            else:
+                texts = []
+                for block, start in parts:
+                    for text, kind, producer, seq, missed in block.frames_from(start):
+                        if resume and producer == resume[0] and seq:
+                            ahead = seq - resume[1]
+                            if ahead >= 0:
+                                resume = None
+                            if ahead <= 0:
+                                continue
+                            # The client's event is not held, so only numbers tell what it lacks.
+                            owed += ahead - 1 - missed
+                        if kinds is None or kind in kinds or kind in _NEVER_FILTERED:
+                            texts.append(wire.add_missed(bytes(text), owed) if owed else text)
+                            owed = 0
+                        else:
+                            owed += missed
+                chunk = b"".join(texts)
+            yield chunk
         if owed:
-            yield wire.loss_notice(self._id(0), owed)
+            yield wire.loss_notice(self._id(self._total), owed)
+
+    def _next_parts(self, total: int) -> list[tuple[FrameBlock, int]]:
+        """The encoded blocks of the chunk after that place, each with its first frame's number."""
+        first = len(self._blocks) - 1
+        if total < self._blocks[first].totals[0]:
+            first = bisect.bisect_right(self._blocks, total, key=lambda block: block.totals[-1])
+        # With two, a client that keeps up gets all there is, though a block has just filled.
+        blocks = self._blocks[first : first + 2]
+        for block in blocks:
+            self._bytes += block.encode(self._id)
+        return [(block, bisect.bisect_left(block.totals, total)) for block in blocks]
 
     async def _wait(self) -> None:
         waiter = asyncio.get_running_loop().create_future()
@@ -147,9 +159,3 @@ class Backlog:
             await waiter
         finally:
             self._waiters.discard(waiter)
-
-
-def _within_chunk(frames: list[Frame]) -> list[Frame]:
-    while len(frames) > 1 and sum([len(frame.text) for frame in frames]) > wire.CHUNK_BYTES:
-        del frames[len(frames) // 2 :]
-    return frames
