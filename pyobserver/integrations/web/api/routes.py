@@ -15,6 +15,7 @@ from pyobserver import HubClosed
 from pyobserver.integrations.web.api import cutting, live, sums
 from pyobserver.integrations.web.api.asking import PAGE_ITEMS, RUN_FILTERS, Query, Refusal, answer
 from pyobserver.integrations.web.api.control import ControlRoutes
+from pyobserver.integrations.web.api.following import run_to_follow
 from pyobserver.integrations.web.api.search import search
 from pyobserver.integrations.web.index.call_table import calls_where
 from pyobserver.integrations.web.index.database import OPEN, Where
@@ -41,7 +42,9 @@ def api_routes(stream: IndexedStream, origin: Origin, title: str, has_control: b
     reading: dict[str, Handler] = {
         "status": api.status,
         "stats": api.stats,
+        "rate": api.rate,
         "runs": api.runs,
+        "follow": api.follow,
         "runs/{key}": api.run,
         "runs/{key}/live": api.live,
         "runs/{key}/{path:path}": api.part_of_run,
@@ -111,6 +114,13 @@ class _Api:
 
     async def stats(self, _: Request) -> Data:
         return self._stream.index.report()
+
+    async def rate(self, _: Request) -> Data:
+        return self._stream.index.rate.report(time.time_ns())
+
+    async def follow(self, request: Request) -> Data:
+        query = Query(request, *RUN_FILTERS, "shown")
+        return {"run": run_to_follow(self._index(), query.runs(), query.text("shown"))}
 
     async def runs(self, request: Request) -> Data:
         index, query = self._index(), Query(request, *RUN_FILTERS, "search", *_PLACE)

@@ -19,6 +19,7 @@ from pyobserver.integrations.web.index.database import (
 from pyobserver.integrations.web.index.documents import Data, document_of, time_key
 from pyobserver.integrations.web.index.reading import Reading
 from pyobserver.integrations.web.index.run_table import RunTable
+from pyobserver.integrations.web.index.token_rate import TokenRate
 from pyobserver.integrations.web.origin import Origin
 from pyobserver.runs import Prices, RunState, Totals
 from pyobserver.runs.internal import AUDITED_KINDS, SOURCE_ENDED, with_losses
@@ -45,7 +46,7 @@ class RunIndex:
         self._open_bytes, self._has_file = self._max_bytes // 2, False
         self.database = Database()
         self.runs, self.calls = RunTable(self.database), CallTable(self.database)
-        self._totals = Totals(prices)
+        self._totals, self.rate = Totals(prices), TokenRate()
         self._main = Reading(self.runs, prices, self._open_bytes, on_other=self._audit)
         self._trackers = self._totals.tracker, self._main.tracker, self.calls.audit.tracker
         self._previews: list[Reading] = []
@@ -86,6 +87,7 @@ class RunIndex:
         with self._writing():
             self._totals.add_all(batch)
             self._main.add(batch)
+            self.rate.add(batch)
             if isinstance(self.source, po.EventReader):
                 for tracker in self._trackers:
                     tracker.find_missed_ends(self.source)

@@ -23,7 +23,11 @@ export const address = {
 export const linkTo = (name, values = {}) => `#/${name}${toQuery(values)}`;
 
 // The present address with some values changed. An empty value is taken out.
-export const linkWith = (changes) => linkTo(view, { ...Object.fromEntries(params), ...changes });
+// A reader who chooses a run, or a row of one, no longer follows the newest.
+export function linkWith(changes) {
+  const choice = ("run" in changes || "at" in changes) && { follow: "" };
+  return linkTo(view, { ...Object.fromEntries(params), ...choice, ...changes });
+}
 
 export function go(link, { replace = false } = {}) {
   history[replace ? "replaceState" : "pushState"](null, "", link);

@@ -27,20 +27,22 @@ function marks(values, lines, top, isStacked) {
     : value != null && h("i.dot", { class: lines[index].tone, style: `bottom: ${percent(value)}` })));
 }
 
-function figures(title, { points, step_ms }, lines, format) {
+function figures(title, points, lines, format, linkOf) {
   return table(title, [
-    [`From (${ZONE})`, "", ({ at }) => h("a", { href: runsOfStep(at, step_ms) }, time(at))],
+    [`From (${ZONE})`, "", ({ at }) => (linkOf ? h("a", { href: linkOf(at) }, time(at)) : time(at))],
     ...lines.map(({ name, of }) => [name, "number", (point) => format(of(point))]),
-  ], points.filter((point) => point.runs));
+  ], points);
 }
 
 // Each of `lines` is {name, tone, of(sums)}. They are stacked as bars, or else drawn as dots.
-export function chart(title, series, lines, { format, axis = format, isStacked = true }) {
-  const { points, step_ms, total } = series;
+// `legend` has [name, value] pairs to show in place of the totals, and `isListed` picks the table's points.
+export function chart(title, { points, step_ms, total }, lines, options) {
+  const { format, axis = format, isStacked = true, leadsToRuns = true, isListed = (point) => point.runs } = options;
+  const linkOf = leadsToRuns && ((at) => runsOfStep(at, step_ms));
   const rows = points.map((point) => lines.map(({ of }) => of(point)));
   const peak = Math.max(0, ...(isStacked ? rows.map(sum) : rows.flat()));
   const top = topFor(peak || 1);
-  const pointer = whileShown("pointer over plots", () => ({ at: null }));
+  const pointer = whileShown(`pointer over ${options.kind ?? "plots"}`, () => ({ at: null }));
   const pointAt = (at) => () => {
     pointer.at = at;
     redraw();
@@ -51,16 +53,19 @@ export function chart(title, series, lines, { format, axis = format, isStacked =
   const description = `${title}, in steps of ${step}. The highest is ${format(isKnown ? peak : null)}.`;
   const column = ({ at }, index) =>
     h("div.step", {
-      class: at === pointer.at && "is-read", onmouseenter: pointAt(at), onclick: () => go(runsOfStep(at, step_ms)),
+      class: at === pointer.at && "is-read", onmouseenter: pointAt(at), onclick: linkOf ? () => go(linkOf(at)) : null,
     }, marks(rows[index], lines, top, isStacked));
-  return h("section.chart.card", { "aria-label": title },
-    h("header", h("h2", title), h("span.muted", read ? time(read.at) : `Each step is ${step}`),
+  const legend = (!read && options.legend) || lines.map(({ name, tone, of }) => [name, of(read ?? total), tone]);
+  const ends = points.length ? [points[0].at, points.at(-1).at + step_ms] : [];
+  return h("section.chart.card", { class: options.kind, "aria-label": title },
+    h("header", h("h2", title), h("span.muted", read ? time(read.at) : options.note ?? `Each step is ${step}`),
       h("button.link", { "aria-expanded": open, onclick: () => setOpen(title, !open) }, "Table")),
-    h("ul.legend", lines.map(({ name, tone, of }) =>
-      h("li", h("i", { class: tone }), `${name} `, h("b", format(of(read ?? total)))))),
+    h("ul.legend", legend.map(([name, value, tone]) =>
+      h("li", tone && h("i", { class: tone }), `${name} `, h("b", format(value))))),
     h("div.plot", { role: "img", "aria-label": description },
       h("div.y-axis", [top, top / 2, 0].map((value) => h("span", isKnown && axis(value)))),
       h("div.steps", { onmouseleave: pointAt(null) }, isKnown ? points.map(column) : h("p.muted", "Unknown")),
-      h("div.x-axis", h("span", time(points[0].at)), h("span", time(points.at(-1).at + step_ms)))),
-    open && h("div.figures", figures(title, series, lines, format)));
+      h("div.x-axis", ends.map((at) => h("span", time(at))))),
+    open && h("div.figures", { tabindex: linkOf ? null : 0 },
+      figures(title, points.filter(isListed), lines, format, linkOf)));
 }

@@ -61,7 +61,8 @@ function pageLink(label, before, isEnabled) {
 }
 
 // `show(items)` draws the rows, and `timeOf(item)` is the time by which the server orders them.
-export function listing({ path, names, noun, timeOf, show, whenNone }) {
+// `action` is a further control for the foot of the list.
+export function listing({ path, names, noun, timeOf, show, whenNone, action }) {
   const filters = address.pick([...names, "before"]);
   const name = path + toQuery(filters);
   const listed = resource(`list ${name}`, { load: (self) => load(path, filters, timeOf, self) });
@@ -76,6 +77,7 @@ export function listing({ path, names, noun, timeOf, show, whenNone }) {
     h("div.pager",
       h("p.summary", page && summary(page, noun)),
       page?.hasNewer && h("button.primary", { onclick: () => showNewer(listed) }, "Show newer"),
+      action,
       pageLink("Newest", "", Boolean(filters.before)),
       pageLink("Older", older || filters.before, Boolean(older))));
 }

@@ -11,6 +11,7 @@ import { badge, facts, notice, waitingFor } from "../parts/notices.js";
 import { inline } from "../parts/text.js";
 import { took } from "../parts/took.js";
 import { details } from "./details.js";
+import { followButton } from "./following.js";
 import { runResource, treeRows } from "./rows.js";
 import { tree } from "./tree.js";
 
@@ -69,6 +70,7 @@ export function runPane(key) {
         run && badge(run.outcome),
         h("span.actions",
           canStop && h("button.danger", { "aria-expanded": isOpen("stop"), onclick: toggleStop }, "Stop run"),
+          followButton(),
           h("button", { onclick: () => close(key) }, "Close"))),
       run && [
         heading(answer.data),

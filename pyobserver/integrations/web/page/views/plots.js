@@ -6,6 +6,7 @@ import { resource } from "../lib/resources.js";
 import { chart } from "../parts/chart.js";
 import { filterBar, RUN_FILTERS, runFilters } from "../parts/filters.js";
 import { empty, waitingFor } from "../parts/notices.js";
+import { rate } from "../parts/rate.js";
 import { table } from "../parts/table.js";
 import { inline } from "../parts/text.js";
 import { series, totals } from "../parts/totals.js";
@@ -64,6 +65,7 @@ export function plots() {
   return h("div.column.flowing",
     filterBar(RUN_FILTERS, null, runFilters()),
     totals(),
+    rate(),
     sums.data ? charts() : waitingFor(sums),
     h("div.grid.breakdowns", breakdown("Models", MODELS, stats?.models), breakdown("Tools", TOOLS, stats?.tools)));
 }

@@ -5,13 +5,15 @@ import { h } from "../lib/dom.js";
 import { count, counted, duration, shortId, time, totalCost, ZONE } from "../lib/format.js";
 import { focusNext } from "../lib/screen.js";
 import { server } from "../lib/server.js";
-import { filterBar, RUN_FILTERS, runFilters, typed } from "../parts/filters.js";
+import { filterBar, isFiltered, RUN_FILTERS, runFilters, typed } from "../parts/filters.js";
 import { listing } from "../parts/listing.js";
 import { badge, dotted, empty } from "../parts/notices.js";
+import { rate } from "../parts/rate.js";
 import { table } from "../parts/table.js";
 import { inline } from "../parts/text.js";
 import { took } from "../parts/took.js";
 import { totals } from "../parts/totals.js";
+import { followButton, keepFollowing } from "../run/following.js";
 import { runPane } from "../run/pane.js";
 
 const NAMES = ["search", "id", ...RUN_FILTERS];
@@ -56,15 +58,17 @@ const noRuns = (absentHub) => empty("No runs yet", absentHub
 
 export function runs() {
   const key = address.get("run");
+  keepFollowing();
   return [
     h("div.column", { class: key && "beside-run" },
       filterBar(NAMES, typed("search", "Search", "Prompts, replies, calls, ids"), runFilters()),
       // The server does not sum up a search.
       !key && !address.get("search") && !address.get("id") && totals(),
+      !isFiltered(NAMES) && rate(),
       listing({
         path: "api/runs", names: NAMES, noun: "run", timeOf: (run) => run.began_at,
         show: (items) => table("Runs", COLUMNS, items, { keyOf: (run) => run.key, isChosen }),
-        whenNone: noRuns(server.status?.absent_hub),
+        whenNone: noRuns(server.status?.absent_hub), action: !key && followButton(),
       })),
     key && runPane(key),
   ];
