@@ -70,6 +70,7 @@ def create_app(
         return files.response(request.path_params["name"])
 
     async def show_metrics(request: Request) -> Response:
+        events.hand_on()
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(metrics.registry), headers={"content-type": content_type})
 

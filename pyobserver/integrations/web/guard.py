@@ -5,7 +5,7 @@ from __future__ import annotations
 import hmac
 import ipaddress
 import re
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
@@ -57,10 +57,10 @@ class Guard:
         self._names = {_name_in(host) or host.lower() for host in allowed_hosts} | {"localhost"}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_privately(message: Message) -> None:
+        def send_privately(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message).update(_PRIVATE_HEADERS)
-            await send(message)
+            return send(message)
 
         refusal = None if scope["type"] == "lifespan" else self._refusal(HTTPConnection(scope))
         await (refusal or self._app)(scope, receive, send_privately)

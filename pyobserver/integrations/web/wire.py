@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Mapping
 from urllib.parse import quote
 
 from starlette.responses import Response
@@ -63,8 +63,8 @@ class EventResponse(Response):
         self.init_headers(headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write(body: bytes) -> None:
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+        def write(body: bytes) -> Awaitable[None]:
+            return send({"type": "http.response.body", "body": body, "more_body": True})
 
         async def relay() -> None:
             # The first bytes make proxies and browsers hand the response on.

@@ -15,10 +15,15 @@ from pyobserver.runs import Prices
 
 # A batch this large shows that the feed is behind.
 _BACKLOG_EVENTS = 256
+# A busy hub gives a few events at a time, and a batch costs the index far more than an event does.
+_GATHERED_EVENTS = 256
 
 
 class IndexedStream(EventStream):
-    """The index reads a journal for itself. Of any other source it gets what the feed reads."""
+    """The index reads a journal for itself. Of any other source it gets what the feed reads.
+
+    Events gather for the index and for `on_batch` until they are many, or somebody asks.
+    """
 
     def __init__(
         self,
@@ -35,6 +40,7 @@ class IndexedStream(EventStream):
         super()._reset()
         self._index: RunIndex | None = None
         self._journal: JournalIndexer | None = None
+        self._gathered: list[ObservedEvent] = []
         self._has_had_events = self.has_ended = False
         self.error: str | None = None
         """Why the source could not be read on."""
@@ -46,7 +52,16 @@ class IndexedStream(EventStream):
             self._start()
         if self._index is None:
             raise HubClosed("the server is stopping")
+        self.hand_on()
         return self._index
+
+    def hand_on(self) -> None:
+        """Give the index and `on_batch` all that the feed has read."""
+        batch, self._gathered = self._gathered, []
+        if batch:
+            self._pass_on(batch)
+            if self._index and not self._journal:
+                self._index.add(batch)
 
     def look_ahead(self, key: str) -> None:
         if self._journal:
@@ -72,22 +87,26 @@ class IndexedStream(EventStream):
                 self._journal = JournalIndexer(self._index, self._origin.where, folder)
 
     def _take_batch(self, batch: list[ObservedEvent]) -> None:
-        self._pass_on(batch)
+        self._gathered += batch
         if batch:
             # A hub that opens after the server shows its journal only then.
             self._look_for_journal()
             self._has_had_events = True
+        if not batch or len(self._gathered) >= _GATHERED_EVENTS:
+            self.hand_on()
         if self._journal:
             self._journal.gives_way = len(batch) >= _BACKLOG_EVENTS
-        elif self._index:
-            self._index.add(batch)
+        elif self._index and not batch:
+            self._index.add([])
 
     def _end_producer(self, producer: str) -> None:
+        self.hand_on()
         if self._index and not self._journal:
             self._index.end_producer(producer)
 
     def _end(self, error: Exception | None) -> None:
         super()._end(error)
+        self.hand_on()
         self.has_ended, self.error = True, None if error is None else str(error)
         if self._journal:
             self._journal.gives_way = False

@@ -3,6 +3,7 @@
 import pytest
 
 import pyobserver as po
+from tests.feed.test_run_feed import in_loop
 from tests.support import require, wait_until
 
 NOON = 1_700_049_600
@@ -96,3 +97,24 @@ def test_a_run_is_followed_until_it_ends_or_is_left_behind(app, hub):
     publish((72, po.RunEndContext(True, run_id="a")))
     assert followed("a") == "b"
     assert api.get("api/follow", shown="no such key")["run"]["id"] == "b"
+
+
+@in_loop
+async def test_small_batches_gather_until_the_index_or_the_metrics_are_asked(hub, monkeypatch):
+    require("prometheus_client")
+    web, httpx = require("pyobserver.integrations.web"), require("httpx")
+    index_type, sizes = require("pyobserver.integrations.web.index.run_index").RunIndex, []
+    add = index_type.add
+    monkeypatch.setattr(
+        index_type, "add", lambda self, batch: sizes.append(len(batch)) or add(self, batch)
+    )
+    app = web.create_app("chat")
+    events = iter(stamped([text(0)] * 1000))
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+    async with client, app.state.events as stream:
+        for _ in range(300):
+            stream.feed.on_batch([next(events)])
+        assert sizes == [256]
+        assert (await client.get("api/stats")).json()["events"] == 300
+        stream.feed.on_batch([next(events)])
+        assert 'events_total{kind="text.delta"} 301' in (await client.get("metrics")).text
