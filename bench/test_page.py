@@ -35,7 +35,7 @@ class Server:
         outcomes = {}
         while len(outcomes) < 50 or outcomes.get(newest_id) != "success":
             outcomes = {run["id"]: run["outcome"] for run in self.get("api/runs")["items"]}
-        for route in ("status", "stats"):
+        for route in ("status", "stats", "rate"):
             self.get(f"api/{route}")
 
     def wait_for(self, is_so):
