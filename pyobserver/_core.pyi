@@ -83,6 +83,9 @@ CHECK_CARD: int
 CHECK_IBAN: int
 TEXT_EDGE: int
 
+def take_lost_characters() -> int:
+    """At exit only: how much held text no event has let go. Each character counts once."""
+
 class Matcher:
     def __init__(self, *arrays_limit_and_marker: bytes | int | str) -> None: ...
     def text(self, text: str, /) -> str: ...

@@ -2,6 +2,41 @@
 #include "py_open_texts.h"
 
 static PyTypeObject *open_text_type;
+static LIST_HEAD(, open_text) unended_texts;
+/* The held characters of texts that were never ended, in the process of `generation`. */
+static struct {
+    size_t characters;
+    uint64_t generation;
+} lost;
+
+static size_t *lost_characters(void) {
+    if (lost.generation != fork_generation) {
+        lost.generation = fork_generation;
+        lost.characters = 0;
+    }
+    return &lost.characters;
+}
+
+static void mark_ended(OpenText *text) {
+    if (text->is_unended)
+        LIST_REMOVE(text, unended);
+    text->is_unended = false;
+}
+
+static void count_as_lost(OpenText *text) {
+    const struct flow *flow = &text->flow;
+    if (text->is_unended && !text->has_failed && text->generation == fork_generation)
+        *lost_characters() += flow->scan.place - Py_MIN(flow->passed, flow->scan.place);
+    mark_ended(text);
+}
+
+static PyObject *take_lost_characters(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    while (!LIST_EMPTY(&unended_texts))
+        count_as_lost(LIST_FIRST(&unended_texts));
+    size_t count = *lost_characters();
+    lost.characters = 0;
+    return PyLong_FromSize_t(count);
+}
 
 /* Returns a borrowed list, or NULL. `run_id` is an exact str, so looking it up runs no Python. */
 static PyObject *texts_of_run(struct open_texts *texts, PyObject *run_id) {
@@ -22,6 +57,12 @@ static NOINLINE OpenText *add_text(struct open_texts *texts, PyObject *run_id, P
     if (list && (text = open_text_type->tp_alloc(open_text_type, 0)) &&
         PyList_Append(list, text) < 0)
         Py_CLEAR(text);
+    if (text) {
+        OpenText *added = (OpenText *)text;
+        LIST_INSERT_HEAD(&unended_texts, added, unended);
+        added->is_unended = true;
+        added->generation = fork_generation;
+    }
     Py_XDECREF(fresh);
     if (was_enabled)
         PyGC_Enable();
@@ -81,6 +122,8 @@ static OpenText *take(struct open_texts *texts, PyObject *context, enum ending e
         if ((PyList_GET_SIZE(list) == 1 ? PyDict_DelItem(texts->by_run, run_id)
                                         : PySequence_DelItem(list, i)) < 0)
             Py_CLEAR(text);
+        else
+            mark_ended(text);
         break;
     }
     PyErr_Clear();
@@ -98,6 +141,7 @@ void forget_text(struct open_texts *texts, PyObject *context, OpenText *text) {
 
 static void open_text_dealloc(OpenText *self) {
     PyTypeObject *type = Py_TYPE(self);
+    count_as_lost(self);
     flow_free(&self->flow);
     Py_XDECREF(self->partial);
     type->tp_free(self);
@@ -108,5 +152,9 @@ int add_open_texts(PyObject *module) {
     static PyType_Slot slots[] = {{Py_tp_dealloc, open_text_dealloc}, {0, NULL}};
     static PyType_Spec spec = {"pyobserver._core.OpenText", sizeof(OpenText), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-    return (open_text_type = add_type(module, &spec)) ? 0 : -1;
+    static PyMethodDef functions[] = {
+        {"take_lost_characters", take_lost_characters, METH_NOARGS, NULL}, {NULL, NULL, 0, NULL}};
+    if (!(open_text_type = add_type(module, &spec)))
+        return -1;
+    return PyModule_AddFunctions(module, functions);
 }

@@ -6,13 +6,19 @@
 #include "py_context.h"
 #include "py_matcher.h"
 
-typedef struct {
+#include <sys/queue.h>
+
+typedef struct open_text {
     PyObject_HEAD
     struct flow flow;
     bool has_failed; /* the rest of the text is withheld */
     enum role role;  /* the role of its deltas, or OTHER_KIND for partial results */
     int32_t turn;
     PyObject *partial; /* the latest partial result, as a `Partial` of redaction/events.py */
+    /* Until a text is ended or counted as lost, it is in a list of all such texts. */
+    LIST_ENTRY(open_text) unended;
+    bool is_unended;
+    uint64_t generation;
 } OpenText;
 
 /* The fields of a `Partial`. The first three are exactly str. */

@@ -25,6 +25,7 @@ from pyobserver.events.values import (
 from pyobserver.redaction.cleaning import IDS, WITHHELD
 from pyobserver.redaction.objects import clean_object
 from pyobserver.redaction.redactor import Redactor
+from pyobserver.redaction.unended import report_unended_at_exit
 
 # Observers match on these classes, so they keep their type and only their fields are redacted.
 _WRAPPERS = (ToolCall, Progress, PartialResult, Structured, SubAgent)
@@ -67,6 +68,7 @@ class EventRedaction:
     def __init__(self, redactor: Redactor) -> None:
         self.redactor = redactor
         self._throttle = Throttle()
+        report_unended_at_exit()
 
     def clean(self, event: LoopEvent) -> LoopEvent | Partial | None:
         """A redacted copy, or None if that fails.

@@ -80,6 +80,17 @@ def setting(name: str) -> str:
     return rf"{name}(?:[ \t]{{1,4}}=|:){_SPACE}({value})"
 
 
+def phrase(name: str, first_length: int) -> str:
+    """A pattern for a line of settings whose value is several words.
+
+    The first word must have `first_length` characters or more. The label must begin its line or
+    its string, since a sentence goes on after a secret.
+    """
+    label = rf"""(?:(?<![^\n"'])|\\n)[ \t-]*[\w.-]*{name}(?:[ \t]{{1,4}}=|:){_SPACE}"""
+    word = r"""(?:[^\s"'\\]|'(?=\w)|\\+[^\s"'\\nrt])+"""
+    return rf"{label}({_PLAIN}{{{first_length}}}(?:{word})?(?:[ \t]{{1,4}}{word})+)"
+
+
 def caseless(pattern: str, exception: str = "") -> Rule:
     return Rule(f"(?i){exception}|{pattern}" if exception else f"(?i){pattern}", finds_all=True)
 

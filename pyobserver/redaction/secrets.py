@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from pyobserver import _core
 from pyobserver.redaction.cleaning import Cleaner
-from pyobserver.redaction.labels import MAYBE_QUOTE, QUOTED, caseless, labelled, setting
+from pyobserver.redaction.labels import MAYBE_QUOTE, QUOTED, caseless, labelled, phrase, setting
 from pyobserver.redaction.names import CURSOR, ENDINGS, HEADERS, IN_CAPITALS, PLURALS, WORDS, any_of
 from pyobserver.redaction.rule import WORD_START, Rule
 
@@ -43,6 +43,11 @@ _OPTION = rf"(?<![\w-])--?(?:[a-z]{{1,20}}-){{0,3}}{_NAME}[ \t]{{1,4}}"
 _USER_OPTION = r"""(?<![\w-])(?:-u|--(?:proxy-)?user)(?:[ \t]{1,4}|=)?\\?["']?"""
 _IS = rf"{MAYBE_QUOTE}[ \t]{{0,4}}[:=][ \t]{{0,4}}"
 _IN_ARGUMENT = r"""[^\s"'\\]"""
+# Under these schemes a path names a database or a queue, which has no "@".
+_STORE = (
+    r"(?:postgres(?:ql)?|mysql|mariadb|mssql|oracle|clickhouse|mongodb|rediss?|amqps?|nats|smtps?)"
+    r"(?:\+\w{1,20})?"
+)
 _IN_URL = r"""[^\s"'<>\\]"""
 # Twelve characters or more, with a digit among them.
 _LONG_WORD = "|".join(
@@ -59,6 +64,12 @@ _BY_LABEL = (
     r"://[^\s/:@]{0,200}:([^\s/@]{1,500})(?=@)",
     # A password may hold "/" and "@", but digits before a path are a port.
     rf"""://[^\s/:"'\[]{{0,200}}:((?:\d{{1,20}}[^\s\d"'/?#]|[^\s\d"']){_IN_URL}{{0,200}})(?=@)""",
+    # They are not a port if they are too many for one, or if no path could hold the "@".
+    rf"""(?:{_STORE}://[^\s/:"'\[]{{0,200}}:(\d{{1,5}}/[^\s"'<>\\?]{{0,200}})"""
+    rf"""|://[^\s/:"'\[]{{0,200}}:(\d{{6,20}}/{_IN_URL}{{0,200}}))(?=@)""",
+    # Keys and tokens have no spaces. After "password", a short word is taken for prose or code.
+    phrase("pass(?:word|wd)", first_length=8),
+    phrase("pass[-_ ]?phrase", first_length=1),
     # `-u` names no user after `git push` or `sort`. A pair of numbers is no user and password
     # either, and neither is a URL.
     r"\b(?:git push|sort)(?: -[\w-]{1,20}){0,3} -u "

@@ -15,6 +15,7 @@ from collections import defaultdict
 import pytest
 
 import pyobserver as po
+from pyobserver import _core
 from pyobserver.events.table import KINDS
 from pyobserver.streams import StreamError, read_sse
 from pyobserver.testing import EventLog
@@ -47,6 +48,13 @@ HARMLESS = [
     "\ud800",
     "\n",
 ]
+
+
+@pytest.fixture(autouse=True)
+def forget_unended_texts():
+    """Some tests leave text held, which pytest's own exit would warn of."""
+    yield
+    _core.take_lost_characters()
 
 
 def watched(redactor=REDACTOR, **options):
@@ -429,6 +437,32 @@ def test_the_child_of_a_fork_forgets_held_text():
         print("parent" if pid else "child", log.text)
     """)
     assert done.stdout.split() == ["child", "parent", "hunt"]
+
+
+@pytest.mark.parametrize(
+    ("then", "lost"),
+    [
+        ("", ["4"]),
+        ("turn.text('er2 ')", []),
+        ("turn.end()", []),
+        ("turn.emit(AttemptResetContext(0))", []),
+        ("del host, turn; gc.collect()", ["4"]),
+        ("host.emit(TextDeltaContext(0, 'hu', run_id='other'))", ["6"]),
+        ("pid = os.fork(); pid and os.waitpid(pid, 0)", ["4"]),
+    ],
+)
+def test_held_text_that_nothing_ends_is_counted_at_exit(then, lost):
+    done = run_python(f"""
+        import gc, logging, os, sys
+        from pyobserver import AttemptResetContext, ObserverHost, Redactor, TextDeltaContext
+
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")
+        host = ObserverHost(redact=Redactor(["hunter2"], secrets=False))
+        turn = host.run().turn()
+        turn.text("a hunt")
+        {then}
+    """)
+    assert [line.partition(" characters")[0] for line in done.stdout.splitlines()] == lost
 
 
 def test_log_lines_are_redacted_while_the_host_exists(caplog):

@@ -131,6 +131,8 @@ def test_ordinary_rows_and_words_are_left_alone():
             "token:{'a':",
             "token=a&",
             "cookie:a",
+            "\npassword: a",
+            "redis://a:1/",
         ),
     ],
 )
