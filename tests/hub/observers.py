@@ -19,7 +19,8 @@ class Tally:
     def on_text_delta(self, ctx):
         if ctx.delta == "die":
             os.kill(os.getpid(), 9)
-        time.sleep(self.seconds_each)
+        if self.seconds_each:
+            time.sleep(self.seconds_each)
         self.tally["deltas"] += 1
 
     def on_missed(self, count):

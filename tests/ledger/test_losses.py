@@ -62,7 +62,8 @@ def test_rows_that_waited_are_written_without_a_further_event(ledger):
 def test_what_a_full_disk_cost_is_recorded_as_missed(event, goes_on, ledger, tmp_path, caplog):
     host = host_of(ledger)
     with full_disk(500):
-        for _ in range(2000):
+        # A few batches of deltas may be taken before the first write fails, and those are not lost.
+        for _ in range(4000):
             host.emit(event)
     dropped = ledger.dropped
     if goes_on:
@@ -74,7 +75,7 @@ def test_what_a_full_disk_cost_is_recorded_as_missed(event, goes_on, ledger, tmp
     seq = 0
     for seen in po.read_ledger(tmp_path, strict=True):
         assert seen.seq == (seq := seq + seen.missed + 1)
-    assert seq == 2000 + goes_on
+    assert seq == 4000 + goes_on
     assert "has lost" in caplog.text
 
 
