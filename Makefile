@@ -14,7 +14,7 @@ CORE_TESTS := tests/events tests/host tests/hub tests/journal tests/ledger tests
 CLIENTS := tests/encoders/clients
 NODE_MODULES := $(if $(shell command -v npm),$(CLIENTS)/node_modules/.installed)
 
-.PHONY: demo test test-core test-floors lint bench soak fuzz clean
+.PHONY: demo test test-core test-floors test-jitter lint bench soak fuzz clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.built
@@ -28,6 +28,11 @@ test-core: $(VENV)/.built $(VENV)/.group-core-test
 
 test-floors: $(VENV)/.group-floors
 	$(RUN) .ci/floors.py $(PARALLEL) $(ARGS)
+
+test-jitter: $(VENV)/.built $(VENV)/.group-core-test
+	$(CC) -O2 -shared -fPIC tests/evidence/jitter.c -o $(VENV)/jitter.so -ldl
+	LD_PRELOAD=$(abspath $(VENV))/jitter.so $(RUN) -m pytest $(PARALLEL) --timeout=1800 \
+		$(or $(ARGS),$(CORE_TESTS))
 
 lint: $(VENV)/.built $(VENV)/.extras $(VENV)/.group-lint
 	$(RUN) -m ruff check .
