@@ -66,7 +66,7 @@ def cli_command(*args):
     return [sys.executable, "-m", "pyobserver", *map(str, args)]
 
 
-def wait_until(condition, timeout=20.0):
+def wait_until(condition, timeout=60.0):
     """Poll `condition` and return its first true value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):

@@ -208,7 +208,7 @@ def test_it_ends_when_its_terminal_goes_without_a_signal(start_cli, tmp_path):
     ours, theirs = os.openpty()
     with open(ours, "rb"), open(theirs, "rb"):
         process = start_cli("top", path, stdin=theirs, stdout=theirs, stderr=theirs)
-        wait_until(lambda: b"Hello" in os.read(ours, 1 << 16))
+        Output(ours).until("Hello")
     wait_until(lambda: process.poll() is not None)
 
 

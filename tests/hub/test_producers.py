@@ -39,7 +39,7 @@ def test_64_producers_that_start_at_once_are_all_read_in_order(start_process, hu
         for _ in range(64):
             os.wait()
     """)
-    wait_until(lambda: [len(hub.producers) for hub in list_hubs()] == [64], timeout=60)
+    wait_until(lambda: [len(hub.producers) for hub in list_hubs()] == [64])
     with attach("chat", start="oldest") as sub:
         assert [numbers(group) for group in by_producer(sub)] == [[*range(200)]] * 64
     assert parent.wait() == 0

@@ -165,7 +165,7 @@ def test_opentelemetry(start_line):
             start_line(of_hub)
             assert hub.wait_for_subscribers(timeout=60)
             speak(hub)
-            wait_until(lambda: len(collector.spans) == 4, timeout=60)
+            wait_until(lambda: len(collector.spans) == 4)
 
 
 def test_serving(start_line):

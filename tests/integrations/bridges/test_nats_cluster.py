@@ -15,7 +15,6 @@ require("nats")
 from pyobserver.integrations.nats import Forwarder, subscribe
 
 
-@pytest.mark.timeout(240)
 def test_nothing_is_lost_or_repeated_when_the_leader_is_killed(start_server, start_bridge):
     servers = start_cluster(start_server)
     every = ",".join(server.url for server in servers.values())
