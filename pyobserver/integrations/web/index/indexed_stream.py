@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import time
 from collections.abc import Callable
 
 from pyobserver import HubClosed, HubError, ObservedEvent, RunFeed
@@ -16,13 +17,14 @@ from pyobserver.runs import Prices
 # A batch this large shows that the feed is behind.
 _BACKLOG_EVENTS = 256
 # A busy hub gives a few events at a time, and a batch costs the index far more than an event does.
-_GATHERED_EVENTS = 256
+# Events may be large, so they also gather only for a short while.
+_GATHERED_EVENTS, _GATHERING_S = 256, 0.1
 
 
 class IndexedStream(EventStream):
     """The index reads a journal for itself. Of any other source it gets what the feed reads.
 
-    Events gather for the index and for `on_batch` until they are many, or somebody asks.
+    Events gather for the index and for `on_batch` until they are many or old, or somebody asks.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class IndexedStream(EventStream):
         self._index: RunIndex | None = None
         self._journal: JournalIndexer | None = None
         self._gathered: list[ObservedEvent] = []
+        self._hand_on_at = 0.0
         self._has_had_events = self.has_ended = False
         self.error: str | None = None
         """Why the source could not be read on."""
@@ -87,12 +90,15 @@ class IndexedStream(EventStream):
                 self._journal = JournalIndexer(self._index, self._origin.where, folder)
 
     def _take_batch(self, batch: list[ObservedEvent]) -> None:
+        if not self._gathered:
+            self._hand_on_at = time.monotonic() + _GATHERING_S
         self._gathered += batch
         if batch:
             # A hub that opens after the server shows its journal only then.
             self._look_for_journal()
             self._has_had_events = True
-        if not batch or len(self._gathered) >= _GATHERED_EVENTS:
+        is_due = len(self._gathered) >= _GATHERED_EVENTS or time.monotonic() >= self._hand_on_at
+        if is_due or not batch:
             self.hand_on()
         if self._journal:
             self._journal.gives_way = len(batch) >= _BACKLOG_EVENTS

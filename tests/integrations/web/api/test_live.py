@@ -1,5 +1,7 @@
 """Tokens per second, the run to follow, and how soon the index has an event."""
 
+import math
+
 import pytest
 
 import pyobserver as po
@@ -108,6 +110,8 @@ async def test_small_batches_gather_until_the_index_or_the_metrics_are_asked(hub
     monkeypatch.setattr(
         index_type, "add", lambda self, batch: sizes.append(len(batch)) or add(self, batch)
     )
+    gathering_s = "pyobserver.integrations.web.index.indexed_stream._GATHERING_S"
+    monkeypatch.setattr(gathering_s, math.inf)
     app = web.create_app("chat")
     events = iter(stamped([text(0)] * 1000))
     client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
@@ -118,3 +122,6 @@ async def test_small_batches_gather_until_the_index_or_the_metrics_are_asked(hub
         assert (await client.get("api/stats")).json()["events"] == 300
         stream.feed.on_batch([next(events)])
         assert 'events_total{kind="text.delta"} 301' in (await client.get("metrics")).text
+        monkeypatch.setattr(gathering_s, 0)
+        stream.feed.on_batch([next(events), next(events)])
+        assert sizes[-1] == 2
