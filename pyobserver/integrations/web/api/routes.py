@@ -150,7 +150,7 @@ class _Api:
         if index.runs.rank(key) in (None, OPEN):
             self._stream.look_ahead(key)
             index.sync()
-        if run := index.runs.body(key, "summary"):
+        if run := index.runs.summary(key):
             return index, run
         if index.is_indexing:
             raise Refusal(503, "that run has not been indexed yet")

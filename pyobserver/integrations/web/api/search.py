@@ -5,12 +5,15 @@ from __future__ import annotations
 import asyncio
 import bisect
 import contextlib
+import itertools
+import operator
 import time
+from collections.abc import Iterable
 
 from pyobserver.integrations.web.index.database import Where, decode
 from pyobserver.integrations.web.index.documents import Data
 from pyobserver.integrations.web.index.run_index import RunIndex
-from pyobserver.integrations.web.index.run_table import text_of
+from pyobserver.integrations.web.index.run_table import text_pieces
 from pyobserver.runs.internal import texts_in
 
 # An answer comes sooner if it has something to show. The event loop turns after each slice.
@@ -26,14 +29,13 @@ async def search(
     found: list[Data] = []
     while True:
         slice_end = time.monotonic() + _SLICE_S
-        head, tail = "key, text FROM runs CROSS JOIN bodies USING (key)", "ORDER BY key DESC"
+        head, tail = "key, piece FROM runs LEFT JOIN texts USING (key)", "ORDER BY key DESC"
         with contextlib.closing(index.database.select(head, where.before(before), tail)) as rows:
-            for before, stored in rows:
-                run = None if stored else index.open_run(before)
-                text, searched = text_of(run) if run else decode(stored or b""), searched + 1
-                if wanted in text.casefold():
+            for before, pieces in itertools.groupby(rows, operator.itemgetter(0)):
+                searched += 1
+                if text := _text_with(index, pieces, wanted):
                     match = _match(text, wanted) | {"turn": _turn_with(index, before, wanted)}
-                    found.append(index.runs.body(before, "summary") | {"match": match})
+                    found.append(index.runs.summary(before) | {"match": match})
                 if len(found) == limit or time.monotonic() > slice_end:
                     break
             else:
@@ -41,6 +43,16 @@ async def search(
         if len(found) == limit or slice_end - began > (_WITH_RESULTS_S if found else _LONGEST_S):
             return found, searched, before
         await asyncio.sleep(0)
+
+
+def _text_with(index: RunIndex, pieces: Iterable[tuple[str, bytes | None]], wanted: str) -> str:
+    """The first piece of a run's text that has it, or "". An open run has no stored pieces."""
+    for key, stored in pieces:
+        run = index.open_run(key) if stored is None else None
+        for text in text_pieces(run) if run else [decode(stored or b"")]:
+            if wanted in text.casefold():
+                return text
+    return ""
 
 
 def _turn_with(index: RunIndex, key: str, wanted: str) -> int | None:

@@ -129,7 +129,7 @@ async def sessions(
     with_cursor = Where(where.clauses, (*where.values, before or "~"))
     rows = database.select("session, min(key), max(key) FROM runs", with_cursor, tail).fetchall()
     # The summaries are taken before the loop turns, since a run may be let go meanwhile.
-    queries = [table.body(first, "summary")["query"] for _, first, _ in rows[:limit]]
+    queries = [table.summary(first)["query"] for _, first, _ in rows[:limit]]
     found = []
     for (session, _, _), query in zip(rows, queries, strict=False):
         if (runs := (await _read(database, where.also("session = ?", session))).figures).size:

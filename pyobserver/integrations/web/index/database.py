@@ -13,6 +13,8 @@ from dataclasses import dataclass
 # is ahead of the main reading, but only the latter has seen all that came before.
 OPEN, OPEN_IN_PREVIEW, ENDED_IN_PREVIEW, ENDED = range(4)
 _ENDED_RUNS = f"runs WHERE rank = {ENDED}"
+# An ended run is stored in pieces, since writing a value takes several times its size in memory.
+PIECE_TABLES = ("texts", "documents")
 
 _SCHEMA = f"""
 PRAGMA journal_mode = MEMORY;
@@ -27,7 +29,11 @@ CREATE INDEX runs_by_outcome ON runs (outcome);
 CREATE INDEX runs_by_session ON runs (session) WHERE session IS NOT NULL;
 CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL;
 CREATE INDEX runs_unsettled ON runs (key) WHERE rank < {ENDED};
-CREATE TABLE bodies (key TEXT PRIMARY KEY, summary BLOB, text BLOB, document BLOB);
+CREATE TABLE summaries (key TEXT PRIMARY KEY, summary BLOB);
+CREATE TABLE texts (key TEXT, piece BLOB);
+CREATE INDEX texts_by_key ON texts (key);
+CREATE TABLE documents (key TEXT, piece BLOB);
+CREATE INDEX documents_by_key ON documents (key);
 CREATE TABLE late_notes (key TEXT, note BLOB);
 CREATE INDEX late_notes_by_key ON late_notes (key);
 CREATE TABLE calls (key TEXT PRIMARY KEY, began_us INT, tool BLOB, marks BLOB) WITHOUT ROWID;
@@ -121,7 +127,7 @@ class Database:
     def drop_until(self, last: str) -> tuple[int, int]:
         """Delete the ended runs and all calls up to that key. Returns the count of each."""
         runs = f"FROM {_ENDED_RUNS} AND key <= ?"
-        for table in ("bodies", "late_notes"):
+        for table in ("summaries", "late_notes", *PIECE_TABLES):
             self.execute(f"DELETE FROM {table} WHERE key IN (SELECT key {runs})", [last])
         self.execute("DELETE FROM call_bodies WHERE key <= ?", [last])
         calls = self.execute("DELETE FROM calls WHERE key <= ?", [last]).rowcount

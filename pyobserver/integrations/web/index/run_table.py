@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import pickle
 import struct
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from pyobserver.integrations.web.index.database import (
     ENDED,
     ENDED_IN_PREVIEW,
+    PIECE_TABLES,
     Database,
     Where,
     encode,
@@ -28,11 +32,20 @@ FIGURES = (
 """The doubles in a row's `figures`. An outcome is its place in `OUTCOMES`, and unknown is NaN."""
 _pack_figures = struct.Struct(f"{len(FIGURES)}d").pack
 
+_PIECE_CHARS = 1 << 16
 _PUT = "REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 
-def text_of(run: RunState) -> str:
-    return "\0".join(run.texts())
+def text_pieces(run: RunState) -> Iterator[str]:
+    """All its texts, parted by NULs. No text is split between two pieces."""
+    texts: list[str] = []
+    chars = 0
+    for text in run.texts():
+        texts.append(text)
+        if (chars := chars + len(text)) > _PIECE_CHARS:
+            yield "\0".join(texts)
+            texts, chars = [], 0
+    yield "\0".join(texts)
 
 
 def runs_where(
@@ -81,7 +94,7 @@ class RunTable:
 
     def put(self, run: RunState, rank: int) -> None:
         """An open run gets only its summary, since the rest is taken from its state."""
-        if (self.rank(key := run.note.key) or 0) > rank:
+        if (earlier := self.rank(key := run.note.key) or 0) > rank:
             return
         summary = summary_of(run)
         values = summary | summary["usage"] | {"outcome": OUTCOMES.index(summary["outcome"])}
@@ -91,14 +104,27 @@ class RunTable:
         pairs = [number for wait in waits_of(run) for number in (summary["began_at"], wait)]
         sums = {"figures": figures, "waits": array("d", pairs).tobytes()}
         facts = summary["outcome"], round(summary["began_at"] * 1000), summary["has_start"]
-        body: Any = None, None
+        for table in PIECE_TABLES if earlier >= ENDED_IN_PREVIEW else ():
+            self.database.execute(f"DELETE FROM {table} WHERE key = ?", [key])
         if rank >= ENDED_IN_PREVIEW:
-            body = encode(text_of(run)), pack(document_of(run))
-        self.database.execute("REPLACE INTO bodies VALUES (?,?,?,?)", (key, pack(summary), *body))
+            self._put_pieces(key, run)
+        self._put_summary(key, summary)
         self.database.execute(_PUT, (key, rank, *ids, *facts, names, *sums.values()))
         if rank == ENDED:
             for column, held in self._ended.items():
                 held += sums[column]
+
+    def _put_summary(self, key: str, summary: Data) -> None:
+        self.database.execute("REPLACE INTO summaries VALUES (?, ?)", (key, pack(summary)))
+
+    def _put_pieces(self, key: str, run: RunState) -> None:
+        def insert(table: str, piece: bytes | None) -> None:
+            self.database.execute(f"INSERT INTO {table} VALUES (?, ?)", (key, piece))
+
+        for text in text_pieces(run):
+            insert("texts", encode(text))
+        # Pickle writes about 64 kB at a time.
+        pickle.dump(document_of(run), SimpleNamespace(write=functools.partial(insert, "documents")))
 
     def latest_ended(self, run_id: str) -> str | None:
         where = runs_where(run_id=run_id).also(f"rank = {ENDED}")
@@ -107,36 +133,37 @@ class RunTable:
 
     def add_late_notes(self, key: str, notes: list[Data]) -> None:
         """They are of events that came after the end, when the run's document was written."""
-        if summary := self.body(key, "summary"):
+        if summary := self.summary(key):
             summary["late_events"] += len(notes)
             rows = [(key, pack(note)) for note in notes]
             self.database.connection.executemany("INSERT INTO late_notes VALUES (?, ?)", rows)
-            self.database.execute(
-                "UPDATE bodies SET summary = ? WHERE key = ?", (pack(summary), key)
-            )
+            self._put_summary(key, summary)
 
     def document(self, key: str) -> Data | None:
-        if (document := self.body(key, "document")) is None:
+        packed, query = bytearray(), "SELECT piece FROM documents WHERE key = ? ORDER BY rowid"
+        for (piece,) in self.database.execute(query, [key]):
+            packed += piece
+        if not packed:
             return None
         late = self.database.execute(
             "SELECT note FROM late_notes WHERE key = ? ORDER BY rowid", [key]
         )
-        return {**document, "late": [unpack(note) for (note,) in late]}
+        return {**unpack(packed), "late": [unpack(note) for (note,) in late]}
 
     def delete(self, where: Where) -> None:
         keys = self.database.select("key FROM runs", where).fetchall()
-        for table in ("runs", "bodies"):
+        for table in ("runs", "summaries", *PIECE_TABLES):
             self.database.connection.executemany(f"DELETE FROM {table} WHERE key = ?", keys)
 
-    def body(self, key: str, column: str) -> Any:
-        """The `summary` or the `document` of a run, or None."""
-        row = self.database.execute(f"SELECT {column} FROM bodies WHERE key = ?", [key]).fetchone()
-        return unpack(row[0]) if row and row[0] else None
+    def summary(self, key: str) -> Any:
+        """None if there is no such run."""
+        row = self.database.execute("SELECT summary FROM summaries WHERE key = ?", [key]).fetchone()
+        return row and unpack(row[0])
 
     def summaries(self, where: Where, limit: int, order: str = "DESC", skip: int = 0) -> list[Data]:
         tail = f"ORDER BY key {order} LIMIT {limit} OFFSET {skip}"
         keys = self.database.select("key FROM runs", where, tail).fetchall()
-        return [self.body(key, "summary") for (key,) in keys]
+        return [self.summary(key) for (key,) in keys]
 
     def parent_of(self, run: Data) -> Data | None:
         """An id may be reused, so it is the latest run of that id which began before the child."""

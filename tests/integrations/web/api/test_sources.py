@@ -175,7 +175,7 @@ def test_an_endless_run_loses_its_text_and_keeps_its_sums(tmp_path, is_stored):
                 await asyncio.sleep(0.1)
             stream.index.sync()
             key = stream.index.key_of_open("r")
-            return stream.index.runs.body(key, "summary"), tracemalloc.get_traced_memory()[0]
+            return stream.index.runs.summary(key), tracemalloc.get_traced_memory()[0]
 
     app = web.create_app(slowly(), max_bytes=2 << 20, origin=tmp_path if is_stored else None)
     tracemalloc.start()
@@ -186,6 +186,31 @@ def test_an_endless_run_loses_its_text_and_keeps_its_sums(tmp_path, is_stored):
     assert held < 6 << 20
     assert (run["turns"], run["calls"], run["cost"], run["query"]) == (400, 400, 100, "q0")
     assert (run["usage"]["input_tokens"], run["text_let_go"]) == (1200, True)
+
+
+def test_a_large_run_is_stored_with_little_memory_and_is_whole_afterwards(app, host):
+    api, outputs = app("chat"), [f"{number:50000}!" for number in range(200)]
+    turn = host.run(run_id="r").turn()
+    for output in outputs:
+        turn.tool("read", {}).result(output)
+        if output.endswith("9!"):
+            api.after(published())
+    tracemalloc.start()
+    try:
+        found_open = api.ids(search=" 100!")
+        turn.run.end()
+        api.after(published())
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < sum(map(len, outputs)) // 4
+    assert found_open == ["r"]
+    for wanted in (" 0!", " 100!", " 199!", "!"):
+        page = api.get("api/runs", search=wanted)
+        assert [run["match"]["text"] for run in page["items"]] == [wanted]
+    calls = api.items(api.run("r")["turns"]["items"][0]["calls"])
+    assert [call["output"]["chars"] for call in calls] == list(map(len, outputs))
+    assert api.whole(calls[-1]["output"]) == outputs[-1]
 
 
 def test_calls_without_an_end_give_way_too_and_stay_off_the_disk(app):
