@@ -81,10 +81,13 @@ class Delivery:
                     if may_go_back := await self._look_in_journal(run):
                         break
                 elif listener.position < run.end:
-                    if batch := listener.take():
+                    batch = listener.take()
+                    # What comes while the listener is away shows that the loop has turned.
+                    is_behind = listener.position < run.end
+                    if batch:
                         is_first = False
                         yield batch
-                    if listener.position < run.end:
+                    if is_behind:
                         await asyncio.sleep(0)
                 elif run.ended:
                     return
