@@ -510,3 +510,8 @@ class Skim:
     ) -> Self:
         """An item whose piece begins with the character `barred` is left alone."""
     def __call__(self, item: object, /) -> bool: ...
+    def or_else(self, see: Callable[[Any], None], item: object, /) -> None:
+        """Take the item, or else call `see` with it."""
+
+def fields_or_else(read: Callable[[Any], Any], value: object, /) -> Any:
+    """The fields of a dict, a pydantic model or None. Any other value is left to `read`."""

@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
+from pyobserver.events.skim import fields_or_else
 from pyobserver.events.values import forgive_value
 
 Fields: TypeAlias = Mapping[str, Any]
-_NO_FIELDS: Fields = {}
 
 
-def fields(value: Any) -> Fields:
-    """One level of an object. Dumping a whole pydantic model would cost more than its folding."""
-    if type(value) is dict:
-        return value
-    if value is None:
-        return _NO_FIELDS
-    # One whose keys are also attributes may answer anything when asked for those below.
+def _fields_of_other(value: Any) -> Fields:
+    # A proxy may pass for a dict or a model. The dict comes first, since one whose keys are also
+    # attributes may answer anything when asked for those below.
     if isinstance(value, dict):
         return value
-    declared: Fields = getattr(value, "__dict__", _NO_FIELDS)
-    # Pydantic keeps apart what a provider adds to the format, and most of LiteLLM's fields.
+    declared: Fields = getattr(value, "__dict__", {})
     try:
         extra = value.__pydantic_extra__
     except (AttributeError, KeyError):
         extra = None
-    if extra is None and not hasattr(type(value), "__pydantic_extra__"):
-        return value if isinstance(value, Mapping) else declared
+    if extra is None and isinstance(value, Mapping):
+        return value
     return {**declared, **extra} if isinstance(extra, dict) and extra else declared
+
+
+fields: Callable[[object], Fields] = partial(fields_or_else, _fields_of_other)
+"""One level of an object. Dumping a whole pydantic model would cost more than its folding."""
 
 
 def items(value: object) -> Sequence[Any]:
@@ -47,10 +47,10 @@ def count(*candidates: object) -> int | None:
     for value in candidates:
         if value is None:
             continue
-        if type(value) is float and value.is_integer():
-            value = int(value)
         if type(value) is int and 0 <= value < 2**63:
             return value
+        if type(value) is float and value.is_integer() and 0 <= value < 2**63:
+            return int(value)
     return None
 
 

@@ -11,6 +11,7 @@ from pyobserver.streams import tap
 from pyobserver.streams.fold import NO_SKIM
 from pyobserver.streams.pushing import ReplyFeed
 from pyobserver.streams.reply import Reply
+from pyobserver.streams.shapes import fields
 from tests.host.test_interrupts import witnessed
 from tests.streams.recorded import recordings
 from tests.streams.wire import FORMATS, chat, counts, outcome, text_reply
@@ -64,6 +65,68 @@ def test_the_extra_fields_of_a_model_count():
 
     assert skimmed(Model(**ITEM))
     assert not skimmed(Model(**ITEM, error="x"))
+
+
+def test_an_extra_field_outranks_a_declared_one_of_its_name():
+    class Model(require("pydantic").BaseModel, extra="allow"):
+        kind: str
+        parts: list
+
+    item = Model(**ITEM)
+    item.__pydantic_extra__["parts"] = None
+    assert not skimmed(item)
+    assert fields(item) == ITEM | {"parts": None}
+    assert item.__dict__["parts"] == ITEM["parts"]
+
+
+def test_names_are_compared_by_their_text():
+    assert skimmed(json.loads(json.dumps(ITEM)))
+    assert not skimmed(json.loads(json.dumps(ITEM | {"error": "x"})))
+
+
+def test_looking_at_an_item_runs_none_of_its_code():
+    asked = []
+
+    class Lazy:
+        @property
+        def __pydantic_extra__(self):
+            asked.append("extra")
+            return ITEM
+
+    class Name(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            asked.append(other)
+            return super().__eq__(other)
+
+    assert not skimmed(Lazy())
+    assert not skimmed(ITEM | {Name("error"): "x"})
+    assert asked == []
+    assert fields(Lazy()) == ITEM
+
+
+def test_a_model_whose_slot_is_unset_is_left_to_the_fold():
+    model = require("pydantic").BaseModel
+    item = model.__new__(model)
+    vars(item).update(ITEM)
+    assert not skimmed(item)
+    assert fields(item) == ITEM
+
+
+def test_only_an_item_that_does_not_fit_goes_to_the_fallback():
+    pieces, rest = [], []
+    for item in (ITEM, {"kind": "other"}):
+        Skim(SHAPE, (pieces,)).or_else(rest.append, item)
+    assert (pieces, rest) == (["a"], [{"kind": "other"}])
+
+
+@pytest.mark.parametrize(
+    "shape", [{1: str}, {"a": []}, {"a": [{"b": object()}]}, dict.fromkeys(map(str, range(65)))]
+)
+def test_what_is_no_shape_is_refused(shape):
+    with pytest.raises(ValueError, match="no shape"):
+        Skim(shape, ())
 
 
 def fold(items, *, skims):
