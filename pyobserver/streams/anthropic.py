@@ -137,12 +137,12 @@ class AnthropicFold(Fold):
         self.sent_usage = sent or self.sent_usage
         inputs = _input_counts(sent)
         # Some gateways close with zeros for what they gave at the start.
-        if any(inputs) or not any(self._inputs):
+        if inputs != self._inputs and (any(inputs) or not any(self._inputs)):
             self._inputs = list(map(count, inputs, self._inputs))
         if iterations := sent.get("iterations"):
             self._iterations = [dict(fields(step)) for step in items(iterations)]
-        details = fields(sent.get("output_tokens_details"))
-        self._reasoning = count(details.get("thinking_tokens"), self._reasoning)
+        if details := sent.get("output_tokens_details"):
+            self._reasoning = count(fields(details).get("thinking_tokens"), self._reasoning)
         self._output = count(sent.get("output_tokens"), self._output)
         return sent.get("output_tokens") is not None
 
@@ -152,12 +152,16 @@ class AnthropicFold(Fold):
         _, cached, written = self._inputs
         output = self._output if is_known else None
         usage = Usage(total(*self._inputs), output, cached, written, self._reasoning)
+        if not self._iterations:
+            return usage
         # A compaction is billed, but the top-level counts leave it out.
         compactions = [step for step in self._iterations if step.get("type") == "compaction"]
         return _with_steps(usage, compactions)
 
     def usage_of_other_models(self) -> dict[str, Usage]:
         """The top-level counts also leave out an advisor, and each model that declined."""
+        if not self._iterations:
+            return {}
         advice = [step for step in self._iterations if step.get("type") == "advisor_message"]
         by_model: dict[str, Usage] = {}
         for step in (*self._billed_refusals(), *advice):

@@ -99,12 +99,20 @@ def model_of_source(source: Any) -> str:
     """Bedrock's replies do not name their model, but the address of boto3's stream does."""
     if type(source).__module__ != "botocore.eventstream":
         return ""
-    found = _BEDROCK_MODEL.search(str(getattr(source._raw_stream, "url", "")))
+    return _bedrock_model(str(getattr(source._raw_stream, "url", "")))
+
+
+@functools.lru_cache(maxsize=256)
+def _bedrock_model(url: str) -> str:
+    found = _BEDROCK_MODEL.search(url)
     return urllib.parse.unquote(found[1]) if found else ""
 
 
 def provider_of_usage(usage: Fields) -> str | None:
-    return next((known for mark, known in _MARKS.items() if usage.get(mark) is not None), None)
+    for mark, known in _MARKS.items():
+        if usage.get(mark) is not None:
+            return known
+    return None
 
 
 def reported_cost(usage: object) -> float | None:

@@ -45,26 +45,26 @@ class Fold:
     # Whether the usage always comes, and only after the finish reason.
     ends_with_usage: ClassVar[bool] = False
     job_id = ""
+    model = ""
+    provider: str | None = None  # It is set if the reply itself shows it.
+    stop_reason = ""
     failing_reason = ""  # No later finish reason undoes it.
+    error = ""
     is_pending = False  # It is set for a whole reply that is not there yet.
+    saw_last_event = False
+    first_token_at: float | None = None
+    # The tokens of the current chunk wait here, and go out with its first text.
+    _tokens: Tokens | None = None
 
     def __init__(self, emit_text: Emit, emit_thinking: Emit, emit_tokens: Emit) -> None:
         self._emit_text = emit_text
         self._emit_thinking = emit_thinking
         self._emit_tokens = emit_tokens
-        # The tokens of the current chunk wait here, and go out with its first text.
-        self._tokens: Tokens | None = None
         self.text: list[str] = []
         self.thinking: list[str] = []
         self.calls: list[PendingCall] = []
         self.answered: set[str] = set()  # The ids of calls whose result is in the reply too.
-        self.model = ""
-        self.provider: str | None = None  # It is set if the reply itself shows it.
         self.sent_usage: Fields = {}  # It may also hold a cost.
-        self.stop_reason = ""
-        self.error = ""
-        self.saw_last_event = False
-        self.first_token_at: float | None = None
         self.skim = NO_SKIM
 
     @staticmethod

@@ -32,16 +32,17 @@ class CancelGuard:
     it again, unless you prevent that and pass `cuts_requests`. It serves one reader at a time.
     """
 
+    _reader: object = None
+    _source: object = None
+    _is_async = False
+    _loop: Any = None
+    _unlisten: Step | None = None
+    _is_held = False
+    _has_woken = False
+
     def __init__(self, token: CancellationToken, *, cuts_requests: bool = False) -> None:
         self.token = token
         self._cuts_requests = cuts_requests
-        self._reader: object = None
-        self._source: object = None
-        self._is_async = False
-        self._loop: Any = None
-        self._unlisten: Step | None = None
-        self._is_held = False
-        self._has_woken = False
 
     def __enter__(self) -> None:
         if self.token.cancelled:

@@ -15,7 +15,7 @@ from pyobserver.streams.closing import aclose_quietly, close_quietly
 from pyobserver.streams.diagnosis import looks_like
 from pyobserver.streams.guard import CancelGuard
 from pyobserver.streams.jobs import BackgroundJob
-from pyobserver.streams.reply import Reply
+from pyobserver.streams.reply import NOT_A_MODEL, Reply
 from pyobserver.streams.sse import Chunk
 
 _CHUNK_TYPES = (bytes, bytearray, memoryview, str)
@@ -127,7 +127,7 @@ def read_reply(
         try:
             reply = loads(data)
         except ValueError:
-            whole.fail(f"not a model reply: {looks_like(data)}")
+            whole.fail(f"{NOT_A_MODEL} reply: {looks_like(data)}")
     try:
         whole.take(reply)
         if whole.fold.is_pending and not whole.fold.error:

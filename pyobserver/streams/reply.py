@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from pyobserver.events.contexts import LoopEvent, ResponseContext, UsageContext
 from pyobserver.events.values import ToolCall, describe_error
 from pyobserver.host.cancellation import ToolCancelled
 from pyobserver.host.handles import CANCELLED, Turn, is_cancellation
-from pyobserver.host.steps import Step, once, together
+from pyobserver.host.steps import Step, together
 from pyobserver.streams.anthropic import AnthropicFold
 from pyobserver.streams.bedrock.converse import ConverseFold
 from pyobserver.streams.billing import provider_of_usage, reported_cost
@@ -32,7 +33,8 @@ FOLDS = {
     for fold in (ChatFold, ResponsesFold, AnthropicFold, GeminiFold, InteractionsFold, ConverseFold)
 }
 QUEUED = "queued"
-BROKE_OFF = "the reply broke off before its finish reason"
+BROKE_OFF = "StreamError: the reply broke off before its finish reason"
+NOT_A_MODEL = "not a model"  # Every message about input of no known format begins so.
 _throttle = Throttle()
 
 
@@ -66,6 +68,10 @@ class Reply:
     them. A caller that is interrupted while it ends the reply may safely end it again.
     """
 
+    announces_calls = True
+    sdk_cost: float | None = None  # It is used if the provider reports none.
+    _first_stranger = ""
+
     def __init__(
         self,
         turn: Turn,
@@ -88,17 +94,14 @@ class Reply:
         if job is not None and not isinstance(job, BackgroundJob):
             raise TypeError(f"job must be None or a BackgroundJob, not {type(job).__name__}")
         self.turn = turn
-        self.announces_calls = True
         self._job = job
         self.asked_model = model  # It is used if the reply names none.
         self.provider = provider
-        self.sdk_cost: float | None = None  # It is used if the provider reports none.
         self._wanted_format = format
         self._streamed = streamed
         self._began = time.perf_counter() if sent_at is None else float(sent_at)
         self._endings: list[Ending] = []  # Two threads may append, and the first one counts.
         self._usage_tellers: list[Step] = []
-        self._first_stranger = ""
         self.fold: Fold = _Undetected(ignore, ignore, ignore)
         self.is_detected = False
         set_default_outcome(turn, None, None)
@@ -114,25 +117,22 @@ class Reply:
     def take(self, item: object) -> bool:
         """Fold one event, parsed or an SDK's. Returns whether nothing more can follow it."""
         try:
-            return self._take(item)
-        except Exception as error:
-            forgive(error)
+            self.fold.skim = NO_SKIM
+            event = fields(item)
+            if self.is_detected or self._detect(event, item):
+                if self._streamed:
+                    self.fold.take(event)
+                else:
+                    self.fold.take_whole(event)
+            fold = self.fold
+            if error := error_in(event):
+                fold.error = error
+                return fold.saw_last_event or not fold.goes_on_after_error
+        except Exception as fault:
+            forgive(fault)
             return False
-
-    def _take(self, item: object) -> bool:
-        self.fold.skim = NO_SKIM
-        event = item if type(item) is dict else fields(item)
-        if self.is_detected or self._detect(event, item):
-            if self._streamed:
-                self.fold.take(event)
-            else:
-                self.fold.take_whole(event)
-        fold = self.fold
-        if error := error_in(event):
-            fold.error = error
-            return fold.saw_last_event or not fold.goes_on_after_error
         # A failure in a finish reason does not end the reading, since the usage follows it.
-        return fold.saw_last_event or (fold.error != "" and not self.is_detected)
+        return fold.saw_last_event or (not self.is_detected and fold.error != "")
 
     def _detect(self, event: Fields, item: object) -> bool:
         for found in FOLDS.values():
@@ -168,11 +168,11 @@ class Reply:
         if self.is_complete:
             self._end(None, "error")
         elif self.is_detected or not self._first_stranger:
-            self._end(f"StreamError: {BROKE_OFF}", "error")
+            self._end(BROKE_OFF, "error")
         else:
             what = "stream: it has events" if self._streamed else "reply: it is"
             self._end(
-                f"StreamError: not a model {what} of no known format, {self._first_stranger}",
+                f"StreamError: {NOT_A_MODEL} {what} of no known format, {self._first_stranger}",
                 "error",
             )
 
@@ -203,8 +203,7 @@ class Reply:
             return response
         failure = f"the reply is not there yet: its status is {status!r}"
         set_default_outcome(self.turn, failure, QUEUED)
-        events = self._events_of(response, failure)
-        tell = together([once(self.turn.run.host.emit, event) for event in events])
+        tell = self._teller(self._events_of(response, failure))
         self._endings.append(Ending(response, [], failure, False, tell))
         tell()
         return response
@@ -224,8 +223,7 @@ class Reply:
                 late = beyond(usages, self._endings[0].usages)
             else:
                 late = self._job._untold(self.fold, usages)
-            emit = self.turn.run.host.emit
-            self._usage_tellers.append(together([once(emit, usage) for usage in late]))
+            self._usage_tellers.append(self._teller(late))
         self._usage_tellers[0]()
 
     def _end(self, failure: str | None, reason_if_failed: str) -> None:
@@ -234,7 +232,7 @@ class Reply:
         self._endings[0].tell()
 
     def _prepare_ending(self, failure: str | None, reason_if_failed: str) -> Ending:
-        fold, turn = self.fold, self.turn
+        fold = self.fold
         if failure is None and fold.failing_reason:
             fold.fail(stopped_with(fold.failing_reason))
         if fold.error:
@@ -247,12 +245,15 @@ class Reply:
             _throttle.warning("usage", message, fold.format)
         if self._job is not None:
             usages = self._job._untold(fold, usages)
-        events = [*self._events_of(response, failure), *usages]
-        # We emit to the host, since `Turn.emit` would copy each context to fill in its run.
-        emit = turn.run.host.emit
-        tell = together([once(emit, event) for event in events])
+        tell = self._teller([*self._events_of(response, failure), *usages])
         was_cancelled = failure is not None and reason_if_failed == CANCELLED
         return Ending(response, usages, failure, was_cancelled, tell)
+
+    def _teller(self, events: Sequence[LoopEvent]) -> Step:
+        """A step that emits those of the events that are not out yet. It runs no Python of ours."""
+        # We emit to the host, since `Turn.emit` would copy each context to fill in its run.
+        emit_next = partial(next, map(self.turn.run.host.emit, events), None)
+        return together([emit_next] * len(events))
 
     def _response(self, stop_reason: str | None) -> ResponseContext:
         fold, turn = self.fold, self.turn
@@ -260,7 +261,7 @@ class Reply:
             turn.index,
             joined(fold.text),
             thinking=joined(fold.thinking),
-            tool_calls=self._tool_calls(),
+            tool_calls=self._tool_calls() if fold.calls else (),
             stop_reason=stop_reason,
             model=fold.model or self.asked_model,
             run_id=turn.run.id,
@@ -291,12 +292,13 @@ class Reply:
             first_token_ms=self._ms_until(self.fold.first_token_at),
             run_id=run_id,
         )
+        if not (response.tool_calls and self.announces_calls):
+            return [success, response]
         calls = [
             contexts.ToolCallReceivedContext(
                 index, call.call_id, call.name, input=call.input, run_id=run_id
             )
             for call in response.tool_calls
-            if self.announces_calls
         ]
         return [success, response, *calls]
 
@@ -313,24 +315,27 @@ class Reply:
         if usage == NO_USAGE and cost is None:
             return []
         cost = self.sdk_cost if cost is None else cost
-        # A reported cost is that of the whole call, so the other models must add nothing to it.
-        bills = [(fold.model or self.asked_model, usage, cost)]
-        bills += [(model, used, None if cost is None else 0.0) for model, used in others.items()]
-        return [
-            UsageContext(
-                self.turn.index,
-                used.input_tokens,
-                used.output_tokens,
-                cached_input_tokens=used.cached_input_tokens,
-                cache_write_tokens=used.cache_write_tokens,
-                reasoning_tokens=used.reasoning_tokens,
-                model=model,
-                cost=dollars,
-                provider=provider,
-                run_id=self.turn.run.id,
-            )
-            for model, used, dollars in bills
-        ]
+        usages = [self._bill(fold.model or self.asked_model, usage, cost, provider)]
+        for model, used in others.items():
+            # A reported cost is that of the whole call, so the other models must add nothing to it.
+            usages.append(self._bill(model, used, None if cost is None else 0.0, provider))
+        return usages
+
+    def _bill(
+        self, model: str, used: Usage, cost: float | None, provider: str | None
+    ) -> UsageContext:
+        return UsageContext(
+            self.turn.index,
+            used.input_tokens,
+            used.output_tokens,
+            cached_input_tokens=used.cached_input_tokens,
+            cache_write_tokens=used.cache_write_tokens,
+            reasoning_tokens=used.reasoning_tokens,
+            model=model,
+            cost=cost,
+            provider=provider,
+            run_id=self.turn.run.id,
+        )
 
     def _ms_until(self, moment: float | None) -> float | None:
         if moment is None or not self._streamed:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from pyobserver.events.jsontext import loads
 from pyobserver.streams.diagnosis import excerpt, looks_like, reported_error
-from pyobserver.streams.reply import Reply
+from pyobserver.streams.reply import NOT_A_MODEL, Reply
 
 Chunk: TypeAlias = bytes | bytearray | memoryview | str
 MAX_EVENT_BYTES = 64 << 20
@@ -29,6 +29,7 @@ class SseParser:
         self._utf16: codecs.IncrementalDecoder | None = None
         self._unended = bytearray()
         self._after_cr = False
+        self._is_between_events = False  # It is set only once the format is known.
         self._name = b""
         self._unnamed = b""  # The data that this event has had before any `event:` line.
         self._data = bytearray()
@@ -40,6 +41,18 @@ class SseParser:
         """Returns whether the reply is over."""
         if type(chunk) is not bytes:
             chunk = as_bytes(chunk)
+        if self._is_between_events and chunk[:5] == b"data:":
+            # Most chunks are one event of one line, which changes nothing here.
+            data, _, after = chunk[5:].partition(b"\n")
+            is_one_line = after in (b"\n", b"\r\n") and _CR not in data[:-1]
+            if is_one_line and _DONE_BYTES < len(data) < MAX_EVENT_BYTES:
+                try:
+                    event = loads(data)
+                except ValueError:
+                    pass
+                else:
+                    return not self._reply.fold.skim(event) and self._reply.take(event)
+        self._is_between_events = False
         if self._head is not None or self._utf16:
             chunk = self._without_byte_order_mark(chunk)
         if not chunk:
@@ -48,11 +61,6 @@ class SseParser:
             chunk = chunk.removeprefix(b"\n") if self._after_cr else chunk
             self._after_cr = chunk.endswith(b"\r")
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        if chunk[:5] == b"data:" and not self._unended and self._reply.is_detected:
-            # Most chunks are one event of one line, and `split` is slow over a long line.
-            data, _, after = chunk[5:].partition(b"\n")
-            if after == b"\n":
-                return self._take_data(data) or self._end_event()
         lines = chunk.split(b"\n")
         rest = lines.pop()
         if lines and self._unended:
@@ -61,6 +69,8 @@ class SseParser:
         if self._take_lines(lines):
             return True
         if not rest:
+            if lines and not (lines[-1] or self._after_cr or self._utf16):
+                self._is_between_events = self._reply.is_detected
             return False
         self._unended += rest
         return len(self._unended) > MAX_EVENT_BYTES and self._refuse_size()
@@ -159,7 +169,7 @@ class SseParser:
         if self._reply.is_complete:
             return False
         if not (self._reply.is_detected or data.startswith(b"{")):
-            self._reply.fail(f"not a model stream: its events are not JSON: {excerpt(data)}")
+            self._reply.fail(f"{NOT_A_MODEL} stream: its events are not JSON: {excerpt(data)}")
         elif not is_cut:
             self._reply.fail(f"an event of the reply is not JSON: {excerpt(data)}")
         return True
@@ -211,7 +221,7 @@ class SseParser:
     def report_stray_lines(self) -> None:
         """The lines that were no events may say what went wrong."""
         if not self._saw_data:
-            self._reply.fail(f"not a model stream: {looks_like(bytes(self._stray))}")
+            self._reply.fail(f"{NOT_A_MODEL} stream: {looks_like(bytes(self._stray))}")
         elif self._stray and (error := reported_error(bytes(self._stray))):
             self._reply.fail(error)  # Gemini breaks off with a bare JSON body.
 

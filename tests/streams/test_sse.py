@@ -1,6 +1,7 @@
 """Framing, endings, and input that is no model stream."""
 
 import asyncio
+import contextlib
 import gzip
 import itertools
 import json
@@ -77,6 +78,36 @@ def test_a_cut_at_any_byte_splits_no_character(format, turn, log):
 @pytest.mark.parametrize("kind", [bytearray, memoryview, bytes.decode])
 def test_chunks_may_be_any_kind_of_bytes_or_text(kind, turn):
     assert read_sse([kind(text_body("gemini", PIECES))], turn).text == TEXT
+
+
+DATA = b"data: " + json.dumps(chat(content="x")).encode()
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        [DATA + b"\r\n\r\n", DATA + b"\n\n"],
+        [DATA + b"\r" + DATA + b"\n\n"],
+        [DATA.replace(b", ", b",\r", 1) + b"\n\n"],
+        [DATA + b"\r\r", b"\n", DATA + b"\n\n"],
+        [b"event: error\n", DATA + b"\n\n"],
+        [b"data: [\n", DATA + b"\n\n"],
+        [b": ", DATA + b"\n\n"],
+        [DATA + b"\n", DATA + b"\n\n", b"event: error\n\n"],
+        [DATA[:-1] + b"\n\n"],
+        [b"data: [DONE]\r\n\r\n"],
+    ],
+)
+def test_a_chunk_that_looks_like_one_event_reads_as_it_does_within_a_body(chunks):
+    def told(source):
+        host, log = ObserverHost(), EventLog()
+        host.register(log)
+        with contextlib.suppress(StreamError):
+            read_sse(source, host.run().turn())
+        return log.kinds, log.of(ResponseContext), log.of(StreamFailureContext)
+
+    chunks = [sse(chat(content="a")), *chunks, sse(chat("stop"))]
+    assert told(chunks) == told(b"".join(chunks))
 
 
 def test_a_delta_is_emitted_before_the_next_chunk_is_asked_for(turn, log):

@@ -12,6 +12,7 @@ _EVENTS = frozenset(
     | {"internalServerException", "modelStreamErrorException", "validationException"}
     | {"throttlingException", "serviceUnavailableException"}
 )
+_CONTENT_FIELDS = {"contentBlockDelta": "delta", "contentBlockStart": "start"}
 _TEXT = {"contentBlockDelta": {"delta": {"text": str}}}
 _THINKING = {"contentBlockDelta": {"delta": {"reasoningContent": {"text": str}}}}
 
@@ -34,11 +35,8 @@ class ConverseFold(Fold):
     def take(self, event: Fields) -> None:
         for kind, sent in event.items():
             body = fields(sent)
-            index = count(body.get("contentBlockIndex"))
-            if kind == "contentBlockDelta":
-                self._take_content(index, fields(body.get("delta")))
-            elif kind == "contentBlockStart":
-                self._take_content(index, fields(body.get("start")))
+            if name := _CONTENT_FIELDS.get(kind):
+                self._take_content(count(body.get("contentBlockIndex")), fields(body.get(name)))
             elif kind == "messageStop":
                 self.stop(string(body.get("stopReason")))
             elif kind == "metadata":
@@ -63,8 +61,9 @@ class ConverseFold(Fold):
             self.add_thinking(fields(reasoning.get("reasoningText") or reasoning).get("text"))
             self.skim_thinking(_THINKING)
         # A whole reply moves the text that cites a source in here.
-        for cited in items(fields(content.get("citationsContent")).get("content")):
-            self.add_text(fields(cited).get("text"))
+        if citing := content.get("citationsContent"):
+            for cited in items(fields(citing).get("content")):
+                self.add_text(fields(cited).get("text"))
         if use := fields(content.get("toolUse")):
             if use.get("name") or index not in self._blocks:
                 call = self.add_call(string(use.get("toolUseId")), string(use.get("name")))

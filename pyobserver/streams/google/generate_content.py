@@ -8,10 +8,10 @@ from typing import Any
 from pyobserver.events.stop_reasons import is_failure
 from pyobserver.streams import tokens
 from pyobserver.streams.calls import PendingCall
-from pyobserver.streams.fold import Emit, Fold, Usage
+from pyobserver.streams.fold import NO_USAGE, Emit, Fold, Usage
 from pyobserver.streams.shapes import Fields, count, fields, items, string, total
 
-_MARKS = ("candidates", "usageMetadata", "usage_metadata", "promptFeedback", "prompt_feedback")
+_MARKS = {"candidates", "usageMetadata", "usage_metadata", "promptFeedback", "prompt_feedback"}
 _PATH_STEP = re.compile(r"""\.([^.\[]+)|\[(\d{1,9})\]|\['([^']*)'\]|\["([^"]*)"\]""")
 
 
@@ -23,7 +23,7 @@ class GeminiFold(Fold):
     def __init__(self, emit_text: Emit, emit_thinking: Emit, emit_tokens: Emit) -> None:
         super().__init__(emit_text, emit_thinking, emit_tokens)
         self._usage: Fields = {}
-        self._earlier_usage = Usage()
+        self._earlier_usage = NO_USAGE
         self._response_id: object = None
         self._open_call: PendingCall | None = None
         self._open_strings: dict[str, list[str]] = {}
@@ -31,7 +31,7 @@ class GeminiFold(Fold):
     @staticmethod
     def recognizes(event: Fields) -> bool:
         # LangChain's messages have a `usage_metadata` too.
-        return any(mark in event for mark in _MARKS) and "content" not in event
+        return not _MARKS.isdisjoint(event) and "content" not in event
 
     def take(self, event: Fields) -> None:
         get = event.get
@@ -131,7 +131,8 @@ class GeminiFold(Fold):
         if output is None and prompt is not None and self.stop_reason:
             output = 0  # Gemini leaves out a count of zero.
         latest = Usage(prompt, output, sent("cachedContent", "cached_content"), None, thoughts)
-        return Usage(*map(total, self._earlier_usage, latest))
+        earlier = self._earlier_usage
+        return latest if earlier is NO_USAGE else Usage(*map(total, earlier, latest))
 
 
 def _put(root: Any, path: str, value: object) -> Any:

@@ -90,7 +90,8 @@ class ChatFold(Fold):
                 self._take_message(fields(message))
         else:
             self.add_text(choice.get("text"))  # the older Completions
-        self.pass_tokens()
+        if self._tokens is not None:
+            self.pass_tokens()
         if "usage" in choice:  # Moonshot
             self._take_usage(choice["usage"])
         if choice.get("finish_reason") or choice.get("native_finish_reason") or choice.get("error"):
@@ -114,13 +115,11 @@ class ChatFold(Fold):
 
     def _take_delta(self, delta: Fields) -> None:
         self.skim = NO_SKIM
-        for name in _REASONING_NAMES:
-            if reasoning := delta.get(name):
-                self._has_plain_reasoning = True
-                self.add_thinking(reasoning)
-                self.skim_thinking(_THINKING[name])
-                break
-        if not self._has_plain_reasoning and "reasoning_details" in delta:
+        if name := next(filter(delta.get, _REASONING_NAMES), None):
+            self._has_plain_reasoning = True
+            self.add_thinking(delta[name])
+            self.skim_thinking(_THINKING[name])
+        elif "reasoning_details" in delta and not self._has_plain_reasoning:
             for detail in map(fields, items(delta["reasoning_details"])):
                 self.add_thinking(detail.get("text") or detail.get("summary"))
         if content := delta.get("content"):
@@ -129,8 +128,8 @@ class ChatFold(Fold):
             else:
                 self.add_text(content)
                 self.skim_text(_TEXT)
-        elif "audio" in delta:
-            self._take_audio(fields(delta["audio"]))
+        elif audio := delta.get("audio"):
+            self._take_audio(fields(audio))
         if refusal := delta.get("refusal"):
             self.add_text(refusal)
         if calls := delta.get("tool_calls"):
