@@ -19,10 +19,10 @@ from typing import Any
 from pyobserver.integrations._common import harmless
 from pyobserver.integrations._provider_reply import ProviderReply, ReplyReader
 from pyobserver.streams import StreamError, read_sse
+from pyobserver.streams.pushing import ReplyFeed
 
-BROKE_OFF = "StreamError: the reply broke off before its finish reason"
+BROKE_OFF = ReplyFeed.BROKE_OFF
 
-_UNKNOWN_FORMAT = "StreamError: not a model "
 _SDKS = ("openai", "anthropic", "groq")
 _ENDPOINTS = ("/chat/completions", "/responses", "/messages", ":rawPredict", ":streamRawPredict")
 _lock = threading.Lock()
@@ -87,7 +87,9 @@ class Body:
 
     def _is_providers_fault(self, failure: str) -> bool:
         """A model class may stop reading early, or understand a dialect that we do not."""
-        return self._has_ended if failure == BROKE_OFF else not failure.startswith(_UNKNOWN_FORMAT)
+        if failure == BROKE_OFF:
+            return self._has_ended
+        return not failure.startswith(ReplyFeed.UNKNOWN_FORMAT)
 
 
 class _BodyReader(ReplyReader):

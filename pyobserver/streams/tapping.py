@@ -10,7 +10,6 @@ from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 from pyobserver.host.handles import Turn
-from pyobserver.streams.blame import forgive
 from pyobserver.streams.jobs import BackgroundJob
 from pyobserver.streams.reply import Reply
 from pyobserver.streams.watch import Watch
@@ -46,7 +45,7 @@ def tap(
     if the stream knows it. Times count from `sent_at`, a `time.perf_counter()`, or else from now.
     With a `job`, the `usage` leaves out what earlier reads of that job have reported.
     """
-    if not (_is_manager(stream) or _is_iterable(stream)) or isinstance(stream, _NO_STREAMS):
+    if not (_is_iterable(stream) or _is_manager(stream)) or isinstance(stream, _NO_STREAMS):
         hint = "await it first" if inspect.isawaitable(stream) else _HINT
         raise TypeError(f"tap() needs a stream, not {type(stream).__name__}: {hint}")
     reply = Reply(turn, format, provider, model=model, sent_at=sent_at, job=job)
@@ -217,13 +216,8 @@ class _SyncTap(_Proxy):
             if self._tap_items is None:
                 self._tap_begin(iter(self._tap_source))
             for item in self._tap_items:
-                try:
-                    is_taken = not folds or watch.skim(item)
-                except Exception as error:
-                    forgive(error)
-                    is_taken = False
-                if not is_taken:
-                    watch.see(item)
+                if folds:
+                    watch.push(item)
                 yield item
                 if token.cancelled:
                     break
@@ -246,16 +240,11 @@ class _SyncTap(_Proxy):
         try:
             if guard.token.cancelled:
                 guard.token.raise_if_cancelled()
-            if self._tap_items is None:
-                self._tap_begin(iter(self._tap_source))
-            item = next(self._tap_items)
-            try:
-                is_taken = not self._tap_folds or watch.skim(item)
-            except Exception as error:
-                forgive(error)
-                is_taken = False
-            if not is_taken:
-                watch.see(item)
+            if (items := self._tap_items) is None:
+                self._tap_begin(items := iter(self._tap_source))
+            item = next(items)
+            if self._tap_folds:
+                watch.push(item)
         except BaseException as error:
             if isinstance(error, StopIteration) and not guard.token.cancelled:
                 watch.run_dry()
@@ -319,13 +308,8 @@ class _AsyncReader:
             # This does what `with guard` does, at a tenth of the cost.
             guard._reader = step = self._step()
             item = await step
-            try:
-                is_taken = not self._folds or watch.skim(item)
-            except Exception as error:
-                forgive(error)
-                is_taken = False
-            if not is_taken:
-                watch.see(item)
+            if self._folds:
+                watch.push(item)
         except GeneratorExit as error:
             watch.stop(error)
             raise

@@ -13,9 +13,9 @@ from pyobserver.events.values import describe_error
 from pyobserver.host.handles import CANCELLED
 from pyobserver.host.steps import Step, call_all
 from pyobserver.streams.billing import model_of_source, provider_of_source
-from pyobserver.streams.body import BodyParser
 from pyobserver.streams.closing import aclose_quietly, close_quietly
 from pyobserver.streams.failures import event_behind
+from pyobserver.streams.fold import NO_SKIM
 from pyobserver.streams.google.automatic_calls import frame_of_sdk, note_unanswered_request
 from pyobserver.streams.guard import CancelGuard
 from pyobserver.streams.reply import Reply, set_default_outcome
@@ -34,8 +34,8 @@ class TapGuard(CancelGuard):
         return is_of_tap and frame.f_locals.get("guard") is self
 
 
-def _skip(item: object) -> bool:
-    return True
+def _skip(item: object) -> None:
+    pass
 
 
 def _place_of_drop(finaliser: FrameType) -> tuple[int, int]:
@@ -45,25 +45,24 @@ def _place_of_drop(finaliser: FrameType) -> tuple[int, int]:
 
 
 class Watch:
+    is_over = False
+    is_open = True
+    is_async = False
+    loop_was_left = False
+    source: Any = None
+    _outlives_turn = False
+    _left_at: tuple[int, int] | None = None
     _tail: SdkTail | None = None
     _sdk_frame: FrameType | None = None
     _refusal: str | None = None  # It is what a helper raised at a reply that came well.
 
     def __init__(self, reply: Reply, requests: bool) -> None:
         self._reply, turn = reply, reply.turn
-        self._body: BodyParser | None = None
         self.guard = TapGuard(turn.run.cancel_token)
         self._owes_request = requests
         self._siblings = turn._children
-        self.is_over = False
-        self._outlives_turn = False
-        self.is_open = True
-        self.source: Any = None
-        self.is_async = False
-        self.loop_was_left = False
-        self._left_at: tuple[int, int] | None = None
-        # Each item goes to `skim`, and to `see` if that returns False.
-        self.skim: Callable[[Any], bool] = self._reply.fold.skim
+        # Each item is given to this. While the fold has a skim, only the rest reaches `_see`.
+        self.push: Callable[[object], None] = self._see
         # This comes last, since the turn may end the watch as soon as it is listed.
         self._siblings[self] = None
 
@@ -78,6 +77,7 @@ class Watch:
             self._sdk_frame = frame_of_sdk(source)
 
     def listen_to_bytes(self, stream: object) -> None:
+        """Call this before reading an `openai` stream, which hides its `[DONE]` and some errors."""
         self._tail = SdkTail.of(stream) or self._tail
 
     def read_closing_events(self, helper: object, items: object = None) -> None:
@@ -103,7 +103,7 @@ class Watch:
     def _see_closing_event(self, item: object) -> bool:
         """Returns whether to read on. More output means that the end is not near, so we stop."""
         pieces = self._reply.fold.count_pieces()
-        self.see(item)
+        self._see(item)
         return not self.is_over and self._reply.fold.count_pieces() <= pieces
 
     def read_async(self) -> None:
@@ -125,20 +125,14 @@ class Watch:
             self._owes_request = False
             report_request(source, self._reply.turn)
 
-    def see(self, item: object) -> None:
+    def _see(self, item: object) -> None:
         if self.is_over and not self._outlives_turn:
             return
         if self._reply.take(item):
             self.stop(None)
         elif not self.is_over or self._outlives_turn:  # An observer may have closed the stream.
-            self.skim = self._reply.fold.skim
-
-    def see_bytes(self, chunk: bytes) -> None:
-        if self.is_over and not self._outlives_turn:
-            return
-        self._body = self._body or BodyParser(self._reply)
-        if self._body.feed(chunk):
-            self.stop(None)
+            skim = self._reply.fold.skim
+            self.push = self._see if skim is NO_SKIM else partial(skim.or_else, self._see)
 
     def run_dry(self) -> None:
         self.stop(None)
@@ -218,13 +212,13 @@ class Watch:
             set_default_outcome(turn, None, CANCELLED)
         elif ending and ending.failure is not None:
             set_default_outcome(turn, ending.failure, None)
-        self.skim = _skip
+        self.push = _skip
         self._siblings.pop(self, None)
         self.is_over = True
 
     def _tell_late_usage(self) -> None:
         self._reply.tell_late_usage()
-        self.skim, self._outlives_turn = _skip, False
+        self.push, self._outlives_turn = _skip, False
 
     def _end_with_parent(self, error: str | None, stop_reason: str | None) -> None:
         reply = self._reply
@@ -236,7 +230,7 @@ class Watch:
             # Its owner may still be reading. Closing it would change their run, and what they go
             # on to read is paid for.
             reply.fold.mute()
-            self.skim, self._outlives_turn = reply.fold.skim, True
+            self.push, self._outlives_turn = self._see, True
 
     def fail(self, error: BaseException) -> None:
         """A read has raised. If that is the work of a cancellation, this raises `Cancelled`."""

@@ -45,39 +45,41 @@ def observed_call(listeners: Sequence[Listener], asked: Asked, send: Function) -
     if not listeners:
         return send()
 
-    @contextlib.contextmanager
-    def calling() -> Iterator[list[FunctionCall]]:
-        if (run := current_run()) is not None:
-            run.cancel_token.raise_if_cancelled()
-        calls = [FunctionCall.begin(listener, asked) for listener in listeners]
-        try:
-            with (
-                claiming(listener.host for listener in listeners),
-                setting(calls_under_way, (*calls_under_way.get(), *calls)),
-            ):
-                yield calls
-        except BaseException as error:
-            for call in calls:
-                call.failed(error)
-            raise
-
-    def passed_on(result: object, calls: list[FunctionCall]) -> object:
-        for call in calls:
-            result = call.answered(result)
-        return result
-
     async def awaiting() -> object:
-        with calling() as calls:
+        with _calling(listeners, asked) as calls:
             with calls[-1].guard():
                 result = await send()
-            return passed_on(result, calls)
+            return _passed_on(result, calls)
 
     if inspect.iscoroutinefunction(send):
         return awaiting()
-    with calling() as calls:
+    with _calling(listeners, asked) as calls:
         with calls[-1].guard() if asked.can_be_cut else contextlib.nullcontext():
             result = send()
-        return passed_on(result, calls)
+        return _passed_on(result, calls)
+
+
+@contextlib.contextmanager
+def _calling(listeners: Sequence[Listener], asked: Asked) -> Iterator[list[FunctionCall]]:
+    if (run := current_run()) is not None:
+        run.cancel_token.raise_if_cancelled()
+    calls = [FunctionCall.begin(listener, asked) for listener in listeners]
+    try:
+        with (
+            claiming(listener.host for listener in listeners),
+            setting(calls_under_way, (*calls_under_way.get(), *calls)),
+        ):
+            yield calls
+    except BaseException as error:
+        for call in calls:
+            call.failed(error)
+        raise
+
+
+def _passed_on(result: object, calls: list[FunctionCall]) -> object:
+    for call in calls:
+        result = call.answered(result)
+    return result
 
 
 class FunctionCall:

@@ -13,8 +13,9 @@ from pyobserver.integrations._common import harmless
 from pyobserver.integrations.client import background
 from pyobserver.integrations.client.reads import (
     ReadGuard,
-    See,
+    Sink,
     closing_helper,
+    hook,
     is_inside_read,
     then,
     watched,
@@ -29,7 +30,9 @@ class ClientModelCall:
         self._turn = call.turn
         # It may cut a request, since `reported_retry` keeps the SDK from sending that again.
         self.guard = ReadGuard(call.turn.run.cancel_token, cuts_requests=True)
-        self._close: Any = None
+        if streamed:
+            self.guard.hold()
+        self._unhook: Callable[[], object] = lambda: None
         self._streamed = streamed
         self._feed: Any = self._new_feed() if streamed else None
         self._unparsed: object = None
@@ -91,8 +94,9 @@ class ClientModelCall:
 
     def _watch_closing(self, holder: object, response: Any, is_async: bool) -> None:
         name = "aclose" if is_async else "close"
-        close = self._close = getattr(response, name)
-        self.guard.hold(source=SimpleNamespace(close=close), is_async=is_async)
+        close = getattr(response, name)
+        # Only the response holds `close`, or else the finaliser would keep a dropped one alive.
+        self.guard.hold(source=SimpleNamespace(close=weakref.proxy(close)), is_async=is_async)
 
         def closing() -> Any:
             # Every way of closing a stream or a helper comes here, but so does reading to the end.
@@ -102,7 +106,7 @@ class ClientModelCall:
                 return closing_async()
             try:
                 if (items := self._items()) is not None:
-                    self._feed.read_rest(closing_helper(), items)
+                    self._feed.read_closing_events(closing_helper(), items)
             finally:
                 self._end(None, GeneratorExit())
             return close()
@@ -110,23 +114,23 @@ class ClientModelCall:
         async def closing_async() -> None:
             try:
                 if (items := self._items()) is not None:
-                    await self._feed.aread_rest(closing_helper(), items)
+                    await self._feed.aread_closing_events(closing_helper(), items)
             finally:
                 self._end(None, GeneratorExit())
             await close()
 
-        setattr(response, name, closing)
+        self._unhook = hook(response, name, closing)
         self._finalizer = weakref.finalize(holder, holding_events, self._end, None, GeneratorExit())
 
-    def _watched(self, items: object, see: See) -> Any:
-        return watched(items, see, self._source_ended, self.guard, self._close)
+    def _watched(self, items: object, sink: Sink, response: object) -> Any:
+        return watched(items, sink, self._source_ended, self.guard, response)
 
     def _watch_items(self, stream: Any) -> None:
         if hasattr(stream, "_iterator") and not self._is_read_as_items:
             self._is_read_as_items = True
-            self._feed.listen_to(stream)
+            self._feed.listen_to_bytes(stream)
             self._items = weakref.ref(stream._iterator)
-            stream._iterator = self._watched(stream._iterator, self._feed.push)
+            stream._iterator = self._watched(stream._iterator, self._feed, stream.response)
 
     def _watch_bytes(self, response: Any, is_async: bool) -> None:
         name = "aiter_bytes" if is_async else "iter_bytes"
@@ -136,7 +140,8 @@ class ClientModelCall:
             chunks = read(*args, **kwargs)
             if self._is_read_as_items:
                 return chunks
-            return self._watched(chunks, self._see_bytes)
+            sink = SimpleNamespace(push=self._see_bytes, end=lambda error: None)
+            return self._watched(chunks, sink, response)
 
         setattr(response, name, iter_bytes)
 
@@ -162,6 +167,7 @@ class ClientModelCall:
         if self._finalizer is not None:
             self._finalizer.detach()
         self.guard.release()
+        self._unhook()
         self._bytes, self._items = bytearray(), lambda: None
         if whole_reply is not None:
             background.end_or_keep(self._call, whole_reply, error)

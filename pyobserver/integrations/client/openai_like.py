@@ -7,7 +7,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -49,13 +49,10 @@ def observe(client: Any, reporting: Reporting) -> None:
 def sync_request(send: Callable[..., Any], reporting: Reporting) -> Callable[..., Any]:
     @functools.wraps(send)
     def request(cast_to: object, options: Any, **kwargs: Any) -> Any:
-        with _calling(reporting, options, kwargs) as call:
-            with call.guard if call else contextlib.nullcontext():
+        with _Request(reporting, options, kwargs) as asking:
+            with asking.guard:
                 result = send(cast_to, options, **kwargs)
-            if call:
-                call.answered(result, is_async=False)
-            else:
-                _note_poll(reporting, options, kwargs, result, is_async=False)
+            asking.answered(result, is_async=False)
         return result
 
     return request
@@ -64,38 +61,57 @@ def sync_request(send: Callable[..., Any], reporting: Reporting) -> Callable[...
 def async_request(send: Callable[..., Any], reporting: Reporting) -> Callable[..., Any]:
     @functools.wraps(send)
     async def request(cast_to: object, options: Any, **kwargs: Any) -> Any:
-        with _calling(reporting, options, kwargs) as call:
-            with call.guard if call else contextlib.nullcontext():
+        with _Request(reporting, options, kwargs) as asking:
+            with asking.guard:
                 result = await send(cast_to, options, **kwargs)
-            if call:
-                call.answered(result, is_async=True)
-            else:
-                _note_poll(reporting, options, kwargs, result, is_async=True)
+            asking.answered(result, is_async=True)
         return result
 
     return request
 
 
-@contextlib.contextmanager
-def _calling(
-    reporting: Reporting, options: Any, kwargs: dict[str, Any]
-) -> Iterator[ClientModelCall | None]:
-    call = None
-    if _is_model_call(options) and not is_claimed(reporting.host):
-        if (run := current_run()) is not None:
-            run.cancel_token.raise_if_cancelled()
-        call = _begin(reporting, options, bool(kwargs.get("stream")))
-    token = current_model_call.set(call)
-    try:
-        yield call
-    except BaseException as error:
-        if call:
-            call.request_failed(error)
-        raise
-    finally:
-        # A coroutine that is dropped is closed in whatever context collects it.
-        with contextlib.suppress(ValueError):
-            current_model_call.reset(token)
+class _Request:
+    """Any request of an observed client. It may be a model call, or ask about a background job."""
+
+    def __init__(self, reporting: Reporting, options: Any, kwargs: dict[str, Any]) -> None:
+        self._host, self._options = reporting.host, options
+        self._streamed = bool(kwargs.get("stream"))
+        self._call = None
+        if _is_model_call(options) and not is_claimed(self._host):
+            if (run := current_run()) is not None:
+                run.cancel_token.raise_if_cancelled()
+            self._call = _begin(reporting, options, self._streamed)
+        self.guard = self._call.guard if self._call else contextlib.nullcontext()
+
+    def __enter__(self) -> _Request:
+        self._token = current_model_call.set(self._call)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if self._call and error is not None:
+                self._call.request_failed(error)
+        finally:
+            # A coroutine that is dropped is closed in whatever context collects it.
+            with contextlib.suppress(ValueError):
+                current_model_call.reset(self._token)
+
+    def answered(self, result: object, *, is_async: bool) -> None:
+        if self._call:
+            self._call.answered(result, is_async=is_async)
+        else:
+            self._note_poll(result, is_async)
+
+    @harmless
+    def _note_poll(self, result: object, is_async: bool) -> None:
+        """A request about a job counts only once it is answered: its failure is not the job's."""
+        host, job_id = self._host, _job_asked_about(self._options)
+        if not (job_id and background.is_awaited(host, job_id)):
+            return
+        if not self._streamed:
+            background.polled(host, job_id, result)
+        elif turn := background.take(host, job_id):
+            ClientModelCall(turn, True).answered(result, is_async=is_async)
 
 
 @harmless
@@ -124,20 +140,6 @@ def _begin(reporting: Reporting, options: Any, streamed: bool) -> ClientModelCal
 def _job_asked_about(options: Any) -> str | None:
     found = _JOB_PATH.fullmatch(f"{options.method.lower()} {options.url}")
     return found and (found[1] or found[2])
-
-
-@harmless
-def _note_poll(
-    reporting: Reporting, options: Any, kwargs: dict[str, Any], result: object, *, is_async: bool
-) -> None:
-    """A request about a job counts only once it is answered: its failure is not the job's."""
-    host, job_id = reporting.host, _job_asked_about(options)
-    if not (job_id and background.is_awaited(host, job_id)):
-        return
-    if not kwargs.get("stream"):
-        background.polled(host, job_id, result)
-    elif turn := background.take(host, job_id):
-        ClientModelCall(turn, True).answered(result, is_async=is_async)
 
 
 def _observed_copy(copy: Callable[..., Any], reporting: Reporting) -> Callable[..., Any]:

@@ -6,9 +6,10 @@ import functools
 import inspect
 import itertools
 import traceback
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from pyobserver import Cancelled
 from pyobserver.integrations._common import harmless
@@ -16,7 +17,14 @@ from pyobserver.streams import CancelGuard
 
 See = Callable[[Any], object]
 End = Callable[[BaseException | None], object]
-Close = Callable[[], Any]
+
+
+class Sink(Protocol):
+    """What the items of a read go to, such as a `ReplyFeed`. It is ended if `push` raises."""
+
+    push: Callable[[Any], None]
+
+    def end(self, error: BaseException | None, /) -> None: ...
 
 
 class ReadGuard(CancelGuard):
@@ -45,13 +53,29 @@ def then(method: Callable[..., Any], follow_up: See) -> Callable[..., Any]:
     return called
 
 
-def watched(items: object, see: See, end: End, guard: ReadGuard, close: Close) -> Any:
+def hook(owner: object, name: str, method: Callable[..., Any]) -> Callable[[], None]:
+    """Put `method` in the place of an object's own. Returns a function that takes it away.
+
+    Until then the two hold each other, so only the cycle collector can free them.
+    """
+    is_first = inspect.ismethod(getattr(owner, name))
+    setattr(owner, name, method)
+    weak_owner, weak_method = weakref.ref(owner), weakref.ref(method)
+
+    def unhook() -> None:
+        if is_first and (owner := weak_owner()) and getattr(owner, name) is weak_method():
+            delattr(owner, name)
+
+    return unhook
+
+
+def watched(items: object, sink: Sink, end: End, guard: ReadGuard, response: Any) -> Any:
     """Stands in for a generator inside the SDK, where helpers such as `text_stream` read too.
 
-    An `Exception` of `see` is logged, and does not reach the reader.
+    An `Exception` of the sink is logged, and does not reach the reader.
     """
     return (_AsyncItems if hasattr(items, "__anext__") else _SyncItems)(
-        items, see, end, guard, close
+        items, sink, end, guard, response
     )
 
 
@@ -72,18 +96,19 @@ def closing_helper() -> object:
 
 
 @harmless
-def _seeing_an_item(error: Exception) -> None:
-    """Log the error as `harmless` does, without the cost of its wrapper for every item."""
+def _pushing_an_item(sink: Sink, error: BaseException) -> None:
+    """Treat what a push has raised as `harmless` does, without its cost for every item."""
+    sink.end(error)
     raise error
 
 
 class _Items:
-    def __init__(self, items: Any, see: See, end: End, guard: ReadGuard, close: Close) -> None:
+    def __init__(self, items: Any, sink: Sink, end: End, guard: ReadGuard, response: Any) -> None:
         self._items = items
-        self._see = see
         self._end = end
-        self._guard = guard
-        self._close = close
+        self._response = response
+        # A class with `__getattr__` is slow to give any attribute, so a read asks for only one.
+        self._for_read = items, sink, guard
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -93,29 +118,33 @@ class _Items:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._items, name)
 
+    def _end_with(self, error: BaseException, dry: type[Exception]) -> Cancelled | None:
+        """A read has raised `error`. Returns the cancellation behind it, if there is one."""
+        cause = self._for_read[2].cause_of(error)
+        self._end(None if isinstance(cause, dry) else cause)
+        return cause if isinstance(cause, Cancelled) else None
+
 
 class _SyncItems(_Items):
     def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:
-        guard = self._guard
+        items, sink, guard = self._for_read
         try:
             if guard.token.cancelled:
                 guard.token.raise_if_cancelled()
-            item = next(self._items)
+            item = next(items)
         except BaseException as error:
-            cause = guard.cause_of(error)
-            self._end(None if isinstance(cause, StopIteration) else cause)
-            if isinstance(cause, Cancelled):
-                self._close()
-            if cause is error:
-                raise
-            raise cause from error
+            if cancelled := self._end_with(error, StopIteration):
+                self._response.close()
+                if cancelled is not error:
+                    raise cancelled from error
+            raise
         try:
-            self._see(item)
-        except Exception as error:
-            _seeing_an_item(error)
+            sink.push(item)
+        except BaseException as error:
+            _pushing_an_item(sink, error)
         return item
 
 
@@ -124,25 +153,23 @@ class _AsyncItems(_Items):
         return self
 
     async def __anext__(self) -> Any:
-        guard = self._guard
+        items, sink, guard = self._for_read
         try:
             if guard.token.cancelled:
                 guard.token.raise_if_cancelled()
-            guard._reader = step = self._items.__anext__()
+            guard._reader = step = items.__anext__()
             item = await step
             guard._reader = None
         except BaseException as error:
-            cause = guard.cause_of(error)
-            self._end(None if isinstance(cause, StopAsyncIteration) else cause)
-            if isinstance(cause, Cancelled):
-                await self._close()
-            if cause is error:
-                raise
-            raise cause from error
+            if cancelled := self._end_with(error, StopAsyncIteration):
+                await self._response.aclose()
+                if cancelled is not error:
+                    raise cancelled from error
+            raise
         try:
-            self._see(item)
-        except Exception as error:
-            _seeing_an_item(error)
+            sink.push(item)
+        except BaseException as error:
+            _pushing_an_item(sink, error)
         return item
 
 

@@ -56,6 +56,8 @@ class _SyncSteps(_Steps):
     def __next__(self) -> Any:
         source, scope, end = self._steps
         try:
+            if scope is contextlib.nullcontext:  # Entering it would cost three calls.
+                return next(source)
             with scope():
                 item = next(source)
         except BaseException as error:

@@ -2,11 +2,13 @@ import asyncio
 import contextlib
 import gc
 import json
+import weakref
 
 import pytest
 
 from pyobserver import (
     AttemptResetContext,
+    Cancelled,
     ObserverHost,
     ResponseContext,
     StreamContext,
@@ -19,10 +21,13 @@ from tests.integrations.frameworks.checks import assert_well_formed, outcomes, t
 from tests.integrations.frameworks.drivers import resource, sdk_client
 from tests.integrations.frameworks.scripted import Refuse, Say, chat
 from tests.model_server import sse
+from tests.streams.sdks import Chat, http_library
+from tests.streams.wire import text_reply
 from tests.support import require, run_python, shared, wait_until
 
 each_wire = pytest.mark.parametrize("wire", ["chat", "responses", "anthropic"])
 HELLO = Say(("Hel", "lo"))
+ASKED = {"model": "m", "messages": [], "stream": True}
 
 
 @pytest.fixture
@@ -34,6 +39,14 @@ def api(model, host):
         return resource(client, wire, model.script("Hi", *replies))
 
     return make
+
+
+def in_memory(host, chunks):
+    """The chat calls of a client whose one reply has these chunks, observed if `host` is given."""
+    http = http_library("openai")
+    transport = http.MockTransport(lambda request: http.Response(200, content=iter(chunks)))
+    client = Chat("http://127.0.0.1:1", http_client=http.Client(transport=transport)).client
+    return (client if host is None else observe_client(client, host)).chat.completions
 
 
 def raw_stream(api, arguments):
@@ -126,6 +139,39 @@ def test_a_stream_that_is_dropped_unread_ends_its_run(api, log):
     gc.collect()
     # Where the SDK's stream is in a cycle, the collector frees it, and its events come soon after.
     assert wait_until(lambda: outcomes(log)) == ["cancelled"]
+
+
+def test_a_raw_response_that_is_dropped_unread_ends_its_run(host, log):
+    in_memory(host, []).with_raw_response.create(**ASKED)
+    gc.collect()
+    assert wait_until(lambda: outcomes(log)) == ["cancelled"]
+
+
+def test_a_finished_response_is_freed_as_soon_as_one_that_nobody_observes(host):
+    def is_freed(host):
+        stream = in_memory(host, [sse(*text_reply("openai-chat", "ab")[0])]).create(**ASKED)
+        response = weakref.ref(stream.response)
+        list(stream)
+        del stream
+        return response() is None
+
+    gc.disable()
+    try:
+        assert is_freed(host) == is_freed(None)
+    finally:
+        gc.enable()
+
+
+def test_the_chunk_in_hand_at_a_cancellation_is_still_counted(host, log):
+    def chunks():
+        before, after = text_reply("openai-chat", "ab")
+        yield sse(*before)
+        run.cancel_token.cancel()
+        yield sse(after[-1])
+
+    with host.run() as run, pytest.raises(Cancelled):
+        list(in_memory(host, chunks()).create(**ASKED))
+    assert [one.input_tokens for one in log.of(UsageContext)] == [5]
 
 
 def test_a_stream_left_open_ends_with_the_callers_run(api, host, log):
