@@ -107,6 +107,7 @@ class StreamContext(_InRun):
     model: str = ""
     duration_ms: float | None = None
     first_token_ms: float | None = None
+    since_sent_ms: float | None = field(default=None, metadata=SPARSE)
 
 
 @context(EventKind.STREAM_FAILURE, "on_stream_failure")
@@ -117,6 +118,7 @@ class StreamFailureContext(_InRun):
     error: str
     _: KW_ONLY
     model: str = ""
+    since_sent_ms: float | None = field(default=None, metadata=SPARSE)
 
 
 @context(EventKind.ATTEMPT_RESET, "on_attempt_reset")

@@ -100,6 +100,7 @@ class Reply:
         self._wanted_format = format
         self._streamed = streamed
         self._began = time.perf_counter() if sent_at is None else float(sent_at)
+        self._began_at_request = sent_at is not None
         self._endings: list[Ending] = []  # Two threads may append, and the first one counts.
         self._usage_tellers: list[Step] = []
         self.fold: Fold = _Undetected(ignore, ignore, ignore)
@@ -282,14 +283,19 @@ class Reply:
 
     def _events_of(self, response: ResponseContext, failure: str | None) -> list[LoopEvent]:
         index, run_id, model = response.turn, response.run_id, response.model
+        duration_ms = self._ms_until(time.perf_counter())
+        since_sent_ms = duration_ms if self._began_at_request else None
         if failure is not None:
-            failed = contexts.StreamFailureContext(index, failure, model=model, run_id=run_id)
+            failed = contexts.StreamFailureContext(
+                index, failure, model=model, since_sent_ms=since_sent_ms, run_id=run_id
+            )
             return [failed, response]
         success = contexts.StreamContext(
             index,
             model=model,
-            duration_ms=self._ms_until(time.perf_counter()),
+            duration_ms=duration_ms,
             first_token_ms=self._ms_until(self.fold.first_token_at),
+            since_sent_ms=since_sent_ms,
             run_id=run_id,
         )
         if not (response.tool_calls and self.announces_calls):

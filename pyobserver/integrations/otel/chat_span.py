@@ -28,9 +28,9 @@ Report = Ending | ResponseContext | UsageContext
 class ChatSpan:
     """Its span is made at the end, since the model, the usage and the true start come last.
 
-    `earliest_ns` stands for the time of the request. It is when the turn or attempt began, or when
-    the call or tool before it in that turn ended. A `request` event is no better, since `tap` emits
-    that only once the server has answered.
+    `earliest_ns` stands for the time of the request. Unless the stream's end tells that, it is when
+    the turn or attempt began, or when the call or tool before it in that turn ended. A `request`
+    event is no better, since `tap` emits that only once the server has answered.
     """
 
     earliest_ns: int | None
@@ -93,6 +93,8 @@ class ChatSpan:
             self._add_usage(report)
             return
         self.latest_ns = self.ended_ns = self.ended_ns or time_ns
+        if isinstance(report, Ending) and (ago_ns := values.nanoseconds(report.since_sent_ms)):
+            self.earliest_ns = max(self.ended_ns - ago_ns, 0)
         if isinstance(report, StreamContext):
             self._duration_ns = values.nanoseconds(report.duration_ms)
             self._first_token_ns = values.nanoseconds(report.first_token_ms)

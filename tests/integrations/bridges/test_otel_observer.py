@@ -338,3 +338,18 @@ def test_the_wait_before_a_stream_was_read_is_part_of_its_times():
     assert attributes["gen_ai.response.time_to_first_chunk"] == 0.002
     assert attributes["gen_ai.response.model"] == "answered"
     assert scene.points("gen_ai.client.inference.duration")[0].sum == 0.003
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        p.StreamContext(0, duration_ms=1.5, first_token_ms=0.5, since_sent_ms=1.5),
+        p.StreamFailureContext(0, "E: cut", since_sent_ms=1.5),
+    ],
+    ids=lambda end: end.kind,
+)
+def test_the_time_before_a_request_was_sent_is_no_part_of_its_times(end):
+    scene = Scene().play(START, TURN, p.RequestContext(0), DELTA, end, TURN_END)
+    assert scene.spans()[0].attributes["gen_ai.response.time_to_first_chunk"] == 0.0005
+    assert scene.points("gen_ai.client.inference.time_to_first_chunk")[0].sum == 0.0005
+    assert scene.points("gen_ai.client.inference.duration")[0].sum == 0.0015

@@ -70,7 +70,7 @@ def ledger_of(driver, wire, stream, model, host, folder):
     rows = []
     for seen in read_ledger(folder, strict=True):
         data = json.loads(seen.to_json())["data"]
-        for name in ("duration_ms", "first_token_ms", "metadata", "session_id"):
+        for name in ("duration_ms", "first_token_ms", "since_sent_ms", "metadata", "session_id"):
             data.pop(name, None)
         rows.append((seen.kind, seen.turn, data))
     places = [n for n, row in enumerate(rows) if row[0] in ("tool.call", "tool.result")]

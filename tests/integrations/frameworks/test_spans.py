@@ -85,6 +85,16 @@ def test_so_it_does_if_reading_begins_after_the_headers(way, slow_model, host, s
     assert WAIT_S <= first_chunk_s(chat) <= (chat.end_time - chat.start_time) / 1e9
 
 
+def test_the_first_chunk_leaves_out_the_time_before_sent_at(slow_model, host, log, spans):
+    with sdk_client("chat", sync=True) as client, host.run() as run, run.turn() as turn:
+        api, arguments = resource(client, "chat", slow_model.script("Hi", HELLO))
+        time.sleep(WAIT_S)
+        sent_at = time.perf_counter()
+        list(tap(api.create(**arguments, stream=True), turn, sent_at=sent_at))
+    reported_s = log.of(StreamContext)[0].first_token_ms / 1000
+    assert WAIT_S <= first_chunk_s(spans()[0]) == pytest.approx(reported_s, abs=1e-6)
+
+
 def test_so_it_does_for_the_model_that_a_fallback_turns_to(slow_model, host, log, spans):
     driver = PydanticAI(host, "chat")
     fallback = require("pydantic_ai.models.fallback").FallbackModel
