@@ -31,7 +31,6 @@ from tests.integrations.frameworks.drivers import (
 from tests.integrations.frameworks.scripted import Refuse, Say
 from tests.support import require, wait_until
 
-pytestmark = pytest.mark.timeout(60)
 STALL = Say(["Hel"], stall=True)
 
 
