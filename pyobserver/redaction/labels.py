@@ -77,7 +77,8 @@ def labelled(name: str, exception: str = "") -> list[Rule]:
 def setting(name: str) -> str:
     """A pattern for `name: value` or `name = value`. A short value is taken for prose."""
     value = rf"{_PLAIN}{{8}}{_REST}|{_PLAIN}+(?=\\)"
-    return rf"{name}(?:[ \t]{{1,4}}=|:){_SPACE}({value})"
+    in_markdown = r"(?:\*\*|`):|:\*\*(?= )"
+    return rf"{name}(?:{in_markdown}|[ \t]{{1,4}}=|:){_SPACE}({value})"
 
 
 def phrase(name: str, first_length: int) -> str:
@@ -86,9 +87,12 @@ def phrase(name: str, first_length: int) -> str:
     The first word must have `first_length` characters or more. The label must begin its line or
     its string, since a sentence goes on after a secret.
     """
-    label = rf"""(?:(?<![^\n"'])|\\n)[ \t-]*[\w.-]*{name}(?:[ \t]{{1,4}}=|:){_SPACE}"""
+    start = r"""(?:(?<![^\r\n"'])|\\n)(?:[ \t\ufeff*>#-]|\\t)*"""
+    label = rf"{start}[\w.-]*{name}(?:[ \t]+=|:)[ \t]*"
+    # A type, or a reference to a secret that is kept elsewhere, is matched and left as it is.
+    code = r"(?:(?:str|bytes|SecretStr) [|=]|Optional\[|\$?\{\{|\$\{)"
     word = r"""(?:[^\s"'\\]|'(?=\w)|\\+[^\s"'\\nrt])+"""
-    return rf"{label}({_PLAIN}{{{first_length}}}(?:{word})?(?:[ \t]{{1,4}}{word})+)"
+    return rf"{label}(?:{code}|({_PLAIN}{{{first_length}}}(?:{word})?(?:[ \t]+{word})+))"
 
 
 def caseless(pattern: str, exception: str = "") -> Rule:

@@ -61,11 +61,12 @@ _BY_LABEL = (
     r"""cookie2?:[ \t]{0,4}([^\s"'=\\]{1,100}(?==)(?:=\\?"[^\s"]*"|[^\r\n"'\\])+)""",
     r"\bbearer ([\w.~+/=-]{16,})",
     r"[?&](?:key|auth|sig|(?:x-amz-|x-goog-)?signature)=([\w.~+/=%-]{8,})",
-    r"://[^\s/:@]{0,200}:([^\s/@]{1,500})(?=@)",
+    # A URL ends where its string does, and digits before a query are a port.
+    r"""://[^\s/:@",]{0,200}:(?:\d{1,5}(?:\?\w+=|')|([^\s/@"]{1,500})(?=@))""",
     # A password may hold "/" and "@", but digits before a path are a port.
     rf"""://[^\s/:"'\[]{{0,200}}:((?:\d{{1,20}}[^\s\d"'/?#]|[^\s\d"']){_IN_URL}{{0,200}})(?=@)""",
-    # They are not a port if they are too many for one, or if no path could hold the "@".
-    rf"""(?:{_STORE}://[^\s/:"'\[]{{0,200}}:(\d{{1,5}}/[^\s"'<>\\?]{{0,200}})"""
+    # Digits are no port if there are too many for one, or if the path could not hold an "@".
+    rf"""(?:{_STORE}://[^\s/:"'\[]{{0,200}}:(\d{{1,5}}/[^\s"'<>\\?,;&|)#]{{0,200}})"""
     rf"""|://[^\s/:"'\[]{{0,200}}:(\d{{6,20}}/{_IN_URL}{{0,200}}))(?=@)""",
     # Keys and tokens have no spaces. After "password", a short word is taken for prose or code.
     phrase("pass(?:word|wd)", first_length=8),

@@ -132,6 +132,7 @@ def test_ordinary_rows_and_words_are_left_alone():
             "token=a&",
             "cookie:a",
             "\npassword: a",
+            "\npassphrase:   ",
             "redis://a:1/",
         ),
     ],
