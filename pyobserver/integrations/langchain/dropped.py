@@ -6,8 +6,9 @@ answers. Those are still in the checkpoints before it, so a run that resumes an 
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from langgraph.types import Command
@@ -41,6 +42,16 @@ class Read(NamedTuple):
 Reading = Generator[Read, Any, _T]
 
 
+@contextlib.contextmanager
+def _unless_disturbed() -> Iterator[None]:
+    """`InMemorySaver` lists without a lock, and fails if another task saves meanwhile."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "changed size during iteration" not in str(error):
+            raise
+
+
 def read(steps: Reading[_T]) -> _T:
     got = None
     while True:
@@ -49,7 +60,10 @@ def read(steps: Reading[_T]) -> _T:
         except StopIteration as stop:
             result: _T = stop.value
             return result
-        got = list(saver.list(config, filter=filter)) if filter else saver.get_tuple(config)
+        got = None if filter else saver.get_tuple(config)
+        while filter and got is None:
+            with _unless_disturbed():
+                got = list(saver.list(config, filter=filter))
 
 
 async def aread(steps: Reading[_T]) -> _T:
@@ -60,10 +74,10 @@ async def aread(steps: Reading[_T]) -> _T:
         except StopIteration as stop:
             result: _T = stop.value
             return result
-        if filter:
-            got = [one async for one in saver.alist(config, filter=filter)]
-        else:
-            got = await saver.aget_tuple(config)
+        got = None if filter else await saver.aget_tuple(config)
+        while filter and got is None:
+            with _unless_disturbed():
+                got = [one async for one in saver.alist(config, filter=filter)]
 
 
 def dropped_noes(loops: list[Any]) -> Reading[list[Filed]]:

@@ -126,6 +126,7 @@ class Pausing:
         pauses = [pause for _, kind, some in writes if kind == "__interrupt__" for pause in some]
         if not pauses and is_plain_no(reply := reply_to(loops[:1])):
             # After `update_state` the calls may be others than were shown, so all are rejected.
+            # This covers the next step alone. `dropped` finds the noes for the rest of the run.
             self._keep(filing(answer_in(reply)))
         for pause in pauses:
             shown = question_in(pause)

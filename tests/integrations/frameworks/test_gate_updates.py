@@ -200,3 +200,38 @@ def test_a_node_with_a_timeout_takes_its_answer(host, rules):
     asyncio.run(timed.ainvoke(paying(1), graph.config))
     asyncio.run(timed.ainvoke(require("langgraph.types").Command(resume=True), graph.config))
     assert rules.ran == [1]
+
+
+@pytest.mark.parametrize("depth", [0, 1])
+def test_a_no_holds_though_another_task_disturbs_the_savers_list(nested, rules, monkeypatch, depth):
+    graph = nested(depth)
+    pause, rules.ruling = graph.go(paying(1)), Allow()
+    update(graph)
+    saver, faults = graph.graph.checkpointer, ["dictionary changed size during iteration"] * 2
+    listing = saver.list
+
+    def disturbed(*args, **options):
+        if faults:
+            raise RuntimeError(faults.pop())
+        return listing(*args, **options)
+
+    monkeypatch.setattr(saver, "list", disturbed)
+    graph.resume({pause.id: False})
+    assert (rules.ran, faults) == ([], [])
+
+
+def test_a_call_whose_no_was_lost_with_a_failed_run_is_asked_about_again(nested, rules):
+    faults = []
+
+    def plan(state):
+        if faults:
+            raise faults.pop()
+        return {}
+
+    graph = nested(1, plan)
+    pause = graph.go(paying(1))
+    update(graph)
+    faults.append(OSError("the model is down"))
+    with pytest.raises(OSError, match="the model is down"):
+        graph.resume({pause.id: False})
+    assert (graph.go(None).value["call_id"], rules.ran) == ("c1", [])
