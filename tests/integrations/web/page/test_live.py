@@ -69,6 +69,19 @@ def test_the_page_follows_each_run_to_its_end_and_then_the_newest(page, serve, h
     expect(shown).to_have_count(0)
 
 
+def test_a_reload_stays_with_the_run_that_is_followed(page, serve, host):
+    first = begin(host, "first")
+    page.goto(f"{serve('chat').url}#/runs?follow=1")
+    expect(page.locator(".run h2")).to_have_text("first")
+    begin(host, "second")
+    expect(titles(page)).to_have_count(2)
+    with page.expect_request(re.compile("api/follow.*shown=")) as asked:
+        page.reload()
+    assert asked.value.response().json()["run"]["query"] == "first"
+    first.end()
+    expect(page.locator(".run h2")).to_have_text("second")
+
+
 def test_following_keeps_to_the_filters_and_ends_with_a_choice_of_the_reader(page, serve, host):
     begin(host, "bad").end("ValueError: no")
     begin(host, "good").end()

@@ -9,6 +9,9 @@ import { asParams, RUN_FILTERS } from "../parts/filters.js";
 
 export const isFollowing = () => Boolean(address.get("follow"));
 
+// After a reload, the run that was being followed is known only from the address.
+const followedAtLoad = isFollowing() ? address.get("run") : undefined;
+
 // The run's pane is made anew, so a focus that was in it, or on the button, is carried over.
 function show(run) {
   const focused = [".follow", ".run"].find((selector) => document.activeElement.closest(selector));
@@ -21,7 +24,8 @@ export function keepFollowing() {
   if (!isFollowing()) return;
   const filters = address.pick([...RUN_FILTERS, "id"]);
   const load = async ({ data: before, signal }) => {
-    const answer = await get(`api/follow${toQuery({ ...asParams(filters), shown: before?.run?.key })}`, signal);
+    const shown = before?.run?.key ?? followedAtLoad;
+    const answer = await get(`api/follow${toQuery({ ...asParams(filters), shown })}`, signal);
     if (!signal.aborted && answer.run && answer.run.key !== address.get("run")) show(answer.run);
     return answer;
   };
