@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -93,13 +94,16 @@ class Reply:
             raise TypeError(f"model must be a string, not {type(model).__name__}")
         if job is not None and not isinstance(job, BackgroundJob):
             raise TypeError(f"job must be None or a BackgroundJob, not {type(job).__name__}")
+        now = time.perf_counter()
+        if sent_at is not None and not -math.inf < sent_at <= now:
+            raise ValueError(f"sent_at must be an earlier time.perf_counter(), not {sent_at!r}")
         self.turn = turn
         self._job = job
         self.asked_model = model  # It is used if the reply names none.
         self.provider = provider
         self._wanted_format = format
         self._streamed = streamed
-        self._began = time.perf_counter() if sent_at is None else float(sent_at)
+        self._began = now if sent_at is None else float(sent_at)
         self._began_at_request = sent_at is not None
         self._endings: list[Ending] = []  # Two threads may append, and the first one counts.
         self._usage_tellers: list[Step] = []

@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import math
+import time
 import weakref
 from collections.abc import AsyncIterable, Iterable
 
@@ -298,3 +300,9 @@ def test_what_is_no_stream_is_refused_with_the_remedy(server, turn):
     with pytest.raises(TypeError, match="await it first"):
         tap(unawaited, turn)
     unawaited.close()
+
+
+@pytest.mark.parametrize("clock", [time.time, time.perf_counter_ns, lambda: math.nan])
+def test_a_time_of_sending_by_another_clock_is_refused_at_once(host, clock):
+    with host.run() as run, run.turn() as turn, pytest.raises(ValueError, match="perf_counter"):
+        tap([], turn, sent_at=clock())
