@@ -82,7 +82,8 @@ class Delivery:
                         break
                 elif listener.position < run.end:
                     batch = listener.take()
-                    # What comes while the listener is away shows that the loop has turned.
+                    # If events arrive during the yield, the loop has turned already. So only a
+                    # backlog from before it needs the sleep that lets other tasks run.
                     is_behind = listener.position < run.end
                     if batch:
                         is_first = False

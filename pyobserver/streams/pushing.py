@@ -18,8 +18,9 @@ class ReplyFeed(Watch):
     wake with a `CancelGuard`.
     """
 
-    # The failure of a reply that stops too soon, and how that of one in no known format begins.
+    # This is the error of a reply that stops too soon.
     BROKE_OFF = BROKE_OFF
+    # The error of a reply in no known format begins with this.
     UNKNOWN_FORMAT = f"StreamError: {NOT_A_MODEL} "
 
     _body: BodyParser | None = None

@@ -96,12 +96,12 @@ class Backlog:
         if last_id is None:
             return self._chunks(self._total if from_now else 0, kinds, None)
         if not (match := _ID.fullmatch(last_id)):
-            raise ValueError("Last-Event-ID is not an id that this stream sent")
+            raise ValueError("Last-Event-ID or `after` is not an id that this stream sent")
         epoch, total, seq, producer = match.groups()
         if epoch != self._epoch:
             return self._chunks(self._oldest, kinds, (producer, int(seq)))
         if int(total) > self._total:
-            raise ValueError("Last-Event-ID is ahead of this stream")
+            raise ValueError("Last-Event-ID or `after` is ahead of this stream")
         return self._chunks(int(total), kinds, None)
 
     async def _chunks(
@@ -146,7 +146,7 @@ class Backlog:
         first = len(self._blocks) - 1
         if total < self._blocks[first].totals[0]:
             first = bisect.bisect_right(self._blocks, total, key=lambda block: block.totals[-1])
-        # With two, a client that keeps up gets all there is, though a block has just filled.
+        # Take two blocks, so that a client that keeps up gets everything when one has just filled.
         blocks = self._blocks[first : first + 2]
         for block in blocks:
             self._bytes += block.encode(self._id)

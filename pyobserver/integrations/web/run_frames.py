@@ -24,7 +24,7 @@ def parse_id(last_id: str | None) -> int | dict[str, int] | None:
         return int(last_id)
     places = [_PLACE.fullmatch(part) for part in last_id.split(",")]
     if not all(places):
-        raise ValueError("Last-Event-ID is not an id that this stream sent")
+        raise ValueError("Last-Event-ID or `after` is not an id that this stream sent")
     return {unquote(one[1], errors="surrogatepass"): int(one[2]) for one in places if one}
 
 
