@@ -106,9 +106,11 @@ def comparable(events):
 
     def plain(event):
         if isinstance(event, StreamContext):
-            event = dataclasses.replace(event, duration_ms=None, first_token_ms=None)
+            event = dataclasses.replace(
+                event, duration_ms=None, first_token_ms=None, since_sent_ms=None
+            )
         elif isinstance(event, StreamFailureContext):
-            event = dataclasses.replace(event, error="")
+            event = dataclasses.replace(event, error="", since_sent_ms=None)
         text = repr(dataclasses.replace(event, run_id=""))
         return re.sub(r"'call_[0-9a-f]{12,32}'", "'made up'", text)
 

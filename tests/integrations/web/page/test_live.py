@@ -75,9 +75,12 @@ def test_a_reload_stays_with_the_run_that_is_followed(page, serve, host):
     expect(page.locator(".run h2")).to_have_text("first")
     begin(host, "second")
     expect(titles(page)).to_have_count(2)
-    with page.expect_request(re.compile("api/follow.*shown=")) as asked:
-        page.reload()
-    assert asked.value.response().json()["run"]["query"] == "first"
+    # Leave first, so that the answer below cannot be one to the old page.
+    address = page.url
+    page.goto("about:blank")
+    with page.expect_response(re.compile("api/follow")) as answered:
+        page.goto(address)
+    assert answered.value.json()["run"]["query"] == "first"
     first.end()
     expect(page.locator(".run h2")).to_have_text("second")
 
