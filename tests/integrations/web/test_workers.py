@@ -82,7 +82,8 @@ async def crowd(port, count, meanwhile):
         return reader, writer
 
     async def client(index):
-        prompt = words(index, 2000)
+        # One worker may accept all the prompts at once, so together they must fit in its ring.
+        prompt = words(index, 800)
         question = json.dumps({"prompt": prompt, "seconds_per_token": 0.25})
         reader, writer = await request("POST /runs", question)
         run_id = json.loads(await reader.read())["run_id"]
