@@ -6,10 +6,8 @@ answers. Those are still in the checkpoints before it, so a run that resumes an 
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from langgraph.types import Command
 
@@ -23,64 +21,36 @@ from pyobserver.integrations.langchain.answers import (
     reply_to,
 )
 
-_T = TypeVar("_T")
 _UNFINISHED_WRITES = ("__interrupt__", "__resume__", "__error__", "__error_source_node__")
 _NO_TASK = "00000000-0000-0000-0000-000000000000"
 
 _found: weakref.WeakKeyDictionary[object, list[Filed]] = weakref.WeakKeyDictionary()
 
 
-class Read(NamedTuple):
-    """A request for the checkpoint that `config` names, or for all that match `filter`."""
+class Checkpoints(NamedTuple):
+    """Reads a saver. Unless `is_async`, its coroutines never suspend, so they need no loop."""
 
     saver: Any
-    config: dict[str, Any]
-    filter: dict[str, Any] | None = None
+    is_async: bool
+
+    async def get(self, config: dict[str, Any]) -> Any:
+        if self.is_async:
+            return await self.saver.aget_tuple(config)
+        return self.saver.get_tuple(config)
+
+    async def matching(self, config: dict[str, Any], filter: dict[str, Any]) -> list[Any]:
+        while True:
+            try:
+                if self.is_async:
+                    return [one async for one in self.saver.alist(config, filter=filter)]
+                return list(self.saver.list(config, filter=filter))
+            except RuntimeError as error:
+                # `InMemorySaver` lists without a lock, and fails if another task saves meanwhile.
+                if "changed size during iteration" not in str(error):
+                    raise
 
 
-# The steps yield what they need to have read, so that they serve sync and async savers alike.
-Reading = Generator[Read, Any, _T]
-
-
-@contextlib.contextmanager
-def _unless_disturbed() -> Iterator[None]:
-    """`InMemorySaver` lists without a lock, and fails if another task saves meanwhile."""
-    try:
-        yield
-    except RuntimeError as error:
-        if "changed size during iteration" not in str(error):
-            raise
-
-
-def read(steps: Reading[_T]) -> _T:
-    got = None
-    while True:
-        try:
-            saver, config, filter = steps.send(got)
-        except StopIteration as stop:
-            result: _T = stop.value
-            return result
-        got = None if filter else saver.get_tuple(config)
-        while filter and got is None:
-            with _unless_disturbed():
-                got = list(saver.list(config, filter=filter))
-
-
-async def aread(steps: Reading[_T]) -> _T:
-    got = None
-    while True:
-        try:
-            saver, config, filter = steps.send(got)
-        except StopIteration as stop:
-            result: _T = stop.value
-            return result
-        got = None if filter else await saver.aget_tuple(config)
-        while filter and got is None:
-            with _unless_disturbed():
-                got = [one async for one in saver.alist(config, filter=filter)]
-
-
-def dropped_noes(loops: list[Any]) -> Reading[list[Filed]]:
+async def dropped_noes(loops: list[Any], is_async: bool) -> list[Filed]:
     """The noes that hold throughout the run of these loops. The innermost loop comes first."""
     noes = []
     for depth, loop in enumerate(loops):
@@ -89,19 +59,19 @@ def dropped_noes(loops: list[Any]) -> Reading[list[Filed]]:
             continue
         if loop not in _found:
             # Only the first reading counts, since a later one could see this run's own pauses.
-            _found.setdefault(loop, (yield from _noes_of(loop, reply_to(loops[depth:]))))
+            _found.setdefault(loop, await _noes_of(loop, reply_to(loops[depth:]), is_async))
         noes += _found[loop]
     return noes
 
 
-def _noes_of(loop: Any, reply: Any) -> Reading[list[Filed]]:
-    saver = loop.checkpointer
-    saved = yield Read(saver, loop._initial_checkpoint_config)
+async def _noes_of(loop: Any, reply: Any, is_async: bool) -> list[Filed]:
+    checkpoints = Checkpoints(loop.checkpointer, is_async)
+    saved = await checkpoints.get(loop._initial_checkpoint_config)
     if saved is None or saved.metadata.get("source") == "loop":
         return []
     history, is_whole = [saved], True
     while saved is not None and (source := saved.metadata.get("source")) != "loop":
-        saved = saved.parent_config and (yield Read(saver, saved.parent_config))
+        saved = saved.parent_config and await checkpoints.get(saved.parent_config)
         history += [saved] if saved else []
         # A copy is not a child of its original, and a saver may have pruned an update's parent.
         is_whole &= source != "fork" and (source != "update" or saved is not None)
@@ -110,7 +80,7 @@ def _noes_of(loop: Any, reply: Any) -> Reading[list[Filed]]:
     for saved in history:
         # A step that has finished is being replayed on purpose, so its questions are put anew.
         if _pauses(saved, only_waiting=True):
-            noes += yield from _recorded(saver, saved)
+            noes += await _recorded(checkpoints, saved)
     return noes
 
 
@@ -139,7 +109,7 @@ def _replied(
     return noes
 
 
-def _recorded(saver: Any, saved: Any) -> Reading[list[Filed]]:
+async def _recorded(checkpoints: Checkpoints, saved: Any) -> list[Filed]:
     """The noes that the tasks of a checkpoint had filed, with those of their subgraphs."""
     noes = [
         one
@@ -154,8 +124,8 @@ def _recorded(saver: Any, saved: Any) -> Reading[list[Filed]]:
             where["checkpoint_ns"]: where["checkpoint_id"]
         }
         thread = {"configurable": {"thread_id": where["thread_id"]}}
-        for child in (yield Read(saver, thread, {"parents": parents})):
-            noes += yield from _recorded(saver, child)
+        for child in await checkpoints.matching(thread, {"parents": parents}):
+            noes += await _recorded(checkpoints, child)
     return noes
 
 

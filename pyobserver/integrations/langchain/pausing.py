@@ -32,7 +32,7 @@ from pyobserver.integrations.langchain.answers import (
     rejects,
     reply_to,
 )
-from pyobserver.integrations.langchain.dropped import Read, Reading, aread, dropped_noes, read
+from pyobserver.integrations.langchain.dropped import Checkpoints, dropped_noes
 from pyobserver.tools import Answer, Question, ToolGate
 
 _SCRATCHPAD = "__pregel_scratchpad"
@@ -59,10 +59,15 @@ class Pausing:
 
     def answer(self) -> Answer | None:
         """The answer to an earlier pause. A no must stand even if the policy no longer asks."""
-        return read(self._answer())
+        try:
+            self._answer(is_async=False).send(None)
+        except StopIteration as stop:
+            answer: Answer | None = stop.value
+            return answer
+        raise AssertionError("reading a sync saver cannot suspend")
 
     async def aanswer(self) -> Answer | None:
-        return await aread(self._answer())
+        return await self._answer(is_async=True)
 
     def ask(self, question: Question) -> None:
         """Always pauses, and leaves alone the answers that are for a tool's own `interrupt`."""
@@ -90,17 +95,17 @@ class Pausing:
         where = {"checkpoint_ns": graph, "checkpoint_id": self._task["checkpoint_map"][graph]}
         return {"configurable": self._task | where}
 
-    def _answer(self) -> Reading[Answer | None]:
+    async def _answer(self, *, is_async: bool) -> Answer | None:
         if self._pad is None:
             return None
         # The scratchpad takes no weak reference, so one of its own functions is the key.
         execution = self._pad.get_null_resume
         saved, noes, loops = None, [], loops_of(self._task)
         if execution not in _executions:
-            noes = yield from dropped_noes(loops)
+            noes = await dropped_noes(loops, is_async)
             is_resumed = self._pad.resume or self._pad.get_null_resume(False) is not None
             if is_resumed and (saver := self._task.get("__pregel_checkpointer")) is not None:
-                saved = yield Read(saver, self._checkpoint())
+                saved = await Checkpoints(saver, is_async).get(self._checkpoint())
         subject = question_id(self._gate, self._place, self._call)
         with _lock:
             if execution not in _executions:
