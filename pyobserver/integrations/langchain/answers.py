@@ -62,8 +62,8 @@ def question_in(pause: Any) -> Mapping[str, Any] | None:
     return shown if is_ours else None
 
 
-def answer_in(reply: Any) -> Answer:
-    """Only a real yes will do: the reply "no" is truthy as well."""
+def _stated_in(reply: Any) -> Answer | None:
+    """The answer, if the reply has one of the forms that we know."""
     match reply:
         case Answer():
             return reply
@@ -74,16 +74,20 @@ def answer_in(reply: Any) -> Answer:
         case {"decisions": [{"type": "approve" | "reject" as kind, **rest}]}:
             # As LangChain's own `HumanInTheLoopMiddleware` is answered.
             return Answer(kind == "approve", reason=str(rest.get("message") or ""))
+    return None
+
+
+def answer_in(reply: Any) -> Answer:
+    """Only a real yes will do: the reply "no" is truthy as well."""
+    if (answer := _stated_in(reply)) is not None:
+        return answer
     reason = f'the answer must be True, False or {{"approved": True}}, not {reply!r:.80}'
     return Answer(False, reason=reason)
 
 
 def is_plain_no(reply: Any) -> bool:
     """Whether a reply reads as a no even though its question is not known."""
-    match reply:
-        case False | {"approved": False} | {"decisions": [{"type": "reject"}]}:
-            return True
-    return isinstance(reply, Answer) and not reply.approved
+    return (answer := _stated_in(reply)) is not None and not answer.approved
 
 
 def loops_of(task: Mapping[str, Any]) -> list[Any]:
