@@ -14,7 +14,7 @@ from pyobserver.events.contexts import LoopEvent, ResponseContext, UsageContext
 from pyobserver.events.values import ToolCall, describe_error
 from pyobserver.host.cancellation import ToolCancelled
 from pyobserver.host.handles import CANCELLED, Turn, is_cancellation
-from pyobserver.host.steps import Step, together
+from pyobserver.host.steps import Step, once, together
 from pyobserver.streams.anthropic import AnthropicFold
 from pyobserver.streams.bedrock.converse import ConverseFold
 from pyobserver.streams.billing import provider_of_usage, reported_cost
@@ -257,8 +257,8 @@ class Reply:
     def _teller(self, events: Sequence[LoopEvent]) -> Step:
         """A step that emits those of the events that are not out yet. It runs no Python of ours."""
         # We emit to the host, since `Turn.emit` would copy each context to fill in its run.
-        emit_next = partial(next, map(self.turn.run.host.emit, events), None)
-        return together([emit_next] * len(events))
+        emit = self.turn.run.host.emit
+        return together([once(emit, event) for event in events])
 
     def _response(self, stop_reason: str | None) -> ResponseContext:
         fold, turn = self.fold, self.turn
